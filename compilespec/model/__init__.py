@@ -1,0 +1,1 @@
+"""A traced model as plain data: reading it, checking a spec against it, and planning its groups."""

@@ -1,0 +1,177 @@
+"""A small typed graph. It knows nothing of any file format, and needs no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from compilespec.model.symbols import Expression, Range, Size
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+GETITEM = "getitem"
+
+
+@dataclass(frozen=True, slots=True)
+class TensorType:
+    dtype: str  # as torch prints it, without the prefix: "float32"
+    shape: tuple[Size, ...]
+    device: str = "cpu"
+
+
+@dataclass(frozen=True, slots=True)
+class Ref:
+    """The value of a graph input or of an earlier node."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Named:
+    """One of torch's own objects, such as `Named("dtype", "float16")` or `Named("device", "cuda:0")`."""
+
+    kind: Literal["dtype", "layout", "memory_format", "device", "operator"]
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Opaque:
+    """A value of a kind that this version does not know, and the graph values it seems to use."""
+
+    kind: str
+    uses: tuple[Ref, ...] = ()
+
+
+Value: TypeAlias = "bool | int | float | complex | str | Ref | Named | Opaque | Graph | tuple[Value, ...] | None"
+
+
+@dataclass(frozen=True, slots=True)
+class Argument:
+    name: str  # from the op's schema ("self", "dim", "training"); "" where it has none
+    value: Value
+
+
+@dataclass(frozen=True)
+class Node:
+    """One call. A call with several results is followed by a `getitem` node for each."""
+
+    name: str
+    target: str  # "aten::add.Tensor", "aten::relu", "higher_order::cond", "_operator.mul" or "getitem"
+    arguments: tuple[Argument, ...] = ()
+    modules: tuple[
+        tuple[str, str], ...
+    ] = ()  # (path, qualified class), outermost first
+    stack_trace: str = ""
+    source_functions: tuple[
+        tuple[str, str], ...
+    ] = ()  # (name, target), outermost first
+    torch_fn: tuple[str, ...] = ()
+    custom: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def op(self) -> str:
+        """The target without its overload."""
+        return self.target.partition(".")[0] if "::" in self.target else self.target
+
+    @property
+    def module(self) -> str:
+        """The path of the module whose own `forward` makes this call; "" for the root."""
+        return self.modules[-1][0] if self.modules else ""
+
+    @cached_property
+    def leaves(self) -> tuple[Value, ...]:
+        """Every argument value, with lists flattened."""
+        return tuple(
+            leaf for argument in self.arguments for leaf in flatten(argument.value)
+        )
+
+    @cached_property
+    def inputs(self) -> tuple[str, ...]:
+        """The names of the values this node uses, each once, in order of first use."""
+        return tuple(
+            dict.fromkeys(leaf.name for leaf in self.leaves if isinstance(leaf, Ref))
+        )
+
+    @cached_property
+    def subgraphs(self) -> tuple[Graph, ...]:
+        return tuple(leaf for leaf in self.leaves if isinstance(leaf, Graph))
+
+    def argument(self, name: str, default: Value = None) -> Value:
+        return next(
+            (argument.value for argument in self.arguments if argument.name == name),
+            default,
+        )
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Calls in execution order. Names are unique in one graph, but a subgraph may reuse its parent's."""
+
+    nodes: tuple[Node, ...]
+    inputs: tuple[str, ...] = ()  # weights included
+    outputs: tuple[Value, ...] = ()
+    types: Mapping[str, TensorType | Expression] = field(
+        default_factory=dict
+    )  # by input or node name
+    name: str = ""  # of a subgraph
+
+    @cached_property
+    def operators(self) -> tuple[Node, ...]:
+        """What fusion sizes and indices count: every node of this graph but the getitems."""
+        return tuple(node for node in self.nodes if node.target != GETITEM)
+
+    def walk(self) -> Iterator[tuple[Graph, Node]]:
+        """Every operator with the graph that holds it, inside subgraphs too."""
+        for node in self.operators:
+            yield self, node
+            for subgraph in node.subgraphs:
+                yield from subgraph.walk()
+
+
+@dataclass(frozen=True)
+class Port:
+    """One of the user's inputs or outputs: a tensor, a symbolic number, or a constant frozen in tracing."""
+
+    name: str | None  # only a constant output has none
+    type: TensorType | Expression | None = None
+    value: Value = None  # of a constant
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A parameter, a buffer or a constant tensor."""
+
+    name: str  # as in the source model: "encoder.layer.0.dense.weight"
+    input: str  # the graph input that carries it
+    type: TensorType
+    # Reads the values anew on each call. A float type that NumPy lacks is widened to float32.
+    # None where they cannot be had without running code.
+    load: Callable[[], NDArray[Any] | None] = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Model:
+    graph: Graph
+    inputs: tuple[Port, ...] = ()  # flattened, in call order, without the weights
+    outputs: tuple[Port, ...] = ()
+    weights: tuple[Weight, ...] = ()
+    ranges: Mapping[str, Range] = field(
+        default_factory=dict
+    )  # keyed by infix text: "s0", "2*s3"
+    extra_files: Mapping[str, str] = field(
+        default_factory=dict
+    )  # the user's own, by name
+    producer: str = ""  # what wrote it: "torch 2.13.0"
+
+
+def flatten(value: Value) -> Iterator[Value]:
+    if isinstance(value, tuple):
+        for item in value:
+            yield from flatten(item)
+    else:
+        yield value
+        if isinstance(value, Opaque):
+            yield from value.uses
