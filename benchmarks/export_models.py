@@ -1,0 +1,115 @@
+"""Export the real models that the benchmarks use.
+
+    python benchmarks/export_models.py [FOLDER] [--models NAME ...]
+
+The weights are downloaded from Hugging Face. An archive that is already there is left alone.
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+DEFAULT_FOLDER = Path(__file__).parent / ".models"
+HUB_NAMES = {
+    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
+    "resnet50": "microsoft/resnet-50",
+    "t5-small": "google/flan-t5-small",
+    "t5-base": "google/flan-t5-base",
+}
+DEFAULT_MODELS = ("minilm", "resnet50", "t5-small")
+
+
+class TextEncoder(torch.nn.Module):
+    """Returns a plain tensor. It adopts the source's children, so that module paths gain no prefix."""
+
+    def __init__(self, source: torch.nn.Module) -> None:
+        super().__init__()
+        self._modules = source._modules
+        self.run = source.forward
+
+    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> Any:
+        return self.run(
+            input_ids=input_ids, attention_mask=attention_mask
+        ).last_hidden_state
+
+
+class ImageClassifier(torch.nn.Module):
+    def __init__(self, source: torch.nn.Module) -> None:
+        super().__init__()
+        self._modules = source._modules
+        self.run = source.forward
+
+    def forward(self, pixel_values: torch.Tensor) -> Any:
+        return self.run(pixel_values=pixel_values).logits
+
+
+def build_module(name: str) -> torch.nn.Module:
+    """The source module, in float32 and eval mode."""
+    hub_name = HUB_NAMES[name]
+    if name == "resnet50":
+        classifier = transformers.AutoModelForImageClassification.from_pretrained(
+            hub_name
+        )
+        return ImageClassifier(classifier).eval()
+    if name == "minilm":
+        return TextEncoder(
+            transformers.AutoModel.from_pretrained(hub_name, dtype=torch.float32)
+        ).eval()
+    # T5's default attention exports to .pt2, but not on to ONNX.
+    encoder = transformers.T5EncoderModel.from_pretrained(
+        hub_name, dtype=torch.float32, attn_implementation="eager"
+    )
+    return TextEncoder(encoder).eval()
+
+
+def example_inputs(name: str) -> tuple[torch.Tensor, ...]:
+    generator = torch.Generator().manual_seed(0)
+    if name == "resnet50":
+        return (torch.randn(1, 3, 224, 224, generator=generator),)
+    input_ids = torch.randint(1000, 20000, (2, 32), generator=generator)
+    attention_mask = torch.ones_like(input_ids)
+    attention_mask[1, 24:] = 0
+    return input_ids, attention_mask
+
+
+def export_program(name: str) -> torch.export.ExportedProgram:
+    axes = {
+        0: torch.export.Dim("batch", min=1, max=64),
+        1: torch.export.Dim("sequence", min=2, max=512),
+    }
+    dynamic_shapes = None if name == "resnet50" else (axes, axes)
+    return torch.export.export(
+        build_module(name), example_inputs(name), dynamic_shapes=dynamic_shapes
+    )
+
+
+def archive(name: str, folder: Path = DEFAULT_FOLDER) -> Path:
+    """The path of the model's archive, which is exported first if it is missing."""
+    path = folder / f"{name}.pt2"
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(".partial")
+        with partial.open("wb") as stream:
+            torch.export.save(export_program(name), stream)
+        partial.replace(path)
+    return path
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description="Export the real models that the benchmarks use."
+    )
+    parser.add_argument("folder", nargs="?", type=Path, default=DEFAULT_FOLDER)
+    parser.add_argument(
+        "--models", nargs="+", choices=HUB_NAMES, default=DEFAULT_MODELS
+    )
+    arguments = parser.parse_args()
+    for name in arguments.models:
+        print(archive(name, arguments.folder))
+
+
+if __name__ == "__main__":
+    main()
