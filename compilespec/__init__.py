@@ -1,0 +1,1 @@
+"""Typed, versioned settings for ML compilers."""

@@ -1,0 +1,1 @@
+"""Versioned settings for any tool. Knows nothing of compilers."""

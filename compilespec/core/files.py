@@ -1,0 +1,39 @@
+"""Atomic writes."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from compilespec.core.diagnostics import SpecError, error
+
+StrPath = str | os.PathLike[str]
+
+
+@contextlib.contextmanager
+def atomic_path(path: StrPath) -> Iterator[Path]:
+    """A temporary path that replaces `path` if the block ends well, and is removed if not."""
+    try:
+        target = Path(os.path.realpath(path))  # Write through a symbolic link, not over it.
+        if target.exists() and not target.is_file():
+            raise OSError("it is not a regular file")
+        temporary = target.with_name(f".{os.urandom(6).hex()}.tmp{target.suffix}")
+        temporary.touch(exist_ok=False)
+        try:
+            yield temporary
+            with temporary.open("rb+") as written:
+                os.fsync(written.fileno())
+            if target.exists():
+                shutil.copymode(target, temporary)
+            temporary.replace(target)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except OSError as fault:
+        message = f"cannot write this file: {fault.strerror or fault}"
+        raise SpecError(error("cannot-write", message, file=os.fspath(path))) from fault
+
+
+def write_atomic(path: StrPath, data: bytes) -> None:
+    with atomic_path(path) as temporary:
+        temporary.write_bytes(data)

@@ -1,0 +1,56 @@
+"""The address of a value in a document: a tuple in code, `profiles[0].precision.clip` for people."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+KeyPath = tuple[str | int, ...]
+
+_PLAIN_KEY = r"[\w-]+"
+_STEP = re.compile(rf'(?:^|\.)({_PLAIN_KEY})|\[([0-9]{{1,9}})\]|\[("(?:[^"\\]|\\.)*")\]')
+
+
+def format_path(path: KeyPath | str) -> str:
+    if isinstance(path, str):
+        return path
+    steps = (
+        f".{step}"
+        if isinstance(step, str) and re.fullmatch(_PLAIN_KEY, step)
+        else f"[{json.dumps(step, ensure_ascii=False)}]"
+        for step in path
+    )
+    return "".join(steps).removeprefix(".")
+
+
+def parse_path(path: KeyPath | str) -> KeyPath:
+    """The inverse of `format_path`. Raises ValueError for text that is no path."""
+    if not isinstance(path, str):
+        return path
+    steps: list[str | int] = []
+    position = 0
+    while position < len(path):
+        match = _STEP.match(path, position)
+        if match is None:
+            raise ValueError(f"{path!r} is not a key path")
+        steps.append(match[1] or json.loads(match[2] or match[3]))
+        position = match.end()
+    return tuple(steps)
+
+
+def is_within(path: KeyPath, ancestor: KeyPath) -> bool:
+    return path[: len(ancestor)] == ancestor
+
+
+def has_step(container: Any, step: str | int) -> bool:
+    if isinstance(container, Mapping):
+        return step in container
+    return isinstance(container, list | tuple) and isinstance(step, int) and 0 <= step < len(container)
+
+
+def value_at(data: Any, path: KeyPath, default: Any = None) -> Any:
+    for step in path:
+        if not has_step(data, step):
+            return default
+        data = data[step]
+    return data

@@ -1,0 +1,1 @@
+"""`CompileSpec`: its sections, its rules, and its conversion from and to Glow."""
