@@ -13,6 +13,10 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 GETITEM = "getitem"
+_BOOKKEEPING = (
+    *("_operator.", "math.", "builtins.", "torch.sym_"),
+    *("aten::sym_", "aten::_assert", "aten::item", "aten::_local_scalar_dense"),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +49,9 @@ class Opaque:
     uses: tuple[Ref, ...] = ()
 
 
-Value: TypeAlias = "bool | int | float | complex | str | Ref | Named | Opaque | Graph | tuple[Value, ...] | None"
+Value: TypeAlias = (
+    "bool | int | float | complex | str | Ref | Named | Opaque | Graph | tuple[Value, ...] | None"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,13 +67,9 @@ class Node:
     name: str
     target: str  # "aten::add.Tensor", "aten::relu", "higher_order::cond", "_operator.mul" or "getitem"
     arguments: tuple[Argument, ...] = ()
-    modules: tuple[
-        tuple[str, str], ...
-    ] = ()  # (path, qualified class), outermost first
+    modules: tuple[tuple[str, str], ...] = ()  # (path, qualified class), outermost first
     stack_trace: str = ""
-    source_functions: tuple[
-        tuple[str, str], ...
-    ] = ()  # (name, target), outermost first
+    source_functions: tuple[tuple[str, str], ...] = ()  # (name, target), outermost first
     torch_fn: tuple[str, ...] = ()
     custom: Mapping[str, Any] = field(default_factory=dict)
 
@@ -81,19 +83,20 @@ class Node:
         """The path of the module whose own `forward` makes this call; "" for the root."""
         return self.modules[-1][0] if self.modules else ""
 
+    @property
+    def is_bookkeeping(self) -> bool:
+        """Whether it computes no tensor: it works on sizes and other numbers, or is an assertion."""
+        return self.target.startswith(_BOOKKEEPING)
+
     @cached_property
     def leaves(self) -> tuple[Value, ...]:
         """Every argument value, with lists flattened."""
-        return tuple(
-            leaf for argument in self.arguments for leaf in flatten(argument.value)
-        )
+        return tuple(leaf for argument in self.arguments for leaf in flatten(argument.value))
 
     @cached_property
     def inputs(self) -> tuple[str, ...]:
         """The names of the values this node uses, each once, in order of first use."""
-        return tuple(
-            dict.fromkeys(leaf.name for leaf in self.leaves if isinstance(leaf, Ref))
-        )
+        return tuple(dict.fromkeys(leaf.name for leaf in self.leaves if isinstance(leaf, Ref)))
 
     @cached_property
     def subgraphs(self) -> tuple[Graph, ...]:
@@ -113,9 +116,7 @@ class Graph:
     nodes: tuple[Node, ...]
     inputs: tuple[str, ...] = ()  # weights included
     outputs: tuple[Value, ...] = ()
-    types: Mapping[str, TensorType | Expression] = field(
-        default_factory=dict
-    )  # by input or node name
+    types: Mapping[str, TensorType | Expression] = field(default_factory=dict)  # by input or node name
     name: str = ""  # of a subgraph
 
     @cached_property
@@ -158,12 +159,8 @@ class Model:
     inputs: tuple[Port, ...] = ()  # flattened, in call order, without the weights
     outputs: tuple[Port, ...] = ()
     weights: tuple[Weight, ...] = ()
-    ranges: Mapping[str, Range] = field(
-        default_factory=dict
-    )  # keyed by infix text: "s0", "2*s3"
-    extra_files: Mapping[str, str] = field(
-        default_factory=dict
-    )  # the user's own, by name
+    ranges: Mapping[str, Range] = field(default_factory=dict)  # keyed by infix text: "s0", "2*s3"
+    extra_files: Mapping[str, str] = field(default_factory=dict)  # the user's own, by name
     producer: str = ""  # what wrote it: "torch 2.13.0"
 
 

@@ -26,11 +26,7 @@ class Expression:
     def symbols(self) -> frozenset[str]:
         if self.head == "Symbol":
             return frozenset({str(self.operands[0])})
-        inner = (
-            operand.symbols
-            for operand in self.operands
-            if isinstance(operand, Expression)
-        )
+        inner = (operand.symbols for operand in self.operands if isinstance(operand, Expression))
         return frozenset().union(*inner)
 
     def __str__(self) -> str:
@@ -88,16 +84,11 @@ def _convert(tree: ast.expr, depth: int) -> _Term:
     match tree:
         case ast.Constant(value=int() | float() as number):
             return number
-        case (
-            ast.Name(id=name)
-            | ast.Call(func=ast.Name(id="Symbol"), args=[ast.Constant(value=str(name))])
-        ):
+        case ast.Name(id=name) | ast.Call(func=ast.Name(id="Symbol"), args=[ast.Constant(value=str(name))]):
             return Expression("Symbol", (name,))
         case ast.Call(func=ast.Name(id="Integer"), args=[number_tree]):
             return inner(number_tree)[0]
-        case ast.Call(
-            func=ast.Name(id="Float"), args=[ast.Constant(value=str(digits))]
-        ):
+        case ast.Call(func=ast.Name(id="Float"), args=[ast.Constant(value=str(digits))]):
             return float(digits)
         case ast.Call(func=ast.Name(id=head), args=[_, *_] as operands) if head not in (
             "Symbol",
@@ -110,9 +101,7 @@ def _convert(tree: ast.expr, depth: int) -> _Term:
             return Expression("Add", (*inner(left), _negate(*inner(right))))
         case ast.BinOp(left=left, op=sign, right=right) if type(sign) in _BINARY:
             return Expression(_BINARY[type(sign)], inner(left, right))
-        case ast.Compare(left=left, ops=[relation], comparators=[right]) if (
-            type(relation) in _COMPARISONS
-        ):
+        case ast.Compare(left=left, ops=[relation], comparators=[right]) if type(relation) in _COMPARISONS:
             return Expression(_COMPARISONS[type(relation)], inner(left, right))
     raise ValueError("not a size")
 
@@ -195,11 +184,7 @@ def show(term: _Term, names: Mapping[str, str] | None = None) -> str:
 
     def operand(inner: _Term, *bracketed: str) -> str:
         text = show(inner, names)
-        return (
-            f"({text})"
-            if isinstance(inner, Expression) and inner.head in bracketed
-            else text
-        )
+        return f"({text})" if isinstance(inner, Expression) and inner.head in bracketed else text
 
     match term.head, term.operands:
         case "Symbol", (str(name),):
@@ -207,30 +192,14 @@ def show(term: _Term, names: Mapping[str, str] | None = None) -> str:
         case (("Unknown" | "Float"), (text,)):
             return str(text)
         case "Add", terms:
-            return " + ".join(operand(inner, "Mod") for inner in terms).replace(
-                "+ -", "- "
-            )
+            return " + ".join(operand(inner, "Mod") for inner in terms).replace("+ -", "- ")
         case "Mul", factors:
-            product = "*".join(
-                operand(inner, "Add", "Mod", "FloorDiv") for inner in factors
-            )
-            return (
-                "-" + product.removeprefix("-1*")
-                if product.startswith("-1*")
-                else product
-            )
+            product = "*".join(operand(inner, "Add", "Mod", "FloorDiv") for inner in factors)
+            return "-" + product.removeprefix("-1*") if product.startswith("-1*") else product
         case "Pow", (base, exponent):
-            return "**".join(
-                operand(inner, "Add", "Mul", "Pow") for inner in (base, exponent)
-            )
+            return "**".join(operand(inner, "Add", "Mul", "Pow") for inner in (base, exponent))
         case "FloorDiv", (dividend, divisor):
-            return (
-                "("
-                + "//".join(
-                    operand(inner, "Add", "Mul") for inner in (dividend, divisor)
-                )
-                + ")"
-            )
+            return "(" + "//".join(operand(inner, "Add", "Mul") for inner in (dividend, divisor)) + ")"
         case head, (left, right) if head in _RELATIONS:
             return f"{operand(left)} {_RELATIONS[head]} {operand(right)}"
     return f"{term.head}({', '.join(operand(inner) for inner in term.operands)})"

@@ -1,0 +1,168 @@
+"""What operators do to memory. A saved graph carries no op schemas, so this goes by name."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from compilespec.model.graph import GETITEM, Graph, Node, Ref, flatten
+
+# Ops whose result may share memory with their first argument.
+_VIEWS = frozenset(
+    """
+    _autocast_to_full_precision _autocast_to_reduced_precision _conj _fw_primal _indices _make_dual _neg_view
+    _nested_get_values _nested_view_from_buffer _nested_view_from_jagged _reshape_alias _sparse_broadcast_to
+    _unpack_dual _unsafe_view _values adjoint alias alpha_dropout as_strided atleast_1d atleast_2d atleast_3d
+    broadcast_in_dim broadcast_tensors broadcast_to cartesian_prod ccol_indices chunk coalesce col_indices
+    collapse_view conj conj_physical contiguous crow_indices detach diagonal dropout dsplit expand expand_as
+    feature_alpha_dropout feature_dropout flatten hsplit imag indices lift_fresh linalg_diagonal mH mT
+    matrix_H meshgrid moveaxis movedim narrow numpy_T permute pin_memory positive ravel real reshape
+    reshape_as resolve_conj resolve_neg row_indices select slice slice_inverse split split_dim
+    split_with_sizes squeeze sum_to_size swapaxes swapdims t tensor_split to transpose type_as unbind
+    unflatten unfold unsafe_chunk unsafe_split unsafe_split_with_sizes unsqueeze values view view_as
+    view_as_complex view_as_real view_of view_of_dtype vsplit
+    """.split()  # noqa: SIM905
+)
+_IN_PLACE_DUNDERS = ("__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__")
+# Arguments that an op writes to, though its name does not say so.
+_WRITTEN_ARGUMENTS = ("out", "grad_input", "running_min", "running_max")
+_STATISTICS = ("running_mean", "running_var")
+_KNOWN_NAMESPACES = ("aten", "prims", "higher_order")
+
+
+@dataclass
+class Effects:
+    # The nodes that must run before each node, beyond those whose values it uses.
+    after: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    writers: set[str] = field(default_factory=set)
+    # Sets of views and writes through which a change is seen under another name. A backend copies what
+    # enters and leaves it, so each set works only inside one group, or wholly outside all of them.
+    entangled: list[list[str]] = field(default_factory=list)
+    writes_inputs: bool = False
+    returns_views: bool = False  # of its inputs
+
+
+def find_effects(graph: Graph) -> Effects:
+    last_use = {name: index for index, node in enumerate(graph.nodes) for name in node.inputs}
+    returned = [leaf.name for leaf in flatten(graph.outputs) if isinstance(leaf, Ref)]
+    last_use.update(dict.fromkeys([*graph.inputs, *returned], len(graph.nodes)))  # the caller sees these
+
+    storages = _Storages()
+    accesses = [_access(node, is_used=node.name in last_use) for node in graph.nodes]
+    for node, access in zip(graph.nodes, accesses, strict=True):
+        for name in access.shared:
+            storages.join(node.name, name)
+
+    effects = Effects()
+    histories: dict[str, _History] = defaultdict(_History)
+    for name in graph.inputs:
+        histories[storages.find(name)].needed_until = len(graph.nodes)
+    for index, (node, access) in enumerate(zip(graph.nodes, accesses, strict=True)):
+        written = {storages.find(name) for name in access.written}
+        suspected = {storages.find(name) for name in access.suspected}
+        for storage in dict.fromkeys(map(storages.find, node.inputs)):
+            history = histories[storage]
+            effects.after[node.name] += history.record(node.name, storage in written or storage in suspected)
+            if storage in written:
+                effects.writers.add(node.name)
+                history.members.append(node.name)
+                history.is_entangled |= history.needed_until > index
+        own = histories[storages.find(node.name)]
+        own.needed_until = max(own.needed_until, last_use.get(node.name, index))
+        if access.shared and node.target != GETITEM:
+            own.members.append(node.name)
+
+    input_storages = set(map(storages.find, graph.inputs))
+    effects.entangled = [history.members for history in histories.values() if history.is_entangled]
+    effects.writes_inputs = any(histories[storage].is_entangled for storage in input_storages)
+    effects.returns_views = any(storages.find(name) in input_storages for name in returned)
+    return effects
+
+
+class _Storages:
+    """Which names stand for the same memory: a union-find."""
+
+    def __init__(self) -> None:
+        self._parents: dict[str, str] = {}
+
+    def find(self, name: str) -> str:
+        root = name
+        while root in self._parents:
+            root = self._parents[root]
+        while name != root:
+            self._parents[name], name = root, self._parents[name]
+        return root
+
+    def join(self, first: str, second: str) -> None:
+        first, second = self.find(first), self.find(second)
+        if first != second:
+            self._parents[first] = second
+
+
+@dataclass
+class _History:
+    """What has happened so far to one block of memory."""
+
+    writer: str | None = None
+    readers: list[str] = field(default_factory=list)  # since that write
+    members: list[str] = field(default_factory=list)  # the views of it and the writes to it
+    needed_until: int = -1  # the last use of any name it has had so far
+    is_entangled: bool = False
+
+    def record(self, node: str, writes: bool) -> list[str]:
+        """Note an access, and return the earlier ones that it must follow."""
+        earlier = [] if self.writer is None else [self.writer]
+        if writes:
+            earlier += self.readers
+            self.writer, self.readers = node, []
+        else:
+            self.readers.append(node)
+        return earlier
+
+
+@dataclass(frozen=True)
+class _Access:
+    written: tuple[str, ...] = ()
+    shared: tuple[str, ...] = ()  # the values whose memory the result may share
+    suspected: tuple[str, ...] = ()  # may be written, for all we know: enough to keep their order
+
+
+def _access(node: Node, *, is_used: bool) -> _Access:
+    if node.target == GETITEM:
+        return _Access(shared=node.inputs)
+    namespace, _, name = node.op.rpartition("::")
+    if node.subgraphs:
+        inner = [find_effects(subgraph) for subgraph in node.subgraphs]
+        written = node.inputs if any(effects.writes_inputs for effects in inner) else ()
+        return _Access(written, node.inputs if any(effects.returns_views for effects in inner) else ())
+    if not namespace or not node.arguments:
+        return _Access()
+    in_place = name in _IN_PLACE_DUNDERS or (name.endswith("_") and not name.endswith("__"))
+    if namespace not in _KNOWN_NAMESPACES:
+        # A custom op whose result nobody uses can only be there for its writes.
+        if in_place or not is_used:
+            return _Access(written=node.inputs, shared=node.inputs if is_used else ())
+        return _Access(suspected=node.inputs)
+
+    first = tuple(leaf.name for leaf in flatten(node.arguments[0].value) if isinstance(leaf, Ref))
+    if in_place:
+        return _Access(written=first, shared=first)
+    if name in _VIEWS:
+        return _Access(shared=first)
+    if updates_statistics(node):
+        return _Access(written=_used_by(node, _STATISTICS))
+    written = _used_by(node, _WRITTEN_ARGUMENTS)
+    if node.target.endswith((".values", "_values", ".values_stable", ".dim_max", ".dim_min")):
+        written += _used_by(node, ("values", "indices", "max", "max_values", "min", "min_indices"))
+    return _Access(written=written, shared=written)
+
+
+def updates_statistics(node: Node) -> bool:
+    """Whether this is a batch or instance norm that learns running statistics, as in training mode."""
+    learns = node.argument("training") or node.argument("use_input_stats") or "_with_update" in node.op
+    return bool(learns) and node.argument("running_mean") is not None
+
+
+def _used_by(node: Node, argument_names: tuple[str, ...]) -> tuple[str, ...]:
+    values = tuple(argument.value for argument in node.arguments if argument.name in argument_names)
+    return tuple(leaf.name for leaf in flatten(values) if isinstance(leaf, Ref))

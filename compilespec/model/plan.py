@@ -1,0 +1,218 @@
+"""Which operators form which compiled groups, and why each of the others is left out.
+
+An operator is any node but a getitem, which goes wherever its producer does. A call that holds subgraphs is
+one operator. Everything here takes time in proportion to the graph's size.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal
+
+from compilespec.model.effects import Effects, find_effects
+from compilespec.model.graph import GETITEM, Graph, Model, Node, Ref, flatten
+
+if TYPE_CHECKING:
+    from compilespec.spec.sections import Fusion
+
+
+@dataclass(frozen=True)
+class Reason:
+    code: Literal["blocklist", "index-range", "min-group-size", "shared-memory", "no-tensor-work"]
+    message: str
+    path: tuple[str | int, ...] = ()  # of the setting that caused it
+
+
+@dataclass(frozen=True)
+class Step:
+    """A compiled group, or a run of eager nodes."""
+
+    nodes: tuple[str, ...]  # in the graph's order, getitems included
+    compiled: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Running the steps in order is running the graph.
+
+    A backend may copy whatever enters or leaves a group, provided that a group which writes to one of its
+    inputs has that write copied back.
+    """
+
+    graph: Graph
+    steps: tuple[Step, ...]
+    left_out: Mapping[str, Reason]  # by operator name, in the graph's order
+
+    @cached_property
+    def groups(self) -> tuple[tuple[str, ...], ...]:
+        return tuple(step.nodes for step in self.steps if step.compiled)
+
+
+_SHARED_MEMORY = Reason("shared-memory", "shares memory with an in-place write that no one group can hold")
+_NO_TENSOR_WORK = Reason("no-tensor-work", "size arithmetic or an assertion, with no group to join")
+
+
+def make_plan(model: Model | Graph, fusion: Fusion) -> Plan:
+    graph = model.graph if isinstance(model, Model) else model
+    effects = find_effects(graph)
+    flow = _Flow(graph, effects)
+    excluded = dict(_exclusions(graph, fusion))
+
+    def is_split(names: Sequence[str]) -> bool:
+        return len({step_of[name] if name not in left_out else None for name in names}) > 1
+
+    # Taking one entangled set out can split another. The second round takes them all, so a third is the last.
+    take_all = False
+    while True:
+        runs, left_out = _form_runs(flow, excluded, fusion)
+        step_of = {node.name: index for index, run in enumerate(runs) for node in run}
+        split = [names for names in effects.entangled if is_split(names)]
+        if not split:
+            break
+        for names in effects.entangled if take_all else split:
+            excluded.update({name: _SHARED_MEMORY for name in names if name not in excluded})
+        take_all = True
+
+    members: list[list[str]] = [[] for _ in runs]
+    for node in graph.nodes:
+        members[step_of[flow.operator_of[node.name]]].append(node.name)
+    steps = tuple(Step(tuple(names), compiled=names[0] not in left_out) for names in members)
+    in_order = {node.name: left_out[node.name] for node in graph.operators if node.name in left_out}
+    return Plan(graph, steps, in_order)
+
+
+def _exclusions(graph: Graph, fusion: Fusion) -> Iterator[tuple[str, Reason]]:
+    start, end = fusion.start_index, fusion.end_index
+    too_early = Reason("index-range", f"before start_index {start}", ("fusion", "start_index"))
+    too_late = Reason("index-range", f"at or past end_index {end}", ("fusion", "end_index"))
+    blocked = [
+        (selector, Reason("blocklist", f"blocklisted by {selector}", ("fusion", "blocklist", entry)))
+        for entry, selector in enumerate(fusion.blocklist)
+    ]
+
+    def find_blocker(node: Node) -> Reason | None:
+        for selector, reason in blocked:
+            if selector.matches(node):
+                return reason
+        for subgraph in node.subgraphs:
+            for inner in subgraph.operators:
+                if found := find_blocker(inner):
+                    message = f"its subgraph holds {inner.op}, {found.message}"
+                    return Reason("blocklist", message, found.path)
+        return None
+
+    for index, node in enumerate(graph.operators):
+        if blocker := find_blocker(node):
+            yield node.name, blocker
+        elif start is not None and index < start:
+            yield node.name, too_early
+        elif end is not None and index >= end:
+            yield node.name, too_late
+
+
+class _Flow:
+    """What must run before each operator, for its data or for the sake of in-place writes."""
+
+    def __init__(self, graph: Graph, effects: Effects) -> None:
+        self.operators = graph.operators
+        self.operator_of: dict[str, str] = {}
+        for node in graph.nodes:
+            source = node.inputs[0] if node.target == GETITEM and node.inputs else node.name
+            self.operator_of[node.name] = self.operator_of.get(source, node.name)
+        self.before = {
+            node.name: self._operators([*node.inputs, *effects.after[node.name]]) for node in self.operators
+        }
+        returned = [leaf.name for leaf in flatten(graph.outputs) if isinstance(leaf, Ref)]
+        self.results = {*self._operators(returned), *effects.writers}
+
+    def _operators(self, names: Sequence[str]) -> list[str]:
+        return [self.operator_of[name] for name in names if name in self.operator_of]
+
+
+def _form_runs(
+    flow: _Flow, excluded: Mapping[str, Reason], fusion: Fusion
+) -> tuple[list[list[Node]], dict[str, Reason]]:
+    """Operators in execution order, in runs that are wholly compiled or wholly left out."""
+    slots = _assign_slots(flow, excluded)
+    by_slot = defaultdict(list)
+    for node in flow.operators:
+        by_slot[slots[node.name]].append(node)
+
+    runs: list[list[Node]] = []
+    left_out = dict(excluded)
+    for slot in sorted(by_slot):
+        if not _is_compiled(slot):
+            runs.append(by_slot[slot])
+            continue
+        for group in _split(by_slot[slot], fusion):
+            runs.append(group)
+            if reason := _reason_to_dissolve(group, fusion):
+                left_out.update(dict.fromkeys((node.name for node in group), reason))
+    return runs, left_out
+
+
+def _is_compiled(slot: int) -> bool:
+    return slot % 2 == 1
+
+
+def _assign_slots(flow: _Flow, excluded: Mapping[str, Reason]) -> dict[str, int]:
+    """Number the operators so that none depends on a higher number. Each odd number is one group.
+
+    Groups therefore cannot form a cycle. An operator goes as late as it can, so branches that are needed at
+    the same point share a group, whether or not data flows between them.
+    """
+    slots: dict[str, int] = {}
+    deadlines = dict.fromkeys(flow.results, 1)
+    for node in reversed(flow.operators):
+        if node.name in deadlines:
+            deadline = deadlines[node.name]  # always a group's slot
+            slots[node.name] = deadline - 1 if node.name in excluded else deadline
+            if node.name in excluded:
+                deadline -= 2
+            for earlier in flow.before[node.name]:
+                deadlines[earlier] = min(deadline, deadlines.get(earlier, deadline))
+    _join_earlier_groups(flow, slots)
+
+    # What no result depends on, such as an assertion, goes as early as it can.
+    first_group = min(filter(_is_compiled, slots.values()), default=1)
+    for node in flow.operators:
+        if node.name not in slots:
+            slot = max((slots[earlier] for earlier in flow.before[node.name]), default=first_group)
+            slots[node.name] = slot + 1 if _is_compiled(slot) == (node.name in excluded) else slot
+    return slots
+
+
+def _join_earlier_groups(flow: _Flow, slots: dict[str, int]) -> None:
+    """Move each group into the one that feeds it, unless it waits for an eager operator in between."""
+    groups = defaultdict(list)
+    for name, slot in slots.items():
+        if _is_compiled(slot):
+            groups[slot].append(name)
+    for slot in sorted(groups):
+        feeding = (slots[earlier] for name in groups[slot] for earlier in flow.before[name])
+        latest = max((other for other in feeding if other != slot), default=slot)
+        if _is_compiled(latest):
+            slots.update(dict.fromkeys(groups[slot], latest))
+
+
+def _split(group: list[Node], fusion: Fusion) -> list[list[Node]]:
+    """Cut a group that is too large into as few pieces as will do."""
+    size, limit = len(group), fusion.max_group_size
+    if not limit or size <= limit:
+        return [group]
+    count = -(-size // limit)
+    if size // count < fusion.min_group_size:  # even pieces would all be too small; lose only the last
+        return [group[start : start + limit] for start in range(0, size, limit)]
+    return [group[size * piece // count : size * (piece + 1) // count] for piece in range(count)]
+
+
+def _reason_to_dissolve(group: Sequence[Node], fusion: Fusion) -> Reason | None:
+    if all(node.is_bookkeeping for node in group):
+        return _NO_TENSOR_WORK
+    if len(group) < fusion.min_group_size:
+        message = f"its group would be smaller than min_group_size {fusion.min_group_size}"
+        return Reason("min-group-size", message, ("fusion", "min_group_size"))
+    return None
