@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from compilespec.model.graph import Model, TensorType
 from compilespec.model.symbols import Expression, Range, Size, as_linear, evaluate, parse_size
 
+_UNBOUNDED = 2**62  # torch 2.4 and 2.5 write a number near 2**63 for "no limit"
+
 
 def tensor_inputs(model: Model) -> dict[str, TensorType]:
-    """The inputs that an input set describes, in call order. Numbers and frozen constants are not among them."""
+    """The inputs that an input set describes, in call order. Numbers and constants are not among them."""
     return {port.name: port.type for port in model.inputs if port.name and isinstance(port.type, TensorType)}
 
 
@@ -65,6 +67,11 @@ def size_range(model: Model, size: Size) -> Range:
     """The values that a size of an input may take."""
     if isinstance(size, int):
         return size, size
+    low, high = _recorded_range(model, size)
+    return low, None if high is None or high >= _UNBOUNDED else high
+
+
+def _recorded_range(model: Model, size: Expression) -> Range:
     linear = as_linear(size)
     if linear is None:
         return model.ranges.get(str(size), (None, None))

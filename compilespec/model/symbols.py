@@ -22,13 +22,6 @@ class Expression:
     operands: tuple[Expression | int | float | str, ...]
     example: int | None = field(default=None, compare=False)  # its value during tracing
 
-    @property
-    def symbols(self) -> frozenset[str]:
-        if self.head == "Symbol":
-            return frozenset({str(self.operands[0])})
-        inner = (operand.symbols for operand in self.operands if isinstance(operand, Expression))
-        return frozenset().union(*inner)
-
     def __str__(self) -> str:
         return show(self)
 
@@ -36,6 +29,14 @@ class Expression:
 Size: TypeAlias = int | Expression
 Range: TypeAlias = tuple[int | None, int | None]  # inclusive; None is unbounded
 _Term: TypeAlias = Expression | int | float | str
+
+
+def symbols_in(size: _Term) -> frozenset[str]:
+    if not isinstance(size, Expression):
+        return frozenset()
+    if size.head == "Symbol":
+        return frozenset({str(size.operands[0])})
+    return frozenset().union(*map(symbols_in, size.operands))
 
 
 def parse_size(text: str, example: int | None = None) -> Size:
@@ -94,16 +95,26 @@ def _convert(tree: ast.expr, depth: int) -> _Term:
             "Symbol",
             "Unknown",
         ):
-            return Expression(head, inner(*operands))
+            return _simplify(Expression(head, inner(*operands)))
         case ast.UnaryOp(op=ast.USub(), operand=operand):
             return _negate(*inner(operand))
         case ast.BinOp(left=left, op=ast.Sub(), right=right):
             return Expression("Add", (*inner(left), _negate(*inner(right))))
         case ast.BinOp(left=left, op=sign, right=right) if type(sign) in _BINARY:
-            return Expression(_BINARY[type(sign)], inner(left, right))
+            return _simplify(Expression(_BINARY[type(sign)], inner(left, right)))
         case ast.Compare(left=left, ops=[relation], comparators=[right]) if type(relation) in _COMPARISONS:
             return Expression(_COMPARISONS[type(relation)], inner(left, right))
     raise ValueError("not a size")
+
+
+def _simplify(size: Expression) -> Expression:
+    """`(2*s0 + 1)//2` is `s0`. Older versions of torch work that out only when they load it."""
+    match size.head, size.operands:
+        case "FloorDiv", (dividend, int(divisor)) if linear := as_linear(dividend):
+            symbol, factor, offset = linear
+            if factor == divisor and 0 <= offset < divisor:
+                return Expression("Symbol", (symbol,))
+    return size
 
 
 def _negate(term: _Term) -> _Term:
@@ -151,9 +162,9 @@ def evaluate(size: _Term, values: Mapping[str, int]) -> int | None:
 
 def as_linear(size: _Term) -> tuple[str, int, int] | None:
     """`(symbol, factor, offset)` for a size such as `2*s0 + 1`, the only derived form an input may have."""
-    if not isinstance(size, Expression) or len(size.symbols) != 1 or _degree(size) != 1:
+    if len(symbols_in(size)) != 1 or _degree(size) != 1:
         return None
-    (symbol,) = size.symbols
+    (symbol,) = symbols_in(size)
     offset, at_one = evaluate(size, {symbol: 0}), evaluate(size, {symbol: 1})
     if offset is None or at_one is None or at_one == offset:
         return None

@@ -1,0 +1,1 @@
+"""The torch.export archive format. Only `model.reader` looks in here."""
