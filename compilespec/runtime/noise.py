@@ -1,0 +1,42 @@
+"""Keeps the libraries' chatter from the user, and turns their exceptions into one line."""
+
+import logging
+import re
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_NOISY_LOGGERS = ("torch", "onnxscript", "onnx_ir")
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+_MAX_REASON_LENGTH = 400
+
+# torch's tracers keep their state in globals, so only one thread may be inside them.
+_tracing = threading.RLock()
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Trace, load or export without warnings and log lines, one thread at a time."""
+    with _tracing, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        # torch gives many of its loggers a level of their own, so the parent's is not enough.
+        names = [name for name in list(logging.root.manager.loggerDict) if name.startswith("torch.")]
+        loggers = [logging.getLogger(name) for name in (*_NOISY_LOGGERS, *names)]
+        levels = {logger: logger.level for logger in loggers if logger.level or logger.name in _NOISY_LOGGERS}
+        for logger in levels:
+            logger.setLevel(logging.CRITICAL)
+        try:
+            yield
+        finally:
+            for logger, level in levels.items():
+                logger.setLevel(level)
+
+
+def reason(exception: BaseException) -> str:
+    """What went wrong, in a line. The libraries wrap the real cause in pages of general advice."""
+    while exception.__cause__ is not None:
+        exception = exception.__cause__
+    paragraph = _COLOURS.sub("", str(exception)).strip().partition("\n\n")[0]
+    text = " ".join(paragraph.split()) or type(exception).__name__
+    return text if len(text) <= _MAX_REASON_LENGTH else text[:_MAX_REASON_LENGTH] + "..."

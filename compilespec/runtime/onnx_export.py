@@ -1,0 +1,75 @@
+"""Exports a prepared program to ONNX."""
+
+import re
+from collections.abc import Mapping
+
+import onnx_ir
+import torch
+from torch._guards import detect_fake_mode
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.export import ExportedProgram
+
+from compilespec.core.diagnostics import SpecError, error
+from compilespec.runtime.noise import quietly, reason
+from compilespec.runtime.operators import loosen_views
+from compilespec.runtime.programs import Draft, graph_modules, results, value_of
+from compilespec.runtime.shapes import renew_sizes
+
+_OPSET = 20
+_BFLOAT16_OPSET = 22  # the first in which convolution, pooling and the like take bfloat16
+
+
+def to_onnx(
+    program: ExportedProgram, dimension_names: Mapping[str, str] | None = None, *, optimize: bool = True
+) -> onnx_ir.Model:
+    """`dimension_names` renames symbols: `{"s43": "batch"}`. Save the result with `onnx_ir.save`."""
+    try:
+        with quietly():
+            draft = Draft(program)
+            renew_sizes(draft, {})
+            loosen_views(draft.module)
+            _return_numbers_as_tensors(draft)
+            exported = torch.onnx.export(
+                draft.finish(), opset_version=_opset(program), optimize=optimize, verbose=False
+            )
+    except Exception as exception:
+        raise SpecError(
+            error("export-failed", f"torch cannot export this graph to ONNX: {reason(exception)}")
+        ) from exception
+    model: onnx_ir.Model = exported.model  # type: ignore[union-attr]
+    if dimension_names:
+        _rename_dimensions(model, dimension_names)
+    return model
+
+
+def _return_numbers_as_tensors(draft: Draft) -> None:
+    """The exporter fails on an output that is a literal."""
+    graph = draft.module.graph
+    returned = results(graph)
+    for index, value in enumerate(returned):
+        if isinstance(value, int | float):
+            dtype = torch.tensor(value).dtype
+            with graph.inserting_before(graph.output_node()):
+                node = graph.call_function(torch.ops.aten.scalar_tensor.default, (value,), {"dtype": dtype})
+            with detect_fake_mode([value_of(other) for other in graph.nodes]) or FakeTensorMode():
+                node.meta = {"val": torch.empty((), dtype=dtype), "nn_module_stack": {}}
+            returned[index] = node
+    graph.output_node().args = (tuple(returned),)
+
+
+def _opset(program: ExportedProgram) -> int:
+    values = (value_of(node) for module in graph_modules(program.graph_module) for node in module.graph.nodes)
+    has_bfloat16 = any(isinstance(value, torch.Tensor) and value.dtype is torch.bfloat16 for value in values)
+    return _BFLOAT16_OPSET if has_bfloat16 else _OPSET
+
+
+def _rename_dimensions(model: onnx_ir.Model, names: Mapping[str, str]) -> None:
+    def rename(size: int | onnx_ir.SymbolicDim) -> int | str | None:
+        if isinstance(size, int):
+            return size
+        return size.value and re.sub(r"\w+", lambda word: names.get(word[0], word[0]), size.value)
+
+    for graph in model.graphs():
+        for value in (*graph.inputs, *(output for node in graph for output in node.outputs)):
+            if value.shape is not None:
+                value.shape = onnx_ir.Shape([rename(size) for size in value.shape])
