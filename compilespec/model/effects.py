@@ -147,7 +147,7 @@ def _access(node: Node, *, is_used: bool) -> _Access:
     first = tuple(leaf.name for leaf in flatten(node.arguments[0].value) if isinstance(leaf, Ref))
     if in_place:
         return _Access(written=first, shared=first)
-    if name in _VIEWS:
+    if is_view(node):
         return _Access(shared=first)
     if updates_statistics(node):
         return _Access(written=_used_by(node, _STATISTICS))
@@ -155,6 +155,11 @@ def _access(node: Node, *, is_used: bool) -> _Access:
     if node.target.endswith((".values", "_values", ".values_stable", ".dim_max", ".dim_min")):
         written += _used_by(node, ("values", "indices", "max", "max_values", "min", "min_indices"))
     return _Access(written=written, shared=written)
+
+
+def is_view(node: Node) -> bool:
+    namespace, _, name = node.op.rpartition("::")
+    return namespace in _KNOWN_NAMESPACES and name in _VIEWS
 
 
 def updates_statistics(node: Node) -> bool:

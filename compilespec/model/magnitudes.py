@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+FP16_MAX = 65504.0
+FP16_OVERFLOW = 65520.0  # from here on, a value rounds to infinity
+FP16_UNDERFLOW = 2.0**-25  # up to here, it rounds to zero
 _BLOCK = 1 << 16  # elements; small enough to stay in the processor's cache
 
 
@@ -27,3 +32,35 @@ def largest_magnitude(values: NDArray[Any]) -> float | None:
     is_exact = values.dtype.kind in "biu"  # the magnitude of -128 does not fit in an int8
     peaks = [np.abs(block.astype(np.float64) if is_exact else block).max() for block in blocks(values)]
     return float(np.max(peaks)) if peaks else None
+
+
+@dataclass
+class Fp16Fit:
+    """How a tensor's values fare in float16. One that is infinite already does not overflow."""
+
+    zeros: int = 0
+    nonzero: int = 0
+    flushed: int = 0
+    overflowing: int = 0
+    extremes: tuple[float, float] = (math.inf, -math.inf)  # the lowest and highest that overflow
+
+
+def fit_to_fp16(values: NDArray[Any]) -> Fp16Fit:
+    import numpy as np
+
+    fit = Fp16Fit()
+    for block in blocks(values):
+        magnitudes = np.abs(block)
+        tiny = int(np.count_nonzero(magnitudes <= FP16_UNDERFLOW))
+        zeros = int(np.count_nonzero(magnitudes == 0)) if tiny else 0
+        fit.zeros += zeros
+        fit.nonzero += block.size - zeros
+        fit.flushed += tiny - zeros
+        if magnitudes.max() < FP16_OVERFLOW:
+            continue
+        beyond = block[(magnitudes >= FP16_OVERFLOW) & np.isfinite(magnitudes)]
+        if beyond.size:
+            fit.overflowing += beyond.size
+            lowest, highest = fit.extremes
+            fit.extremes = min(lowest, float(beyond.min())), max(highest, float(beyond.max()))
+    return fit

@@ -7,7 +7,7 @@ one operator. Everything here takes time in proportion to the graph's size.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
@@ -49,6 +49,14 @@ class Plan:
     @cached_property
     def groups(self) -> tuple[tuple[str, ...], ...]:
         return tuple(step.nodes for step in self.steps if step.compiled)
+
+    def operators_in(self, names: Iterable[str]) -> list[Node]:
+        """The nodes of these names, without the getitems."""
+        return [self._operators[name] for name in names if name in self._operators]
+
+    @cached_property
+    def _operators(self) -> dict[str, Node]:
+        return {node.name: node for node in self.graph.operators}
 
 
 _SHARED_MEMORY = Reason("shared-memory", "shares memory with an in-place write that no one group can hold")

@@ -1,4 +1,4 @@
-"""A model as plain data, fit for JSON."""
+"""A model or a plan as plain data, fit for JSON."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ import math
 from collections import Counter
 from typing import Any
 
+from compilespec.core.keypath import format_path
 from compilespec.model.graph import Graph, Model, Node, Port, Ref, TensorType, Value, Weight
 from compilespec.model.magnitudes import largest_magnitude
+from compilespec.model.plan import Plan
 
 
 def summarize(model: Model) -> dict[str, Any]:
@@ -20,6 +22,32 @@ def summarize(model: Model) -> dict[str, Any]:
         "nodes": [_node(node) for node in model.graph.nodes],
         "weights": {weight.name: _weight(weight) for weight in model.weights},
         "ranges": {key: list(bounds) for key, bounds in model.ranges.items()},
+    }
+
+
+def summarize_plan(plan: Plan) -> dict[str, Any]:
+    operators = plan.graph.operators
+    compiled = len(operators) - len(plan.left_out)
+    left_out = [
+        {
+            "name": node.name,
+            "index": index,
+            "target": node.target,
+            "module": node.module,
+            "reason": reason.code,
+            "message": reason.message,
+            "path": format_path(reason.path) or None,
+        }
+        for index, node in enumerate(operators)
+        if (reason := plan.left_out.get(node.name))
+    ]
+    return {
+        "operators": len(operators),
+        "compiled": compiled,
+        "coverage": compiled / len(operators) if operators else 0.0,
+        "groups": [[node.name for node in plan.operators_in(names)] for names in plan.groups],
+        "left_out": left_out,
+        "steps": [{"compiled": step.compiled, "nodes": list(step.nodes)} for step in plan.steps],
     }
 
 

@@ -1,0 +1,123 @@
+"""Selectors that match no operator, and what to write instead."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from compilespec.core.diagnostics import Diagnostic, error, quoted, warning
+from compilespec.core.keypath import KeyPath
+from compilespec.core.suggest import is_near_miss
+from compilespec.model.checks.names import Names
+from compilespec.model.checks.op_forms import other_forms
+from compilespec.model.graph import Model, Node
+from compilespec.model.wording import list_selectors, list_some, selectors_for
+from compilespec.spec.ops import NAMESPACES, catalogue, is_op_name, split_op
+from compilespec.spec.selectors import Selector
+
+_LABELS = {"module": "module", "module_class": "module class", "node": "node", "op": "op"}
+_SEE_INSPECT = "`compilespec inspect MODEL` lists the model's ops and modules"
+
+
+def check_selectors(selectors: Sequence[Selector], model: Model, path: KeyPath) -> Iterator[Diagnostic]:
+    names = Names(model)
+    for index, selector in enumerate(selectors):
+        if not any(selector.matches(node) for node in names.operators):
+            yield _explain(selector, names, (*path, index))
+
+
+def _explain(selector: Selector, names: Names, path: KeyPath) -> Diagnostic:
+    conditions = {key: value for key in _LABELS if (value := getattr(selector, key)) is not None}
+    for key, value in conditions.items():
+        if not _matching({key: value}, names.operators):
+            if key == "op" and (absent := _absent_op(conditions, names.operators, path)):
+                return absent
+            return _unknown_name(key, conditions, names, path)
+    return _never_together(conditions, names.operators, path)
+
+
+def _matching(conditions: dict[str, str], operators: Sequence[Node]) -> list[Node]:
+    if not conditions:
+        return list(operators)
+    selector = Selector(**conditions)
+    return [node for node in operators if selector.matches(node)]
+
+
+def _without(key: str, conditions: dict[str, str]) -> dict[str, str]:
+    return {other: value for other, value in conditions.items() if other != key}
+
+
+def _write(alternatives: Iterable[dict[str, str]], rest: dict[str, str]) -> str:
+    listed = list_selectors(rest | conditions for conditions in alternatives)
+    return f"write {listed}" if listed else _SEE_INSPECT
+
+
+def _unknown_name(key: str, conditions: dict[str, str], names: Names, path: KeyPath) -> Diagnostic:
+    name = conditions[key]
+    message = f"this selector matches no operator: the model has no {_LABELS[key]} {quoted(name)}"
+    if key in ("module", "module_class") and not any(node.modules for node in names.operators):
+        return error(
+            "no-match", f"{message}; it records no modules at all", path, hint="select by op or by node"
+        )
+    if (explanation := names.explain(key, name)) is None:
+        return error("no-match", message, path, hint=_SEE_INSPECT)
+    found, meaning = explanation
+    if found == name:
+        message = f"this selector matches no operator: {quoted(name)} is {meaning.what}"
+    else:
+        message += f"; the nearest name is {quoted(found)}, {meaning.what}"
+    return error("no-match", message, path, hint=_write(meaning.selectors, _without(key, conditions)))
+
+
+def _absent_op(conditions: dict[str, str], operators: Sequence[Node], path: KeyPath) -> Diagnostic | None:
+    """A spec may serve several models, so a real op that this one lacks is only a warning."""
+    written, rest = conditions["op"], _without("op", conditions)
+    if other_form := _other_form(written, _matching(rest, operators)):
+        what, alternatives = other_form
+        return warning(
+            "absent-op", f"the model has no {written}, only {what}", path, hint=_write(alternatives, rest)
+        )
+    if _is_real(written, operators):
+        message = f"the model has no {written}, so this selector has no effect"
+        return warning("absent-op", message, path, hint="remove it, unless the spec serves other models too")
+    return None
+
+
+def _is_real(written: str, operators: Sequence[Node]) -> bool:
+    op, overload = split_op(written)
+    if op.startswith("aten::"):
+        return op in catalogue() and overload in (None, *catalogue()[op])
+    # There is no catalogue of torch's other ops, so one of them is trusted unless it looks like a slip.
+    namespace = op.rpartition("::")[0]
+    is_slip = any(is_near_miss(op, present) for present in {node.op for node in operators})
+    return is_op_name(op) and namespace in ("", *NAMESPACES) and not is_slip
+
+
+def _other_form(written: str, operators: Sequence[Node]) -> tuple[str, list[dict[str, str]]] | None:
+    op, _ = split_op(written)
+    if overloads := list(dict.fromkeys(node.target for node in operators if node.op == op)):
+        return f"other overloads: {list_some(overloads)}", [{"op": target} for target in overloads]
+    form = next(other_forms(op, operators), None)
+    if form is None:
+        return None
+    ops = list(dict.fromkeys(node.op for node in form.nodes))
+    # Where those ops also do other work, only their place tells the right ones apart.
+    is_exact = sum(node.op in ops for node in operators) == len(form.nodes)
+    return f"{form.description}: {list_some(ops)}", [{"op": op} for op in ops] if is_exact else selectors_for(
+        form.nodes
+    )
+
+
+def _never_together(conditions: dict[str, str], operators: Sequence[Node], path: KeyPath) -> Diagnostic:
+    message = "this selector matches no operator: each condition holds somewhere, but never all of them"
+    if "op" in conditions:
+        rest = _without("op", conditions)
+        there = _matching(rest, operators)
+        if other_form := _other_form(conditions["op"], there):
+            what, alternatives = other_form
+            message = f"this selector matches no operator: that part of the model has only {what}"
+            return error("no-match", message, path, hint=_write(alternatives, rest))
+        if there:
+            message += f"; that part of the model has {list_some(node.op for node in there)}"
+    anchor = "op" if "op" in conditions else list(conditions)[-1]
+    places = selectors_for(_matching({anchor: conditions[anchor]}, operators))
+    return error("no-match", message, path, hint=f"{conditions[anchor]} is at {list_selectors(places)}")

@@ -1,0 +1,53 @@
+"""How messages name parts of a model, briefly enough for a large one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from compilespec.core.writing import flow_yaml
+from compilespec.model.graph import Node
+
+_SHOWN = 3
+
+
+def count_of(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def list_some(names: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    rest = len(distinct) - _SHOWN
+    return ", ".join(distinct[:_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def describe_node(node: Node) -> str:
+    return f"{node.name} ({node.op} in {node.module})" if node.module else f"{node.name} ({node.op})"
+
+
+def list_nodes(nodes: Iterable[Node]) -> str:
+    return list_some(map(describe_node, nodes))
+
+
+def any_layer(path: str) -> str:
+    """`layers.3.norm` as `layers.*.norm`."""
+    return ".".join("*" if segment.isdecimal() else segment for segment in path.split("."))
+
+
+def selectors_for(nodes: Iterable[Node]) -> list[dict[str, str]]:
+    """The conditions of selectors that cover these operators; one serves the same place in every layer."""
+    places: dict[tuple[str, str], list[Node]] = {}
+    for node in nodes:
+        places.setdefault((node.op, any_layer(node.module) or node.name), []).append(node)
+    selectors = []
+    for (op, pattern), (first, *others) in places.items():
+        if not first.module:
+            selectors.append({"node": first.name})
+        else:
+            is_repeated = any(other.module != first.module for other in others)
+            selectors.append({"op": op, "module": pattern if is_repeated else first.module})
+    return selectors
+
+
+def list_selectors(selectors: Iterable[Mapping[str, str]]) -> str:
+    """As they are written in a spec."""
+    return list_some(flow_yaml(each["op"] if each.keys() == {"op"} else dict(each)) for each in selectors)
