@@ -5,7 +5,7 @@ from collections.abc import Iterable
 _LONGEST_NAME = 200
 
 
-def nearest(word: str, choices: Iterable[str], cutoff: float = 0.7) -> str | None:
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.65) -> str | None:
     """The choice that `word` most likely meant. Letter case and separators do not count."""
     import difflib
 
@@ -14,10 +14,22 @@ def nearest(word: str, choices: Iterable[str], cutoff: float = 0.7) -> str | Non
     by_letters: dict[str, list[str]] = {}
     for choice in choices:
         by_letters.setdefault(_letters(choice), []).append(choice)
-    matches = difflib.get_close_matches(_letters(word), by_letters, n=1, cutoff=cutoff)
+    letters = _letters(word)
+    matches = difflib.get_close_matches(letters, by_letters, n=5, cutoff=cutoff)
     if not matches:
         return None
-    return difflib.get_close_matches(word, by_letters[matches[0]], n=1, cutoff=0)[0]
+    # Two letters swapped is the commonest slip, and difflib rates it below a letter left out.
+    best = min(matches, key=lambda match: sorted(match) != sorted(letters))
+    return difflib.get_close_matches(word, by_letters[best], n=1, cutoff=0)[0]
+
+
+def is_near_miss(word: str, name: str) -> bool:
+    """Whether `word` is within a slip or two of `name`."""
+    import difflib
+
+    typed, meant = _letters(word), _letters(name)
+    shared = sum(block.size for block in difflib.SequenceMatcher(None, typed, meant).get_matching_blocks())
+    return max(len(typed), len(meant)) - shared <= (1 if len(meant) <= 6 else 2)
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str | None:

@@ -1,0 +1,117 @@
+"""The value in force for each setting, and how two settings objects differ."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from compilespec.core.dynamic import canonical, plain, unordered
+from compilespec.core.keypath import KeyPath, format_path
+from compilespec.core.settings import Settings
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Effective:
+    """A setting's value in force. `origin` is `default`, a file and line, a variable or a flag."""
+
+    path: str
+    value: Any
+    origin: str
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Difference:
+    """A setting that differs. A side is None where it has no value."""
+
+    path: str
+    old: Any
+    new: Any
+
+
+class _Leaf(NamedTuple):
+    value: Any
+    written_at: KeyPath
+    ordered: bool
+
+
+def show(settings: Settings) -> list[Effective]:
+    """Every setting, with the value in force and where that came from."""
+    return [
+        Effective(path=format_path(path), value=leaf.value, origin=_origin(settings, leaf))
+        for path, leaf in _leaves(settings, (), (), {})
+    ]
+
+
+def diff(old: Settings, new: Settings) -> list[Difference]:
+    """The settings whose values in force differ. Format, version, spelling and layering do not count."""
+    before, after = dict(_leaves(old, (), (), {})), dict(_leaves(new, (), (), {}))
+    found = []
+    for path in before | after:
+        sides = before.get(path), after.get(path)
+        # A value that is only inherited differs where it is written, and is reported there.
+        is_own = any(leaf is not None and leaf.written_at == path for leaf in sides)
+        if is_own and _meaning(sides[0]) != _meaning(sides[1]):
+            values = [leaf and leaf.value for leaf in sides]
+            found.append(Difference(path=format_path(path), old=values[0], new=values[1]))
+    return found
+
+
+def _meaning(leaf: _Leaf | None) -> str:
+    if leaf is None or leaf.value in ({}, []):  # An empty collection is told by the other side's entries.
+        return canonical(None)
+    is_set = isinstance(leaf.value, list) and not leaf.ordered
+    return canonical(unordered(leaf.value) if is_set else leaf.value)
+
+
+def _origin(settings: Settings, leaf: _Leaf) -> str:
+    whole = settings.origin_of(leaf.written_at)
+    if whole is None:
+        return "default"
+    indices = range(len(leaf.value)) if isinstance(leaf.value, list) else ()
+    appended = (settings.origin_of((*leaf.written_at, index)) for index in indices)
+    others = (str(origin) for origin in appended if origin is not None and origin.name != whole.name)
+    return ", ".join(dict.fromkeys([str(whole), *others]))
+
+
+def _leaves(
+    value: Any,
+    path: KeyPath,
+    written_at: KeyPath,
+    inherited: Mapping[KeyPath, tuple[KeyPath, Any]],
+    ordered: bool = True,
+) -> Iterator[tuple[KeyPath, _Leaf]]:
+    written_at, value = inherited.get(path, (written_at, value))
+    if _is_section(value):
+        own = {path + heir: (path + giver, _at(value, giver)) for heir, giver in value.inherited().items()}
+        inherited = {**inherited, **own} if own else inherited
+        for name, field in value._fields.items():
+            yield from _leaves(
+                getattr(value, name), (*path, name), (*written_at, name), inherited, field.ordered
+            )
+    elif (isinstance(value, Mapping) and value) or _has_rows(value):
+        for step, entry in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _leaves(entry, (*path, step), (*written_at, step), inherited)
+    else:
+        yield path, _Leaf(plain(value, "changed"), written_at, ordered)
+
+
+def _is_section(value: Any) -> bool:
+    return isinstance(value, Settings) and not value.shorthand
+
+
+def _has_rows(value: Any) -> bool:
+    """Whether a list is better shown an entry at a time."""
+    if not isinstance(value, tuple | list):
+        return False
+    return any(
+        isinstance(entry, tuple | list) or (_is_section(entry) and not _is_flat(entry)) for entry in value
+    )
+
+
+def _is_flat(section: Settings) -> bool:
+    return all(field.nesting.innermost_section is None for field in section._fields.values())
+
+
+def _at(value: Any, path: KeyPath) -> Any:
+    for step in path:
+        value = getattr(value, str(step)) if isinstance(value, Settings) else value[step]
+    return value

@@ -1,0 +1,56 @@
+"""The value of a `Mapping` setting."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from compilespec.core import limits
+from compilespec.core.diagnostics import quoted
+from compilespec.core.parsed import BLANK
+
+
+class FrozenMap(Mapping[str, Any]):
+    """A mapping that can be hashed and pickled, which `MappingProxyType` cannot."""
+
+    def __init__(self, entries: Mapping[str, Any]) -> None:
+        # A file cannot hold a null entry, as null removes one.
+        self._entries = {
+            key: value for key, value in entries.items() if value is not None and value is not BLANK
+        }
+
+    def to_dynamic(self) -> dict[str, Any]:
+        from compilespec.core.dynamic import plain
+
+        return {key: plain(value) for key, value in self._entries.items()}
+
+    def __getitem__(self, key: str) -> Any:
+        return self._entries[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._entries.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._entries)
+
+
+def freeze(value: Any, depth: int = 0) -> Any:
+    """A hashable copy of free-form data. Raises ValueError for what a file could not hold."""
+    if depth > limits.MAX_DEPTH:
+        raise ValueError(limits.TOO_DEEP.message)
+    if value is None or value is BLANK:
+        return None
+    if isinstance(value, Mapping):
+        if not all(isinstance(key, str) for key in value):
+            raise ValueError("every key must be text")
+        return FrozenMap({key: freeze(item, depth + 1) for key, item in value.items()})
+    if isinstance(value, list | tuple):
+        return tuple(freeze(item, depth + 1) for item in value)
+    if isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    raise ValueError(f"expected text, a finite number, a boolean, a list or a mapping, got {quoted(value)}")

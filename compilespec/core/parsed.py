@@ -1,0 +1,38 @@
+"""What the YAML and JSON readers have in common."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from compilespec.core.diagnostics import Diagnostic, SpecError
+from compilespec.core.keypath import KeyPath
+
+
+class Blank(dict[str, Any]):
+    """The value of a YAML key with nothing after it. It sets nothing, where `null` resets."""
+
+
+BLANK = Blank()
+
+
+class Position(NamedTuple):
+    line: int
+    column: int
+    spelling: str | None = None  # An unquoted scalar, as it was typed.
+
+
+class Duplicate(NamedTuple):
+    path: KeyPath
+    position: Position
+
+
+class Parsed(NamedTuple):
+    data: Any
+    duplicates: list[Duplicate]
+
+
+def refusal(fault: Diagnostic, position: Position) -> SpecError:
+    return SpecError(dataclasses.replace(fault, line=position.line, column=position.column))
+
+
+def position_of(text: str, offset: int) -> Position:
+    return Position(text.count("\n", 0, offset) + 1, offset - text.rfind("\n", 0, offset))

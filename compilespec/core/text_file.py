@@ -1,0 +1,115 @@
+"""A YAML or JSON file: its data, and the line and column of each value."""
+
+import dataclasses
+import functools
+import json
+import os
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from compilespec.core import limits
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted
+from compilespec.core.files import StrPath
+from compilespec.core.json_reader import parse_json
+from compilespec.core.keypath import KeyPath
+from compilespec.core.parsed import BLANK, Duplicate, Parsed, Position, position_of
+from compilespec.core.yaml_reader import parse_yaml
+
+if TYPE_CHECKING:
+    from compilespec.core.positions import Positions
+
+STANDARD_INPUT = "-"
+
+
+class TextFile:
+    def __init__(self, name: str, text: str) -> None:
+        self.name = name
+        self._text = text
+        self._is_json = is_json_name(name)
+
+    @classmethod
+    def read(cls, path: StrPath) -> "TextFile":
+        name = "<stdin>" if path == STANDARD_INPUT else os.fspath(path)
+        try:
+            if path == STANDARD_INPUT:
+                content = sys.stdin.buffer.read(limits.MAX_BYTES + 1)
+            else:
+                with Path(path).open("rb") as stream:
+                    content = stream.read(limits.MAX_BYTES + 1)
+        except (OSError, ValueError) as fault:
+            reason = getattr(fault, "strerror", None) or fault
+            raise SpecError(error("cannot-read", f"cannot read this file: {reason}", file=name)) from None
+        if len(content) > limits.MAX_BYTES:
+            raise _refuse_whole(name, error("over-limit", f"the file is over {limits.MAX_BYTES >> 20} MiB"))
+        if content.startswith(b"PK\x03\x04"):
+            raise _refuse_whole(name, error("syntax", "this is a zip archive, such as a model, and no spec"))
+        try:
+            return cls(name, content.decode(json.detect_encoding(content)))
+        except UnicodeDecodeError as fault:
+            file = cls(name, fault.object.decode(fault.encoding, "replace"))
+            readable = fault.object[: fault.start].decode(fault.encoding)
+            problem = error("syntax", f"this is not {fault.encoding.upper()} text", hint="save it as UTF-8")
+            raise SpecError(file.place(problem, position_of(readable, len(readable)))) from None
+
+    def parse(self) -> tuple[dict[str, Any], list[Diagnostic]]:
+        """The file's mapping, and the faults that did not stop it from being read."""
+        try:
+            data, duplicates = self._parse()
+        except SpecError as refused:
+            raise SpecError(map(self._place_refusal, refused.diagnostics)) from None
+        if data is BLANK:
+            raise SpecError(self.place(error("empty-file", "the file has no settings"), Position(1, 1)))
+        if not isinstance(data, dict):
+            problem = error("wrong-type", f"expected a mapping of settings, got {quoted(data)}")
+            hint = "a space must follow each key's colon" if isinstance(data, str) and ":" in data else None
+            raise SpecError(self.place(dataclasses.replace(problem, hint=hint), self.find(())))
+        return data, [self._duplicate_error(duplicate) for duplicate in duplicates]
+
+    def find(self, path: KeyPath, at_key: bool = False) -> Position:
+        return self._positions.find(path, at_key)
+
+    def place(self, diagnostic: Diagnostic, position: Position) -> Diagnostic:
+        line, column, _ = position
+        source_line = self._lines[line - 1] if line <= len(self._lines) else ""
+        return dataclasses.replace(
+            diagnostic, file=self.name, line=line, column=column, source_line=source_line
+        )
+
+    def _parse(self) -> Parsed:
+        # Standard input has no extension to go by, and the YAML parser refuses some valid JSON.
+        if self.name == "<stdin>" and re.match(r'\s*\{\s*"', self._text):
+            self._is_json = True
+        return parse_json(self._text) if self._is_json else parse_yaml(self._text)
+
+    def _place_refusal(self, refusal: Diagnostic) -> Diagnostic:
+        placed = self.place(refusal, Position(refusal.line or 1, refusal.column or 1))
+        if not self._is_json and refusal.code == "syntax" and re.match(r" *\t", placed.source_line or ""):
+            return dataclasses.replace(
+                placed, hint="this line is indented with a tab; YAML takes only spaces"
+            )
+        return placed
+
+    def _duplicate_error(self, duplicate: Duplicate) -> Diagnostic:
+        first = self.find(duplicate.path, at_key=True)
+        message = f"this key is given twice, on line {first.line} and on line {duplicate.position.line}"
+        return self.place(error("duplicate-key", message, duplicate.path), duplicate.position)
+
+    @functools.cached_property
+    def _positions(self) -> "Positions":
+        from compilespec.core.positions import JsonPositions, YamlPositions
+
+        return JsonPositions(self._text) if self._is_json else YamlPositions(self._text)
+
+    @functools.cached_property
+    def _lines(self) -> list[str]:
+        return re.split(r"\r?\n" if self._is_json else "\r\n|[\r\n\x85\u2028\u2029]", self._text)
+
+
+def is_json_name(path: StrPath) -> bool:
+    return os.fspath(path).lower().endswith(".json")
+
+
+def _refuse_whole(name: str, fault: Diagnostic) -> SpecError:
+    return SpecError(dataclasses.replace(fault, file=name, line=1, column=1))

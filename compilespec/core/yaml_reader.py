@@ -1,0 +1,192 @@
+"""YAML 1.2 text to plain data.
+
+Data is built straight from the parser's events. That is several times faster than a node tree, and lets
+the limits stop an alias bomb or a deep file before it costs anything.
+"""
+
+import re
+from typing import Any
+
+import yaml
+
+from compilespec.core import limits
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted
+from compilespec.core.keypath import KeyPath
+from compilespec.core.parsed import BLANK, Duplicate, Parsed, Position, position_of, refusal
+
+Loader = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
+
+NUMBER = re.compile(
+    r"(?:(?P<decimal>[-+]?[0-9]+)|(?P<prefixed>0o[0-7]+|0x[0-9a-fA-F]+)"
+    r"|[-+]?(?:\.[0-9]+|[0-9]+(?:\.[0-9]*)?)(?:[eE][-+]?[0-9]+)?"
+    r"|(?P<named>[-+]?\.(?:inf|Inf|INF)|\.(?:nan|NaN|NAN)))\Z"
+)
+_WORDS: dict[str, Any] = {
+    "": BLANK,
+    **dict.fromkeys(("~", "null", "Null", "NULL")),
+    **dict.fromkeys(("true", "True", "TRUE"), True),
+    **dict.fromkeys(("false", "False", "FALSE"), False),
+}
+_MERGE = object()  # The key `<<`.
+_EXPECT_KEY = object()
+_IN_LIST = object()
+
+
+def parse_yaml(text: str) -> Parsed:
+    try:
+        return _build(Loader(text).get_event)
+    except yaml.MarkedYAMLError as fault:
+        raise _syntax_error(fault) from None
+    except yaml.reader.ReaderError as fault:
+        character = chr(fault.character)
+        message = f"the character {character!r} cannot stand in a YAML file"
+        raise refusal(error("syntax", message), position_of(text, max(text.find(character), 0))) from None
+
+
+def _build(next_event: Any) -> Parsed:
+    """One loop with its state in locals, as it runs for every token of the file."""
+    scalar, alias = yaml.ScalarEvent, yaml.AliasEvent
+    mapping_start, list_start = yaml.MappingStartEvent, yaml.SequenceStartEvent
+    mapping_end, list_end = yaml.MappingEndEvent, yaml.SequenceEndEvent
+    resolved = dict(_WORDS)
+    anchors: dict[str, tuple[Any, int, int] | None] = {}  # Value, size and height; None while it is open.
+    duplicates: list[Duplicate] = []
+    documents: list[Any] = []
+    stack: list[tuple[Any, Any, Any, int, int]] = []
+    container: Any = documents
+    key: Any = _IN_LIST
+    count = deepest = 0
+
+    while True:
+        event = next_event()
+        kind = type(event)
+        if kind is scalar:
+            value = event.value
+            if event.tag is not None:
+                _check_tag(event)
+            elif not event.style:
+                if value not in resolved:
+                    resolved[value] = _resolve(event)
+                value = _MERGE if value == "<<" and key is _EXPECT_KEY else resolved[value]
+            if event.anchor is not None:
+                _open_anchor(anchors, event)
+                anchors[event.anchor] = (value, 1, 0)
+        elif kind is mapping_start or kind is list_start:
+            if event.tag is not None:
+                _check_tag(event)
+            if event.anchor is not None:
+                _open_anchor(anchors, event)
+            stack.append((container, key, event, count, deepest))
+            deepest = len(stack)
+            if deepest > limits.MAX_DEPTH:
+                raise _refuse(limits.TOO_DEEP, event)
+            container, key = ({}, _EXPECT_KEY) if kind is mapping_start else ([], _IN_LIST)
+            continue
+        elif kind is mapping_end or kind is list_end:
+            value = container
+            container, key, event, count_before, deepest_before = stack.pop()
+            if kind is mapping_end and _MERGE in value:
+                value = _merged(value, event)
+            if event.anchor is not None:
+                anchors[event.anchor] = (value, count - count_before + 1, deepest - len(stack))
+            if deepest_before > deepest:
+                deepest = deepest_before
+        elif kind is alias:
+            value, size, height = _anchored(anchors, event)
+            count += size - 1
+            deepest = max(deepest, len(stack) + height)
+            if deepest > limits.MAX_DEPTH:
+                raise _refuse(limits.TOO_DEEP, event)
+        elif kind is yaml.DocumentStartEvent and documents:
+            raise _refuse(error("syntax", "a second document starts here; a file holds one"), event)
+        elif kind is yaml.StreamEndEvent:
+            return Parsed(documents[0] if documents else BLANK, duplicates)
+        else:
+            continue
+
+        if key is _EXPECT_KEY:
+            if type(value) is not str and value is not _MERGE:
+                raise _refuse(_key_is_not_text(value), event)
+            if value in container and len(duplicates) < limits.MAX_DIAGNOSTICS:
+                duplicates.append(Duplicate(_path(stack, value), _position(event.start_mark)))
+            key = value
+            continue
+        count += 1
+        if count > limits.MAX_VALUES:
+            raise _refuse(limits.TOO_MANY_VALUES, event)
+        if key is _IN_LIST:
+            container.append(None if value is BLANK and stack else value)
+        else:
+            container.setdefault(key, value)
+            key = _EXPECT_KEY
+
+
+def _resolve(event: Any) -> Any:
+    """An unquoted scalar, by the YAML 1.2 core rules."""
+    text = event.value
+    number = NUMBER.match(text)
+    if number is None:
+        return text
+    if len(text) > limits.MAX_NUMBER_LENGTH:
+        raise _refuse(limits.NUMBER_TOO_LONG, event)
+    if number["decimal"] or number["prefixed"]:
+        return int(text, 10 if number["decimal"] else 0)
+    return float(text.replace(".", "") if number["named"] else text)
+
+
+def _check_tag(event: Any) -> None:
+    if not (isinstance(event, yaml.ScalarEvent) and event.tag == "tag:yaml.org,2002:str"):
+        tag = event.tag.replace("tag:yaml.org,2002:", "!!")
+        hint = "put text that starts with '!' in quotes"
+        raise _refuse(error("syntax", f"the tag {quoted(tag)} is not supported", hint=hint), event)
+
+
+def _open_anchor(anchors: dict[str, Any], event: Any) -> None:
+    if event.anchor in anchors:
+        raise _refuse(error("syntax", f"the anchor {quoted(event.anchor)} is defined twice"), event)
+    anchors[event.anchor] = None
+
+
+def _anchored(anchors: dict[str, tuple[Any, int, int] | None], event: Any) -> tuple[Any, int, int]:
+    found = anchors.get(event.anchor)
+    if found is None:
+        problem = "contains itself" if event.anchor in anchors else "is not defined above"
+        hint = "put text that starts with '*' in quotes"
+        raise _refuse(error("syntax", f"the anchor {quoted(event.anchor)} {problem}", hint=hint), event)
+    return found
+
+
+def _merged(mapping: dict[Any, Any], event: Any) -> dict[str, Any]:
+    sources = mapping.pop(_MERGE)
+    merged: dict[str, Any] = {}
+    for source in reversed(sources if isinstance(sources, list) else [sources]):
+        if not isinstance(source, dict):
+            raise _refuse(error("syntax", "'<<' takes a mapping, or a list of mappings"), event)
+        merged.update(source)
+    merged.update((key, value) for key, value in mapping.items() if value is not BLANK or key not in merged)
+    return merged
+
+
+def _key_is_not_text(key: Any) -> Diagnostic:
+    hint = None if isinstance(key, dict | list) else "put the key in quotes"
+    return error("syntax", f"a key must be text, not {'nothing' if key is BLANK else quoted(key)}", hint=hint)
+
+
+def _path(stack: list[tuple[Any, Any, Any, int, int]], last_key: Any) -> KeyPath:
+    steps = [len(container) if key is _IN_LIST else key for container, key, *_ in stack[1:]] + [last_key]
+    return tuple(step if isinstance(step, str | int) else "<<" for step in steps)
+
+
+def _syntax_error(fault: yaml.MarkedYAMLError) -> SpecError:
+    message = str(fault.problem)
+    if fault.context and fault.context_mark:
+        message += f" ({fault.context}, from line {fault.context_mark.line + 1})"
+    return refusal(error("syntax", message), _position(fault.problem_mark))
+
+
+def _refuse(fault: Diagnostic, event: Any) -> SpecError:
+    return refusal(fault, _position(event.start_mark))
+
+
+def _position(mark: Any) -> Position:
+    return Position(mark.line + 1, mark.column + 1)
