@@ -1,0 +1,117 @@
+"""The spec itself."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar
+
+from pydantic import AfterValidator
+
+from compilespec.core.diagnostics import Diagnostic
+from compilespec.core.fields import setting
+from compilespec.core.keypath import KeyPath
+from compilespec.core.migration import Document
+from compilespec.core.settings import Settings
+from compilespec.spec.glow_section import GlowSettings
+from compilespec.spec.glow_table import GLOW_SPELLINGS
+from compilespec.spec.sections import Devices, Fusion, Precision, Profile, Replicas
+
+BUILT_IN_BACKENDS = ("eager", "inductor", "onnxruntime", "openvino")
+
+OVERRIDABLE: tuple[tuple[str, ...], ...] = (
+    ("devices",),
+    ("replicas",),
+    ("backend_options",),
+    *(("precision", field.name) for field in dataclasses.fields(Precision)),
+    *(("glow", field.name) for field in dataclasses.fields(GlowSettings)),
+)
+
+
+def _canonical_backend(name: str) -> str:
+    letters = "".join(filter(str.isalnum, name.lower()))
+    return letters if letters in BUILT_IN_BACKENDS else name
+
+
+def _from_glow(document: Document) -> Document:
+    from compilespec.spec.from_glow import migrate  # Most specs never need Glow's classes.
+
+    return migrate(document)
+
+
+class CompileSpec(Settings):
+    """How a model is to be compiled."""
+
+    bc_version = 1
+    migrations: ClassVar = {0: _from_glow}
+    known_as = GLOW_SPELLINGS
+
+    backend: Annotated[str, AfterValidator(_canonical_backend)] = setting(
+        doc="eager, inductor, onnxruntime, openvino, or one that a package registers.", min_length=1
+    )
+    backend_options: Mapping[str, Any] = setting({}, doc="The backend's own options.")
+    devices: Devices = setting(
+        ("cpu",),
+        doc="The devices to use, all of them: cpu, cuda:1, xpu:0, mps, npu:0. [any] takes the best present.",
+    )
+    replicas: Replicas = setting(1, doc="Copies on each device.")
+    lazy: bool = setting(False, doc="Compile at the first call.")
+    tolerance: float | None = setting(
+        None,
+        doc="The relative L2 error allowed against eager float32, checked on each input set's first call.",
+        gt=0,
+    )
+    precision: Precision = setting(Precision(), doc="The floating-point type that the model computes in.")
+    fusion: Fusion = setting(Fusion(), doc="Which operators the backend compiles.")
+    profiles: tuple[Profile, ...] = setting(
+        (), doc="Shapes to compile for. With none, the model's own signature."
+    )
+    glow: GlowSettings = setting(GlowSettings(), doc="Glow's settings that mean nothing to other backends.")
+
+    @classmethod
+    def version_of(cls, data: Mapping[str, Any]) -> Any:
+        is_enveloped = "_object" in data or ("_bc_version" in data and "backend" not in data)
+        return 0 if is_enveloped else super().version_of(data)
+
+    def check(self) -> Iterator[Diagnostic]:
+        from compilespec.spec.rules import RULES
+
+        for rule in RULES:
+            yield from rule(self)
+
+    def inherited(self) -> dict[KeyPath, KeyPath]:
+        return {
+            ("profiles", index, *path): path
+            for index, profile in enumerate(self.profiles)
+            for path in OVERRIDABLE
+            if _get(profile, path) is None
+        }
+
+    def for_profile(self, index: int | None) -> "CompileSpec":
+        """The spec with one profile's overrides applied, and with that profile alone."""
+        if index is None:
+            return self
+        profile = self.profiles[index]
+        changes: dict[str, Any] = {}
+        for path in OVERRIDABLE:
+            value = _get(profile, path)
+            if value is not None and len(path) == 1:
+                changes[path[0]] = value
+            elif value is not None:
+                section = changes.get(path[0], getattr(self, path[0]))
+                changes[path[0]] = dataclasses.replace(section, **{path[1]: value})
+        return dataclasses.replace(self, profiles=(profile,), **changes)
+
+    def path_in_force(self, index: int | None, *path: str) -> KeyPath:
+        """Where the value of a setting is written for this profile: in the profile, or at the top."""
+        key = path[:2] if path[0] in ("precision", "glow") else path[:1]
+        if index is not None and key in OVERRIDABLE and _get(self.profiles[index], key) is not None:
+            return ("profiles", index, *path)
+        return path
+
+    def value_in_force(self, index: int | None, *path: str) -> Any:
+        override = None if index is None or path not in OVERRIDABLE else _get(self.profiles[index], path)
+        return _get(self, path) if override is None else override
+
+
+def _get(section: Settings, path: tuple[str, ...]) -> Any:
+    return functools.reduce(getattr, path, section)

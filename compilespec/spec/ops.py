@@ -1,0 +1,42 @@
+"""Operator names, and the catalogue of aten's."""
+
+import functools
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+NAMESPACES = ("aten", "prim", "prims", "quantized", "quantized_decomposed", "higher_order", "torchvision")
+
+_QUALIFIED = re.compile(r"\w+::\w+(?:\.\w+)?")
+# Size arithmetic is exported as calls of plain Python functions.
+_PYTHON_FUNCTION = re.compile(r"_operator\.\w+|math\.\w+|torch\._?sym_\w+")
+
+
+def canonical_op(name: str) -> str:
+    """`aten.add` and `torch.ops.aten.add` as `aten::add`. Other text stays, for a rule to explain."""
+    name = name.strip()
+    match = re.fullmatch(r"(torch\.ops\.)?(\w+)(\.|::)(\w+(?:\.\w+)?)", name)
+    if match is None:
+        return name
+    prefix, namespace, separator, rest = match.groups()
+    if namespace.lower() in NAMESPACES:
+        return f"{namespace.lower()}::{rest}"
+    return f"{namespace}::{rest}" if prefix or separator == "::" else name
+
+
+def is_op_name(name: str) -> bool:
+    return bool(_QUALIFIED.fullmatch(name) or _PYTHON_FUNCTION.fullmatch(name))
+
+
+def split_op(name: str) -> tuple[str, str | None]:
+    """The op and its overload, if one is named."""
+    op, _, overload = name.partition(".") if "::" in name else (name, "", "")
+    return op, overload or None
+
+
+@functools.cache
+def catalogue() -> Mapping[str, tuple[str, ...]]:
+    """Each aten op and its overloads."""
+    lines = Path(__file__).with_name("aten_ops.txt").read_text("utf-8").splitlines()
+    rows = (line.split() for line in lines if not line.startswith("#"))
+    return {f"aten::{row[0]}": tuple(row[1:]) for row in rows}

@@ -1,0 +1,19 @@
+"""The rules across settings. To add one, write a function from a spec to diagnostics, and list it here."""
+
+from compilespec.spec.rules import dependencies, devices, fusion, glow, profiles, selectors
+
+RULES = (
+    selectors.names,
+    selectors.redundancy,
+    fusion.ranges,
+    dependencies.without_effect,
+    dependencies.contradictions,
+    dependencies.overridden_everywhere,
+    devices.device_lists,
+    devices.replica_counts,
+    profiles.repeats,
+    profiles.input_sets,
+    glow.device_settings,
+    glow.true_weights,
+    glow.counted_differently,
+)

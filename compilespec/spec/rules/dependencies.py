@@ -1,0 +1,102 @@
+"""Settings that do nothing without another, and settings that work against each other."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from compilespec.core.diagnostics import Diagnostic, warning
+from compilespec.spec.compile_spec import OVERRIDABLE, CompileSpec
+from compilespec.spec.glow_section import GlowSettings
+from compilespec.spec.glow_table import GLOW_BACKENDS
+from compilespec.spec.rules.scopes import scopes, scopes_that_set, written
+from compilespec.spec.sections import Precision
+from compilespec.spec.selectors import Selector
+
+_DEFAULTS = {"precision": Precision(), "glow": GlowSettings()}
+_COMPUTE = ("precision", "compute")
+_FUSED_TO_FP16 = ("glow", "convert_fused_to_fp16")
+_FUSED_TO_FP32 = ("glow", "enable_convert_8bit_fused_to_fp32")
+
+# What a setting needs, given a reader of the values in force, and what to say when that is absent.
+_Need = tuple[Callable[[Callable[..., Any]], bool], str]
+_REDUCED: _Need = (lambda get: get(*_COMPUTE) != "float32", "while precision.compute is float32")
+_FLOAT16: _Need = (lambda get: get(*_COMPUTE) == "float16", "unless precision.compute is float16")
+_FORCED_ON: _Need = (lambda get: False, "as Glow's own flag keeps it on")
+_NEVER_READ: _Need = (lambda get: False, "as Glow never applies it")
+_DUMPING: _Need = (lambda get: get("glow", "write_to_onnx"), "without glow.write_to_onnx")
+
+_NEEDS: dict[tuple[str, str], _Need] = {
+    ("precision", "keep_fp32"): _REDUCED,
+    ("precision", "keep_io_types"): _REDUCED,
+    ("precision", "clip"): _FLOAT16,
+    _FUSED_TO_FP16: _FLOAT16,
+    ("glow", "convert_placeholders_to_fp16"): (
+        lambda get: get(*_COMPUTE) == "float16" and get(*_FUSED_TO_FP16),
+        "without both float16 and glow.convert_fused_to_fp16",
+    ),
+    ("glow", "convert_constants_to_fp16"): _FORCED_ON,
+    ("glow", "clip_fp16_skip_inputs"): _FORCED_ON,
+    ("glow", "force_fp16_accum_sls"): _FORCED_ON,
+    ("glow", "skip_bias_fp32tofp16_convert"): _NEVER_READ,
+    ("glow", "ignore_div_rounding_args"): _NEVER_READ,
+    ("glow", "enable_deserialize"): _NEVER_READ,
+    ("glow", "write_without_randomize"): _DUMPING,
+    ("glow", "onnx_zip_mode"): _DUMPING,
+    ("glow", "saturate_k_devices"): (lambda get: get("glow", "saturate_host"), "without glow.saturate_host"),
+    ("glow", "num_devices"): (lambda get: not get("glow", "scan_devices"), "beside glow.scan_devices"),
+}
+
+
+def without_effect(spec: CompileSpec) -> Iterator[Diagnostic]:
+    """A value at the top is not blamed while the top, or any profile that inherits it, has what it needs."""
+
+    def is_met(need: _Need, scope: int | None) -> bool:
+        return need[0](lambda *path: spec.value_in_force(scope, *path))
+
+    for path, need in _NEEDS.items():
+        default = getattr(_DEFAULTS[path[0]], path[1])
+        for place, value in written(spec, *path):
+            if value == default:
+                continue
+            users = (
+                [int(place[1])]
+                if place != path
+                else (s for s in scopes(spec) if spec.path_in_force(s, *path) == path)
+            )
+            if not any(is_met(need, scope) for scope in users):
+                yield warning("no-effect", f"this has no effect {need[1]}", place)
+    if spec.profiles and spec.glow.enable_debug_fuser and spec.backend in GLOW_BACKENDS:
+        yield warning(
+            "no-effect", "Glow compiles no profile while glow.enable_debug_fuser is on", ("profiles",)
+        )
+
+
+def contradictions(spec: CompileSpec) -> Iterator[Diagnostic]:
+    for scope in scopes_that_set(spec, _FUSED_TO_FP16, _FUSED_TO_FP32):
+        if all(spec.value_in_force(scope, *path) for path in (_FUSED_TO_FP16, _FUSED_TO_FP32)):
+            message = "this undoes glow.convert_fused_to_fp16"
+            yield warning("contradiction", message, spec.path_in_force(scope, *_FUSED_TO_FP32))
+    for place, selectors in written(spec, "precision", "keep_fp32"):
+        for index, selector in enumerate(selectors):
+            if (selector.module, selector.node) != (None, None) and _takes_everything(selector):
+                message = "this keeps every operator in float32, whatever precision.compute says"
+                yield warning("contradiction", message, (*place, index))
+
+
+def overridden_everywhere(spec: CompileSpec) -> Iterator[Diagnostic]:
+    """Within one file an override is plain to see. Across layers it would silently swallow a value."""
+    for path in OVERRIDABLE if spec.profiles else ():
+        indices = range(len(spec.profiles))
+        if any(spec.path_in_force(index, *path) == path for index in indices):
+            continue
+        top, override = spec.origin_of(path), spec.origin_of(("profiles", 0))
+        is_masked = all(
+            spec.value_in_force(index, *path) != spec.value_in_force(None, *path) for index in indices
+        )
+        if top is not None and override is not None and top.name != override.name and is_masked:
+            message = f"this has no effect, as every profile overrides it ({override})"
+            yield warning("no-effect", message, path, hint=f"set profiles[0].{'.'.join(path)}")
+
+
+def _takes_everything(selector: Selector) -> bool:
+    is_open = selector.module in (None, "**") and selector.node in (None, "*")
+    return is_open and selector.op is None and selector.module_class is None

@@ -1,0 +1,142 @@
+"""Rules for the entries of `blocklist` and `keep_fp32`."""
+
+import functools
+import itertools
+import re
+from collections.abc import Iterator
+
+from compilespec.core.diagnostics import Diagnostic, at, error, quoted, warning
+from compilespec.core.keypath import KeyPath
+from compilespec.core.suggest import is_near_miss, nearest
+from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.ops import NAMESPACES, catalogue, is_op_name, split_op
+from compilespec.spec.rules.scopes import written
+from compilespec.spec.selectors import Selector, glob_covers
+
+# These bound the work on an enormous list. Past them, a name gets no suggestion and a glob covers nothing.
+_MOST_SUGGESTIONS = 200
+_MOST_GLOBS = 50
+
+
+def names(spec: CompileSpec) -> Iterator[Diagnostic]:
+    suggestions = itertools.count()
+    for path, selectors in _lists(spec):
+        for index, selector in enumerate(selectors):
+            here = (*path, index)
+            if selector.op is not None and not _is_catalogued(selector.op):
+                fault = _op_fault(selector.op, suggest=next(suggestions) < _MOST_SUGGESTIONS)
+                if fault is not None:
+                    yield at(here if selector == Selector(op=selector.op) else (*here, "op"), fault)
+            yield from _pattern_faults(selector, here)
+
+
+def redundancy(spec: CompileSpec) -> Iterator[Diagnostic]:
+    for path, selectors in _lists(spec):
+        listed = {_conditions(selector): selector for selector in selectors}
+        module_globs = list(dict.fromkeys(each.module for each in selectors if "*" in (each.module or "")))
+        node_globs = list(dict.fromkeys(each.node for each in selectors if "*" in (each.node or "")))
+        seen = set()
+        for index, selector in enumerate(selectors):
+            own = _conditions(selector)
+            wider = _wider_conditions(selector, module_globs[:_MOST_GLOBS], node_globs[:_MOST_GLOBS])
+            if own in seen:
+                yield warning("repeated-selector", f"{selector} is listed twice", (*path, index))
+            elif cover := next((listed[each] for each in wider if each != own and each in listed), None):
+                yield warning("covered-selector", f"{cover} already covers this entry", (*path, index))
+            seen.add(own)
+
+
+def _lists(spec: CompileSpec) -> Iterator[tuple[KeyPath, tuple[Selector, ...]]]:
+    yield ("fusion", "blocklist"), spec.fusion.blocklist
+    yield from written(spec, "precision", "keep_fp32")
+
+
+def _is_catalogued(name: str) -> bool:
+    op, overload = split_op(name)
+    return op in catalogue() and overload in (None, *catalogue()[op])
+
+
+@functools.lru_cache(maxsize=_MOST_SUGGESTIONS)
+def _op_fault(name: str, suggest: bool) -> Diagnostic | None:
+    if not is_op_name(name):
+        return error(
+            "bad-op-name", f"{quoted(name)} is no op name", hint=_naming_hint(name) if suggest else None
+        )
+    op, overload = split_op(name)
+    namespace, _, bare = op.partition("::")
+    if namespace != "aten":
+        if namespace not in NAMESPACES and is_near_miss(namespace, "aten") and f"aten::{bare}" in catalogue():
+            return error(
+                "misspelt-op",
+                f"there is no namespace {quoted(namespace)}",
+                hint=f"did you mean aten::{bare}?",
+            )
+        return None
+    if op in catalogue():
+        word, choices, spelt = overload or "", catalogue()[op], f"{op}."
+        fallback = f"its overloads are {', '.join(choices)}"
+    else:
+        word, choices, spelt = bare, _bare_names(), "aten::"
+        fallback = None
+    match = nearest(word, choices) if suggest else None
+    hint = f"did you mean {spelt}{match}?" if match else fallback
+    if match and is_near_miss(word, match):
+        return error("misspelt-op", f"torch has no {name}", hint=hint)
+    return warning(
+        "unfamiliar-op", f"{quoted(name)} is not in the catalogue, but a newer torch may have it", hint=hint
+    )
+
+
+@functools.cache
+def _bare_names() -> tuple[str, ...]:
+    return tuple(op.removeprefix("aten::") for op in catalogue())
+
+
+def _naming_hint(name: str) -> str:
+    last = re.split(r"[.:]", name.strip(".:"))[-1]
+    op = nearest(last, _bare_names(), cutoff=0.85)
+    options = [f"aten::{op} for the op"] if op else []
+    if last[:1].isupper() and last.isidentifier():
+        options.append(f"{{module_class: {last}}} for a class")
+    if "*" in name or "," in name:
+        return "an entry names one op, with no wildcard; `module` and `node` take globs"
+    if not options:
+        return "write an op as aten::add or torch.ops.NAMESPACE.OP, and a module as {module: PATH}"
+    return f"write {', or '.join(options)}"
+
+
+def _pattern_faults(selector: Selector, path: KeyPath) -> Iterator[Diagnostic]:
+    if selector.module and re.search(r"[\[\]?/\\]|^\.|\.\.|\.$", selector.module):
+        hint = "write it with dots, as in encoder.block.0, and with no wildcard but * and **"
+        yield error(
+            "bad-selector", f"{quoted(selector.module)} is no module path", (*path, "module"), hint=hint
+        )
+    if selector.module_class and not re.fullmatch(r"[\w.<>]+", selector.module_class):
+        message = f"{quoted(selector.module_class)} is no class name, and takes no wildcard"
+        yield error("bad-selector", message, (*path, "module_class"))
+
+
+def _conditions(selector: Selector) -> tuple[str | None, ...]:
+    return selector.op, selector.module, selector.module_class, selector.node
+
+
+def _wider_conditions(
+    selector: Selector, module_globs: list[str | None], node_globs: list[str | None]
+) -> Iterator[tuple[str | None, ...]]:
+    """The conditions of every selector that matches at least what this one does."""
+    op, module, module_class, node = _conditions(selector)
+    segments = module.split(".") if module else []
+    ancestors = [".".join(segments[:length]) for length in range(1, len(segments) + 1)]
+    return itertools.product(
+        dict.fromkeys([None, op and split_op(op)[0], op]),
+        [None, *ancestors, *_globs_over(module, module_globs)],
+        dict.fromkeys([None, module_class and module_class.rpartition(".")[2], module_class]),
+        dict.fromkeys([None, node, *_globs_over(node, node_globs)]),
+    )
+
+
+def _globs_over(pattern: str | None, globs: list[str | None]) -> list[str]:
+    # A glob's `*` stands in for the pattern's own `*`, but not for its `**`.
+    if pattern is None or "**" in pattern:
+        return []
+    return [glob for glob in globs if glob and glob_covers(glob, pattern)]

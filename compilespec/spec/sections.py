@@ -1,0 +1,132 @@
+"""The sections of a spec. To add a setting, declare it here or on `CompileSpec`."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import BeforeValidator, Field, WithJsonSchema
+
+from compilespec.core.diagnostics import SpecError, error, quoted
+from compilespec.core.fields import setting
+from compilespec.core.settings import Settings
+from compilespec.spec.devices import Device
+from compilespec.spec.dtypes import Compute, Dtype
+from compilespec.spec.glow_section import GlowSettings
+from compilespec.spec.selectors import Selector
+
+_INT64_MAX = 2**63 - 1
+_DIMENSION_NAME = re.compile("[A-Za-z_][A-Za-z0-9_]*")
+
+Devices = Annotated[tuple[Device, ...], Field(min_length=1)]
+Replicas = Annotated[int, Field(ge=1, le=_INT64_MAX)]
+_Natural = Annotated[int, Field(ge=0, le=_INT64_MAX)]
+
+
+def _check_shape(shape: Any) -> Any:
+    if not isinstance(shape, list | tuple):
+        hint = "write a list, as in [batch, 32], or [] for a scalar"
+        raise SpecError(error("wrong-type", f"expected a list, got {quoted(shape)}", hint=hint))
+    faults = [
+        error(
+            "bad-shape",
+            f"expected a size or a name, got {quoted(size)}",
+            (axis,),
+            hint="a name, such as batch, keeps a dimension dynamic" if size in (-1, None, "?", "*") else None,
+        )
+        for axis, size in enumerate(shape)
+        if not (
+            0 <= size <= _INT64_MAX
+            if type(size) is int
+            else type(size) is str and _DIMENSION_NAME.fullmatch(size)
+        )
+    ]
+    if faults:
+        raise SpecError(faults)
+    return shape
+
+
+_SIZE_SCHEMAS = [
+    {"type": "integer", "minimum": 0},
+    {"type": "string", "pattern": f"^{_DIMENSION_NAME.pattern}$"},
+]
+_Shape = Annotated[
+    tuple[int | str, ...],
+    BeforeValidator(_check_shape),
+    WithJsonSchema({"type": "array", "items": {"anyOf": _SIZE_SCHEMAS}}),
+]
+
+
+class Precision(Settings):
+    """The floating-point type that the model computes in."""
+
+    compute: Compute = setting("float32", doc="The type that float32 operators compute in.")
+    keep_io_types: bool = setting(True, doc="Keep the model's input and output types, casting at its edges.")
+    clip: bool = setting(False, doc="Saturate to the float16 range instead of overflowing.")
+    keep_fp32: tuple[Selector, ...] = setting(
+        (), doc="Operators that stay in float32, with their weights.", ordered=False
+    )
+
+
+class Fusion(Settings):
+    """Which operators the backend compiles. The rest run eagerly."""
+
+    blocklist: tuple[Selector, ...] = setting((), doc="Operators kept away from the backend.", ordered=False)
+    min_group_size: _Natural = setting(1, doc="Groups with fewer operators run eagerly.")
+    max_group_size: int | None = setting(None, doc="The most operators in one group.", ge=1, le=_INT64_MAX)
+    start_index: _Natural | None = setting(
+        None, doc="The first operator that may be compiled, counted from 0."
+    )
+    end_index: _Natural | None = setting(None, doc="The operator after the last that may be compiled.")
+
+
+class Input(Settings):
+    """One input tensor."""
+
+    name: str | None = setting(
+        None, doc="The model's name for it. Without one, it goes by position.", min_length=1
+    )
+    dtype: Dtype = setting(doc="The element type.")
+    shape: _Shape = setting(doc="A size for each dimension, or a name to keep it dynamic. [] is a scalar.")
+    scale: float | None = setting(None, doc="The step of a quantised dtype.", gt=0)
+    offset: int | None = setting(None, doc="The zero point of a quantised dtype.")
+
+
+def _overrides_of(section: type[Settings], name: str) -> type[Settings]:
+    """The section with every setting optional, so that an override that equals a default is still one."""
+    namespace: dict[str, Any] = {
+        "__module__": __name__,
+        "__doc__": "Overrides, key by key.",
+        "__annotations__": {},
+    }
+    for field in dataclasses.fields(section):  # type: ignore[arg-type]
+        namespace["__annotations__"][field.name] = section.__annotations__[field.name] | None
+        namespace[field.name] = dataclasses.field(default=None, metadata=field.metadata)
+    return type(name, (Settings,), namespace)
+
+
+if TYPE_CHECKING:
+
+    class PrecisionOverrides(Settings):
+        def __init__(self, **overrides: Any) -> None: ...
+        def __getattr__(self, name: str) -> Any: ...
+
+    class GlowOverrides(PrecisionOverrides): ...
+
+else:
+    PrecisionOverrides = _overrides_of(Precision, "PrecisionOverrides")
+    GlowOverrides = _overrides_of(GlowSettings, "GlowOverrides")
+
+
+class Profile(Settings):
+    """Shapes to compile for, and the settings that differ for them."""
+
+    name: str | None = setting(None, doc="What reports and `dump --profile` call it.", min_length=1)
+    input_sets: tuple[tuple[Input, ...], ...] = setting(
+        (), doc="A list of inputs for each call signature. With none, the model's own signature."
+    )
+    precision: PrecisionOverrides = setting(PrecisionOverrides(), doc="Overrides `precision`, key by key.")
+    devices: Devices | None = setting(None, doc="Replaces `devices`.")
+    replicas: Replicas | None = setting(None, doc="Replaces `replicas`.")
+    backend_options: Mapping[str, Any] | None = setting(None, doc="Replaces `backend_options`, whole.")
+    glow: GlowOverrides = setting(GlowOverrides(), doc="Overrides `glow`, key by key.")

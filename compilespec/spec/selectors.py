@@ -1,0 +1,101 @@
+"""Choosing operators. One matcher serves validation, planning and launching."""
+
+import functools
+import re
+from typing import Annotated, Protocol
+
+from pydantic import AfterValidator
+
+from compilespec.core.diagnostics import SpecError, error
+from compilespec.core.dynamic import plain
+from compilespec.core.fields import setting
+from compilespec.core.settings import Settings
+from compilespec.spec.ops import canonical_op, split_op
+
+_LONGEST = 1000
+
+
+class Operator(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def target(self) -> str: ...
+
+    @property
+    def modules(self) -> tuple[tuple[str, str], ...]:
+        """The path and qualified class of each module that it runs in, outermost first."""
+
+
+class Selector(Settings):
+    """Operators that meet every condition given. Plain text is short for `op`."""
+
+    shorthand = "op"
+
+    op: Annotated[str, AfterValidator(canonical_op)] | None = setting(
+        None, doc="An op such as aten::add, or one overload, such as aten::add.Tensor."
+    )
+    module: str | None = setting(
+        None,
+        doc="A module's path, with its descendants. `*` stays within a segment, and `**` crosses them.",
+        min_length=1,
+        max_length=_LONGEST,
+    )
+    module_class: str | None = setting(
+        None, doc="The class, short or qualified, of the module whose own forward calls the op.", min_length=1
+    )
+    node: str | None = setting(
+        None, doc="A node's name in the exported graph. Takes `*`.", min_length=1, max_length=_LONGEST
+    )
+
+    def __post_init__(self) -> None:
+        if (self.op, self.module, self.module_class, self.node) == (None,) * 4:
+            raise SpecError(error("bad-selector", "a selector needs op, module, module_class or node"))
+
+    def matches(self, operator: Operator) -> bool:
+        modules = operator.modules or (("", ""),)
+        return (
+            (self.op is None or op_covers(self.op, operator.target))
+            and (self.node is None or glob_covers(self.node, operator.name))
+            and (self.module_class is None or class_covers(self.module_class, modules[-1][1]))
+            and (self.module is None or any(glob_covers(self.module, path) for path, _ in modules))
+        )
+
+    def __str__(self) -> str:
+        from compilespec.core.writing import flow_yaml
+
+        return self.op if self.op and self == Selector(op=self.op) else flow_yaml(plain(self))
+
+
+def op_covers(op: str, target: str) -> bool:
+    if op == target:
+        return True
+    (name, overload), (target_name, target_overload) = split_op(op), split_op(target)
+    return name == target_name and overload in (None, target_overload or "default")
+
+
+def class_covers(name: str, qualified: str) -> bool:
+    # torch records where a class is defined, while people know it by where it is exported.
+    if name.startswith(("torch.nn.", "nn.")) and qualified.startswith("torch.nn.modules."):
+        name = name.rpartition(".")[2]
+    return qualified == name or qualified.endswith(f".{name}")
+
+
+@functools.lru_cache(maxsize=2**16)
+def glob_covers(pattern: str, path: str) -> bool:
+    """Whether the pattern matches `path` or an ancestor of it."""
+    if "*" not in pattern or not path:
+        return path == pattern or path.startswith(f"{pattern}.") or pattern == "**"
+    # Following every possible position at once cannot backtrack, as a regular expression would.
+    ends = {0}
+    for token in re.findall(r"(?<![^.])\*\*\.|\*+|[^*]+", pattern):
+        first = min(ends, default=len(path) + 1)
+        if token == "**.":
+            ends |= {end + 1 for end in range(first, len(path)) if path[end] == "."}
+        elif token == "*":
+            ends = {end for start in ends for end in range(start, f"{path}.".index(".", start) + 1)}
+        elif token.startswith("*"):
+            ends = set(range(first, len(path) + 1))
+        else:
+            ends = {start + len(token) for start in ends if path.startswith(token, start)}
+    return any(end == len(path) or path[end] == "." for end in ends)
