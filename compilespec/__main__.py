@@ -1,0 +1,3 @@
+from compilespec.cli.main import main
+
+main(prog_name="compilespec")

@@ -1,0 +1,188 @@
+"""The public functions that tie the layers together. Heavy layers are imported when they are used."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from compilespec.core.building import run_rules, sections
+from compilespec.core.diagnostics import Diagnostic, SpecError, raise_or_warn, under
+from compilespec.core.dynamic import changed_settings
+from compilespec.core.files import StrPath
+from compilespec.core.keypath import parse_path
+from compilespec.core.loading import read_settings
+from compilespec.core.settings import Settings, locate
+from compilespec.core.text_file import TextFile, is_json_name
+from compilespec.spec.compile_spec import CompileSpec
+
+if TYPE_CHECKING:
+    import argparse
+
+    from compilespec.core.compat import Change
+    from compilespec.glow import CompilationSpec, LoaderSettings
+    from compilespec.runtime.runner import Runner
+
+S = TypeVar("S", bound=Settings)
+G = TypeVar("G", "LoaderSettings", "CompilationSpec")
+
+
+@overload
+def load(
+    path: StrPath | None, *, overrides: Iterable[str] = (), env_prefix: str | None = None
+) -> CompileSpec: ...
+@overload
+def load(
+    path: StrPath | None, *, cls: type[S], overrides: Iterable[str] = (), env_prefix: str | None = None
+) -> S: ...
+def load(
+    path: StrPath | None,
+    *,
+    cls: type[Settings] = CompileSpec,
+    overrides: Iterable[str] = (),
+    env_prefix: str | None = None,
+) -> Any:
+    """Read a YAML or JSON file with its layers, and check its rules.
+
+    `-` is standard input, and None is no file.
+    Raises SpecError on errors, and passes warnings to `warnings.warn`.
+    """
+    settings, diagnostics = read_settings(cls, _spec_file(path), overrides=overrides, env_prefix=env_prefix)
+    raise_or_warn(diagnostics)
+    return settings
+
+
+def save(settings: Settings, path: StrPath) -> None:
+    """Write `bc_version` and what differs from the defaults, atomically: JSON to `*.json`, else YAML."""
+    from compilespec.core.writing import to_json, to_yaml, write_text
+
+    data = changed_settings(settings)
+    write_text(path, to_json(data) if is_json_name(path) else to_yaml(data))
+
+
+def validate(
+    spec: Settings | StrPath, model: Any = None, *, host: bool = False, overrides: Iterable[str] = ()
+) -> list[Diagnostic]:
+    """Everything that is wrong with a spec, or a spec file: alone, for its backend, and for `model`.
+
+    `model` is a .pt2 file or an ExportedProgram. `host` also checks this machine's packages and devices.
+    `overrides` apply to a file. Bad input raises nothing.
+    """
+
+    def rules(settings: Settings) -> list[Diagnostic]:
+        found = list(run_rules(settings))
+        for path, inner in sections(settings, _is_compile_spec):
+            if isinstance(inner, CompileSpec):
+                found = _combined(found, [under(path, each) for each in _outer_checks(inner, model, host)])
+        return found
+
+    if isinstance(spec, Settings):
+        if overrides:
+            raise TypeError("overrides apply to a file; pass them to load()")
+        return [*spec._source.warnings, *locate(spec, rules(spec))]
+    try:
+        return read_settings(CompileSpec, _spec_file(spec), overrides=overrides, rules=rules)[1]
+    except SpecError as refused:
+        return refused.diagnostics
+
+
+def to_glow(spec: CompileSpec, cls: type[G]) -> G:
+    """The spec as one of Glow's root documents. Raises SpecError, naming each setting that would be lost."""
+    from compilespec.glow import CompilationSpec, LoaderSettings
+    from compilespec.spec.to_glow import to_compilation_spec, to_loader_settings
+
+    writers: dict[type, Any] = {LoaderSettings: to_loader_settings, CompilationSpec: to_compilation_spec}
+    if cls not in writers:
+        raise TypeError("cls must be glow.LoaderSettings or glow.CompilationSpec")
+    document: G = writers[cls](spec)
+    return document
+
+
+def compat(
+    old: type[Settings] | Mapping[str, Any] | StrPath, new: type[Settings] | Mapping[str, Any] | StrPath
+) -> "list[Change]":
+    """Each change between two formats, given as classes, schemas or schema files."""
+    from compilespec.core.compat import compare_schemas, read_schema
+
+    return compare_schemas(read_schema(old), read_schema(new))
+
+
+def add_arguments(parser: "argparse.ArgumentParser") -> None:
+    """Add `--spec` and `--set` to a parser, for `load(args.spec, overrides=args.overrides)`."""
+    parser.add_argument(
+        "--spec", metavar="FILE", help="a YAML or JSON settings file, or - for standard input"
+    )
+    parser.add_argument(
+        "--set",
+        dest="overrides",
+        metavar="KEY=VALUE",
+        action="append",
+        default=[],
+        help="override a setting; KEY+=VALUE appends to a list, and KEY=null resets",
+    )
+
+
+def launch(spec: CompileSpec | StrPath, model: Any, *, strict: bool = False, cache: bool = True) -> "Runner":
+    """Compile `model` (a .pt2 file, an ExportedProgram or an nn.Module) as the spec says.
+
+    Under `strict`, a setting that does not take full effect is an error and not a warning.
+    """
+    from compilespec.runtime import launcher
+
+    return launcher.launch(_loaded(spec), model, strict=strict, cache=cache)
+
+
+def _loaded(spec: CompileSpec | StrPath) -> CompileSpec:
+    """The spec of a step that runs the rules itself, and so would repeat their warnings."""
+    if isinstance(spec, CompileSpec):
+        return spec
+    return read_spec(spec)
+
+
+def read_spec(path: StrPath, overrides: Iterable[str] = ()) -> CompileSpec:
+    spec, diagnostics = read_settings(CompileSpec, _spec_file(path), overrides=overrides)
+    if spec is None:
+        raise SpecError(diagnostics)
+    raise_or_warn(spec._source.warnings)
+    return spec
+
+
+def _spec_file(path: StrPath | None) -> StrPath | TextFile | None:
+    if path is None or not os.fspath(path).lower().endswith((".pt2", ".onnx")):
+        return path
+    from compilespec.runtime.dump.embedded import read_embedded_spec
+
+    return TextFile(f"{os.fspath(path)} (embedded spec)", read_embedded_spec(path))
+
+
+def _is_compile_spec(cls: type[Settings]) -> bool:
+    return issubclass(cls, CompileSpec)
+
+
+def _outer_checks(spec: CompileSpec, model: Any, host: bool) -> list[Diagnostic]:
+    from compilespec.runtime import checks
+
+    found = checks.check_backend(spec) + (checks.check_host(spec) if host else [])
+    if model is None:
+        return found
+    from compilespec.model.checks import check_model
+    from compilespec.model.reader import read_model
+
+    try:
+        described = read_model(model) if isinstance(model, str | os.PathLike) else checks.describe(model)
+        return found + check_model(spec, described)
+    except SpecError as refused:
+        return found + [
+            dataclasses.replace(each, file=each.file or "the model") for each in refused.diagnostics
+        ]
+
+
+def _combined(rules: list[Diagnostic], later: list[Diagnostic]) -> list[Diagnostic]:
+    """One error for each value. The model knows best what a stray name is, and the rules all else."""
+    explained = {each.path.removesuffix(".op") for each in later}
+    rules = [
+        each
+        for each in rules
+        if each.code not in ("bad-op-name", "unfamiliar-op") or each.path.removesuffix(".op") not in explained
+    ]
+    faulty = {parse_path(each.path.removesuffix(".op")) for each in rules if each.severity == "error"}
+    return rules + [each for each in later if parse_path(each.path.removesuffix(".op")) not in faulty]

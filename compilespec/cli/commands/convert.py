@@ -1,0 +1,33 @@
+import click
+
+from compilespec.cli.options import load_spec, set_option
+
+
+@click.command()
+@click.argument("spec")
+@click.option(
+    "--to", "target", type=click.Choice(["yaml", "json", "glow-loader", "glow-spec"]), required=True
+)
+@click.option("-o", "--output", metavar="OUT", default="-", help="Write here, and not to standard output.")
+@set_option
+def command(spec: str, target: str, output: str, overrides: tuple[str, ...]) -> None:
+    """Migrate SPEC, merge its layers, and write it in another format."""
+    from compilespec.api import to_glow
+    from compilespec.core.dynamic import changed_settings
+    from compilespec.core.text_file import is_json_name
+    from compilespec.core.writing import to_json, to_yaml, write_text
+    from compilespec.glow import CompilationSpec, LoaderSettings
+
+    if target == "yaml" and is_json_name(output):
+        raise click.UsageError("YAML in a .json file could not be read back")
+    loaded = load_spec(spec, overrides)
+    if target == "glow-loader":
+        text = to_json(to_glow(loaded, LoaderSettings).to_dynamic(), sort_keys=True)
+    elif target == "glow-spec":
+        text = to_json(to_glow(loaded, CompilationSpec).to_dynamic(), sort_keys=True)
+    else:
+        text = (to_json if target == "json" else to_yaml)(changed_settings(loaded))
+    if output == "-":
+        click.echo(text.encode(), nl=False)
+    else:
+        write_text(output, text)

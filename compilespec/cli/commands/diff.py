@@ -1,0 +1,31 @@
+import dataclasses
+
+import click
+
+from compilespec.cli.options import format_option, load_spec, set_option
+from compilespec.cli.terminal import print_json, print_table
+
+
+@click.command()
+@click.argument("old", metavar="A")
+@click.argument("new", metavar="B")
+@format_option
+@click.option("--exit-code", is_flag=True, help="Exit with 1 when they differ.")
+@set_option
+def command(old: str, new: str, output_format: str, exit_code: bool, overrides: tuple[str, ...]) -> None:
+    """List what differs in meaning between two specs.
+
+    They may be of any format and version. --set applies to both.
+    """
+    from compilespec.core.effective import diff
+    from compilespec.core.writing import flow_yaml
+
+    differences = diff(load_spec(old, overrides), load_spec(new, overrides))
+    if output_format == "json":
+        print_json([dataclasses.asdict(each) for each in differences])
+    elif differences:
+        rows = [(each.path, flow_yaml(each.old), flow_yaml(each.new)) for each in differences]
+        print_table(("setting", old, new), rows)
+    else:
+        click.echo("no differences")
+    click.get_current_context().exit(int(exit_code and bool(differences)))

@@ -1,0 +1,30 @@
+import dataclasses
+
+import click
+
+from compilespec.cli.options import format_option, load_spec, set_option
+from compilespec.cli.terminal import print_json, print_table
+
+
+@click.command()
+@click.argument("spec")
+@format_option
+@set_option
+def command(spec: str, output_format: str, overrides: tuple[str, ...]) -> None:
+    """List every setting in force, and where it came from.
+
+    SPEC may be a model that `dump` wrote.
+    """
+    from compilespec.core.effective import show
+    from compilespec.core.writing import flow_yaml
+
+    rows = show(load_spec(spec, overrides))
+    if output_format == "json":
+        print_json([dataclasses.asdict(row) for row in rows])
+        return
+    shown = [row for row in rows if row.origin != "default" or ".glow." not in f".{row.path}"]
+    print_table(
+        ("setting", "value", "origin"), [(row.path, flow_yaml(row.value), row.origin) for row in shown]
+    )
+    if len(shown) < len(rows):
+        click.echo("The other glow settings have their defaults; --format json lists them.")

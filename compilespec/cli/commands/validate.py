@@ -1,0 +1,91 @@
+import click
+
+from compilespec.cli.options import set_option
+from compilespec.cli.terminal import print_diagnostics, print_json, printable
+from compilespec.core.diagnostics import Diagnostic, as_errors, has_errors
+
+# With one of these, no spec was built and so no later check ran. Ignoring it would pass any file.
+_UNREADABLE = frozenset(
+    {
+        "cannot-read",
+        "syntax",
+        "empty-file",
+        "over-limit",
+        "unsupported-version",
+        "cannot-migrate",
+        "extends-cycle",
+    }
+    | {"duplicate-key", "unknown-key", "missing-key", "wrong-type", "bad-value", "bad-override"}
+)
+
+
+@click.command()
+@click.argument("specs", metavar="SPEC...", nargs=-1, required=True)
+@click.option("--model", metavar="MODEL", help="Also check against this .pt2 file.")
+@click.option("--host", is_flag=True, help="Also check this machine's packages and devices.")
+@click.option("--strict", is_flag=True, help="Treat warnings as errors.")
+@click.option("--ignore", metavar="CODE", multiple=True, help="Leave out diagnostics with this code.")
+@click.option(
+    "--format",
+    "output_format",
+    type=click.Choice(["text", "json", "github"]),
+    default="text",
+    show_default=True,
+)
+@set_option
+def command(
+    specs: tuple[str, ...],
+    model: str | None,
+    host: bool,
+    strict: bool,
+    ignore: tuple[str, ...],
+    output_format: str,
+    overrides: tuple[str, ...],
+) -> None:
+    """Report every fault in each SPEC."""
+    from compilespec.api import validate
+
+    reported: dict[Diagnostic, None] = {}  # Specs that share a base or a model share its faults.
+    for spec in specs:
+        found = [
+            each
+            for each in validate(spec, model, host=host, overrides=overrides)
+            if each.code not in ignore or (each.severity == "error" and each.code in _UNREADABLE)
+        ]
+        found = _in_reading_order(as_errors(found) if strict else found)
+        if output_format == "text":
+            print_diagnostics(each for each in found if each not in reported)
+            click.echo(printable(f"{spec}: {_summary(found)}"))
+        reported.update(dict.fromkeys(found))
+    if output_format == "json":
+        print_json([each.to_dynamic() for each in reported])
+    elif output_format == "github":
+        for each in reported:
+            click.echo(_annotation(each))
+    click.get_current_context().exit(int(has_errors(reported)))
+
+
+def _in_reading_order(diagnostics: list[Diagnostic]) -> list[Diagnostic]:
+    files = list(dict.fromkeys(each.file for each in diagnostics))
+    return sorted(diagnostics, key=lambda each: (files.index(each.file), each.line or 0, each.column or 0))
+
+
+def _summary(diagnostics: list[Diagnostic]) -> str:
+    counts = {name: sum(each.severity == name for each in diagnostics) for name in ("error", "warning")}
+    return ", ".join(f"{count} {name}{'s' * (count > 1)}" for name, count in counts.items() if count) or "ok"
+
+
+def _annotation(diagnostic: Diagnostic) -> str:
+    """A GitHub Actions workflow command."""
+    properties = {"file": diagnostic.file, "line": diagnostic.line, "col": diagnostic.column}
+    parts = [diagnostic.path, diagnostic.message]
+    if diagnostic.line is None:  # A flag, a variable or a model has no line to annotate.
+        properties, parts = {}, [diagnostic.file or "", *parts]
+    properties["title"] = diagnostic.code
+    message = ": ".join(filter(None, parts)) + (f" ({diagnostic.hint})" if diagnostic.hint else "")
+    listed = ",".join(f"{key}={_escaped(str(value), ':,')}" for key, value in properties.items())
+    return f"::{diagnostic.severity} {listed}::{_escaped(message)}"
+
+
+def _escaped(text: str, also: str = "") -> str:
+    return printable(text.translate({ord(char): f"%{ord(char):02X}" for char in f"%\r\n{also}"}))

@@ -1,0 +1,75 @@
+"""The `compilespec` command: finds the subcommands, and turns faults into exit statuses."""
+
+import importlib
+import io
+import os
+import pkgutil
+import sys
+import warnings
+from typing import Any
+
+import click
+
+import compilespec
+from compilespec.cli import commands
+from compilespec.cli.terminal import print_diagnostics
+from compilespec.core.diagnostics import SpecError, SpecWarning
+
+_INTERRUPTED = 130
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [module.name for module in pkgutil.iter_modules(commands.__path__)]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        command: click.Command = importlib.import_module(f"{commands.__name__}.{cmd_name}").command
+        command.name = cmd_name
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):  # A narrow encoding must not lose a diagnostic.
+                stream.reconfigure(errors="backslashreplace")
+        try:
+            with warnings.catch_warnings():
+                _render_spec_warnings()
+                return super().invoke(ctx)
+        except SpecError as refused:
+            print_diagnostics(refused.diagnostics, err=True)
+            ctx.exit(1)
+        except KeyboardInterrupt:
+            click.echo("interrupted", err=True)
+            ctx.exit(_INTERRUPTED)
+        except BrokenPipeError:
+            raise  # click ends quietly.
+        except OSError as fault:
+            # Python would try to flush the unwritable output again on exit.
+            sys.stdout = open(os.devnull, "w")  # noqa: PTH123, SIM115
+            raise click.ClickException(str(fault)) from None
+
+
+def _render_spec_warnings() -> None:
+    show_other = warnings.showwarning
+    shown = set()
+
+    def show(message: Warning | str, *details: Any, **named: Any) -> None:
+        if not isinstance(message, SpecWarning):
+            show_other(message, *details, **named)
+        elif message.diagnostic not in shown:  # Loading and launching both run the rules.
+            shown.add(message.diagnostic)
+            print_diagnostics([message.diagnostic], err=True)
+
+    warnings.simplefilter("always", SpecWarning)
+    warnings.showwarning = show
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(compilespec.__version__, prog_name="compilespec")
+def main() -> None:
+    """Check, convert and launch compile specs.
+
+    Exit status: 0 fine, 1 the input is at fault, 2 wrong usage.
+    """

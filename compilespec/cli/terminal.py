@@ -1,0 +1,74 @@
+"""Tables, diagnostics and progress. Users' text is never read as markup or as control codes."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import click
+
+from compilespec.core.diagnostics import Diagnostic, printable
+
+__all__ = ["print_diagnostics", "print_json", "print_table", "printable", "progress"]
+
+_COLOURS = {"error": "red", "warning": "yellow"}
+_UNLIMITED_WIDTH = 10_000
+
+
+def print_diagnostics(diagnostics: Iterable[Diagnostic], err: bool = False) -> None:
+    for diagnostic in diagnostics:
+        label = f"{diagnostic.severity}:"
+        styled = click.style(label, fg=_COLOURS[diagnostic.severity], bold=True)
+        click.echo(str(diagnostic).replace(label, styled, 1), err=err)
+
+
+def print_json(data: Any) -> None:
+    click.echo(json.dumps(data, indent=2))
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    table = Table(
+        *(Column(Text(printable(header)), overflow="fold") for header in headers), box=None, pad_edge=False
+    )
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    # In a pipe, a row stays on one line.
+    console = Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH)
+    with console.capture() as capture:
+        console.print(table)
+    click.echo("\n".join(line.rstrip() for line in capture.get().splitlines()))
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[None]:
+    """Show the library's log of long steps beside a spinner, when standard error is a terminal."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    import logging
+
+    from rich.console import Console
+    from rich.live import Live
+    from rich.spinner import Spinner
+    from rich.text import Text
+
+    spinner = Spinner("dots")
+
+    class Handler(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            spinner.update(text=Text(printable(record.getMessage())))
+
+    logger, handler = logging.getLogger("compilespec"), Handler(logging.INFO)
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        with Live(spinner, console=Console(file=sys.stderr), transient=True, redirect_stdout=False):
+            yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(logging.NOTSET)

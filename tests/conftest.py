@@ -1,0 +1,47 @@
+import os
+import textwrap
+
+# Both libraries report usage over the network from the moment they are imported.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["CI"] = "true"
+
+import pytest
+from click.testing import CliRunner
+from hypothesis import HealthCheck, settings
+
+from compilespec.cli.main import main
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture
+def cli():
+    def invoke(*arguments, input=None):
+        return CliRunner().invoke(
+            main, [str(each) for each in arguments], input=input, catch_exceptions=False
+        )
+
+    return invoke
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Writes text, less its indentation, or bytes to a file in a scratch folder."""
+
+    def write_file(content, name="spec.yaml"):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(
+            content if isinstance(content, bytes) else textwrap.dedent(content).lstrip("\n").encode()
+        )
+        return path
+
+    return write_file
