@@ -31,9 +31,7 @@ class TextEncoder(torch.nn.Module):
         self.run = source.forward
 
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> Any:
-        return self.run(
-            input_ids=input_ids, attention_mask=attention_mask
-        ).last_hidden_state
+        return self.run(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
 
 
 class ImageClassifier(torch.nn.Module):
@@ -50,14 +48,10 @@ def build_module(name: str) -> torch.nn.Module:
     """The source module, in float32 and eval mode."""
     hub_name = HUB_NAMES[name]
     if name == "resnet50":
-        classifier = transformers.AutoModelForImageClassification.from_pretrained(
-            hub_name
-        )
+        classifier = transformers.AutoModelForImageClassification.from_pretrained(hub_name)
         return ImageClassifier(classifier).eval()
     if name == "minilm":
-        return TextEncoder(
-            transformers.AutoModel.from_pretrained(hub_name, dtype=torch.float32)
-        ).eval()
+        return TextEncoder(transformers.AutoModel.from_pretrained(hub_name, dtype=torch.float32)).eval()
     # T5's default attention exports to .pt2, but not on to ONNX.
     encoder = transformers.T5EncoderModel.from_pretrained(
         hub_name, dtype=torch.float32, attn_implementation="eager"
@@ -81,9 +75,7 @@ def export_program(name: str) -> torch.export.ExportedProgram:
         1: torch.export.Dim("sequence", min=2, max=512),
     }
     dynamic_shapes = None if name == "resnet50" else (axes, axes)
-    return torch.export.export(
-        build_module(name), example_inputs(name), dynamic_shapes=dynamic_shapes
-    )
+    return torch.export.export(build_module(name), example_inputs(name), dynamic_shapes=dynamic_shapes)
 
 
 def archive(name: str, folder: Path = DEFAULT_FOLDER) -> Path:
@@ -99,13 +91,9 @@ def archive(name: str, folder: Path = DEFAULT_FOLDER) -> Path:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description="Export the real models that the benchmarks use."
-    )
+    parser = argparse.ArgumentParser(description="Export the real models that the benchmarks use.")
     parser.add_argument("folder", nargs="?", type=Path, default=DEFAULT_FOLDER)
-    parser.add_argument(
-        "--models", nargs="+", choices=HUB_NAMES, default=DEFAULT_MODELS
-    )
+    parser.add_argument("--models", nargs="+", choices=HUB_NAMES, default=DEFAULT_MODELS)
     arguments = parser.parse_args()
     for name in arguments.models:
         print(archive(name, arguments.folder))

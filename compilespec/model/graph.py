@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 GETITEM = "getitem"
+_NO_MODULE = "_empty_nn_module_stack_from_metadata_hook"  # what torch records for a node that it adds itself
 _BOOKKEEPING = (
     *("_operator.", "math.", "builtins.", "torch.sym_"),
     *("aten::sym_", "aten::_assert", "aten::item", "aten::_local_scalar_dense"),
@@ -72,6 +73,10 @@ class Node:
     source_functions: tuple[tuple[str, str], ...] = ()  # (name, target), outermost first
     torch_fn: tuple[str, ...] = ()
     custom: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.modules and self.modules[0][0] == _NO_MODULE:
+            object.__setattr__(self, "modules", ())
 
     @property
     def op(self) -> str:

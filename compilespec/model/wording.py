@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from compilespec.core.writing import flow_yaml
@@ -33,19 +34,31 @@ def any_layer(path: str) -> str:
     return ".".join("*" if segment.isdecimal() else segment for segment in path.split("."))
 
 
+def common_pattern(paths: Iterable[str]) -> str:
+    """Paths that are alike under `any_layer`, with `*` only where they differ."""
+    columns = zip(*(path.split(".") for path in paths), strict=False)
+    return ".".join(column[0] if len(set(column)) == 1 else "*" for column in columns)
+
+
+def modules_by_layer(nodes: Iterable[Node]) -> list[tuple[str, str, int]]:
+    """The path pattern, class and number of operators of each module, with its twins in other layers."""
+    paths: dict[tuple[str, str], Counter[str]] = {}
+    for (path, qualified), count in Counter(module for node in nodes for module in node.modules).items():
+        paths.setdefault((any_layer(path), qualified), Counter())[path] = count
+    return [(common_pattern(counts), qualified, counts.total()) for (_, qualified), counts in paths.items()]
+
+
 def selectors_for(nodes: Iterable[Node]) -> list[dict[str, str]]:
     """The conditions of selectors that cover these operators; one serves the same place in every layer."""
     places: dict[tuple[str, str], list[Node]] = {}
     for node in nodes:
         places.setdefault((node.op, any_layer(node.module) or node.name), []).append(node)
-    selectors = []
-    for (op, pattern), (first, *others) in places.items():
-        if not first.module:
-            selectors.append({"node": first.name})
-        else:
-            is_repeated = any(other.module != first.module for other in others)
-            selectors.append({"op": op, "module": pattern if is_repeated else first.module})
-    return selectors
+    return [
+        {"op": op, "module": common_pattern(node.module for node in alike)}
+        if alike[0].module
+        else {"node": place}
+        for (op, place), alike in places.items()
+    ]
 
 
 def list_selectors(selectors: Iterable[Mapping[str, str]]) -> str:

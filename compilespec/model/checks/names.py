@@ -10,7 +10,7 @@ from functools import cached_property
 from compilespec.core.suggest import nearest
 from compilespec.model.checks.uses import UseTracer
 from compilespec.model.graph import GETITEM, Model, Node
-from compilespec.model.wording import any_layer, selectors_for
+from compilespec.model.wording import any_layer, modules_by_layer, selectors_for
 
 
 @dataclass(frozen=True)
@@ -70,14 +70,15 @@ class Names:
 
     def _modules(self) -> dict[str, Meaning]:
         paths = dict.fromkeys(path for node in self.operators for path, _ in node.modules if path)
-        spellings = (spelling for path in paths for spelling in (path, any_layer(path)))
+        patterns = [pattern for pattern, _, _ in modules_by_layer(self.operators) if pattern]
+        spellings = [*paths, *patterns, *map(any_layer, patterns)]
         return {path: Meaning("a module", ({"module": path},)) for path in spellings}
 
     def _classes(self) -> dict[str, Meaning]:
         callers = {node.modules[-1][1] for node in self.operators if node.modules}
-        paths: dict[str, dict[str, None]] = {}
-        for path, qualified in dict.fromkeys(module for node in self.operators for module in node.modules):
-            paths.setdefault(qualified, {})[any_layer(path) or "**"] = None
+        paths: dict[str, list[str]] = {}
+        for pattern, qualified, _ in modules_by_layer(self.operators):
+            paths.setdefault(qualified, []).append(pattern or "**")
         classes = {}
         for qualified, patterns in paths.items():
             for name in (qualified, qualified.rpartition(".")[2]):

@@ -1,0 +1,100 @@
+"""Time `validate --model` against `torch.export.load`, as whole processes, and planning against graph size.
+
+python benchmarks/models.py [FOLDER] [--models NAME ...]
+
+FOLDER holds the archives that export_models.py makes. Linux only, for the peak memory.
+"""
+
+import argparse
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from compilespec.model.graph import Argument, Graph, Node, Ref
+from compilespec.model.plan import make_plan
+from compilespec.spec.sections import Fusion
+
+ROUNDS = 5
+SETTINGS = "fusion: {blocklist: [aten::linear]}\n"
+
+
+def measure(command: list[str]) -> tuple[float, float]:
+    """Seconds and peak MiB of one process."""
+    start = time.perf_counter()
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return time.perf_counter() - start, usage.ru_maxrss / 1024
+
+
+def compare_with_torch(archive: Path, scratch: Path) -> str:
+    program = str(Path(sys.executable).with_name("compilespec"))
+    spec = scratch / "spec.yaml"
+    starter = subprocess.run([program, "init", archive], capture_output=True, text=True, check=True).stdout
+    spec.write_text(starter + SETTINGS)
+    validate = [program, "validate", str(spec), "--model", str(archive)]
+    commands = [
+        [sys.executable, "-c", f"import torch; torch.export.load({str(archive)!r})"],
+        validate,
+        [*validate, "--set", "precision.compute=float16"],
+    ]
+    rounds = [[measure(command) for command in commands] for _ in range(ROUNDS + 1)][1:]  # the first warms up
+    (torch_time, torch_memory), *ours = (
+        [statistics.median(figures) for figures in zip(*runs, strict=True)]
+        for runs in zip(*rounds, strict=True)
+    )
+    cells = [f"{torch_time:.2f} s, {torch_memory:.0f} MiB"]
+    cells += [
+        f"{seconds:.2f} s ({torch_time / seconds:.1f}x), {memory:.0f} MiB ({memory / torch_memory:.0%})"
+        for seconds, memory in ours
+    ]
+    return f"| {archive.stem} ({archive.stat().st_size / 1e6:.0f} MB) | {' | '.join(cells)} |"
+
+
+def random_graph(size: int) -> Graph:
+    """Each operator reads two recent values. Some are views, some write in place, and a tenth is blocked."""
+    rng = random.Random(0)
+    targets = ["aten::add.Tensor"] * 6 + ["aten::view", "aten::relu_", "aten::mul.Tensor", "aten::gelu"]
+    names, nodes = ["x"], []
+    for index in range(size):
+        arguments = tuple(Argument(name, Ref(rng.choice(names[-8:]))) for name in ("self", "other"))
+        nodes.append(Node(f"n{index}", rng.choice(targets), arguments))
+        names.append(f"n{index}")
+    return Graph(tuple(nodes), ("x",), (Ref(names[-1]),))
+
+
+def time_planning(size: int) -> float:
+    fusion = Fusion.from_dynamic({"blocklist": ["aten::gelu"], "min_group_size": 2, "max_group_size": 50})
+    graph = random_graph(size)
+    start = time.process_time()
+    make_plan(graph, fusion)
+    return time.process_time() - start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Time model checks and planning.")
+    parser.add_argument("folder", nargs="?", type=Path, default=Path(__file__).parent / ".models")
+    parser.add_argument("--models", nargs="*", default=["minilm", "resnet50", "t5-small"])
+    arguments = parser.parse_args()
+    archives = [arguments.folder / f"{name}.pt2" for name in arguments.models]
+    if missing := [str(archive) for archive in archives if not archive.exists()]:
+        parser.error(f"run benchmarks/export_models.py first, to make {', '.join(missing)}")
+
+    print("| Model | `torch.export.load` | `validate --model` | with the float16 scan |\n|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as scratch:
+        for archive in archives:
+            print(compare_with_torch(archive, Path(scratch)), flush=True)
+    rounds = [(time_planning(5_000), time_planning(50_000)) for _ in range(ROUNDS)]
+    small, large = map(statistics.median, zip(*rounds, strict=True))
+    print(f"\nPlanning: 5,000 nodes in {small:.3f} s, 50,000 in {large:.3f} s ({large / small:.1f}x)")
+
+
+if __name__ == "__main__":
+    main()

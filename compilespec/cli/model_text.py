@@ -1,0 +1,98 @@
+"""A model as a few tables."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import click
+
+from compilespec.cli.terminal import print_table, printable
+from compilespec.model.graph import Model, Port, TensorType
+from compilespec.model.magnitudes import largest_magnitude
+from compilespec.model.signature import show_range, size_range
+from compilespec.model.symbols import Expression
+from compilespec.model.wording import count_of, modules_by_layer
+
+MAX_MODULES = 40
+MAX_WEIGHTS = 10
+
+
+def print_model(model: Model) -> None:
+    counts = (
+        f"{count_of(len(model.graph.operators), 'operator')} and {count_of(len(model.weights), 'weight')}"
+    )
+    click.echo(printable(f"{counts}, from {model.producer}"))
+    _print(
+        ("input", "dtype", "shape", "dynamic"),
+        [(*_port(port), _ranges(model, port)) for port in model.inputs],
+    )
+    _print(("output", "dtype", "shape"), [_port(port) for port in model.outputs])
+
+    operators = [node for _, node in model.graph.walk()]
+    top_level = Counter(node.target for node in model.graph.operators)
+    ops = [
+        (
+            target,
+            str(count)
+            + (f" ({count - top_level[target]} in subgraphs)" if count > top_level[target] else ""),
+        )
+        for target, count in Counter(node.target for node in operators).most_common()
+    ]
+    _print(("op", "count"), ops)
+
+    modules = modules_by_layer(operators)
+    rows = [(path, qualified.rpartition(".")[2], str(count)) for path, qualified, count in modules if path]
+    _print(("module", "class", "operators"), rows[:MAX_MODULES])
+    if len(rows) > MAX_MODULES:
+        click.echo(f"... and {len(rows) - MAX_MODULES} more")
+    _print_weights(model)
+
+
+def _print_weights(model: Model) -> None:
+    """Those with the largest magnitudes, since they decide whether float16 will do."""
+    peaks = {}
+    for weight in model.weights:
+        values = weight.load()
+        peaks[weight.name] = None if values is None else largest_magnitude(values)
+
+    def rank(peak: float | None) -> float:
+        return -1 if peak is None else math.inf if math.isnan(peak) else peak
+
+    ranked = sorted(model.weights, key=lambda weight: rank(peaks[weight.name]), reverse=True)
+    rows = [
+        (
+            weight.name,
+            *_tensor(weight.type),
+            "unknown" if (peak := peaks[weight.name]) is None else f"{peak:.5g}",
+        )
+        for weight in ranked[:MAX_WEIGHTS]
+    ]
+    _print(("weight", "dtype", "shape", "largest magnitude"), rows)
+    if len(ranked) > MAX_WEIGHTS:
+        click.echo(
+            f"... and {len(ranked) - MAX_WEIGHTS} more, with smaller values; --format json lists them all"
+        )
+
+
+def _tensor(tensor: TensorType) -> tuple[str, str]:
+    return tensor.dtype, f"[{', '.join(map(str, tensor.shape))}]"
+
+
+def _port(port: Port) -> tuple[str, str, str]:
+    if isinstance(port.type, TensorType):
+        return port.name or "", *_tensor(port.type)
+    if port.type is None:
+        return port.name or "", "constant", repr(port.value)
+    return port.name or "", "number", str(port.type)
+
+
+def _ranges(model: Model, port: Port) -> str:
+    sizes = port.type.shape if isinstance(port.type, TensorType) else (port.type,)
+    dynamic = dict.fromkeys(size for size in sizes if isinstance(size, Expression))
+    return ", ".join(f"{size}: {show_range(size_range(model, size))}" for size in dynamic)
+
+
+def _print(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    if rows:
+        click.echo()
+        print_table(headers, rows)
