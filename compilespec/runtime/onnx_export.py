@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 
 import onnx_ir
 import torch
@@ -12,7 +13,7 @@ from torch.export import ExportedProgram
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.runtime.noise import quietly, reason
 from compilespec.runtime.operators import loosen_views
-from compilespec.runtime.programs import Draft, graph_modules, results, value_of
+from compilespec.runtime.programs import Draft, graph_modules, results, user_inputs, value_of
 from compilespec.runtime.shapes import renew_sizes
 
 _OPSET = 20
@@ -73,3 +74,25 @@ def _rename_dimensions(model: onnx_ir.Model, names: Mapping[str, str]) -> None:
         for value in (*graph.inputs, *(output for node in graph for output in node.outputs)):
             if value.shape is not None:
                 value.shape = onnx_ir.Shape([rename(size) for size in value.shape])
+
+
+def save_group(program: ExportedProgram, path: Path) -> None:
+    """Write a fusion group for a backend, with inputs and outputs that are named by their position."""
+    for node in (*user_inputs(program), *results(program.graph)):
+        if isinstance(value := value_of(node), torch.Tensor) and value.is_complex():
+            # The exporter would silently make it a real tensor with one more axis.
+            raise SpecError(
+                error("export-failed", f"{node.name} is complex, which ONNX backends cannot take")
+            )
+    model = to_onnx(program)
+    graph = model.graph
+    if len(graph.inputs) != len(user_inputs(program)):
+        raise SpecError(error("export-failed", "torch dropped one of this graph's inputs in exporting it"))
+    for index, value in enumerate(graph.inputs):
+        value.name = f"input:{index}"
+    for index, value in enumerate(graph.outputs):
+        # An output may be an input, a weight or another output, and one value has only one name.
+        copy = onnx_ir.val(f"output:{index}", type=value.type, shape=value.shape)
+        graph.append(onnx_ir.node("Identity", [value], outputs=[copy], name=f"output:{index}"))
+        graph.outputs[index] = copy
+    onnx_ir.save(model, path, external_data="weights.bin")

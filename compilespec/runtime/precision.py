@@ -53,7 +53,7 @@ def apply_precision(program: ExportedProgram, precision: Precision) -> ExportedP
 
     low = getattr(torch, precision.compute)
     draft = Draft(program)
-    rewriter = _Rewriter(draft.module, low, precision.clip, is_selected)
+    rewriter = _Rewriter(draft.module, low, precision.clip and low is torch.float16, is_selected)
     io_type = FULL if precision.keep_io_types else low
     input_types = _cast_weights(draft, rewriter)
     for node in placeholders(draft.module.graph):

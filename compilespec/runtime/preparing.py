@@ -10,7 +10,16 @@ from torch.export.graph_signature import InputKind
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.model.graph import Graph, Model, Node
 from compilespec.runtime.noise import quietly, reason
-from compilespec.runtime.operators import ORIGIN, Origin, infer, is_getitem, is_mutation, may_alias, op_name
+from compilespec.runtime.operators import (
+    ORIGIN,
+    Origin,
+    infer,
+    is_getitem,
+    is_mutation,
+    is_view,
+    may_alias,
+    op_name,
+)
 from compilespec.runtime.programs import (
     Draft,
     graph_modules,
@@ -139,13 +148,18 @@ def _holds_tensors(node: fx.Node) -> bool:
     return not isinstance(value_of(node), torch.SymInt | torch.SymFloat | torch.SymBool)
 
 
+def _is_glue(node: fx.Node) -> bool:
+    """torch adds such ops to keep views up to date, and credits them to whichever op next reads one."""
+    return is_view(node) or op_name(node).endswith("_scatter")
+
+
 def _functionalise(draft: Draft) -> ExportedProgram:
     """Let torch remove the mutations. It traces anew, and of our labels only `custom` survives that."""
     origins = []
     for node in _all_nodes(draft.module):
         if node.meta.get(ORIGIN):
             node.meta["custom"] = {**node.meta.get("custom", {}), ORIGIN: len(origins)}
-            origins.append(node.meta[ORIGIN])
+            origins.append((node.meta[ORIGIN], _is_glue(node)))
     renew_sizes(draft, {})
     program = draft.finish().run_decompositions({})
     for node in _all_nodes(program.graph_module):
@@ -154,7 +168,9 @@ def _functionalise(draft: Draft) -> ExportedProgram:
         if custom:
             node.meta["custom"] = custom
         if index is not None and node.op == "call_function":
-            node.meta[ORIGIN] = origins[index]
+            origin, was_glue = origins[index]
+            if was_glue or not _is_glue(node):
+                node.meta[ORIGIN] = origin
     for module in graph_modules(program.graph_module):
         _label_getitems(module.graph)
     return program

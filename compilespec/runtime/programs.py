@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -65,10 +65,15 @@ def storage_key(tensor: torch.Tensor) -> tuple[Any, ...]:
     return (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
 
 
-def run_flat(program: ExportedProgram, inputs: Sequence[Any]) -> list[Any]:
-    """Run a prepared program eagerly, from flat inputs to the caller's flat outputs. It changes no state."""
+def run_flat(
+    program: ExportedProgram, inputs: Sequence[Any], state: Mapping[str, Any] | None = None
+) -> list[Any]:
+    """Run a prepared program eagerly, from flat inputs to the caller's flat outputs. It changes nothing.
+
+    `state` stands in for some of the weights.
+    """
     names = (node.name for node in user_inputs(program))
-    values = {**weights_of(program), **dict(zip(names, inputs, strict=True))}
+    values = {**weights_of(program), **(state or {}), **dict(zip(names, inputs, strict=True))}
     with torch.no_grad():
         returned = program.graph_module(*(values[node.name] for node in placeholders(program.graph)))
     pairs = zip(returned, program.graph_signature.output_specs, strict=True)

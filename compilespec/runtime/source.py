@@ -40,6 +40,10 @@ class Source:
     program: ExportedProgram  # as `preparing.prepare` returns it
     digest: str | None  # of the content; None if it cannot be had
 
+    @property
+    def is_loaded(self) -> bool:
+        return "program" in vars(self)
+
 
 class _Archive(Source):
     def __init__(self, path: Path) -> None:

@@ -1,0 +1,52 @@
+import click
+
+from compilespec.cli.options import format_option, load_spec, set_option
+from compilespec.cli.terminal import printable, progress
+
+
+@click.command()
+@click.argument("spec_path", metavar="SPEC")
+@click.option("--model", required=True, metavar="MODEL", help="A .pt2 archive.")
+@click.option(
+    "--inputs", metavar="X.npz", help="Arrays by input name. Default: the archive's, or seeded ones."
+)
+@click.option("-o", "--output", metavar="Y.npz", help="Save the outputs.")
+@click.option("--strict", is_flag=True, help="Treat warnings as errors.")
+@click.option("--no-cache", is_flag=True, help="Neither read nor write the compile cache.")
+@format_option
+@set_option
+def command(
+    spec_path: str,
+    model: str,
+    inputs: str | None,
+    output: str | None,
+    strict: bool,
+    no_cache: bool,
+    output_format: str,
+    overrides: tuple[str, ...],
+) -> None:
+    """Launch a model, run it, and report what became of each setting."""
+    from compilespec.cli.arrays_file import read_arrays, write_arrays
+    from compilespec.cli.report_text import print_report
+    from compilespec.runtime.trial import run_trial
+
+    _refuse_to_overwrite(output, (spec_path, model, inputs))
+    spec = load_spec(spec_path, overrides)
+    arrays = None if inputs is None else read_arrays(inputs)
+    with progress():
+        trial = run_trial(spec, model, arrays, strict=strict, cache=not no_cache)
+    if output is not None:
+        write_arrays(output, trial.outputs)
+    print_report(trial.report, output_format)
+
+    lines = [f"ran on {origin}" for origin in trial.made_up or [inputs]]
+    lines += [f"{name}: {array.dtype}{list(array.shape)}" for name, array in trial.outputs.items()]
+    for line in ["", *lines] if output_format == "text" else lines:
+        click.echo(printable(line), err=output_format == "json")
+
+
+def _refuse_to_overwrite(output: str | None, sources: tuple[str | None, ...]) -> None:
+    from os.path import realpath
+
+    if output is not None and any(source and realpath(source) == realpath(output) for source in sources):
+        raise click.BadParameter("it is one of the files that this command reads", param_hint="--output")

@@ -1,0 +1,78 @@
+"""The backends, a file each, and how one is found by name. A file imports its library only to use it."""
+
+import importlib
+import importlib.util
+import sys
+
+from compilespec.core.diagnostics import SpecError, error, quoted
+from compilespec.core.suggest import did_you_mean
+from compilespec.runtime.noise import reason
+from compilespec.runtime.protocol import Backend
+from compilespec.spec.compile_spec import BUILT_IN_BACKENDS
+from compilespec.spec.glow_table import GLOW_BACKENDS
+
+ENTRY_POINT_GROUP = "compilespec.backends"
+_MEMBERS = [name for name in vars(Backend) if not name.startswith("_")]
+
+
+def backend_names() -> list[str]:
+    from importlib.metadata import entry_points
+
+    return list(dict.fromkeys((*BUILT_IN_BACKENDS, *sorted(entry_points(group=ENTRY_POINT_GROUP).names))))
+
+
+def is_glow_only(name: str) -> bool:
+    return name in GLOW_BACKENDS and name not in backend_names()
+
+
+def find_backend(name: str) -> Backend:
+    if name in BUILT_IN_BACKENDS:
+        backend: Backend = importlib.import_module(f"{__name__}.{name}").Adapter()
+        return backend
+    names = backend_names()
+    if name in names:
+        return _load_entry_point(name)
+    those_that_run = f"the backends that run are {', '.join(names)}"
+    if name in GLOW_BACKENDS:
+        message = f"{name} is one of Glow's backends, which compilespec cannot launch"
+        raise SpecError(error("backend-unavailable", message, ("backend",), hint=those_that_run))
+    hint = did_you_mean(name, (*names, *GLOW_BACKENDS)) or those_that_run
+    raise SpecError(
+        error("unknown-backend", f"there is no backend called {quoted(name)}", ("backend",), hint=hint)
+    )
+
+
+def _load_entry_point(name: str) -> Backend:
+    from importlib.metadata import entry_points
+
+    entry = entry_points(group=ENTRY_POINT_GROUP)[name]
+    try:
+        backend: Backend = entry.load()()
+        if lacking := [member for member in _MEMBERS if member not in dir(backend)]:
+            raise TypeError(f"it lacks {', '.join(lacking)}")
+    except Exception as exception:
+        message = f"cannot load the backend {name} from {entry.value}: {reason(exception)}"
+        raise SpecError(error("backend-unavailable", message, ("backend",))) from exception
+    return backend
+
+
+def require_installed(name: str, backend: Backend) -> None:
+    # torch runs what a backend leaves out, and prepares what it compiles.
+    missing = [module for module in dict.fromkeys(("torch", *backend.requires)) if not is_installed(module)]
+    if not missing:
+        return
+    extra = name if name in ("onnxruntime", "openvino") else "torch"
+    hint = f"pip install 'compilespec[{extra}]'"
+    if name not in BUILT_IN_BACKENDS and missing != ["torch"]:
+        hint = f"install what the package of {name} needs"
+    message = f"{name} cannot run here, for lack of {', '.join(missing)}"
+    raise SpecError(error("backend-unavailable", message, ("backend",), hint=hint))
+
+
+def is_installed(module: str) -> bool:
+    if module in sys.modules:
+        return sys.modules[module] is not None
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ImportError:
+        return False

@@ -1,0 +1,184 @@
+"""OpenVINO, on a CPU, an Intel GPU (`xpu`) or an NPU."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from compilespec.runtime.arrays import numpy_dtype
+from compilespec.runtime.protocol import Compiled, Group, Target
+
+_KINDS = {"GPU": "xpu", "NPU": "npu", "CPU": "cpu"}
+_TYPE_NAMES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+_PRECISIONS = {short: name for name, short in _TYPE_NAMES.items()}
+_PRECISION_HINT = "INFERENCE_PRECISION_HINT"
+_FLAG = {"type": "boolean"}
+_COUNT = {"type": "integer", "minimum": 0, "maximum": 2**31 - 1}
+_PRIORITY = {"enum": ["LOW", "MEDIUM", "HIGH"]}
+_PROPERTIES = {
+    "PERFORMANCE_HINT": {"enum": ["LATENCY", "THROUGHPUT"]},
+    "PERFORMANCE_HINT_NUM_REQUESTS": _COUNT,
+    "EXECUTION_MODE_HINT": {"enum": ["PERFORMANCE", "ACCURACY"]},
+    "NUM_STREAMS": {"anyOf": [_COUNT, {"enum": ["AUTO"]}]},
+    "INFERENCE_NUM_THREADS": _COUNT,
+    "COMPILATION_NUM_THREADS": _COUNT,
+    "ENABLE_CPU_PINNING": _FLAG,
+    "ENABLE_CPU_RESERVATION": _FLAG,
+    "ENABLE_HYPER_THREADING": _FLAG,
+    "SCHEDULING_CORE_TYPE": {"enum": ["ANY_CORE", "PCORE_ONLY", "ECORE_ONLY"]},
+    "CPU_DENORMALS_OPTIMIZATION": _FLAG,
+    "PERF_COUNT": _FLAG,
+    "MODEL_PRIORITY": _PRIORITY,
+    "GPU_QUEUE_PRIORITY": _PRIORITY,
+    "GPU_QUEUE_THROTTLE": _PRIORITY,
+    "GPU_HOST_TASK_PRIORITY": _PRIORITY,
+    "NPU_TURBO": _FLAG,
+    _PRECISION_HINT: {"not": {}, "description": "set `precision.compute`"},
+    "DEVICE_ID": {"not": {}, "description": "set `devices`, as in [xpu:1]"},
+    "CACHE_DIR": {"not": {}, "description": "compiled models are cached in COMPILESPEC_CACHE_DIR"},
+}
+
+
+@functools.cache
+def _core() -> Any:
+    import openvino
+
+    return openvino.Core()
+
+
+def _device_name(name: str) -> str:
+    """`GPU.1` as `xpu:1`."""
+    kind, _, index = name.partition(".")
+    return "cpu" if kind == "CPU" else f"{_KINDS.get(kind, kind)}:{index or 0}"
+
+
+@functools.cache
+def _present_devices() -> dict[str, str]:
+    names = [name for name in _core().available_devices if name.partition(".")[0] in _KINDS]
+    return {_device_name(name): name for name in names}
+
+
+class Adapter:
+    requires = ("openvino", "onnx", "onnxscript")
+    arrays: Literal["numpy"] = "numpy"
+    devices = tuple(_KINDS.values())
+    precisions = tuple(_TYPE_NAMES)
+    options_schema: Mapping[str, Any] = {
+        "type": "object",
+        "properties": _PROPERTIES,
+        "additionalProperties": False,
+    }
+
+    def version(self) -> str:
+        import openvino
+
+        return str(openvino.__version__)
+
+    def find_devices(self) -> list[str]:
+        return list(_present_devices())
+
+    def compile(self, group: Group, target: Target) -> Compiled:
+        device = _present_devices()[target.device]
+        known = _core().get_property(device, "SUPPORTED_PROPERTIES")
+        config = {name: _as_text(value) for name, value in target.options.items() if name in known}
+        # Left alone, a CPU with bfloat16 would use it. A 16-bit hint lowers every operator, the kept ones
+        # too, whereas "dynamic" follows the types in the graph.
+        config[_PRECISION_HINT] = "dynamic" if target.keeps_float32 else _TYPE_NAMES[target.precision]
+        model = _compile_or_import(group, device, config)
+        readable = model.get_property("SUPPORTED_PROPERTIES")
+        return Compiled(
+            run=_Request(model),
+            device=_device_name("".join(np.atleast_1d(model.get_property("EXECUTION_DEVICES")))),
+            precision=_read_precision(model),
+            options={
+                name: _read_option(model.get_property(name), value)
+                for name, value in target.options.items()
+                if name in readable and name in known and not _is_automatic(name, value)
+            },
+            idle_options={
+                name: f"{device} has no such property" for name in target.options if name not in known
+            },
+        )
+
+
+def _compile_or_import(group: Group, device: str, config: Mapping[str, str]) -> Any:
+    import openvino
+
+    core = _core()
+    if "EXPORT_IMPORT" not in core.get_property(device, "OPTIMIZATION_CAPABILITIES"):
+        return core.compile_model(group.onnx_file(), device, config)
+    compiled = []
+
+    def export(path: Path) -> None:
+        compiled.append(core.compile_model(group.onnx_file(), device, config))
+        path.write_bytes(compiled[0].export_model().getbuffer())
+
+    # A blob only suits the hardware it was compiled on, and machines may share a cache.
+    hardware = [core.get_property(device, name) for name in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")]
+    blob = group.cached_file(f"{hashlib.sha256(repr(hardware).encode()).hexdigest()[:16]}.blob", export)
+    if compiled:
+        return compiled[0]
+    try:
+        return core.import_model(
+            openvino.Tensor(np.fromfile(blob, np.uint8), shared_memory=False), device, config
+        )
+    except RuntimeError:  # the same name, but another instruction set or driver
+        return core.compile_model(group.onnx_file(), device, config)
+
+
+class _Request:
+    def __init__(self, model: Any) -> None:
+        self._request = model.create_infer_request()
+        # OpenVINO drops an input that nothing reads, so each is found by its name.
+        self._inputs = [
+            (position, index, len(port.get_partial_shape()))
+            for position, port in enumerate(model.inputs)
+            for index in [int(name.partition(":")[2]) for name in port.names if name.startswith("input:")]
+        ]
+        self._is_bfloat16 = [port.get_element_type().get_type_name() == "bf16" for port in model.outputs]
+
+    def __call__(self, values: Sequence[Any]) -> list[Any]:
+        feed = {}
+        for position, index, rank in self._inputs:
+            value = values[index]
+            if not isinstance(value, np.ndarray):
+                value = np.array(value, ndmin=rank)
+            # OpenVINO passes bfloat16 as float16 with the same bits.
+            feed[position] = value.view(np.float16) if value.dtype.kind == "V" else value
+        self._request.infer(feed, share_inputs=True, share_outputs=True)
+        outputs = [tensor.data.copy() for tensor in self._request.output_tensors]
+        pairs = zip(outputs, self._is_bfloat16, strict=True)
+        return [array.view(numpy_dtype("bfloat16")) if is_bfloat16 else array for array, is_bfloat16 in pairs]
+
+
+def _as_text(value: object) -> str:
+    return ("YES" if value else "NO") if isinstance(value, bool) else str(value)
+
+
+def _is_automatic(name: str, value: object) -> bool:
+    """Whatever the device chose for such a value is no substitute for it."""
+    return value == "AUTO" or (value == 0 and name.endswith("_NUM_THREADS"))
+
+
+def _read_option(found: Any, requested: Any) -> Any:
+    """A property comes back as a number, an enum or text, whatever it was set with."""
+    value = getattr(found, "name", found)
+    return requested if _as_text(value) == _as_text(requested) else value
+
+
+def _read_precision(model: Any) -> str:
+    hint = model.get_property(_PRECISION_HINT).get_type_name()
+    if hint in _PRECISIONS:
+        return _PRECISIONS[hint]
+    layers = [operation.get_rt_info() for operation in model.get_runtime_model().get_ops()]
+    used = {
+        layer["runtimePrecision"].astype(str)
+        for layer in layers
+        if layer["layerType"].astype(str) not in ("Input", "Output", "Const", "Convert", "Reorder")
+    }
+    return next((_PRECISIONS[short] for short in ("f16", "bf16") if short in used), "float32")
