@@ -29,10 +29,7 @@ def count_ops(nodes: Sequence[Node]) -> str:
 def print_plan(plan: Plan) -> None:
     click.echo(coverage_line(plan))
     groups = [plan.operators_in(names) for names in plan.groups]
-    rows = [
-        (str(number), str(len(nodes)), _place(nodes[0]), _place(nodes[-1]))
-        for number, nodes in enumerate(groups)
-    ]
+    rows = [(str(number), str(len(nodes)), *_ends(nodes)) for number, nodes in enumerate(groups)]
     _print_some(("group", "operators", "from", "to"), rows)
 
     left_out: dict[tuple[str, str], list[Node]] = defaultdict(list)
@@ -42,8 +39,9 @@ def print_plan(plan: Plan) -> None:
     _print_some(("left out", "ops", "why"), reasons)
 
 
-def _place(node: Node) -> str:
-    return node.module or node.name
+def _ends(nodes: Sequence[Node]) -> tuple[str, str]:
+    places = [node.module for node in nodes if node.module] or [node.name for node in nodes]
+    return places[0], places[-1]
 
 
 def _print_some(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -152,13 +152,13 @@ def _form_runs(
     runs: list[list[Node]] = []
     left_out = dict(excluded)
     for slot in sorted(by_slot):
-        if not _is_compiled(slot):
-            runs.append(by_slot[slot])
-            continue
-        for group in _split(by_slot[slot], fusion):
-            runs.append(group)
-            if reason := _reason_to_dissolve(group, fusion):
-                left_out.update(dict.fromkeys((node.name for node in group), reason))
+        for run in _split(by_slot[slot], fusion) if _is_compiled(slot) else [by_slot[slot]]:
+            if _is_compiled(slot) and (reason := _reason_to_dissolve(run, fusion)):
+                left_out.update(dict.fromkeys((node.name for node in run), reason))
+            if runs and runs[-1][0].name in left_out and run[0].name in left_out:
+                runs[-1] += run
+            else:
+                runs.append(run)
     return runs, left_out
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 
 from compilespec.core.writing import flow_yaml
 from compilespec.model.graph import Node
+from compilespec.spec.ops import is_op_name
 
 _SHOWN = 3
 
@@ -63,4 +64,10 @@ def selectors_for(nodes: Iterable[Node]) -> list[dict[str, str]]:
 
 def list_selectors(selectors: Iterable[Mapping[str, str]]) -> str:
     """As they are written in a spec."""
-    return list_some(flow_yaml(each["op"] if each.keys() == {"op"} else dict(each)) for each in selectors)
+    return list_some(map(_as_written, selectors))
+
+
+def _as_written(conditions: Mapping[str, str]) -> str:
+    if conditions.keys() == {"op"} and is_op_name(conditions["op"]):
+        return conditions["op"]
+    return flow_yaml({key: conditions[key] for key in sorted(conditions, key=lambda key: key != "op")})

@@ -100,6 +100,21 @@ def test_an_oversized_graph_is_refused_from_its_declared_size(tmp_path):
     assert refusal(path).code == "model-too-large"
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"target": "getitem"},
+        {"inputs": [{"name": "self", "arg": {"as_tensor": {"name": "add"}}}]},
+        {"outputs": [{"as_tensor": {"name": "x"}}]},
+    ],
+)
+def test_a_graph_that_could_not_run_is_damaged(change, tmp_path):
+    def edit(program):
+        program["graph_module"]["graph"]["nodes"][0].update(change)
+
+    assert refusal(edit_program(archive("cond"), tmp_path / "m.pt2", edit)).code == "damaged-model"
+
+
 def test_json_nested_without_end_is_damage(tmp_path):
     path = repack(
         archive("cnn"), tmp_path / "m.pt2", lambda name, data: "[" * 10**6 if "models/" in name else data

@@ -40,7 +40,9 @@ class Names:
             nodes = [node for node in self.operators if node.op.rpartition("::")[2] == op]
             return op, Meaning("an op", tuple(selectors_for(nodes)))
         for table in tables:
-            if (match := nearest(name, table)) is not None:
+            # A shared namespace would make any two ops look alike.
+            choices = (choice for choice in table if "::" not in choice)
+            if (match := nearest(name.rpartition("::")[2], choices)) is not None:
                 return match, table[match]
         return None
 
@@ -66,7 +68,8 @@ class Names:
 
     def _ops(self) -> dict[str, Meaning]:
         ops = dict.fromkeys(node.op for node in self.operators)
-        return {name: Meaning("an op", ({"op": op},)) for op in ops for name in (op, op.rpartition("::")[2])}
+        short = {op.rpartition("::")[2]: Meaning(f"short for {op}", ({"op": op},)) for op in ops}
+        return short | {op: Meaning("an op", ({"op": op},)) for op in ops}
 
     def _modules(self) -> dict[str, Meaning]:
         paths = dict.fromkeys(path for node in self.operators for path, _ in node.modules if path)

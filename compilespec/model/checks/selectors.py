@@ -29,7 +29,11 @@ def _explain(selector: Selector, names: Names, path: KeyPath) -> Diagnostic:
     conditions = {key: value for key in _LABELS if (value := getattr(selector, key)) is not None}
     for key, value in conditions.items():
         if not _matching({key: value}, names.operators):
-            if key == "op" and (absent := _absent_op(conditions, names.operators, path)):
+            if (
+                key == "op"
+                and is_op_name(value)
+                and (absent := _absent_op(conditions, names.operators, path))
+            ):
                 return absent
             return _unknown_name(key, conditions, names, path)
     return _never_together(conditions, names.operators, path)
@@ -89,7 +93,7 @@ def _is_real(written: str, operators: Sequence[Node]) -> bool:
     # There is no catalogue of torch's other ops, so one of them is trusted unless it looks like a slip.
     namespace = op.rpartition("::")[0]
     is_slip = any(is_near_miss(op, present) for present in {node.op for node in operators})
-    return is_op_name(op) and namespace in ("", *NAMESPACES) and not is_slip
+    return namespace in ("", *NAMESPACES) and not is_slip
 
 
 def _other_form(written: str, operators: Sequence[Node]) -> tuple[str, list[dict[str, str]]] | None:

@@ -64,6 +64,8 @@ class _GraphReader:
 
     def _read_node(self, data: Json) -> None:
         target = read_target(data["target"])
+        if target == GETITEM:
+            raise ValueError("it stores a getitem node, which torch never does")
         arguments = tuple(
             Argument(expect(str, entry["name"]), self._read_use(entry["arg"])) for entry in data["inputs"]
         )
