@@ -1,0 +1,52 @@
+"""`compilespec dump`."""
+
+import click
+
+from compilespec.cli.options import format_option, set_option
+from compilespec.cli.terminal import progress
+
+
+@click.command()
+@click.argument("spec_path", metavar="SPEC")
+@click.option("--model", required=True, metavar="MODEL", help="A torch.export archive (.pt2).")
+@click.option("-o", "--output", required=True, metavar="OUT", help="The file to write: .onnx or .pt2.")
+@click.option("--profile", metavar="NAME", help="A profile's name or position. Default: the first.")
+@click.option("--input-set", type=int, default=0, metavar="N", help="Which of its input sets, from 0.")
+@click.option("--prefer-traced-names", is_flag=True, help="Keep the inputs' traced names, not the spec's.")
+@click.option("--output-names", metavar="A,B", multiple=True, help="Name the outputs, in order.")
+@click.option("--randomize-weights", is_flag=True, help="Redraw weights; drop samples and stack traces.")
+@click.option("--strict", is_flag=True, help="Treat warnings as errors.")
+@format_option
+@set_option
+def command(
+    spec_path: str,
+    model: str,
+    output: str,
+    profile: str | None,
+    input_set: int,
+    prefer_traced_names: bool,
+    output_names: tuple[str, ...],
+    randomize_weights: bool,
+    strict: bool,
+    output_format: str,
+    overrides: tuple[str, ...],
+) -> None:
+    """Write a model as a static, device-neutral graph, with the spec inside it."""
+    from compilespec.api import read_spec
+    from compilespec.cli.report_text import print_report
+    from compilespec.runtime.dump import dump
+
+    spec = read_spec(spec_path, overrides)  # `dump` runs the rules itself
+    with progress():
+        report = dump(
+            spec,
+            model,
+            output,
+            profile=profile,
+            input_set=input_set,
+            prefer_traced_names=prefer_traced_names,
+            output_names=[name.strip() for names in output_names for name in names.split(",")] or None,
+            randomize_weights=randomize_weights,
+            strict=strict,
+        )
+    print_report(report, output_format)

@@ -1,0 +1,91 @@
+"""Writes a program as a .pt2 archive whose bytes depend on nothing but the program."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import IO, Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.pt2_archive._package import PT2ArchiveWriter, _package_exported_programs
+from torch.export.pt2_archive.constants import EXTRA_DIR, MODELS_FILENAME_FORMAT
+
+from compilespec.core.files import StrPath, atomic_path
+from compilespec.runtime.dump.embedded import SPEC_KEY
+from compilespec.runtime.dump.tensors import is_dense
+from compilespec.runtime.programs import Draft, graph_modules, storage_key
+
+# torch tells the kind of a symbol by its first letter, and AOTInductor only compiles sizes that start with s.
+SYMBOL_PREFIX = "s_"
+_PROGRAM = "model"
+
+
+def drop_metadata(draft: Draft, keep_traces: bool) -> None:
+    """`from_node` holds the addresses of objects. Stack traces and `custom` tell of the author's code."""
+    unwanted = ("from_node",) if keep_traces else ("from_node", "stack_trace", "custom")
+    for module in graph_modules(draft.module):
+        module.meta.clear()
+        for node in module.graph.nodes:
+            node.meta = {key: value for key, value in node.meta.items() if key not in unwanted}
+
+
+def compact_weights(draft: Draft) -> None:
+    """torch saves the whole storage of a weight, which for a slice holds other values too."""
+    dense = {name: weight for name, weight in draft.weights.items() if is_dense(weight)}
+    in_full_use = {
+        weight.untyped_storage().data_ptr()
+        for weight in dense.values()
+        if weight.is_contiguous() and weight.nbytes == weight.untyped_storage().nbytes()
+    }
+    copies: dict[tuple[Any, ...], torch.Tensor] = {}
+    for name, weight in dense.items():
+        if weight.untyped_storage().data_ptr() not in in_full_use:
+            if storage_key(weight) not in copies:
+                copies[storage_key(weight)] = weight.detach().clone()
+            draft.weights[name] = copies[storage_key(weight)]
+
+
+def write_pt2(program: ExportedProgram, dimension_names: Mapping[str, str], spec: str, path: StrPath) -> None:
+    # Given a path and not a stream, torch would name the archive's root folder after it.
+    with atomic_path(path) as temporary, temporary.open("wb") as stream:
+        try:
+            with _Writer(stream, dimension_names) as writer:
+                _package_exported_programs(writer, {_PROGRAM: program})
+                writer.write_string(EXTRA_DIR + SPEC_KEY, spec)
+        except RuntimeError as fault:
+            if isinstance(fault.__context__, OSError):  # such as a full disk, which torch then stumbles over
+                raise fault.__context__ from None
+            raise
+
+
+class _Writer(PT2ArchiveWriter):
+    """Renames symbols as the graph is written; a live program has them in too many places."""
+
+    def __init__(self, stream: IO[bytes], dimension_names: Mapping[str, str]) -> None:
+        super().__init__(stream)
+        self._names = {symbol: SYMBOL_PREFIX + name for symbol, name in dimension_names.items()}
+
+    def write_bytes(self, name: str, data: bytes) -> None:
+        if name == MODELS_FILENAME_FORMAT.format(_PROGRAM):
+            document = json.loads(data, object_hook=self._rename_in_expression)
+            document["range_constraints"] = self._renamed_ranges(document["range_constraints"])
+            data = json.dumps(document).encode()
+        super().write_bytes(name, data)
+
+    def _rename(self, text: str) -> str:
+        return re.sub(r"\w+", lambda word: self._names.get(word[0], word[0]), text)
+
+    def _rename_in_expression(self, entry: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(entry.get("expr_str"), str):
+            entry["expr_str"] = self._rename(entry["expr_str"])
+        return entry
+
+    def _renamed_ranges(self, ranges: dict[str, Any]) -> dict[str, Any]:
+        """Two symbols that get one name must fit both their ranges."""
+        renamed: dict[str, Any] = {}
+        for size, bounds in sorted(ranges.items()):
+            merged = renamed.setdefault(self._rename(size), bounds)
+            for key, tightest in (("min_val", max), ("max_val", min)):
+                limits = [limit for limit in (merged[key], bounds[key]) if limit is not None]
+                merged[key] = tightest(limits, default=None)
+        return renamed
