@@ -6,6 +6,8 @@ FOLDER holds the archives that export_models.py makes. Linux only, for the peak 
 """
 
 import argparse
+import compileall
+import gc
 import os
 import random
 import statistics
@@ -15,6 +17,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import compilespec
 from compilespec.model.graph import Argument, Graph, Node, Ref
 from compilespec.model.plan import make_plan
 from compilespec.spec.sections import Fusion
@@ -73,6 +76,7 @@ def random_graph(size: int) -> Graph:
 def time_planning(size: int) -> float:
     fusion = Fusion.from_dynamic({"blocklist": ["aten::gelu"], "min_group_size": 2, "max_group_size": 50})
     graph = random_graph(size)
+    gc.collect()  # or planning would pay for the garbage of building the graph
     start = time.process_time()
     make_plan(graph, fusion)
     return time.process_time() - start
@@ -87,6 +91,7 @@ def main() -> None:
     if missing := [str(archive) for archive in archives if not archive.exists()]:
         parser.error(f"run benchmarks/export_models.py first, to make {', '.join(missing)}")
 
+    compileall.compile_dir(Path(compilespec.__file__).parent, quiet=1)  # as pip has done for torch
     print("| Model | `torch.export.load` | `validate --model` | with the float16 scan |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         for archive in archives:

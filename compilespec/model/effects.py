@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from dataclasses import dataclass, field
 
 from compilespec.model.graph import GETITEM, Graph, Node, Ref, flatten
@@ -33,7 +32,7 @@ _KNOWN_NAMESPACES = ("aten", "prims", "higher_order")
 @dataclass
 class Effects:
     # The nodes that must run before each node, beyond those whose values it uses.
-    after: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    after: dict[str, list[str]] = field(default_factory=dict)
     writers: set[str] = field(default_factory=set)
     # Sets of views and writes through which a change is seen under another name. A backend copies what
     # enters and leaves it, so each set works only inside one group, or wholly outside all of them.
@@ -54,27 +53,32 @@ def find_effects(graph: Graph) -> Effects:
             storages.join(node.name, name)
 
     effects = Effects()
-    histories: dict[str, _History] = defaultdict(_History)
+    # Most memory is never written to, and needs no history.
+    histories = {storages.find(name): _History() for access in accesses for name in access.changed}
     for name in graph.inputs:
-        histories[storages.find(name)].needed_until = len(graph.nodes)
+        if history := histories.get(storages.find(name)):
+            history.needed_until = len(graph.nodes)
     for index, (node, access) in enumerate(zip(graph.nodes, accesses, strict=True)):
-        written = {storages.find(name) for name in access.written}
-        suspected = {storages.find(name) for name in access.suspected}
+        changed = set(map(storages.find, access.changed))
         for storage in dict.fromkeys(map(storages.find, node.inputs)):
-            history = histories[storage]
-            effects.after[node.name] += history.record(node.name, storage in written or storage in suspected)
-            if storage in written:
-                effects.writers.add(node.name)
-                history.members.append(node.name)
-                history.is_entangled |= history.needed_until > index
-        own = histories[storages.find(node.name)]
-        own.needed_until = max(own.needed_until, last_use.get(node.name, index))
-        if access.shared and node.target != GETITEM:
-            own.members.append(node.name)
+            if history := histories.get(storage):
+                changes = storage in changed
+                if earlier := history.record(node.name, changes):
+                    effects.after.setdefault(node.name, []).extend(earlier)
+                if changes and access.is_certain:
+                    effects.writers.add(node.name)
+                    history.members.append(node.name)
+                    history.is_entangled |= history.needed_until > index
+        if own := histories.get(storages.find(node.name)):
+            own.needed_until = max(own.needed_until, last_use.get(node.name, index))
+            if access.shared and node.target != GETITEM:
+                own.members.append(node.name)
 
     input_storages = set(map(storages.find, graph.inputs))
     effects.entangled = [history.members for history in histories.values() if history.is_entangled]
-    effects.writes_inputs = any(histories[storage].is_entangled for storage in input_storages)
+    effects.writes_inputs = any(
+        histories[storage].is_entangled for storage in input_storages & histories.keys()
+    )
     effects.returns_views = any(storages.find(name) in input_storages for name in returned)
     return effects
 
@@ -99,7 +103,7 @@ class _Storages:
             self._parents[first] = second
 
 
-@dataclass
+@dataclass(slots=True)
 class _History:
     """What has happened so far to one block of memory."""
 
@@ -120,11 +124,14 @@ class _History:
         return earlier
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class _Access:
-    written: tuple[str, ...] = ()
+    changed: tuple[str, ...] = ()
     shared: tuple[str, ...] = ()  # the values whose memory the result may share
-    suspected: tuple[str, ...] = ()  # may be written, for all we know: enough to keep their order
+    is_certain: bool = True  # a change that is only suspected keeps its order, and no more
+
+
+_ONLY_READS = _Access()
 
 
 def _access(node: Node, *, is_used: bool) -> _Access:
@@ -136,25 +143,25 @@ def _access(node: Node, *, is_used: bool) -> _Access:
         written = node.inputs if any(effects.writes_inputs for effects in inner) else ()
         return _Access(written, node.inputs if any(effects.returns_views for effects in inner) else ())
     if not namespace or not node.arguments:
-        return _Access()
+        return _ONLY_READS
     in_place = name in _IN_PLACE_DUNDERS or (name.endswith("_") and not name.endswith("__"))
     if namespace not in _KNOWN_NAMESPACES:
         # A custom op whose result nobody uses can only be there for its writes.
         if in_place or not is_used:
-            return _Access(written=node.inputs, shared=node.inputs if is_used else ())
-        return _Access(suspected=node.inputs)
+            return _Access(changed=node.inputs, shared=node.inputs if is_used else ())
+        return _Access(changed=node.inputs, is_certain=False)
 
     first = tuple(leaf.name for leaf in flatten(node.arguments[0].value) if isinstance(leaf, Ref))
     if in_place:
-        return _Access(written=first, shared=first)
+        return _Access(changed=first, shared=first)
     if is_view(node):
         return _Access(shared=first)
     if updates_statistics(node):
-        return _Access(written=_used_by(node, _STATISTICS))
+        return _Access(changed=_used_by(node, _STATISTICS))
     written = _used_by(node, _WRITTEN_ARGUMENTS)
     if node.target.endswith((".values", "_values", ".values_stable", ".dim_max", ".dim_min")):
         written += _used_by(node, ("values", "indices", "max", "max_values", "min", "min_indices"))
-    return _Access(written=written, shared=written)
+    return _Access(changed=written, shared=written) if written else _ONLY_READS
 
 
 def is_view(node: Node) -> bool:

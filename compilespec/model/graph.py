@@ -61,7 +61,7 @@ class Argument:
     value: Value
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Node:
     """One call. A call with several results is followed by a `getitem` node for each."""
 
@@ -73,8 +73,15 @@ class Node:
     source_functions: tuple[tuple[str, str], ...] = ()  # (name, target), outermost first
     torch_fn: tuple[str, ...] = ()
     custom: Mapping[str, Any] = field(default_factory=dict)
+    # These follow from the arguments. `inputs` names each value used once, in order of first use.
+    inputs: tuple[str, ...] = field(init=False, compare=False, repr=False)
+    subgraphs: tuple[Graph, ...] = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
+        leaves = self.leaves
+        used = dict.fromkeys(leaf.name for leaf in leaves if isinstance(leaf, Ref))
+        object.__setattr__(self, "inputs", tuple(used))
+        object.__setattr__(self, "subgraphs", tuple(leaf for leaf in leaves if isinstance(leaf, Graph)))
         if self.modules and self.modules[0][0] == _NO_MODULE:
             object.__setattr__(self, "modules", ())
 
@@ -93,19 +100,10 @@ class Node:
         """Whether it computes no tensor: it works on sizes and other numbers, or is an assertion."""
         return self.target.startswith(_BOOKKEEPING)
 
-    @cached_property
+    @property
     def leaves(self) -> tuple[Value, ...]:
         """Every argument value, with lists flattened."""
         return tuple(leaf for argument in self.arguments for leaf in flatten(argument.value))
-
-    @cached_property
-    def inputs(self) -> tuple[str, ...]:
-        """The names of the values this node uses, each once, in order of first use."""
-        return tuple(dict.fromkeys(leaf.name for leaf in self.leaves if isinstance(leaf, Ref)))
-
-    @cached_property
-    def subgraphs(self) -> tuple[Graph, ...]:
-        return tuple(leaf for leaf in self.leaves if isinstance(leaf, Graph))
 
     def argument(self, name: str, default: Value = None) -> Value:
         return next(

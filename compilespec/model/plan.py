@@ -131,13 +131,14 @@ class _Flow:
             source = node.inputs[0] if node.target == GETITEM and node.inputs else node.name
             self.operator_of[node.name] = self.operator_of.get(source, node.name)
         self.before = {
-            node.name: self._operators([*node.inputs, *effects.after[node.name]]) for node in self.operators
+            node.name: self._operators([*node.inputs, *effects.after.get(node.name, ())])
+            for node in self.operators
         }
         returned = [leaf.name for leaf in flatten(graph.outputs) if isinstance(leaf, Ref)]
         self.results = {*self._operators(returned), *effects.writers}
 
-    def _operators(self, names: Sequence[str]) -> list[str]:
-        return [self.operator_of[name] for name in names if name in self.operator_of]
+    def _operators(self, names: Sequence[str]) -> tuple[str, ...]:
+        return tuple(self.operator_of[name] for name in names if name in self.operator_of)
 
 
 def _form_runs(

@@ -48,9 +48,9 @@ def read_model(path: str | os.PathLike[str]) -> Model:
     """Read a `.pt2` archive. Weights stay on disk, and the file open, for as long as the model is in use."""
     file = os.fspath(path)
     with ExitStack() as cleanup:
+        if os.path.exists(file) and not os.path.isfile(file):  # noqa: PTH110, PTH113 - these never raise
+            raise _foreign(file, "a folder or a pipe, not a regular file", _EXPORT)
         try:
-            if Path(file).exists() and not Path(file).is_file():
-                raise _foreign(file, "a folder" if Path(file).is_dir() else "a pipe or a device", _EXPORT)
             stream = cleanup.enter_context(Path(file).open("rb"))
             head = stream.read(256)
         except (OSError, ValueError) as fault:  # ValueError: a NUL in the path

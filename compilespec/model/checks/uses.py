@@ -58,8 +58,8 @@ class UseTracer:
 
     def _uses_inside(self, call: Node, name: str) -> Iterator[Use]:
         """A call's last arguments are its subgraphs' inputs."""
+        operands = [leaf.name for leaf in call.leaves if isinstance(leaf, Ref)]
         for subgraph, tracer in zip(call.subgraphs, self._inner[call.name], strict=True):
-            operands = [leaf.name for leaf in call.leaves if isinstance(leaf, Ref)]
             for operand, inner_name in zip(reversed(operands), reversed(subgraph.inputs), strict=False):
                 if operand == name:
                     yield from tracer.uses_of(inner_name)

@@ -42,6 +42,9 @@ class Container:
         self.file = file
         self._stream = stream
         self._zip = zipfile.ZipFile(stream)
+        if min((info.header_offset for info in self._zip.infolist()), default=0) != 0:
+            # A file that is cut short may now end with one of the zips inside it.
+            raise zipfile.BadZipFile("it does not cover the whole file")
         self.names = dict.fromkeys(self._zip.namelist()).keys()
 
     def size(self, name: str) -> int:
