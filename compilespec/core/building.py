@@ -10,7 +10,7 @@ import pydantic
 from compilespec.core import limits
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, under
 from compilespec.core.field_types import Nesting
-from compilespec.core.fields import REQUIRED, per_class
+from compilespec.core.fields import REQUIRED, Field, per_class
 from compilespec.core.keypath import KeyPath, value_at
 from compilespec.core.merging import Merger
 from compilespec.core.migration import upgrade
@@ -102,25 +102,34 @@ def _with_defaults(value: Any, nesting: Nesting, default: Any) -> Any:
     section, item = nesting.section, nesting.item
     if section is not None and isinstance(value, dict):
         # A section's default may be an instance with values of its own, which the absent keys keep.
-        baseline = vars(default) if isinstance(default, section) else {}
-        result = {name: baseline[name] for name in section._fields} if baseline else {}
+        baseline = default.__getstate__() if isinstance(default, section) else {}
+        result = baseline | value
         for key, entry in value.items():
-            field = section._fields.get(key)
-            if field is None:
-                result[key] = entry
-            elif entry is BLANK or (entry is None and not field.nesting.nullable):
-                continue
-            elif field.nesting.section is not None or field.nesting.item is not None:
-                result[key] = _with_defaults(entry, field.nesting, baseline.get(key, field.default))
-            else:
-                result[key] = entry
+            if entry is None or entry is BLANK:
+                field = section._fields.get(key)
+                if field is not None and (entry is BLANK or not field.nesting.nullable):
+                    del result[key]
+                    result.update({key: baseline[key]} if baseline else {})
+        for key, field in _containers(section):
+            if value.get(key) is not None and value[key] is not BLANK:
+                result[key] = _with_defaults(value[key], field.nesting, baseline.get(key, field.default))
         return result
     if nesting.kind == "map" and item is not None and isinstance(value, dict):
         given = ((key, entry) for key, entry in value.items() if entry is not None and entry is not BLANK)
         return {key: _with_defaults(entry, item, REQUIRED) for key, entry in given}
-    if item is not None and (item.section or item.item) and isinstance(value, list | tuple):
+    if item is not None and isinstance(value, list | tuple):
         return [_with_defaults(entry, item, REQUIRED) for entry in value]
     return value
+
+
+@per_class
+def _containers(cls: "type[Settings]") -> list[tuple[str, Field]]:
+    """The fields whose values can have keys somewhere inside."""
+
+    def has_keys(nesting: Nesting) -> bool:
+        return nesting.kind in ("section", "map") or (nesting.item is not None and has_keys(nesting.item))
+
+    return [(name, field) for name, field in cls._fields.items() if has_keys(field.nesting)]
 
 
 def _remember(settings: "Settings", source: Source) -> None:

@@ -35,7 +35,7 @@ def read_schema(source: type[Settings] | Schema | StrPath) -> Schema:
     schema, name = (
         (source, None) if isinstance(source, Mapping) else (TextFile.read(source).parse()[0], str(source))
     )
-    if "properties" not in schema:
+    if "properties" not in schema or schema.get("type") != "object":
         hint = "`compilespec schema` and `json_schema()` make one; `compilespec diff` compares specs"
         raise SpecError(error("bad-schema", "this is no schema of a settings class", hint=hint, file=name))
     return schema

@@ -44,15 +44,32 @@ def show(settings: Settings) -> list[Effective]:
 def diff(old: Settings, new: Settings) -> list[Difference]:
     """The settings whose values in force differ. Format, version, spelling and layering do not count."""
     before, after = dict(_leaves(old, (), (), {})), dict(_leaves(new, (), (), {}))
-    found = []
+    entries = [{entry for path in leaves for entry in _list_entries(path)} for leaves in (before, after)]
+    found: dict[KeyPath, list[Any]] = {}
     for path in before | after:
-        sides = before.get(path), after.get(path)
-        # A value that is only inherited differs where it is written, and is reported there.
-        is_own = any(leaf is not None and leaf.written_at == path for leaf in sides)
-        if is_own and _meaning(sides[0]) != _meaning(sides[1]):
-            values = [leaf and leaf.value for leaf in sides]
-            found.append(Difference(path=format_path(path), old=values[0], new=values[1]))
-    return found
+        lone = next(
+            (each for each in _list_entries(path) if each not in entries[0] or each not in entries[1]), None
+        )
+        if lone is not None:
+            sides = zip((old, new), entries, strict=True)
+            found[lone] = found.get(lone) or [
+                plain(_at(side, lone), "changed") if lone in has else None for side, has in sides
+            ]
+            continue
+        leaves = before.get(path), after.get(path)
+        meanings = [_meaning(leaf) for leaf in leaves]
+        # A change that is only inherited is reported where it is written.
+        givers = {leaf.written_at for leaf in leaves if leaf is not None}
+        is_echo = path not in givers and any(
+            meanings == [_meaning(before.get(giver)), _meaning(after.get(giver))] for giver in givers
+        )
+        if meanings[0] != meanings[1] and not is_echo:
+            found[path] = [leaf and leaf.value for leaf in leaves]
+    return [Difference(path=format_path(path), old=was, new=now) for path, (was, now) in found.items()]
+
+
+def _list_entries(path: KeyPath) -> Iterator[KeyPath]:
+    return (path[: depth + 1] for depth, step in enumerate(path) if isinstance(step, int))
 
 
 def _meaning(leaf: _Leaf | None) -> str:

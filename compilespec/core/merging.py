@@ -7,7 +7,7 @@ from compilespec.core.diagnostics import Diagnostic, SpecError, error
 from compilespec.core.dynamic import plain
 from compilespec.core.field_types import Nesting
 from compilespec.core.fields import REQUIRED
-from compilespec.core.keypath import KeyPath, format_path, has_step, value_at
+from compilespec.core.keypath import KeyPath, has_step, value_at
 from compilespec.core.parsed import BLANK
 from compilespec.core.source import Layer, Source
 
@@ -21,7 +21,7 @@ class Merger:
     def __init__(self, cls: "type[Settings]") -> None:
         self._cls = cls
         self._layers: list[Layer] = []
-        self._writers: dict[KeyPath, tuple[Layer, KeyPath]] = {}
+        self._writers: dict[KeyPath, Layer] = {}
         self._data: dict[str, Any] = {}
 
     def add(self, layer: Layer) -> None:
@@ -40,31 +40,28 @@ class Merger:
         below = parent[path[-1]] if has_step(parent, path[-1]) else None
         if below is None or below is BLANK:
             below = self._default_at(path) or []
-            self._writers[path] = (layer, path)
-        if isinstance(below, list):  # Anything else is a fault, and is reported where it was written.
-            parent[path[-1]] = below + items
-            for index in range(len(below), len(below) + len(items)):
-                self._writers[(*path, index)] = (layer, (*path, index))
+            self._writers[path] = layer
+        if not isinstance(below, list):
+            raise SpecError(error("bad-override", "cannot append, as the value so far is no list", path))
+        parent[path[-1]] = below + items
+        for index in range(len(below), len(below) + len(items)):
+            self._writers[*path, index] = layer
 
     def source(self, warnings: Iterable[Diagnostic] = ()) -> Source:
         return Source(tuple(self._layers), self._writers, self._data, tuple(warnings))
 
     def _merged(self, below: Any, above: Any, path: KeyPath, layer: Layer) -> Any:
+        if isinstance(below, dict) and isinstance(above, dict) and below is not BLANK:
+            laid = {
+                key: self._merged(below.get(key, BLANK), above[key], (*path, key), layer) for key in above
+            }
+            return below | laid
         is_old_default = layer.document._origin(path) is None
         if below is not BLANK and (above is BLANK or is_old_default):
-            if not (isinstance(below, dict) and isinstance(above, dict)):
-                return below
-        elif isinstance(above, dict) and isinstance(below, dict):
-            self._writers[path] = (layer, path)
-        else:
-            self._forget(below, path)
-            self._writers[path] = (layer, path)
-        if above is BLANK or not isinstance(above, dict):
-            return below if above is BLANK else above
-        merged = dict(below) if isinstance(below, dict) else {}
-        for key, value in above.items():
-            merged[key] = self._merged(merged.get(key, BLANK), value, (*path, key), layer)
-        return merged
+            return below
+        self._forget(below, path)
+        self._writers[path] = layer
+        return above
 
     def _forget(self, value: Any, path: KeyPath) -> None:
         self._writers.pop(path, None)
@@ -75,23 +72,19 @@ class Merger:
     def _own_parent(self, layer: Layer, path: KeyPath) -> Any:
         """The container of `path`, copied on the way down, as YAML aliases share their values."""
         parent: Any = self._data
-        for depth, step in enumerate(path):
-            if isinstance(step, int) and not has_step(parent, step):
-                length = len(parent) if isinstance(parent, list) else 0
-                message = f"there is no such entry: {format_path(path[:depth])} has {length}"
-                raise SpecError(error("bad-override", message, path[: depth + 1], file=layer.name))
-            if depth == len(path) - 1:
-                break
-            here = path[: depth + 1]
-            child = parent[step] if has_step(parent, step) else None
-            if child is None or child is BLANK:
-                child = self._default_at(here) or {}
-                self._writers[here] = (layer, here)
-            elif not isinstance(child, dict | list) or isinstance(child, list) != isinstance(
-                path[depth + 1], int
-            ):
-                message = "cannot set a key here, as the value so far is no mapping"
-                raise SpecError(error("bad-override", message, here, file=layer.name))
+        for depth, step in enumerate(path[:-1]):
+            here, following = path[: depth + 1], path[depth + 1]
+            given = parent[step] if has_step(parent, step) else None
+            child = self._default_at(here) if given is None or given is BLANK else given
+            if isinstance(following, int) and not has_step(child, following):
+                message = f"this has no entry {following}; '+=' adds one"
+                raise SpecError(error("bad-override", message, here))
+            if isinstance(following, str) and not isinstance(child, dict):
+                raise SpecError(
+                    error("bad-override", "cannot set a key, as the value so far is no mapping", here)
+                )
+            if child is not given:
+                self._writers[here] = layer
             parent[step] = child.copy()
             parent = parent[step]
         return parent

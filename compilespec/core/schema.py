@@ -19,7 +19,8 @@ _RESET = {"type": ["null"]}
 
 
 def schema_of(cls: type[Settings]) -> Schema:
-    schema = pydantic.TypeAdapter(cls).json_schema(schema_generator=_Generator)
+    # A copy, as pydantic hands out the very schemas that annotations hold.
+    schema = copy.deepcopy(pydantic.TypeAdapter(cls).json_schema(schema_generator=_Generator))
     if cls.bc_version != 0:
         schema["properties"]["extends"] = {
             "description": "Files to start from, relative to this one. Later ones win.",
@@ -51,6 +52,8 @@ class _Generator(GenerateJsonSchema):
             result["description"] = inspect.cleandoc(cls.__doc__)
         properties = result["properties"]
         for name, field in cls._fields.items():
+            if doc := cls.__dataclass_fields__[name].metadata.get("description"):
+                properties[name]["description"] = doc  # pydantic drops one that repeats the section's own.
             if field.default is not REQUIRED:
                 properties[name]["default"] = self.encode_default(field.default)
                 if cls.bc_version != 0 and not field.nesting.nullable:
@@ -67,7 +70,7 @@ class _Generator(GenerateJsonSchema):
             version = {"description": "The version of the format. Absent means 1.", "const": cls.bc_version}
             result["properties"] = {"bc_version": version, **properties}
         if cls.shorthand:
-            return {"anyOf": [{"type": "string"}, result]}
+            return {"anyOf": [{"type": "string"}, {**result, "minProperties": 1}]}
         return result
 
     def _property(self, schema: Schema, path: str) -> Schema:

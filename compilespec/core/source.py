@@ -40,6 +40,8 @@ class Origin:
 
     _layer: Layer
     _path: KeyPath
+    level: int
+    """Greater for a higher layer. Variables and flags share the top level."""
 
     @property
     def name(self) -> str | None:
@@ -66,35 +68,34 @@ class Origin:
 @dataclasses.dataclass(frozen=True)
 class Source:
     layers: tuple[Layer, ...]
-    # The layer that last wrote at or below a path, and what that layer calls the path.
-    writers: Mapping[KeyPath, tuple[Layer, KeyPath]] = dataclasses.field(default_factory=dict)
+    # The layer that gave the value at a path, and below it where no longer path says otherwise.
+    writers: Mapping[KeyPath, Layer] = dataclasses.field(default_factory=dict)
     data: Mapping[str, object] = dataclasses.field(default_factory=dict)
     warnings: tuple[Diagnostic, ...] = ()
     prefix: KeyPath = ()
 
     def origin(self, path: KeyPath) -> Origin | None:
-        value = value_at(self.data, self.prefix + path, BLANK)
-        writer = self._writer(self.prefix + path)
-        if value is BLANK or writer is None:
+        path = self.prefix + path
+        layer = None if value_at(self.data, path, BLANK) is BLANK else self._writer(path)
+        written_path = layer.document._origin(path) if layer else None
+        if layer is None or written_path is None:
             return None
-        layer, layer_path = writer
-        written_path = layer.document._origin(layer_path)
-        return None if written_path is None else Origin(layer, written_path)
+        return Origin(
+            layer, written_path, self.layers.index(layer) if layer in self.layers else len(self.layers)
+        )
 
     def locate(self, diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
         return [each if each.file is not None else self._locate(each) for each in diagnostics]
 
     def _locate(self, diagnostic: Diagnostic) -> Diagnostic:
-        writer = self._writer(self.prefix + parse_path(diagnostic.path))
-        if writer is None:
-            return diagnostic
-        layer, layer_path = writer
-        return layer.place(diagnostic, layer.document._origin(layer_path) or ())
+        path = self.prefix + parse_path(diagnostic.path)
+        layer = self._writer(path)
+        return layer.place(diagnostic, layer.document._origin(path) or ()) if layer else diagnostic
 
-    def _writer(self, path: KeyPath) -> tuple[Layer, KeyPath] | None:
+    def _writer(self, path: KeyPath) -> Layer | None:
         for length in range(len(path), 0, -1):
             if path[:length] in self.writers:
-                layer, layer_path = self.writers[path[:length]]
-                return layer, layer_path + path[length:]
-        # No layer has it, so it is the main file that lacks it.
-        return (self.layers[-1], path) if self.layers else None
+                return self.writers[path[:length]]
+        return (
+            self.layers[-1] if self.layers else None
+        )  # No layer has it, so it is the main file that lacks it.

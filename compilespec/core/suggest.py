@@ -20,7 +20,9 @@ def nearest(word: str, choices: Iterable[str], cutoff: float = 0.65) -> str | No
         return None
     # Two letters swapped is the commonest slip, and difflib rates it below a letter left out.
     best = min(matches, key=lambda match: sorted(match) != sorted(letters))
-    return difflib.get_close_matches(word, by_letters[best], n=1, cutoff=0)[0]
+    return max(
+        by_letters[best], key=lambda name: difflib.SequenceMatcher(None, word.lower(), name.lower()).ratio()
+    )
 
 
 def is_near_miss(word: str, name: str) -> bool:

@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 import os
 import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from compilespec.core import limits
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from compilespec.core.positions import Positions
 
 STANDARD_INPUT = "-"
+_PIECE = 2**16
 
 
 class TextFile:
@@ -34,10 +36,10 @@ class TextFile:
         name = "<stdin>" if path == STANDARD_INPUT else os.fspath(path)
         try:
             if path == STANDARD_INPUT:
-                content = sys.stdin.buffer.read(limits.MAX_BYTES + 1)
+                content = _read_to_limit(sys.stdin.buffer)
             else:
                 with Path(path).open("rb") as stream:
-                    content = stream.read(limits.MAX_BYTES + 1)
+                    content = _read_to_limit(stream)
         except (OSError, ValueError) as fault:
             reason = getattr(fault, "strerror", None) or fault
             raise SpecError(error("cannot-read", f"cannot read this file: {reason}", file=name)) from None
@@ -109,6 +111,12 @@ class TextFile:
 
 def is_json_name(path: StrPath) -> bool:
     return os.fspath(path).lower().endswith(".json")
+
+
+def _read_to_limit(stream: BinaryIO) -> bytes:
+    # In pieces, as one read would reserve memory for the whole limit.
+    pieces = iter(lambda: stream.read(_PIECE), b"")
+    return b"".join(itertools.islice(pieces, limits.MAX_BYTES // _PIECE + 1))
 
 
 def _refuse_whole(name: str, fault: Diagnostic) -> SpecError:

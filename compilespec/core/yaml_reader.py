@@ -179,6 +179,8 @@ def _path(stack: list[tuple[Any, Any, Any, int, int]], last_key: Any) -> KeyPath
 
 def _syntax_error(fault: yaml.MarkedYAMLError) -> SpecError:
     message = str(fault.problem)
+    if "depth" in message:  # libyaml looks ahead, and may reach a limit of its own first.
+        return refusal(limits.TOO_DEEP, _position(fault.problem_mark))
     if fault.context and fault.context_mark:
         message += f" ({fault.context}, from line {fault.context_mark.line + 1})"
     return refusal(error("syntax", message), _position(fault.problem_mark))

@@ -14,17 +14,9 @@ from compilespec.core.migration import Document
 from compilespec.core.settings import Settings
 from compilespec.spec.glow_section import GlowSettings
 from compilespec.spec.glow_table import GLOW_SPELLINGS
-from compilespec.spec.sections import Devices, Fusion, Precision, Profile, Replicas
+from compilespec.spec.sections import OVERRIDABLE, Devices, Fusion, Precision, Profile, Replicas
 
 BUILT_IN_BACKENDS = ("eager", "inductor", "onnxruntime", "openvino")
-
-OVERRIDABLE: tuple[tuple[str, ...], ...] = (
-    ("devices",),
-    ("replicas",),
-    ("backend_options",),
-    *(("precision", field.name) for field in dataclasses.fields(Precision)),
-    *(("glow", field.name) for field in dataclasses.fields(GlowSettings)),
-)
 
 
 def _canonical_backend(name: str) -> str:
@@ -83,7 +75,7 @@ class CompileSpec(Settings):
             ("profiles", index, *path): path
             for index, profile in enumerate(self.profiles)
             for path in OVERRIDABLE
-            if _get(profile, path) is None
+            if path not in profile._overrides
         }
 
     def for_profile(self, index: int | None) -> "CompileSpec":
@@ -92,26 +84,18 @@ class CompileSpec(Settings):
             return self
         profile = self.profiles[index]
         changes: dict[str, Any] = {}
-        for path in OVERRIDABLE:
-            value = _get(profile, path)
-            if value is not None and len(path) == 1:
-                changes[path[0]] = value
-            elif value is not None:
-                section = changes.get(path[0], getattr(self, path[0]))
-                changes[path[0]] = dataclasses.replace(section, **{path[1]: value})
+        for path, value in profile._overrides.items():
+            if len(path) == 2:
+                value = dataclasses.replace(changes.get(path[0], getattr(self, path[0])), **{path[1]: value})
+            changes[path[0]] = value
         return dataclasses.replace(self, profiles=(profile,), **changes)
 
     def path_in_force(self, index: int | None, *path: str) -> KeyPath:
         """Where the value of a setting is written for this profile: in the profile, or at the top."""
-        key = path[:2] if path[0] in ("precision", "glow") else path[:1]
-        if index is not None and key in OVERRIDABLE and _get(self.profiles[index], key) is not None:
-            return ("profiles", index, *path)
-        return path
+        overrides = {} if index is None else self.profiles[index]._overrides
+        return ("profiles", index or 0, *path) if path[:1] in overrides or path[:2] in overrides else path
 
     def value_in_force(self, index: int | None, *path: str) -> Any:
-        override = None if index is None or path not in OVERRIDABLE else _get(self.profiles[index], path)
-        return _get(self, path) if override is None else override
-
-
-def _get(section: Settings, path: tuple[str, ...]) -> Any:
-    return functools.reduce(getattr, path, section)
+        if index is not None and path in self.profiles[index]._overrides:
+            return self.profiles[index]._overrides[path]
+        return functools.reduce(getattr, path, self)

@@ -1,12 +1,15 @@
 """The sections of a spec. To add a setting, declare it here or on `CompileSpec`."""
 
 import dataclasses
+import functools
+import itertools
 import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
+from compilespec.core import limits
 from compilespec.core.diagnostics import SpecError, error, quoted
 from compilespec.core.fields import setting
 from compilespec.core.settings import Settings
@@ -24,26 +27,24 @@ _Natural = Annotated[int, Field(ge=0, le=_INT64_MAX)]
 
 
 def _check_shape(shape: Any) -> Any:
-    if not isinstance(shape, list | tuple):
+    if not isinstance(shape, (list, tuple)):
         hint = "write a list, as in [batch, 32], or [] for a scalar"
         raise SpecError(error("wrong-type", f"expected a list, got {quoted(shape)}", hint=hint))
-    faults = [
-        error(
-            "bad-shape",
-            f"expected a size or a name, got {quoted(size)}",
-            (axis,),
-            hint="a name, such as batch, keeps a dimension dynamic" if size in (-1, None, "?", "*") else None,
+    if all(map(_is_size, shape)):
+        return shape
+    hint = "a name, such as batch, keeps a dimension dynamic"
+    raise SpecError(
+        error("bad-shape", f"expected a size or a name, got {quoted(size)}", (axis,), hint=hint)
+        for axis, size in itertools.islice(
+            (each for each in enumerate(shape) if not _is_size(each[1])), limits.MAX_DIAGNOSTICS
         )
-        for axis, size in enumerate(shape)
-        if not (
-            0 <= size <= _INT64_MAX
-            if type(size) is int
-            else type(size) is str and _DIMENSION_NAME.fullmatch(size)
-        )
-    ]
-    if faults:
-        raise SpecError(faults)
-    return shape
+    )
+
+
+def _is_size(size: Any) -> bool:
+    if type(size) is int:
+        return 0 <= size <= _INT64_MAX
+    return type(size) is str and _DIMENSION_NAME.fullmatch(size) is not None
 
 
 _SIZE_SCHEMAS = [
@@ -130,3 +131,17 @@ class Profile(Settings):
     replicas: Replicas | None = setting(None, doc="Replaces `replicas`.")
     backend_options: Mapping[str, Any] | None = setting(None, doc="Replaces `backend_options`, whole.")
     glow: GlowOverrides = setting(GlowOverrides(), doc="Overrides `glow`, key by key.")
+
+    @functools.cached_property
+    def _overrides(self) -> Mapping[tuple[str, ...], Any]:
+        values = {path: functools.reduce(getattr, path, self) for path in OVERRIDABLE}
+        return {path: value for path, value in values.items() if value is not None}
+
+
+OVERRIDABLE: tuple[tuple[str, ...], ...] = (
+    ("devices",),
+    ("replicas",),
+    ("backend_options",),
+    *(("precision", field.name) for field in dataclasses.fields(Precision)),
+    *(("glow", field.name) for field in dataclasses.fields(GlowSettings)),
+)

@@ -17,7 +17,7 @@ from compilespec.glow import (
     InputSpec,
     LoaderSettings,
 )
-from compilespec.spec.compile_spec import OVERRIDABLE, CompileSpec
+from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.dtypes import DTYPES
 from compilespec.spec.glow_table import HOMES, Home
 from compilespec.spec.ops import split_op
@@ -137,7 +137,7 @@ def _profile_losses(spec: CompileSpec, index: int) -> Iterator[Diagnostic]:
     profile, here = spec.profiles[index], ("profiles", index)
     if profile.name is not None:
         yield _lost((*here, "name"), "Glow's groups have no names", "remove it")
-    for path in OVERRIDABLE:
+    for path in profile._overrides:
         differs = spec.value_in_force(index, *path) != spec.value_in_force(None, *path)
         if differs and not any(home.steps == path for home in _GROUP_HOMES):
             yield _lost((*here, *path), "a compilation group cannot set it")

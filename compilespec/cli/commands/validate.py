@@ -16,6 +16,7 @@ _UNREADABLE = frozenset(
         "extends-cycle",
     }
     | {"duplicate-key", "unknown-key", "missing-key", "wrong-type", "bad-value", "bad-override"}
+    | {"bad-device", "bad-selector", "bad-shape", "bad-quantisation"}
 )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from compilespec.core.diagnostics import Diagnostic, warning
-from compilespec.spec.compile_spec import OVERRIDABLE, CompileSpec
+from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.glow_section import GlowSettings
 from compilespec.spec.glow_table import GLOW_BACKENDS
 from compilespec.spec.rules.scopes import scopes, scopes_that_set, written
@@ -83,18 +83,21 @@ def contradictions(spec: CompileSpec) -> Iterator[Diagnostic]:
 
 
 def overridden_everywhere(spec: CompileSpec) -> Iterator[Diagnostic]:
-    """Within one file an override is plain to see. Across layers it would silently swallow a value."""
-    for path in OVERRIDABLE if spec.profiles else ():
-        indices = range(len(spec.profiles))
-        if any(spec.path_in_force(index, *path) == path for index in indices):
-            continue
-        top, override = spec.origin_of(path), spec.origin_of(("profiles", 0))
-        is_masked = all(
-            spec.value_in_force(index, *path) != spec.value_in_force(None, *path) for index in indices
-        )
-        if top is not None and override is not None and top.name != override.name and is_masked:
-            message = f"this has no effect, as every profile overrides it ({override})"
-            yield warning("no-effect", message, path, hint=f"set profiles[0].{'.'.join(path)}")
+    """A profile's author sees what it overrides. The author of a higher layer does not."""
+    indices = range(len(spec.profiles))
+    for path in spec.profiles[0]._overrides if spec.profiles else ():
+        if all(spec.path_in_force(index, *path) != path for index in indices) and (
+            top := spec.origin_of(path)
+        ):
+            first = spec.origin_of(("profiles", 0, *path)) or spec.origin_of(("profiles", 0))
+            value = spec.value_in_force(None, *path)
+            if (
+                first
+                and first.level < top.level
+                and all(spec.value_in_force(i, *path) != value for i in indices)
+            ):
+                message = f"this has no effect, as every profile overrides it ({first})"
+                yield warning("no-effect", message, path, hint=f"set profiles[0].{'.'.join(path)}")
 
 
 def _takes_everything(selector: Selector) -> bool:

@@ -68,19 +68,16 @@ def input_sets(spec: CompileSpec) -> Iterator[Diagnostic]:
 
 def _signature(inputs: tuple[Input, ...]) -> Hashable:
     """Equal for input sets that take the same calls, whatever their dimensions are called."""
-    numbers: dict[str, str] = {}
-    return tuple(
-        (
-            tensor.dtype,
-            tensor.scale,
-            tensor.offset,
-            *(
-                numbers.setdefault(size, str(len(numbers))) if isinstance(size, str) else size
-                for size in tensor.shape
-            ),
-        )
-        for tensor in inputs
-    )
+    numbers: dict[str, int] = {}
+    signature: list[Hashable] = []
+    for tensor in inputs:
+        shape = tensor.shape
+        if str in map(type, shape):
+            shape = tuple(
+                numbers.setdefault(s, -1 - len(numbers)) if isinstance(s, str) else s for s in shape
+            )
+        signature += (tensor.dtype, tensor.scale, tensor.offset, shape)
+    return tuple(signature)
 
 
 def _quantisation(tensor: Input, path: KeyPath) -> Iterator[Diagnostic]:

@@ -12,16 +12,13 @@ def scopes(spec: CompileSpec) -> list[int | None]:
 
 
 def written(spec: CompileSpec, *path: str) -> Iterator[tuple[KeyPath, Any]]:
-    for scope in scopes(spec):
-        place = spec.path_in_force(scope, *path)
-        if scope is None or place != path:
-            yield place, spec.value_in_force(scope, *path)
+    yield path, spec.value_in_force(None, *path)
+    for index, profile in enumerate(spec.profiles):
+        if path in profile._overrides:
+            yield ("profiles", index, *path), profile._overrides[path]
 
 
 def scopes_that_set(spec: CompileSpec, *paths: tuple[str, ...]) -> list[int | None]:
     """The top, and each profile that overrides one of these settings. The others only repeat the top."""
-    return [
-        scope
-        for scope in scopes(spec)
-        if scope is None or any(spec.path_in_force(scope, *path) != path for path in paths)
-    ]
+    profiles = enumerate(spec.profiles)
+    return [None, *(index for index, profile in profiles if not profile._overrides.keys().isdisjoint(paths))]
