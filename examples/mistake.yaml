@@ -1,0 +1,4 @@
+backend: onnxruntime
+fusion:
+  blocklist:
+    - {module: layers.*.mpl}
