@@ -1,0 +1,58 @@
+from types import SimpleNamespace
+
+import pytest
+
+from compilespec import Selector
+
+OPERATOR = SimpleNamespace(
+    name="add_12",
+    target="aten::add.Tensor",
+    modules=(
+        ("", "app.Net"),
+        ("encoder.block.10", "app.Block"),
+        ("encoder.block.10.wo", "torch.nn.modules.linear.Linear"),
+    ),
+)
+
+
+@pytest.mark.parametrize(
+    ("key", "matching", "others"),
+    [
+        (
+            "op",
+            ["aten::add", "aten.add", "torch.ops.aten.add.Tensor", "ATen::add"],
+            ["aten::add_", "aten::add.Scalar"],
+        ),
+        (
+            "module",
+            ["encoder", "encoder.block", "encoder.block.10.wo"],
+            ["encoder.block.1", "block", "encode"],
+        ),
+        ("module", ["*", "encoder.*.*.wo", "encoder.block.1*"], ["*.wo", "encoder.*.wo", "*.10"]),
+        ("module", ["**", "**.wo", "encoder.**.block", "enc**wo", "**.block"], ["**.w", "**.lock"]),
+        (
+            "module_class",
+            ["Linear", "torch.nn.Linear", "torch.nn.modules.linear.Linear"],
+            ["Block", "inear", "app.Linear"],
+        ),
+        ("node", ["add_12", "add_*", "*"], ["add", "add_1", "add_1?"]),
+    ],
+)
+def test_each_condition_matches_what_it_says(key, matching, others):
+    assert [text for text in matching + others if Selector(**{key: text}).matches(OPERATOR)] == matching
+
+
+def test_all_conditions_must_hold():
+    assert Selector(op="aten::add", module="encoder").matches(OPERATOR)
+    assert not Selector(op="aten::add", module="decoder").matches(OPERATOR)
+
+
+def test_default_is_an_overload_like_any_other():
+    relu = SimpleNamespace(name="relu", target="aten::relu", modules=())
+    assert Selector(op="torch.ops.aten.relu.default").matches(relu)
+    assert not Selector(op="aten::add.default").matches(OPERATOR)
+
+
+def test_a_glob_of_many_stars_does_not_backtrack():
+    deep = SimpleNamespace(name="x", target="aten::relu", modules=(("a" * 200, "A"),))
+    assert not Selector(module="**a" * 100 + "b").matches(deep)
