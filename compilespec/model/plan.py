@@ -1,7 +1,7 @@
 """Which operators form which compiled groups, and why each of the others is left out.
 
 An operator is any node but a getitem, which goes wherever its producer does. A call that holds subgraphs is
-one operator. Everything here takes time in proportion to the graph's size.
+one operator. Operators go by their index here, and planning takes time in proportion to their number.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
-from compilespec.model.effects import Effects, find_effects
+from compilespec.model.effects import find_effects
 from compilespec.model.graph import GETITEM, Graph, Model, Node, Ref, flatten
 
 if TYPE_CHECKING:
@@ -65,34 +65,33 @@ _NO_TENSOR_WORK = Reason("no-tensor-work", "size arithmetic or an assertion, wit
 
 def make_plan(model: Model | Graph, fusion: Fusion) -> Plan:
     graph = model.graph if isinstance(model, Model) else model
-    effects = find_effects(graph)
-    flow = _Flow(graph, effects)
+    flow = _Flow(graph)
     excluded = dict(_exclusions(graph, fusion))
 
-    def is_split(names: Sequence[str]) -> bool:
-        return len({step_of[name] if name not in left_out else None for name in names}) > 1
+    def is_split(indices: Sequence[int]) -> bool:
+        return len({None if index in left_out else step_of[index] for index in indices}) > 1
 
     # Taking one entangled set out can split another. The second round takes them all, so a third is the last.
     take_all = False
     while True:
         runs, left_out = _form_runs(flow, excluded, fusion)
-        step_of = {node.name: index for index, run in enumerate(runs) for node in run}
-        split = [names for names in effects.entangled if is_split(names)]
+        step_of = {index: step for step, run in enumerate(runs) for index in run}
+        split = [indices for indices in flow.entangled if is_split(indices)]
         if not split:
             break
-        for names in effects.entangled if take_all else split:
-            excluded.update({name: _SHARED_MEMORY for name in names if name not in excluded})
+        for indices in flow.entangled if take_all else split:
+            excluded.update({index: _SHARED_MEMORY for index in indices if index not in excluded})
         take_all = True
 
     members: list[list[str]] = [[] for _ in runs]
-    for node in graph.nodes:
-        members[step_of[flow.operator_of[node.name]]].append(node.name)
-    steps = tuple(Step(tuple(names), compiled=names[0] not in left_out) for names in members)
-    in_order = {node.name: left_out[node.name] for node in graph.operators if node.name in left_out}
-    return Plan(graph, steps, in_order)
+    for name, index in flow.index_of.items():
+        members[step_of[index]].append(name)
+    steps = (Step(tuple(names), run[0] not in left_out) for names, run in zip(members, runs, strict=True))
+    reasons = {graph.operators[index].name: left_out[index] for index in sorted(left_out)}
+    return Plan(graph, tuple(steps), reasons)
 
 
-def _exclusions(graph: Graph, fusion: Fusion) -> Iterator[tuple[str, Reason]]:
+def _exclusions(graph: Graph, fusion: Fusion) -> Iterator[tuple[int, Reason]]:
     start, end = fusion.start_index, fusion.end_index
     too_early = Reason("index-range", f"before start_index {start}", ("fusion", "start_index"))
     too_late = Reason("index-range", f"at or past end_index {end}", ("fusion", "end_index"))
@@ -114,49 +113,52 @@ def _exclusions(graph: Graph, fusion: Fusion) -> Iterator[tuple[str, Reason]]:
 
     for index, node in enumerate(graph.operators):
         if blocker := find_blocker(node):
-            yield node.name, blocker
+            yield index, blocker
         elif start is not None and index < start:
-            yield node.name, too_early
+            yield index, too_early
         elif end is not None and index >= end:
-            yield node.name, too_late
+            yield index, too_late
 
 
 class _Flow:
     """What must run before each operator, for its data or for the sake of in-place writes."""
 
-    def __init__(self, graph: Graph, effects: Effects) -> None:
+    def __init__(self, graph: Graph) -> None:
+        effects = find_effects(graph)
         self.operators = graph.operators
-        self.operator_of: dict[str, str] = {}
+        self.index_of: dict[str, int] = {}  # of every node, in order; a getitem has its producer's
+        self.before: list[tuple[int, ...]] = []
         for node in graph.nodes:
-            source = node.inputs[0] if node.target == GETITEM and node.inputs else node.name
-            self.operator_of[node.name] = self.operator_of.get(source, node.name)
-        self.before = {
-            node.name: self._operators([*node.inputs, *effects.after.get(node.name, ())])
-            for node in self.operators
-        }
+            if node.target == GETITEM:
+                self.index_of[node.name] = self.index_of[node.inputs[0]]
+            else:
+                self.index_of[node.name] = len(self.before)
+                self.before.append(self._indices([*node.inputs, *effects.after.get(node.name, ())]))
         returned = [leaf.name for leaf in flatten(graph.outputs) if isinstance(leaf, Ref)]
-        self.results = {*self._operators(returned), *effects.writers}
+        self.results = self._indices([*returned, *effects.writers])
+        self.entangled = [self._indices(names) for names in effects.entangled]
 
-    def _operators(self, names: Sequence[str]) -> tuple[str, ...]:
-        return tuple(self.operator_of[name] for name in names if name in self.operator_of)
+    def _indices(self, names: Sequence[str]) -> tuple[int, ...]:
+        return tuple(self.index_of[name] for name in names if name in self.index_of)
 
 
 def _form_runs(
-    flow: _Flow, excluded: Mapping[str, Reason], fusion: Fusion
-) -> tuple[list[list[Node]], dict[str, Reason]]:
+    flow: _Flow, excluded: Mapping[int, Reason], fusion: Fusion
+) -> tuple[list[list[int]], dict[int, Reason]]:
     """Operators in execution order, in runs that are wholly compiled or wholly left out."""
     slots = _assign_slots(flow, excluded)
     by_slot = defaultdict(list)
-    for node in flow.operators:
-        by_slot[slots[node.name]].append(node)
+    for index in range(len(flow.operators)):
+        by_slot[slots[index]].append(index)
 
-    runs: list[list[Node]] = []
+    runs: list[list[int]] = []
     left_out = dict(excluded)
     for slot in sorted(by_slot):
         for run in _split(by_slot[slot], fusion) if _is_compiled(slot) else [by_slot[slot]]:
-            if _is_compiled(slot) and (reason := _reason_to_dissolve(run, fusion)):
-                left_out.update(dict.fromkeys((node.name for node in run), reason))
-            if runs and runs[-1][0].name in left_out and run[0].name in left_out:
+            nodes = [flow.operators[index] for index in run]
+            if _is_compiled(slot) and (reason := _reason_to_dissolve(nodes, fusion)):
+                left_out.update(dict.fromkeys(run, reason))
+            if runs and runs[-1][0] in left_out and run[0] in left_out:
                 runs[-1] += run
             else:
                 runs.append(run)
@@ -167,47 +169,46 @@ def _is_compiled(slot: int) -> bool:
     return slot % 2 == 1
 
 
-def _assign_slots(flow: _Flow, excluded: Mapping[str, Reason]) -> dict[str, int]:
+def _assign_slots(flow: _Flow, excluded: Mapping[int, Reason]) -> dict[int, int]:
     """Number the operators so that none depends on a higher number. Each odd number is one group.
 
     Groups therefore cannot form a cycle. An operator goes as late as it can, so branches that are needed at
     the same point share a group, whether or not data flows between them.
     """
-    slots: dict[str, int] = {}
-    deadlines = dict.fromkeys(flow.results, 1)
-    for node in reversed(flow.operators):
-        if node.name in deadlines:
-            deadline = deadlines[node.name]  # always a group's slot
-            slots[node.name] = deadline - 1 if node.name in excluded else deadline
-            if node.name in excluded:
-                deadline -= 2
-            for earlier in flow.before[node.name]:
+    slots: dict[int, int] = {}
+    deadlines = dict.fromkeys(flow.results, 1)  # each is a group's slot
+    for index in reversed(range(len(flow.operators))):
+        if index in deadlines:
+            slots[index] = deadline = deadlines.pop(index)
+            if index in excluded:
+                slots[index], deadline = deadline - 1, deadline - 2
+            for earlier in flow.before[index]:
                 deadlines[earlier] = min(deadline, deadlines.get(earlier, deadline))
     _join_earlier_groups(flow, slots)
 
     # What no result depends on, such as an assertion, goes as early as it can.
     first_group = min(filter(_is_compiled, slots.values()), default=1)
-    for node in flow.operators:
-        if node.name not in slots:
-            slot = max((slots[earlier] for earlier in flow.before[node.name]), default=first_group)
-            slots[node.name] = slot + 1 if _is_compiled(slot) == (node.name in excluded) else slot
+    for index, before in enumerate(flow.before):
+        if index not in slots:
+            slot = max((slots[earlier] for earlier in before), default=first_group)
+            slots[index] = slot + 1 if _is_compiled(slot) == (index in excluded) else slot
     return slots
 
 
-def _join_earlier_groups(flow: _Flow, slots: dict[str, int]) -> None:
+def _join_earlier_groups(flow: _Flow, slots: dict[int, int]) -> None:
     """Move each group into the one that feeds it, unless it waits for an eager operator in between."""
     groups = defaultdict(list)
-    for name, slot in slots.items():
+    for index, slot in slots.items():
         if _is_compiled(slot):
-            groups[slot].append(name)
+            groups[slot].append(index)
     for slot in sorted(groups):
-        feeding = (slots[earlier] for name in groups[slot] for earlier in flow.before[name])
+        feeding = (slots[earlier] for index in groups[slot] for earlier in flow.before[index])
         latest = max((other for other in feeding if other != slot), default=slot)
         if _is_compiled(latest):
             slots.update(dict.fromkeys(groups[slot], latest))
 
 
-def _split(group: list[Node], fusion: Fusion) -> list[list[Node]]:
+def _split(group: list[int], fusion: Fusion) -> list[list[int]]:
     """Cut a group that is too large into as few pieces as will do."""
     size, limit = len(group), fusion.max_group_size
     if not limit or size <= limit:
