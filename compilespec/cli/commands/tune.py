@@ -1,0 +1,81 @@
+"""`compilespec tune`."""
+
+import os
+from pathlib import Path
+
+import click
+
+from compilespec.cli.options import set_option
+
+
+@click.command()
+@click.argument("spec_path", metavar="SPEC")
+@click.option("--model", required=True, metavar="MODEL", help="A torch.export archive (.pt2).")
+@click.option(
+    "--inputs",
+    required=True,
+    multiple=True,
+    metavar="X.npz",
+    help="One batch of real inputs. Give several: the last third is held out, to check the result.",
+)
+@click.option(
+    "--tolerance",
+    type=click.FloatRange(min=0, min_open=True),
+    metavar="T",
+    help="The relative L2 error allowed. Default: the spec's, or else 0.01.",
+)
+@click.option("-o", "--output", required=True, metavar="OUT.yaml", help="Where to write the tuned spec.")
+@click.option("--plot", metavar="OUT.png", help="Draw each layer's peak magnitude: .png, .svg or .pdf.")
+@set_option
+def command(
+    spec_path: str,
+    model: str,
+    inputs: tuple[str, ...],
+    tolerance: float | None,
+    output: str,
+    plot: str | None,
+    overrides: tuple[str, ...],
+) -> None:
+    """Find what must stay in float32, and write a spec that keeps it there.
+
+    Exits with 1 if the tolerance is not met, having written the best spec found.
+    """
+    from compilespec.api import read_spec
+    from compilespec.cli import tune_plot
+    from compilespec.cli.terminal import printable
+    from compilespec.cli.tune_text import print_tuning, shortfall, stages
+    from compilespec.core.diagnostics import SpecError
+    from compilespec.runtime.tune import tune
+
+    if plot is not None:
+        tune_plot.require_drawable(plot)
+    spec = read_spec(spec_path, overrides)
+    # Naming SPEC itself as the output asks for an edit in place. No other input may be written over.
+    bases = [layer.file.name for layer in spec._source.layers if layer.file and layer.file.name != spec_path]
+    _check_destination("--output", output, [*bases, model, *inputs])
+    if plot is not None:
+        _check_destination("--plot", plot, [spec_path, *bases, model, *inputs, output])
+
+    with stages():
+        result = tune(spec, model, inputs, tolerance=tolerance)
+    print_tuning(result)
+    result.save(output)
+    click.echo(printable(f"Wrote {output}" + ("" if result.met else ", the best spec found")))
+    if plot is not None:
+        tune_plot.draw_peaks(result, plot)
+        click.echo(printable(f"Wrote {plot}"))
+    if not result.met:
+        raise SpecError(shortfall(result))
+
+
+def _check_destination(option: str, path: str, others: list[str]) -> None:
+    """Before the search, which can take minutes."""
+    from compilespec.core.diagnostics import SpecError, error
+
+    if path == "-":
+        raise click.BadParameter("name a file: standard output has the report", param_hint=option)
+    if os.path.realpath(path) in map(os.path.realpath, others):
+        raise click.BadParameter("this command needs that file for something else", param_hint=option)
+    if Path(path).is_dir() or not Path(path).parent.is_dir():
+        why = "it is a folder" if Path(path).is_dir() else "its folder does not exist"
+        raise SpecError(error("cannot-write", f"cannot write this file: {why}", file=path))

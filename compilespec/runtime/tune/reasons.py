@@ -1,0 +1,80 @@
+"""Says why each entry is there, in the author's own names."""
+
+import math
+import re
+from collections.abc import Mapping
+from pathlib import PureWindowsPath
+
+from compilespec.model.graph import Node
+from compilespec.model.wording import describe_node
+from compilespec.runtime.tune.operators import Operator
+from compilespec.runtime.tune.places import Place
+from compilespec.runtime.tune.result import Finding
+from compilespec.runtime.tune.survey import Reading, Symptom
+
+_FRAME = re.compile(r'File "(.*)", line (\d+).*(?:\n(?!\s*File ")(.*))?')
+_LONGEST_CODE = 90
+_LONG_CHAIN = 128  # of additions, each to the one before
+
+
+def explain(
+    place: Place,
+    path: str,
+    readings: Mapping[Operator, Reading],
+    error_without: float,
+    failure: str | None,
+    is_refused_without: bool,
+) -> Finding:
+    """`error_without` and `failure` are from the trial that lacked this entry alone."""
+    symptoms = {
+        operator: symptom
+        for operator in place.operators
+        if (symptom := readings[operator].symptom or readings[operator].running_sum)
+    }
+    if symptoms:
+        operator = max(symptoms, key=symptoms.__getitem__)
+        symptom = symptoms[operator]
+    else:
+        operator = max(place.operators, key=lambda each: readings[each].loss)
+        symptom = _unsuspected(place, readings[operator], failure, is_refused_without)
+    node, reading = operator.node, readings[operator]
+    reason = f"{describe_node(node)} {symptom.text}"
+    if not symptoms and math.isfinite(error_without) and not is_refused_without:
+        reason += f"; without this entry the error is {error_without:.2g}"
+    return Finding(
+        selector=place.selector,
+        path=path,
+        kind=symptom.kind,
+        reason=reason,
+        node=node.name,
+        module=node.module,
+        source=source_line(node),
+        peak=max(reading.gives, reading.reads),
+    )
+
+
+def _unsuspected(place: Place, reading: Reading, failure: str | None, is_refused: bool) -> Symptom:
+    """For a place that the survey did not point to."""
+    if is_refused:
+        return Symptom(True, 0.0, "overflow", "has a weight or a constant beyond the range")
+    if failure:
+        return Symptom(True, 0.0, "unsupported", f"cannot run in 16 bits: {failure}")
+    members = set(place.operators)
+    chained = sum(not members.isdisjoint(operator.producers) for operator in place.operators)
+    length = max(reading.length, chained)
+    if reading.is_long_reduction or chained >= _LONG_CHAIN:
+        return Symptom(True, 0.0, "reduction", f"adds up {length:,} values to {reading.gives:.2g}")
+    return Symptom(True, 0.0, "rounding", f"needs more digits, at values up to {reading.gives:.2g}")
+
+
+def source_line(node: Node) -> str:
+    """The innermost line that is not torch's own. It names no folder, since specs get shared."""
+    frames = [(PureWindowsPath(file), line, code) for file, line, code in _FRAME.findall(node.stack_trace)]
+    own = [frame for frame in frames if not re.search(r"-packages/torch/", frame[0].as_posix())] or frames
+    if not own:
+        return ""
+    file, line, code = own[-1]
+    code = code.strip()
+    if len(code) > _LONGEST_CODE:
+        code = code[:_LONGEST_CODE] + "..."
+    return f"{file.name}:{line}: {code}" if code else f"{file.name}:{line}"

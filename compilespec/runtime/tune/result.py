@@ -1,0 +1,63 @@
+"""What `tune` returns."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from compilespec.core.files import StrPath
+from compilespec.core.keypath import parse_path
+from compilespec.runtime.tune.writing import write_spec
+from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.selectors import Selector
+
+Kind = Literal["overflow", "underflow", "reduction", "mask", "rounding", "unsupported"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """A new entry of `keep_fp32`, explained by the worst of the operators that it selects."""
+
+    selector: Selector
+    path: str  # of the entry in the tuned spec: "precision.keep_fp32[2]"
+    kind: Kind
+    reason: str
+    node: str
+    module: str  # "" for the root, and where the model records no modules
+    source: str  # "model.py:12: y = x * x", or "" where the model records none
+    peak: float  # the largest magnitude that the operator read or gave
+
+
+@dataclass(frozen=True, kw_only=True)
+class Peak:
+    """The largest magnitude that one operator gave in float32, without infinities and masks."""
+
+    layer: str
+    node: str
+    magnitude: float
+    kept: bool  # in float32, by the tuned spec
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    """Each error is the largest relative L2 distance from eager float32 over its batches."""
+
+    spec: CompileSpec
+    met: bool  # on every batch, held out or not
+    tolerance: float
+    error_before: float  # on every batch
+    error_after: float  # on the batches that the search saw
+    error_held_out: float | None  # on the others; None if there are none
+    batches_searched: int
+    batches_held_out: int
+    weight_share: float  # of the model's float32 weights, by element, that are now in 16 bits
+    operator_share: float  # of the operators that computed in float32
+    findings: tuple[Finding, ...]  # in the order that the model meets them
+    peaks: tuple[Peak, ...] = field(repr=False)
+    _given: CompileSpec = field(repr=False, compare=False)
+
+    def save(self, path: StrPath) -> None:
+        """Write the tuned spec: the file that was given, with each new entry under its reason."""
+        comments = {
+            parse_path(finding.path): [f"{finding.kind}: {finding.reason}", finding.source]
+            for finding in self.findings
+        }
+        write_spec(self.spec, self._given, comments, path)

@@ -1,0 +1,197 @@
+"""An instrumented float32 run: how large each operator's values get, and what rounding them would do."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from compilespec.runtime import rounding
+from compilespec.runtime.accuracy import relative_error
+from compilespec.runtime.operators import op_name
+from compilespec.runtime.programs import placeholders, user_inputs, weights_of
+from compilespec.runtime.tune.magnitudes import Magnitude, has_masked_row, measure, tensors_in
+from compilespec.runtime.tune.operators import Operator, is_float32, source_of
+from compilespec.runtime.tune.result import Kind
+
+_LONG = 1024  # values added up for each result
+_SUSPECT_LOSS = 16  # times the type's epsilon: no ordinary operator loses this much
+# A kernel for one of these holds a running sum, which is the result, to this power, times the length.
+_AVERAGES = {"mean": 1, "nanmean": 1, "adaptive_avg_pool1d": 1, "adaptive_avg_pool2d": 1}
+_AVERAGES |= {"adaptive_avg_pool3d": 1, "_adaptive_avg_pool2d": 1, "mse_loss": 1, "l1_loss": 1}
+_AVERAGES |= {"var": 1, "std": 2}
+_SUMS = {"sum", "nansum", "logsumexp", "norm", "linalg_norm", "linalg_vector_norm", "dot", *_AVERAGES}
+
+
+@dataclass(frozen=True, order=True)
+class Symptom:
+    """Of two symptoms, the greater explains more."""
+
+    is_cause: bool  # the trouble starts here, and is not handed on from a neighbour
+    severity: float
+    kind: Kind
+    text: str  # follows the operator's name
+
+
+@dataclass
+class Reading:
+    gives: float = 0.0
+    reads: float = 0.0
+    loss: float = 0.0  # the error of this operator alone, with its inputs and its result rounded
+    length: int = 0  # of a reduction
+    symptom: Symptom | None = None
+    running_sum: Symptom | None = None  # torch's CPU kernels hide it, so no trial can show it
+
+    def suspect(self, symptom: Symptom) -> None:
+        self.symptom = max(symptom, self.symptom or symptom)
+
+    @property
+    def is_long_reduction(self) -> bool:
+        return self.length >= _LONG
+
+
+class Survey:
+    """Gathers readings over any number of batches. Infinities and masks are left out of all of them."""
+
+    def __init__(self, program: ExportedProgram, operators: Sequence[Operator]) -> None:
+        self.readings = {operator: Reading() for operator in operators}
+        self._program = program
+        self._operator_of = {call: operator for operator in operators for call in operator.calls}
+        self._magnitudes: dict[fx.Node, Magnitude] = {}
+        self._low = torch.float16
+
+    def add(self, inputs: Sequence[Any], low: torch.dtype) -> None:
+        self._low = low
+        names = (node.name for node in user_inputs(self._program))
+        values = {**weights_of(self._program), **dict(zip(names, inputs, strict=True))}
+        with torch.no_grad():
+            watched = _Watched(self._program.graph_module, self._observe)
+            watched.run(*(values[node.name] for node in placeholders(self._program.graph)))
+
+    def _observe(self, call: fx.Node, result: Any, env: dict[fx.Node, Any]) -> None:
+        inputs = [self._magnitudes[used] for used in call.all_input_nodes]
+        magnitude = self._magnitudes[call] = measure(call, result, inputs, self._low)
+        if (operator := self._operator_of.get(call)) is None:
+            return
+        reading, limit = self.readings[operator], torch.finfo(self._low).max
+        reads = max((each.peak for each in inputs), default=0.0)
+        reading.gives, reading.reads = max(reading.gives, magnitude.peak), max(reading.reads, reads)
+        length = _reduced_length(call, result, env)
+        reading.length = max(reading.length, length)
+
+        if magnitude.peak > limit:
+            is_cause = reads <= limit
+            if is_cause and length >= _LONG:
+                text = f"adds up {length:,} values to {magnitude.peak:.2g}"
+                reading.suspect(Symptom(True, magnitude.peak, "reduction", text))
+            else:
+                reading.suspect(
+                    Symptom(is_cause, magnitude.peak, "overflow", f"reaches {magnitude.peak:.2g}")
+                )
+        elif reads > limit:
+            reading.suspect(Symptom(False, reads, "overflow", f"reads values up to {reads:.2g}"))
+        elif has_masked_row(result, magnitude):
+            text = "holds a row that is masked throughout, where a saturated mask gives other results"
+            reading.suspect(Symptom(True, 0.0, "mask", text))
+        else:
+            self._try_rounding(operator, call, result, env)
+
+        power = _AVERAGES.get(_short_name(call))
+        if power and length >= _LONG and (total := magnitude.peak**power * length) > limit:
+            text = f"adds up {length:,} values to {total:.2g}, which overflows on some accelerators"
+            symptom = Symptom(True, total, "reduction", text)
+            reading.running_sum = max(symptom, reading.running_sum or symptom)
+
+    def _try_rounding(self, operator: Operator, call: fx.Node, result: Any, env: dict[fx.Node, Any]) -> None:
+        """Finds underflow and cancellation by their effect: most tensors hold harmless tiny values."""
+        reading, limits = self.readings[operator], torch.finfo(self._low)
+
+        def rounded(tensor: torch.Tensor) -> torch.Tensor:
+            return rounding.saturate(tensor, self._low).float()
+
+        def rounded_unless_tiny(tensor: torch.Tensor) -> torch.Tensor:
+            return torch.where(tensor.abs() < limits.smallest_normal, tensor, rounded(tensor))
+
+        loss = self._loss(call, result, env, rounded)
+        reading.loss = max(reading.loss, loss)
+        if loss <= _SUSPECT_LOSS * limits.eps:
+            return
+        operands = {used: env[used] for used in call.all_input_nodes if is_float32(env[used])}
+        kind: Kind
+        if self._loss(call, result, env, rounded_unless_tiny) < loss / 2:
+            kind, peak = "underflow", self._magnitudes[call].peak
+            if 0 < peak < limits.smallest_normal:
+                reading.suspect(Symptom(True, loss, kind, f"gives values no larger than {peak:.2g}"))
+                return
+            smallest = {used: _smallest(value) for used, value in operands.items()}
+            culprits = [used for used in operands if smallest[used] < limits.smallest_normal]
+            trouble = f"values as small as {min(smallest.values(), default=0.0):.2g}"
+            own, handed_on = f"depends on {trouble}", f"gives {call.name} {trouble}"
+        else:
+            feeding = [self.readings[each] for each in (operator, *operator.producers)]
+            kind = "reduction" if any(each.is_long_reduction for each in feeding) else "rounding"
+            culprits = list(operands)
+            effect = f"off by {loss:.2g}" if math.isfinite(loss) else "lost"
+            own = f"is {effect} once its inputs are rounded"
+            handed_on = f"feeds {call.name}, which {own}"
+        reading.suspect(Symptom(False, loss, kind, own))
+        for used in culprits:
+            if producer := self._operator_of.get(source_of(used)):
+                self.readings[producer].suspect(Symptom(False, loss / 2, kind, handed_on))
+
+    def _loss(
+        self, call: fx.Node, result: Any, env: dict[fx.Node, Any], rounded: Callable[[Any], Any]
+    ) -> float:
+        def convert(value: Any) -> Any:
+            return rounded(value) if is_float32(value) else value
+
+        args, kwargs = fx.node.map_arg((call.args, call.kwargs), lambda used: convert(env[used]))
+        try:
+            found = pytree.tree_leaves(call.target(*args, **kwargs))  # type: ignore[operator]
+        except Exception:  # such as a matrix that rounding has made singular
+            return math.inf
+        found, expected = list(map(convert, found)), pytree.tree_leaves(result)
+        if (floor := self._magnitudes[call].mask_floor) < math.inf and is_float32(result):
+            visible = result.abs() < floor
+            found, expected = [found[0][visible]], [result[visible]]
+        return relative_error(found, expected)
+
+
+class _Watched(fx.Interpreter):
+    """Shows `observe` every value, inside branches and loops too."""
+
+    def __init__(
+        self, module: fx.GraphModule, observe: Callable[[fx.Node, Any, dict[fx.Node, Any]], None]
+    ) -> None:
+        super().__init__(module)
+        self._observe = observe
+
+    def run_node(self, n: fx.Node) -> Any:
+        result = super().run_node(n)
+        self._observe(n, result, self.env)
+        if isinstance(result, fx.GraphModule):
+            return _Watched(result, self._observe).run
+        return result
+
+
+def _short_name(call: fx.Node) -> str:
+    return op_name(call).removeprefix("aten::")
+
+
+def _reduced_length(call: fx.Node, result: Any, env: dict[fx.Node, Any]) -> int:
+    name = _short_name(call)
+    operand = env[call.all_input_nodes[0]] if call.all_input_nodes else None
+    if not is_float32(operand) or not is_float32(result) or not operand.ndim:
+        return 0
+    if name == "cumsum":
+        return int(result.shape[call.args[1]])
+    return int(operand.numel() // max(1, result.numel())) if name in _SUMS else 0
+
+
+def _smallest(value: Any) -> float:
+    sizes = [tensor.abs()[tensor != 0] for tensor in tensors_in(value)]
+    return min((float(each.nan_to_num(math.inf).min()) for each in sizes if each.numel()), default=math.inf)
