@@ -20,9 +20,8 @@ def dtype_name(array: Any) -> str:
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if name == "bfloat16":
-        import ml_dtypes
+        import ml_dtypes  # noqa: F401 (it teaches NumPy the name)
 
-        return np.dtype(ml_dtypes.bfloat16)
     return np.dtype(name)
 
 

@@ -60,7 +60,8 @@ def _backend_row(spec: CompileSpec, plan: Plan, variants: Sequence[Variant]) -> 
     total = len(plan.graph.operators)
     if total and not plan.groups and spec.backend != "eager":
         return _row(("backend",), spec.backend, "eager", "substituted", "the plan leaves every operator out")
-    note = f"{total - len(plan.left_out)} of {count_of(total, 'operator')} in {count_of(len(plan.groups), 'group')}"
+    compiled = total - len(plan.left_out)
+    note = f"{compiled} of {count_of(total, 'operator')} in {count_of(len(plan.groups), 'group')}"
     if not any(variant.replicas for variant in variants):
         return _row(("backend",), spec.backend, None, "pending", note)
     uses = sorted({variant.cache_use for variant in variants} - {""})
@@ -70,13 +71,8 @@ def _backend_row(spec: CompileSpec, plan: Plan, variants: Sequence[Variant]) -> 
 def _lazy_row(spec: CompileSpec, is_lazy: bool) -> Row:
     if is_lazy == spec.lazy:
         return _applied(("lazy",), spec.lazy)
-    return _row(
-        ("lazy",),
-        spec.lazy,
-        is_lazy,
-        "substituted",
-        "",
-    )
+    note = "with no input set, an nn.Module cannot be traced before its first call"
+    return _row(("lazy",), spec.lazy, is_lazy, "substituted", note)
 
 
 def _tolerance_row(spec: CompileSpec, variants: Sequence[Variant]) -> Row:

@@ -1,5 +1,6 @@
 """Exports a prepared program to ONNX."""
 
+import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -30,6 +31,7 @@ def to_onnx(
             renew_sizes(draft, {})
             loosen_views(draft.module)
             _return_numbers_as_tensors(draft)
+            _state_missing_bounds(draft)
             exported = torch.onnx.export(
                 draft.finish(), opset_version=_opset(program), optimize=optimize, verbose=False
             )
@@ -56,6 +58,17 @@ def _return_numbers_as_tensors(draft: Draft) -> None:
                 node.meta = {"val": torch.empty((), dtype=dtype), "nn_module_stack": {}}
             returned[index] = node
     graph.output_node().args = (tuple(returned),)
+
+
+def _state_missing_bounds(draft: Draft) -> None:
+    """A missing bound of ONNX's Clip is the largest finite number, which would clip an infinity."""
+    for module in graph_modules(draft.module):
+        for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.clamp.default):
+            if value_of(node.args[0]).is_floating_point():
+                given = dict(zip(("self", "min", "max"), node.args, strict=False)) | node.kwargs
+                low, high = given.get("min"), given.get("max")
+                bounds = (-math.inf if low is None else low, math.inf if high is None else high)
+                node.args, node.kwargs = (node.args[0], *bounds), {}
 
 
 def _opset(program: ExportedProgram) -> int:
@@ -86,8 +99,9 @@ def save_group(program: ExportedProgram, path: Path) -> None:
             )
     model = to_onnx(program)
     graph = model.graph
-    if len(graph.inputs) != len(user_inputs(program)):
-        raise SpecError(error("export-failed", "torch dropped one of this graph's inputs in exporting it"))
+    if (len(graph.inputs), len(graph.outputs)) != (len(user_inputs(program)), len(results(program.graph))):
+        message = "a value that enters or leaves this group, such as a tensor subclass, is no ONNX tensor"
+        raise SpecError(error("export-failed", message))
     for index, value in enumerate(graph.inputs):
         value.name = f"input:{index}"
     for index, value in enumerate(graph.outputs):
@@ -95,4 +109,19 @@ def save_group(program: ExportedProgram, path: Path) -> None:
         copy = onnx_ir.val(f"output:{index}", type=value.type, shape=value.shape)
         graph.append(onnx_ir.node("Identity", [value], outputs=[copy], name=f"output:{index}"))
         graph.outputs[index] = copy
+    _generate_empty_weights(graph)
     onnx_ir.save(model, path, external_data="weights.bin")
+
+
+def _generate_empty_weights(graph: onnx_ir.Graph) -> None:
+    """OpenVINO reads a stored tensor of a shape like [0, 3] as a scalar."""
+    for weight in list(graph.initializers.values()):
+        tensor = weight.const_value
+        if tensor is None or tensor.size or len(tensor.shape) < 2:
+            continue
+        shape = onnx_ir.node("Constant", [], {"value_ints": list(tensor.shape.numpy())})
+        zero = onnx_ir.tensor([0], dtype=tensor.dtype)
+        empty = onnx_ir.node("ConstantOfShape", shape.outputs, {"value": zero})
+        graph.insert_before(graph[0], [shape, empty])
+        weight.replace_all_uses_with(empty.outputs[0])
+        del graph.initializers[str(weight.name)]

@@ -89,9 +89,10 @@ def infer(node: fx.Node, target: Any = None) -> Any:
     if mode is None:
         return None
     new_symbols = mode.shape_env.ignore_fresh_unbacked_symbols() if mode.shape_env else nullcontext()
+    op: Any = target or node.target
     try:
         with mode, new_symbols, torch.no_grad():
-            return (target or node.target)(*args, **kwargs)
+            return op(*args, **kwargs)
     except Exception:  # such as a custom op with no fake kernel
         return None
 

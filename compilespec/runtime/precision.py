@@ -72,8 +72,8 @@ def _cast_weights(draft: Draft, rewriter: "_Rewriter") -> dict[str, torch.dtype]
     mutated = {spec.target for spec in draft.output_specs if spec.kind is not OutputKind.USER_OUTPUT}
     tied: dict[tuple[Any, ...], list[fx.Node]] = {}
     for node in placeholders(draft.module.graph):
-        if _is_full(weight := draft.weights.get(node.name)):
-            tied.setdefault(storage_key(weight), []).append(node)
+        if _is_full(draft.weights.get(node.name)):
+            tied.setdefault(storage_key(draft.weights[node.name]), []).append(node)
     types = {}
     for nodes in tied.values():
         weight = draft.weights[nodes[0].name]
@@ -145,7 +145,7 @@ class _Rewriter:
         return any(tensor.is_complex() for tensor in self._traced_tensors(node, *node.all_input_nodes))
 
     def _is_passive(self, node: fx.Node) -> bool:
-        if not only_moves_data(node) or not _is_full(self._traced.get(node.args[0])):  # type: ignore[arg-type]
+        if not only_moves_data(node) or not _is_full(self._traced.get(node.all_input_nodes[0])):
             return False
         return all(_is_full(tensor) for tensor in self._traced_tensors(node))
 

@@ -155,13 +155,13 @@ def _is_glue(node: fx.Node) -> bool:
 
 def _functionalise(draft: Draft) -> ExportedProgram:
     """Let torch remove the mutations. It traces anew, and of our labels only `custom` survives that."""
-    origins = []
+    origins: list[tuple[Origin, bool]] = []
     for node in _all_nodes(draft.module):
         if node.meta.get(ORIGIN):
             node.meta["custom"] = {**node.meta.get("custom", {}), ORIGIN: len(origins)}
             origins.append((node.meta[ORIGIN], _is_glue(node)))
     renew_sizes(draft, {})
-    program = draft.finish().run_decompositions({})
+    program: ExportedProgram = draft.finish().run_decompositions({})
     for node in _all_nodes(program.graph_module):
         custom = dict(node.meta.pop("custom", {}))
         index = custom.pop(ORIGIN, None)

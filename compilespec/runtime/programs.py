@@ -136,7 +136,8 @@ class Draft:
             dataclasses.replace(spec, arg=_describe(result))
             for spec, result in zip(self.output_specs, results(graph), strict=True)
         ]
-        state, constants = {}, {}
+        state: dict[str, Any] = {}
+        constants: dict[str, Any] = {}
         for spec in input_specs:
             if spec.target is None:
                 continue

@@ -76,7 +76,7 @@ def trace(
     args, kwargs = pytree.tree_map_only(
         torch.Tensor, lambda tensor: tensor.detach().to(device, copy=True), (tuple(args), dict(kwargs))
     )
-    dynamic = torch.export.ShapesCollection()
+    dynamic: Any = torch.export.ShapesCollection()
     for tensor, axes in zip((*args, *kwargs.values()), dynamic_axes, strict=False):
         dynamic[tensor] = dict.fromkeys(axes, Dim.AUTO)
     try:

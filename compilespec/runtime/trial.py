@@ -34,7 +34,7 @@ def run_trial(
         if arrays is not None:
             described = deployment.source.model
             values = deployment.interface.flatten(described.inputs, (), _by_input(arrays, described))
-            outputs, made_up = deployment.call_flat(values), []
+            outputs, made_up = deployment.call_flat(values), list[str]()
         else:
             outputs, made_up = _call_on_samples(deployment)
     result = deployment.interface.result

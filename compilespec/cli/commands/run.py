@@ -39,7 +39,7 @@ def command(
         write_arrays(output, trial.outputs)
     print_report(trial.report, output_format)
 
-    lines = [f"ran on {origin}" for origin in trial.made_up or [inputs]]
+    lines = [f"ran on {origin}" for origin in trial.made_up or [str(inputs)]]
     lines += [f"{name}: {array.dtype}{list(array.shape)}" for name, array in trial.outputs.items()]
     for line in ["", *lines] if output_format == "text" else lines:
         click.echo(printable(line), err=output_format == "json")

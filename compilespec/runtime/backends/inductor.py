@@ -58,7 +58,7 @@ class Adapter(eager.Adapter):
                 return torch._inductor.compile(graph, inputs)
 
         forward = program.module(check_guards=False).forward
-        compiled = torch.compile(
+        compiled = torch.compile(  # type: ignore[call-overload]
             forward, backend=compile_graph, fullgraph=True, recompile_limit=_MAX_RECOMPILES
         )
         call = eager.in_inference(compiled, target.device)
@@ -119,7 +119,8 @@ def _is_switched_off() -> bool:
         calls.append(graph)
         return graph
 
-    torch.compile(lambda value: value + 1, backend=note, isolate_recompiles=True)(torch.zeros(1))
+    probe = torch.compile(lambda value: value + 1, backend=note, isolate_recompiles=True)  # type: ignore[call-overload]
+    probe(torch.zeros(1))
     return not calls
 
 

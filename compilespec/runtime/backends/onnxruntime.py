@@ -29,7 +29,7 @@ _LEVELS = [
 ]
 
 # ONNX Runtime ignores a misspelt config entry or provider option, so only those listed here pass.
-_ATTRIBUTES = {
+_ATTRIBUTES: dict[str, Mapping[str, Any]] = {
     "intra_op_num_threads": _THREADS,
     "inter_op_num_threads": _THREADS,
     "execution_mode": {"enum": ["ORT_SEQUENTIAL", "ORT_PARALLEL"]},
@@ -189,7 +189,8 @@ def _read_options(options: Any, cuda: Mapping[str, str], requested: Mapping[str,
 
 
 def _idle_options(target: Target) -> dict[str, str]:
-    options, idle = target.options, {}
+    options = target.options
+    idle: dict[str, str] = {}
     if target.device == "cpu":
         idle |= dict.fromkeys(_CUDA_OPTIONS, "it belongs to the CUDA provider")
     if options.get("execution_mode") != "ORT_PARALLEL":

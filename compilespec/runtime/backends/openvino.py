@@ -10,13 +10,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from compilespec.runtime.arrays import numpy_dtype
+from compilespec.runtime.arrays import dtype_name, numpy_dtype, to_numpy
 from compilespec.runtime.protocol import Compiled, Group, Target
 
 _KINDS = {"GPU": "xpu", "NPU": "npu", "CPU": "cpu"}
 _TYPE_NAMES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 _PRECISIONS = {short: name for name, short in _TYPE_NAMES.items()}
 _PRECISION_HINT = "INFERENCE_PRECISION_HINT"
+_NARROWED: dict[str, Any] = {"int64": np.iinfo(np.int32), "float64": np.finfo(np.float32)}
 _FLAG = {"type": "boolean"}
 _COUNT = {"type": "integer", "minimum": 0, "maximum": 2**31 - 1}
 _PRIORITY = {"enum": ["LOW", "MEDIUM", "HIGH"]}
@@ -109,13 +110,21 @@ class Adapter:
 def _compile_or_import(group: Group, device: str, config: Mapping[str, str]) -> Any:
     import openvino
 
+    def compile_anew() -> Any:
+        from compilespec.runtime.programs import weights_of
+
+        for name, weight in weights_of(group.program()).items():
+            if dtype_name(weight) in _NARROWED:
+                _require_32_bits(name, to_numpy(weight))
+        return core.compile_model(group.onnx_file(), device, config)
+
     core = _core()
     if "EXPORT_IMPORT" not in core.get_property(device, "OPTIMIZATION_CAPABILITIES"):
-        return core.compile_model(group.onnx_file(), device, config)
+        return compile_anew()
     compiled = []
 
     def export(path: Path) -> None:
-        compiled.append(core.compile_model(group.onnx_file(), device, config))
+        compiled.append(compile_anew())
         path.write_bytes(compiled[0].export_model().getbuffer())
 
     # A blob only suits the hardware it was compiled on, and machines may share a cache.
@@ -129,6 +138,14 @@ def _compile_or_import(group: Group, device: str, config: Mapping[str, str]) -> 
         )
     except RuntimeError:  # the same name, but another instruction set or driver
         return core.compile_model(group.onnx_file(), device, config)
+
+
+def _require_32_bits(name: str, values: Any) -> None:
+    """OpenVINO takes 64-bit numbers, and silently computes with 32."""
+    limits = _NARROWED.get(values.dtype.name)
+    finite = values[np.isfinite(values)] if values.dtype.kind == "f" else values
+    if limits is not None and finite.size and (finite.min() < limits.min or finite.max() > limits.max):
+        raise ValueError(f"{name} holds a number beyond {limits.dtype}, which OpenVINO computes in")
 
 
 class _Request:
@@ -148,6 +165,8 @@ class _Request:
             value = values[index]
             if not isinstance(value, np.ndarray):
                 value = np.array(value, ndmin=rank)
+            if value.itemsize == 8:
+                _require_32_bits("an input", value)
             # OpenVINO passes bfloat16 as float16 with the same bits.
             feed[position] = value.view(np.float16) if value.dtype.kind == "V" else value
         self._request.infer(feed, share_inputs=True, share_outputs=True)

@@ -1,0 +1,72 @@
+import importlib.util
+import sys
+
+import pytest
+
+if importlib.util.find_spec("torch") is None:
+    collect_ignore_glob = ["test_*.py"]
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path, monkeypatch):
+    folder = tmp_path / "cache"
+    monkeypatch.setenv("COMPILESPEC_CACHE_DIR", str(folder))
+    return folder
+
+
+_PLUGIN = '''
+from compilespec.runtime.protocol import Compiled
+
+groups, calls = [], []
+
+
+class Recorder:
+    """Runs each group with torch, and notes what it is given."""
+
+    requires = ("torch",)
+    arrays = "numpy"
+    devices = ("npu", "cpu")
+    precisions = ("float32", "float16")
+    options_schema = {
+        "properties": {"level": {"type": "integer"}, "lands_on": {"type": "string"}},
+        "additionalProperties": False,
+    }
+
+    def version(self):
+        return "1"
+
+    def find_devices(self):
+        return ["cpu", "npu:0", "npu:1"]
+
+    def compile(self, group, target):
+        import torch
+
+        program, number = group.program(), len(groups)
+        module = program.module()
+        group.cached_file("graph.txt", lambda path: path.write_text(str(program.graph)))
+        groups.append((program, target))
+
+        def run(inputs):
+            calls.append(number)
+            with torch.no_grad():
+                return [output.numpy() for output in module(*map(torch.tensor, inputs))]
+
+        return Compiled(run=run, device=target.options.get("lands_on"))
+'''
+
+
+@pytest.fixture
+def recorder(tmp_path, monkeypatch):
+    """The backend `recorder`, installed from outside the package as pip would install it."""
+    site = tmp_path / "site"
+    metadata = site / "recorder_backend-1.0.dist-info"
+    metadata.mkdir(parents=True)
+    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: recorder-backend\nVersion: 1.0\n")
+    (metadata / "entry_points.txt").write_text(
+        "[compilespec.backends]\nrecorder = recorder_backend:Recorder\n"
+        "absent = no_such_module:Backend\nincomplete = builtins:object\n"
+    )
+    (site / "recorder_backend.py").write_text(_PLUGIN)
+    monkeypatch.syspath_prepend(site)
+    yield importlib.import_module("recorder_backend")
+    del sys.modules["recorder_backend"]

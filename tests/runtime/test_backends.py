@@ -1,0 +1,244 @@
+"""Each backend: its options, its devices, and what it reads back."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch.export import Dim
+
+import compilespec
+from compilespec.runtime.arrays import numpy_dtype
+from compilespec.runtime.backends import find_backend, openvino
+from compilespec.runtime.devices import explain_visible_devices
+from support.launching import QUICK_BACKENDS, assert_close, export, faults, launch, refusal, spec
+from support.models import CUDA, archive
+
+ALL_BACKENDS = (*QUICK_BACKENDS, "inductor")
+SMALL = archive("meta")
+X = np.ones((2, 3), np.float32)
+quiet = pytest.mark.filterwarnings("ignore::compilespec.SpecWarning")
+
+
+def validate(backend, host=False, **settings):
+    return faults(compilespec.validate(spec(backend, **settings), host=host))
+
+
+@pytest.mark.parametrize(
+    ("backend", "options", "code"),
+    [
+        ("eager", {"threads": 1}, "unknown-option"),
+        ("inductor", {"max_autotun": True}, "unknown-option"),
+        ("inductor", {"triton": {"cudagraphs": True}}, "unknown-option"),
+        ("inductor", {"max_autotune": "yes"}, "bad-option"),
+        ("inductor", {"mode": "fastest"}, "bad-option"),
+        ("onnxruntime", {"intra_op_threads": 1}, "unknown-option"),
+        ("onnxruntime", {"session.intra_op.allow_spining": 0}, "unknown-option"),
+        ("onnxruntime", {"intra_op_num_threads": 2.0}, "bad-option"),
+        ("onnxruntime", {"intra_op_num_threads": -1}, "bad-option"),
+        ("onnxruntime", {"device_id": 1}, "bad-option"),
+        ("openvino", {"num_streams": 1}, "unknown-option"),
+        ("openvino", {"NUM_STREAMS": "many"}, "bad-option"),
+        ("openvino", {"INFERENCE_PRECISION_HINT": "bf16"}, "bad-option"),
+    ],
+)
+def test_a_misspelt_or_mistyped_option_is_an_error_wherever_it_is_written(backend, options, code):
+    (top,) = compilespec.validate(spec(backend, backend_options=options))
+    assert top.code == code
+    assert next(iter(options)) in top.path
+    assert validate(backend, profiles=[{"backend_options": options}]) == [(code, f"profiles[0].{top.path}")]
+
+
+def test_options_are_checked_without_importing_the_backend():
+    script = (
+        "import sys, compilespec\n"
+        "for name in ('eager', 'onnxruntime', 'openvino'):\n"
+        "    assert compilespec.validate(compilespec.CompileSpec(backend=name, backend_options={'x': 1}))\n"
+        "assert not {'torch', 'onnxruntime', 'openvino'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_what_a_backend_cannot_do_is_an_error():
+    assert validate("openvino", devices=["cuda:0"], host=True) == [("unsupported", "devices[0]")]
+    assert validate("onnxruntime", precision={"compute": "bfloat16"}) == [
+        ("unsupported", "precision.compute")
+    ]
+    assert validate("onxruntime", host=True) == [("unknown-backend", "backend")]
+
+
+def test_a_glow_backend_validates_and_is_refused_at_launch_with_those_that_run():
+    assert validate("Interpreter") == []
+    (fault,) = refusal(launch, SMALL, "Interpreter")
+    assert fault.code == "backend-unavailable"
+    assert all(name in fault.hint for name in ALL_BACKENDS)
+
+
+def test_a_missing_extra_gives_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "openvino", None)
+    assert validate("openvino") == []
+    (fault,) = refusal(launch, SMALL, "openvino")
+    assert (fault.code, fault.hint) == ("backend-unavailable", "pip install 'compilespec[openvino]'")
+
+
+def test_a_backend_from_another_package_is_validated_and_launched(recorder):
+    assert validate("recorder", backend_options={"levl": 1}) == [("unknown-option", "backend_options.levl")]
+    runner = launch(SMALL, "recorder", backend_options={"level": 3}, devices=["any"])
+    assert_close(runner(X), launch(SMALL)(X))
+    assert recorder.groups[0][1].options == {"level": 3}
+    assert runner.report["backend_options.level"].status == "passed"
+    assert runner.report["devices"].actual == ["npu:0"]
+
+
+@pytest.mark.parametrize("name", ["absent", "incomplete"])
+def test_a_broken_entry_point_is_an_error(recorder, name):
+    assert validate(name) == [("backend-unavailable", "backend")]
+
+
+@pytest.mark.parametrize("backend", ALL_BACKENDS)
+def test_an_absent_device_is_an_error_and_no_fall_back(backend):
+    devices = ["cpu", "npu:99" if backend == "openvino" else "cuda:99"]
+    assert validate(backend, devices=devices) == []
+    assert validate(backend, devices=devices, host=True) == [("device-absent", "devices[1]")]
+    assert faults(refusal(launch, SMALL, backend, devices=devices, lazy=True)) == [
+        ("device-absent", "devices[1]")
+    ]
+
+
+def test_a_backend_that_lands_on_another_device_is_an_error(recorder):
+    found = refusal(launch, SMALL, "recorder", devices=["npu:1"], backend_options={"lands_on": "cpu"})
+    assert faults(found) == [("device-absent", "devices[0]")]
+
+
+@pytest.mark.parametrize(
+    ("value", "wanted", "advice"),
+    [
+        ("1", 1, "write cuda:0"),
+        ("3, 2", 2, "write cuda:1"),
+        ("GPU-8a2f,MIG-77", 2, "the last is cuda:1"),
+        ("0;1", 1, "the last is cuda:0"),
+        ("0,-1,2", 1, "the last is cuda:0"),
+        ("", 0, "hides every GPU"),
+        ("cuda:0", 0, "hides every GPU"),
+        ("0,0", 0, "repeated"),
+    ],
+)
+def test_cuda_visible_devices_is_explained(monkeypatch, value, wanted, advice):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", value)
+    assert advice in explain_visible_devices(wanted, visible=0)
+
+
+def test_onnxruntime_options_take_effect_and_are_read_back(tmp_path):
+    options = {
+        "intra_op_num_threads": 1,
+        "graph_optimization_level": "ORT_DISABLE_ALL",
+        "enable_profiling": True,
+        "profile_file_prefix": str(tmp_path / "profile"),
+        "session.intra_op.allow_spinning": False,
+    }
+    runner = launch(SMALL, "onnxruntime", backend_options=options, strict=True)
+    statuses = [row.status for row in runner.report if row.path.startswith("backend_options")]
+    assert statuses == ["confirmed"] * 4 + ["passed"]
+    assert list(tmp_path.glob("profile*"))
+
+
+@quiet
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+def test_the_installed_backend_takes_every_option_that_is_declared(backend, tmp_path, monkeypatch):
+    def example(schema):
+        schema = schema.get("anyOf", [schema])[0]
+        return (
+            schema["enum"][0]
+            if "enum" in schema
+            else {"boolean": False, "integer": 2, "string": "1"}[schema["type"]]
+        )
+
+    declared = find_backend(backend).options_schema["properties"]
+    options = {name: example(schema) for name, schema in declared.items() if "not" not in schema}
+    options.pop("session.disable_cpu_ep_fallback", None)
+    assert_close(launch(SMALL, backend, backend_options=options)(X), launch(SMALL)(X))
+
+
+def test_onnxruntime_computing_float16_in_float32_is_reported():
+    settings = {"precision": {"compute": "float16"}, "backend_options": {"gpu_mem_limit": 1000}}
+    with pytest.warns(compilespec.SpecWarning) as caught:
+        runner = launch(SMALL, "onnxruntime", **settings)
+    expected = [("no-effect", "backend_options.gpu_mem_limit"), ("substituted", "precision.compute")]
+    assert faults(each.message.diagnostic for each in caught) == expected
+    assert runner.report["precision.compute"].actual == "float32"
+    assert faults(refusal(launch, SMALL, "onnxruntime", strict=True, **settings)) == expected
+
+
+def test_openvino_capping_threads_is_reported_from_the_cache_too():
+    for _ in range(2):
+        with pytest.warns(compilespec.SpecWarning):
+            report = launch(SMALL, "openvino", backend_options={"INFERENCE_NUM_THREADS": 4096}).report
+        assert report["backend_options.INFERENCE_NUM_THREADS"].status == "substituted"
+        assert (report["precision.compute"].actual, report["precision.compute"].status) == (
+            "float32",
+            "confirmed",
+        )
+
+
+@quiet
+def test_openvino_reports_the_type_that_it_puts_in_place_of_float16():
+    row = launch(SMALL, "openvino", precision={"compute": "float16"}).report["precision.compute"]
+    has_float16 = "FP16" in openvino._core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    assert row.status == ("confirmed" if has_float16 else "substituted")
+
+
+@quiet
+def test_openvino_passes_bfloat16_through_numpy_and_honours_keep_fp32():
+    program = export(lambda self, x: ((x + 2**-10 - x) * 1024).relu(), torch.ones(2, 3))
+    precision = {"compute": "bfloat16", "keep_io_types": False, "keep_fp32": ["aten::add", "aten::sub"]}
+    output = launch(program, "openvino", precision=precision)(X.astype(numpy_dtype("bfloat16")))
+    assert output.dtype.name == "bfloat16"
+    np.testing.assert_array_equal(output.astype(np.float32), X)
+
+
+def test_inductor_compiles_dynamic_groups_in_true_float16_with_its_options(tmp_path):
+    program = export(
+        lambda self, x: (x * x / x).neg() * x.shape[0], torch.ones(2, 3), dynamic=({0: Dim("rows", max=9)},)
+    )
+    options = {"mode": "reduce-overhead", "cpp.enable_kernel_profile": True}
+    with pytest.warns(compilespec.SpecWarning) as caught:
+        runner = launch(
+            program,
+            "inductor",
+            backend_options=options,
+            precision={"compute": "float16"},
+            fusion={"blocklist": ["aten::neg"]},
+        )
+    warned = [each.message.diagnostic for each in caught if each.category is compilespec.SpecWarning]
+    assert faults(warned) == [("no-effect", "backend_options.mode")]
+    assert runner(torch.full((2, 3), 1000.0)).isinf().all()
+    with torch.profiler.profile() as profile:
+        assert_close(runner(torch.ones(3, 5).t()), torch.full((5, 3), -5.0))
+    assert any("cpp_fused" in event.name for event in profile.events())
+
+
+def test_inductor_switched_off_is_an_error_and_no_eager_run():
+    with torch.compiler.set_stance("force_eager"):
+        assert faults(refusal(launch, SMALL, "inductor")) == [("compile-failed", "backend")]
+
+
+@quiet
+@pytest.mark.parametrize("backend", ["eager", "inductor", "onnxruntime"])
+@pytest.mark.parametrize("fusion", [{}, {"max_group_size": 4}])
+def test_a_model_runs_on_cuda(backend, fusion):
+    if "cuda:0" not in find_backend(backend).find_devices():
+        pytest.skip("needs a CUDA GPU")
+    values = json.loads(CUDA.with_suffix(".values.json").read_text())
+    runner = launch(CUDA, backend, devices=["any"], fusion=fusion, tolerance=1e-4)
+    output = runner(np.array(values["input"], np.float32))
+    np.testing.assert_allclose(output, values["outputs"][0], atol=1e-4)
+    assert (runner.report["devices"].actual, runner.report["devices"].status) == (["cuda:0"], "confirmed")
+
+
+def test_openvino_refuses_numbers_that_it_would_silently_cut_to_32_bits():
+    assert faults(refusal(launch, archive("dtypes"), "openvino")) == [("compile-failed", "backend")]
+    runner = launch(export(lambda self, x: x + 1, torch.tensor([1])), "openvino")
+    assert runner(np.array([2**30])) == 2**30 + 1
+    assert faults(refusal(runner, np.array([2**40]))) == [("call-failed", "backend")]

@@ -1,0 +1,152 @@
+"""The cache never gives a wrong result, and a warm launch needs no torch."""
+
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
+
+import numpy as np
+import pytest
+import torch
+
+import compilespec
+from compilespec.runtime.cache import Cache, make_key
+from support.launching import ONNX_BACKENDS, assert_close, export, launch
+from support.models import archive
+
+SMALL = archive("meta")
+X = np.ones((2, 3), np.float32)
+KEY = make_key("key")
+
+
+def cached_text(text, key=KEY):
+    cache = Cache(is_enabled=True, is_shared=True)
+    return cache.file(key, "file", lambda path: path.write_text(text)).read_text()
+
+
+def came_from_cache(runner):
+    return "from the cache" in runner.report["backend"].note
+
+
+@pytest.mark.parametrize("backend", ONNX_BACKENDS)
+def test_a_warm_launch_imports_no_torch_and_gives_the_same_result(backend):
+    script = f"""
+import sys, numpy, compilespec
+runner = compilespec.launch(compilespec.CompileSpec(backend={backend!r}), {str(SMALL)!r})
+print(runner(numpy.ones((2, 3), "float32")).tolist(), "torch" in sys.modules)
+"""
+    expected = launch(SMALL, backend)(X)
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert (result.stdout, result.stderr) == (f"{expected.tolist()} False\n", "")
+
+
+@pytest.mark.parametrize("backend", ONNX_BACKENDS)
+def test_damaged_entries_are_made_again(backend, cache_folder):
+    expected = launch(SMALL, backend)(X)
+    for path in cache_folder.glob("*/*"):
+        if path.name != "checksums.json" and (data := bytearray(path.read_bytes())):
+            data[len(data) // 2] ^= 1
+            path.write_bytes(data)
+    runner = launch(SMALL, backend)
+    assert not came_from_cache(runner)
+    assert_close(runner(X), expected)
+    assert came_from_cache(launch(SMALL, backend))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda entry: (entry / "file").write_text("ol"),
+        lambda entry: (entry / "file").unlink(),
+        lambda entry: (entry / "checksums.json").unlink(),
+        lambda entry: (entry / "checksums.json").write_bytes(b"\xff["),
+        lambda entry: (shutil.rmtree(entry), entry.write_text("a file")),
+    ],
+)
+def test_any_damage_to_an_entry_is_noticed(cache_folder, damage):
+    assert (cached_text("old"), cached_text("new")) == ("old", "old")
+    damage(next(cache_folder.iterdir()))
+    assert (cached_text("new"), cached_text("newer")) == ("new", "new")
+
+
+def test_the_key_is_the_models_content_and_not_its_name(recorder, tmp_path):
+    def scaled(factor):
+        return export(lambda self, x: x * self.factor, torch.ones(3), factor=torch.tensor(factor))
+
+    path = tmp_path / "model.pt2"
+    for factor in (2.0, 3.0):
+        torch.export.save(scaled(factor), path)
+        assert not came_from_cache(launch(path, "recorder"))
+        assert not came_from_cache(launch(scaled(factor), "recorder"))
+    assert came_from_cache(launch(shutil.copy(path, tmp_path / "copy.pt2"), "recorder"))
+    assert came_from_cache(launch(scaled(3.0), "recorder"))
+
+
+def test_another_version_of_the_backend_compiles_anew(recorder, monkeypatch):
+    launch(SMALL, "recorder")
+    monkeypatch.setattr(recorder.Recorder, "version", lambda self: "2")
+    assert not came_from_cache(launch(SMALL, "recorder"))
+
+
+def test_writers_that_race_all_get_one_whole_entry(cache_folder):
+    together = Barrier(4)
+
+    def race(number):
+        def write(path):
+            together.wait(timeout=60)
+            path.write_text(str(number) * 1000)
+
+        return Cache(is_enabled=True, is_shared=True).file(KEY, "file", write).read_text()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(race, range(4)))) == 1
+    assert len(list(cache_folder.iterdir())) == 1
+
+
+def test_a_kill_in_mid_write_leaves_no_entry(cli, cache_folder):
+    script = f"""
+import os
+from compilespec.runtime.cache import Cache
+Cache(True, True).file({KEY!r}, "file", lambda path: (path.write_text("half"), os._exit(9)))
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 9
+    assert cached_text("whole") == "whole"
+    cli("cache", "clear")
+    assert list(cache_folder.iterdir()) == []
+
+
+def test_switched_off_it_is_neither_read_nor_written(cache_folder):
+    assert_close(launch(SMALL, "onnxruntime", cache=False)(X), launch(SMALL, cache=False)(X))
+    assert not cache_folder.exists()
+
+
+def test_a_cache_that_cannot_be_written_is_a_warning_even_under_strict(recorder, cache_folder):
+    cache_folder.write_text("a file is in the way")
+    with pytest.warns(compilespec.SpecWarning, match="cache-not-writable"):
+        assert launch(SMALL, "recorder", strict=True)(X).shape == X.shape
+
+
+@pytest.mark.skipif(os.name != "posix" or os.geteuid() == 0, reason="permissions do not bind this user")
+def test_a_read_only_cache_is_still_read(cache_folder):
+    cached_text("old")
+    cache_folder.chmod(0o500)
+    try:
+        assert (cached_text("new"), cached_text("other", make_key("other"))) == ("old", "other")
+    finally:
+        cache_folder.chmod(0o700)
+
+
+def test_clear_deletes_only_its_own_entries(cli, cache_folder, tmp_path):
+    cached_text("old")
+    (cache_folder / "compilespec-notes").mkdir()
+    (cache_folder / "thesis.txt").write_text("mine")
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "elsewhere" / "file").write_text("mine")
+    (cache_folder / f"compilespec-{'0' * 64}").symlink_to(tmp_path / "elsewhere")
+    assert cli("cache", "info").stdout.startswith("2 entries")
+    assert cli("cache", "clear").exit_code == 0
+    assert sorted(path.name for path in cache_folder.iterdir()) == ["compilespec-notes", "thesis.txt"]
+    assert (tmp_path / "elsewhere" / "file").exists()
+    assert cli("cache", "info").stdout.startswith("0 entries")

@@ -1,0 +1,85 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from support.launching import assert_close, launch
+from support.models import EXAMPLE, archive
+
+IDS = np.arange(24).reshape(3, 8)
+
+
+def test_run_reads_inputs_by_name_or_position_and_saves_the_outputs(cli, write, tmp_path):
+    np.savez(tmp_path / "named.npz", input_ids=IDS)
+    np.savez(tmp_path / "placed.npz", IDS)
+    for name in ("named.npz", "placed.npz"):
+        arguments = ("--inputs", tmp_path / name, "-o", tmp_path / "out.npz")
+        assert cli("run", write("backend: eager"), "--model", EXAMPLE, *arguments).exit_code == 0
+        assert_close(dict(np.load(tmp_path / "out.npz")), {"output_0": launch(EXAMPLE)(IDS)})
+
+
+def test_run_says_where_its_inputs_came_from_and_checks_every_input_set(cli, write):
+    spec = write("""
+        backend: eager
+        lazy: true
+        tolerance: 1e-6
+        profiles:
+          - input_sets: [[{dtype: int64, shape: [2, 8]}], [{dtype: int64, shape: [5, 8]}]]
+    """)
+    result = cli("run", spec, "--model", EXAMPLE)
+    assert "sample inputs" in result.stdout
+    assert "seeded" in result.stdout
+    assert "pending" not in result.stdout
+
+
+def test_json_is_alone_on_standard_output_and_no_library_writes_anywhere(write):
+    spec = write("backend: onnxruntime\nprecision: {compute: float16}")
+    command = "from compilespec.cli.main import main; main()"
+    arguments = ["run", spec, "--model", archive("cond", "2.7"), "--format", "json", "--no-cache"]
+    result = subprocess.run(
+        [sys.executable, "-c", command, *arguments], capture_output=True, text=True, check=True
+    )
+    assert {"path": "devices", "status": "confirmed"}.items() <= json.loads(result.stdout)[2].items()
+    assert "torch" not in result.stderr
+
+
+def test_a_warning_has_its_line_and_fails_the_command_under_strict(cli, write):
+    spec = write("backend: eager\nglow:\n  dump_glow_dag: true\n")
+    for flags, status in (((), 0), (("--strict",), 1)):
+        result = cli("run", spec, "--model", EXAMPLE, *flags)
+        assert result.exit_code == status
+        assert f"{spec}:3:" in result.stderr
+
+
+def test_beyond_the_tolerance_run_fails_and_writes_nothing(cli, write, tmp_path):
+    overrides = ("--set", "precision.compute=bfloat16", "--set", "tolerance=1e-6")
+    result = cli("run", write("backend: eager"), "--model", EXAMPLE, *overrides, "-o", tmp_path / "out.npz")
+    assert result.exit_code == 1
+    assert "[tolerance-exceeded]" in result.stderr
+    assert not (tmp_path / "out.npz").exists()
+
+
+@pytest.mark.parametrize(
+    ("make", "code"),
+    [
+        (lambda path: None, "unreadable-inputs"),
+        (lambda path: path.write_text("text"), "unreadable-inputs"),
+        (lambda path: np.savez(path, input_ids=np.array([{}])), "unreadable-inputs"),
+        (lambda path: np.savez(path, input_id=IDS), "call-mismatch"),
+        (lambda path: np.savez(path, IDS, IDS), "call-mismatch"),
+        (lambda path: np.savez(path, IDS.astype(np.int32)), "call-mismatch"),
+        (lambda path: np.savez(path, IDS + 1000), "call-failed"),
+    ],
+)
+def test_bad_inputs_get_a_diagnostic(cli, write, tmp_path, make, code):
+    make(tmp_path / "x.npz")
+    result = cli("run", write("backend: eager"), "--model", EXAMPLE, "--inputs", tmp_path / "x.npz")
+    assert result.exit_code == 1
+    assert f"[{code}]" in result.stderr
+
+
+def test_the_output_may_not_replace_a_file_that_is_read(cli, write):
+    spec = write("backend: eager")
+    assert cli("run", spec, "--model", EXAMPLE, "-o", spec).exit_code == 2
