@@ -58,15 +58,13 @@ def build(cls: type[S], source: Source, rules: Rules[S] | None = None) -> tuple[
     if settings is not None:
         _remember(settings, source)
         faults = list(rules(settings)) if rules else []
-    elif rules is not None:
+    elif rules is not None and faults[0].code != "over-limit":
         from compilespec.core.salvage import independent_faults
 
         faults += independent_faults(data, faults, functools.partial(_rules_on_data, cls, rules))
     if len(faults) > limits.MAX_DIAGNOSTICS:
         worst_first = sorted(faults, key=lambda fault: fault.severity)
-        more = dataclasses.replace(
-            limits.more_faults(), severity=worst_first[limits.MAX_DIAGNOSTICS].severity
-        )
+        more = dataclasses.replace(limits.MORE_FAULTS, severity=worst_first[limits.MAX_DIAGNOSTICS].severity)
         faults = [*worst_first[: limits.MAX_DIAGNOSTICS], more]
     return settings, source.locate(faults)
 

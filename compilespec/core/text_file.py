@@ -23,6 +23,12 @@ if TYPE_CHECKING:
 
 STANDARD_INPUT = "-"
 _PIECE = 2**16
+# What a web page or a word processor leaves in a file.
+_PASTED = {
+    "```": "a Markdown fence; remove it",
+    "\xa0": "a no-break space; type a plain one",
+    "\u201c": "a curly quote; type a straight one",
+}
 
 
 class TextFile:
@@ -65,7 +71,11 @@ class TextFile:
             raise SpecError(self.place(error("empty-file", "the file has no settings"), Position(1, 1)))
         if not isinstance(data, dict):
             problem = error("wrong-type", f"expected a mapping of settings, got {quoted(data)}")
-            hint = "a space must follow each key's colon" if isinstance(data, str) and ":" in data else None
+            hint = (
+                "a plain space must follow each key's colon"
+                if isinstance(data, str) and ":" in data
+                else None
+            )
             raise SpecError(self.place(dataclasses.replace(problem, hint=hint), self.find(())))
         return data, [self._duplicate_error(duplicate) for duplicate in duplicates]
 
@@ -87,11 +97,19 @@ class TextFile:
 
     def _place_refusal(self, refusal: Diagnostic) -> Diagnostic:
         placed = self.place(refusal, Position(refusal.line or 1, refusal.column or 1))
-        if not self._is_json and refusal.code == "syntax" and re.match(r" *\t", placed.source_line or ""):
+        if refusal.code != "syntax":
+            return placed
+        if not self._is_json and re.match(r" *\t", placed.source_line or ""):
             return dataclasses.replace(
                 placed, hint="this line is indented with a tab; YAML takes only spaces"
             )
-        return placed
+        return dataclasses.replace(placed, hint=placed.hint or self._pasting_hint())
+
+    def _pasting_hint(self) -> str | None:
+        for mark, hint in _PASTED.items():
+            if mark in self._text:
+                return f"line {position_of(self._text, self._text.index(mark)).line} has {hint}"
+        return None
 
     def _duplicate_error(self, duplicate: Duplicate) -> Diagnostic:
         first = self.find(duplicate.path, at_key=True)

@@ -44,6 +44,8 @@ _MOST_CHOICES_LISTED = 8
 def explain(
     failure: pydantic.ValidationError, cls: "type[Settings]", data: Any, source: Source
 ) -> list[Diagnostic]:
+    if failure.error_count() > limits.MAX_FAULTS_EXPLAINED:
+        return [error("over-limit", f"{failure.error_count():,} values are at fault, too many to list")]
     by_path: dict[KeyPath, list[ErrorDetails]] = {}
     for details in failure.errors(include_url=False):
         by_path.setdefault(_path_in(data, details), []).append(details)

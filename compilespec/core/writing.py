@@ -9,7 +9,7 @@ from compilespec.core import limits
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.core.files import StrPath, write_atomic
 from compilespec.core.text_file import TextFile
-from compilespec.core.yaml_reader import NUMBER
+from compilespec.core.yaml_reader import NUMBER, NUMBER_STARTS
 
 _LONGEST_FLOW_LIST = 80
 _NEVER_WRAP = 2**30
@@ -35,7 +35,7 @@ class _Dumper(yaml.CSafeDumper if yaml.__with_libyaml__ else yaml.SafeDumper):  
 _Dumper.add_representer(str, _Dumper.represent_text)
 _Dumper.add_representer(list, _Dumper.represent_items)
 # PyYAML knows only YAML 1.1's numbers, and would leave text such as 1e-4 or 09 unquoted.
-_Dumper.add_implicit_resolver("tag:compilespec:number", NUMBER, list("-+.0123456789"))
+_Dumper.add_implicit_resolver("tag:compilespec:number", NUMBER, list(NUMBER_STARTS))
 
 
 def to_yaml(data: Any) -> str:

@@ -21,6 +21,7 @@ NUMBER = re.compile(
     r"|[-+]?(?:\.[0-9]+|[0-9]+(?:\.[0-9]*)?)(?:[eE][-+]?[0-9]+)?"
     r"|(?P<named>[-+]?\.(?:inf|Inf|INF)|\.(?:nan|NaN|NAN)))\Z"
 )
+NUMBER_STARTS = frozenset("-+.0123456789")
 _WORDS: dict[str, Any] = {
     "": BLANK,
     **dict.fromkeys(("~", "null", "Null", "NULL")),
@@ -37,6 +38,8 @@ def parse_yaml(text: str) -> Parsed:
         return _build(Loader(text).get_event)
     except yaml.MarkedYAMLError as fault:
         raise _syntax_error(fault) from None
+    except UnicodeDecodeError:
+        raise refusal(error("syntax", "a tag has an escape that is not UTF-8"), Position(1, 1)) from None
     except yaml.reader.ReaderError as fault:
         character = chr(fault.character)
         message = f"the character {character!r} cannot stand in a YAML file"
@@ -48,7 +51,6 @@ def _build(next_event: Any) -> Parsed:
     scalar, alias = yaml.ScalarEvent, yaml.AliasEvent
     mapping_start, list_start = yaml.MappingStartEvent, yaml.SequenceStartEvent
     mapping_end, list_end = yaml.MappingEndEvent, yaml.SequenceEndEvent
-    resolved = dict(_WORDS)
     anchors: dict[str, tuple[Any, int, int] | None] = {}  # Value, size and height; None while it is open.
     duplicates: list[Duplicate] = []
     documents: list[Any] = []
@@ -65,9 +67,13 @@ def _build(next_event: Any) -> Parsed:
             if event.tag is not None:
                 _check_tag(event)
             elif not event.style:
-                if value not in resolved:
-                    resolved[value] = _resolve(event)
-                value = _MERGE if value == "<<" and key is _EXPECT_KEY else resolved[value]
+                if value in _WORDS:
+                    value = _WORDS[value]
+                elif value[0] in NUMBER_STARTS:
+                    is_digits = len(value) <= limits.MAX_NUMBER_LENGTH and value.isdigit() and value.isascii()
+                    value = int(value) if is_digits else _number_or_text(event)
+                elif value == "<<" and key is _EXPECT_KEY:
+                    value = _MERGE
             if event.anchor is not None:
                 _open_anchor(anchors, event)
                 anchors[event.anchor] = (value, 1, 0)
@@ -121,8 +127,7 @@ def _build(next_event: Any) -> Parsed:
             key = _EXPECT_KEY
 
 
-def _resolve(event: Any) -> Any:
-    """An unquoted scalar, by the YAML 1.2 core rules."""
+def _number_or_text(event: Any) -> Any:
     text = event.value
     number = NUMBER.match(text)
     if number is None:

@@ -13,7 +13,7 @@ from compilespec.core.keypath import KeyPath
 from compilespec.core.migration import Document
 from compilespec.core.settings import Settings
 from compilespec.spec.glow_section import GlowSettings
-from compilespec.spec.glow_table import GLOW_SPELLINGS
+from compilespec.spec.glow_table import GLOW_BACKENDS, GLOW_SPELLINGS
 from compilespec.spec.sections import OVERRIDABLE, Devices, Fusion, Precision, Profile, Replicas
 
 BUILT_IN_BACKENDS = ("eager", "inductor", "onnxruntime", "openvino")
@@ -21,7 +21,8 @@ BUILT_IN_BACKENDS = ("eager", "inductor", "onnxruntime", "openvino")
 
 def _canonical_backend(name: str) -> str:
     letters = "".join(filter(str.isalnum, name.lower()))
-    return letters if letters in BUILT_IN_BACKENDS else name
+    known = (each for each in (*BUILT_IN_BACKENDS, *GLOW_BACKENDS) if each.lower() == letters)
+    return next(known, name)
 
 
 def _from_glow(document: Document) -> Document:

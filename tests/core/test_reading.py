@@ -100,6 +100,8 @@ def test_anchors_and_merge_keys_work_and_a_fault_points_at_the_definition(write)
         ("profiles:\n  - input_sets: [[{dtype: bool}]]", "missing-key", 3, 19, ""),
         ("profiles:\n  -", "wrong-type", 3, 4, ""),
         ("precision:\n\tclip: true", "syntax", 3, 1, "tab"),
+        ("lazy:\xa0true\nreplicas: 1", "syntax", 3, 1, "line 2 has a no-break space"),
+        ("```", "syntax", 2, 1, "Markdown"),
         ("---\nlazy: true", "syntax", 2, 1, ""),
         ("backend_options: {1: a}", "syntax", 2, 19, "quotes"),
         ("backend_options: {[a]: b}", "syntax", 2, 19, ""),
@@ -163,6 +165,7 @@ def test_a_duplicate_key_gives_both_lines_and_hides_no_other_fault(write, text, 
         (b" ", "a.json", "empty-file", 1),
         (b"- backend\n", "a.yaml", "wrong-type", 1),
         (b"backend: eager\n# caf\xe9\n", "a.yaml", "syntax", 2),
+        (b"lazy: !%ed%a0%80 a\n", "a.yaml", "syntax", 1),
         (b"lazy: true\n", "a.yaml", "missing-key", 1),
         (b"bakend: eager\n", "a.yaml", "unknown-key", 1),
     ],
@@ -248,3 +251,5 @@ def test_data_that_contains_itself_is_refused():
 def test_a_flood_of_faults_is_cut_short(write):
     found = faults(write("backend: x\nfusion: {blocklist: [" + "1," * 3000 + "]}"))
     assert (len(found), found[-1].code) == (1001, "over-limit")
+    found = faults(write("backend: x\nfusion: {blocklist: [" + "1," * 60_000 + "]}"))
+    assert brief(found) == [("over-limit", "")]
