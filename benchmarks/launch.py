@@ -38,7 +38,8 @@ inputs = dict(numpy.load(sys.argv[2]))
 BY_HAND = {
     "onnxruntime": EXPORT + "import onnxruntime; onnxruntime.InferenceSession(sys.argv[3]).run(None, inputs)",
     "openvino": EXPORT
-    + "import openvino; openvino.compile_model(sys.argv[3], 'CPU', {'INFERENCE_PRECISION_HINT': 'f32'})(inputs)",
+    + "import openvino\n"
+    + "openvino.compile_model(sys.argv[3], 'CPU', {'INFERENCE_PRECISION_HINT': 'f32'})(inputs)",
 }
 WARM = """
 import sys, numpy, compilespec

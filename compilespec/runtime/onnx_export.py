@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Mapping
-from pathlib import Path
 
 import onnx_ir
 import torch
@@ -14,7 +13,7 @@ from torch.export import ExportedProgram
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.runtime.noise import quietly, reason
 from compilespec.runtime.operators import loosen_views
-from compilespec.runtime.programs import Draft, graph_modules, results, user_inputs, value_of
+from compilespec.runtime.programs import Draft, graph_modules, results, value_of
 from compilespec.runtime.shapes import renew_sizes
 
 _OPSET = 20
@@ -22,9 +21,12 @@ _BFLOAT16_OPSET = 22  # the first in which convolution, pooling and the like tak
 
 
 def to_onnx(
-    program: ExportedProgram, dimension_names: Mapping[str, str] | None = None, *, optimize: bool = True
+    program: ExportedProgram, dimension_names: Mapping[str, str] | None = None, *, optimize: bool = False
 ) -> onnx_ir.Model:
-    """`dimension_names` renames symbols: `{"s43": "batch"}`. Save the result with `onnx_ir.save`."""
+    """`dimension_names` renames symbols: `{"s43": "batch"}`. Save the result with `onnx_ir.save`.
+
+    `optimize` runs the exporter's own optimiser, which deletes a small epsilon as in `x + 1e-9`.
+    """
     try:
         with quietly():
             draft = Draft(program)
@@ -87,41 +89,3 @@ def _rename_dimensions(model: onnx_ir.Model, names: Mapping[str, str]) -> None:
         for value in (*graph.inputs, *(output for node in graph for output in node.outputs)):
             if value.shape is not None:
                 value.shape = onnx_ir.Shape([rename(size) for size in value.shape])
-
-
-def save_group(program: ExportedProgram, path: Path) -> None:
-    """Write a fusion group for a backend, with inputs and outputs that are named by their position."""
-    for node in (*user_inputs(program), *results(program.graph)):
-        if isinstance(value := value_of(node), torch.Tensor) and value.is_complex():
-            # The exporter would silently make it a real tensor with one more axis.
-            raise SpecError(
-                error("export-failed", f"{node.name} is complex, which ONNX backends cannot take")
-            )
-    model = to_onnx(program)
-    graph = model.graph
-    if (len(graph.inputs), len(graph.outputs)) != (len(user_inputs(program)), len(results(program.graph))):
-        message = "a value that enters or leaves this group, such as a tensor subclass, is no ONNX tensor"
-        raise SpecError(error("export-failed", message))
-    for index, value in enumerate(graph.inputs):
-        value.name = f"input:{index}"
-    for index, value in enumerate(graph.outputs):
-        # An output may be an input, a weight or another output, and one value has only one name.
-        copy = onnx_ir.val(f"output:{index}", type=value.type, shape=value.shape)
-        graph.append(onnx_ir.node("Identity", [value], outputs=[copy], name=f"output:{index}"))
-        graph.outputs[index] = copy
-    _generate_empty_weights(graph)
-    onnx_ir.save(model, path, external_data="weights.bin")
-
-
-def _generate_empty_weights(graph: onnx_ir.Graph) -> None:
-    """OpenVINO reads a stored tensor of a shape like [0, 3] as a scalar."""
-    for weight in list(graph.initializers.values()):
-        tensor = weight.const_value
-        if tensor is None or tensor.size or len(tensor.shape) < 2:
-            continue
-        shape = onnx_ir.node("Constant", [], {"value_ints": list(tensor.shape.numpy())})
-        zero = onnx_ir.tensor([0], dtype=tensor.dtype)
-        empty = onnx_ir.node("ConstantOfShape", shape.outputs, {"value": zero})
-        graph.insert_before(graph[0], [shape, empty])
-        weight.replace_all_uses_with(empty.outputs[0])
-        del graph.initializers[str(weight.name)]

@@ -116,7 +116,7 @@ class PieceGroup:
     def onnx_file(self) -> Path:
         def write(path: Path) -> None:
             program = self.program()
-            from compilespec.runtime.onnx_export import save_group
+            from compilespec.runtime.onnx_groups import save_group
 
             log.info("Exporting to ONNX")
             save_group(program, path)

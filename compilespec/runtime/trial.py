@@ -33,7 +33,7 @@ def run_trial(
     with located(spec):
         if arrays is not None:
             described = deployment.source.model
-            values = deployment.interface.flatten(described.inputs, (), _by_input(arrays, described))
+            values = deployment.interface.flatten(described.inputs, (), by_input(arrays, described))
             outputs, made_up = deployment.call_flat(values), list[str]()
         else:
             outputs, made_up = _call_on_samples(deployment)
@@ -63,7 +63,7 @@ def _call_on_samples(deployment: Deployment) -> tuple[list[Any], list[str]]:
     return results[0], made_up
 
 
-def _by_input(arrays: Mapping[str, Any], model: Model) -> dict[str, Any]:
+def by_input(arrays: Mapping[str, Any], model: Model) -> dict[str, Any]:
     """`numpy.savez` calls what it is given by position `arr_0`, `arr_1` and so on."""
     ports = {str(port.name): port for port in model.inputs}
     free = [name for name, port in ports.items() if port.type is not None and name not in arrays]

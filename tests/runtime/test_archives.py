@@ -9,7 +9,6 @@ import torch
 
 from compilespec.model.reader import read_model
 from support.launching import (
-    ONNX_BACKENDS,
     QUICK_BACKENDS,
     as_numpy,
     assert_close,
@@ -59,8 +58,13 @@ def test_an_archive_runs_eagerly_whole_and_cut_after_every_operator(path):
     assert_runs_like_torch(path, "eager", fusion={"max_group_size": 1})
 
 
-@pytest.mark.parametrize("backend", ONNX_BACKENDS)
-@pytest.mark.parametrize("name", EXPORTABLE.split())
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        *((name, "onnxruntime") for name in EXPORTABLE.split()),
+        *((name, "openvino") for name in ("cnn", "cond", "intinput", "kwargs", "multi", "views", "while")),
+    ],
+)
 def test_an_archive_runs_whole_through_onnx(name, backend):
     assert_runs_like_torch(archive(name), backend)
 

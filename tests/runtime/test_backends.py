@@ -242,3 +242,9 @@ def test_openvino_refuses_numbers_that_it_would_silently_cut_to_32_bits():
     runner = launch(export(lambda self, x: x + 1, torch.tensor([1])), "openvino")
     assert runner(np.array([2**30])) == 2**30 + 1
     assert faults(refusal(runner, np.array([2**40]))) == [("call-failed", "backend")]
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+def test_a_small_epsilon_survives_the_export(backend):
+    program = export(lambda self, x: x / (x.abs() + 1e-9), torch.ones(2, 3))
+    assert_close(launch(program, backend)(X * 0), X * 0)

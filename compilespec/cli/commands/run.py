@@ -26,8 +26,8 @@ def command(
     overrides: tuple[str, ...],
 ) -> None:
     """Launch a model, run it, and report what became of each setting."""
-    from compilespec.cli.arrays_file import read_arrays, write_arrays
     from compilespec.cli.report_text import print_report
+    from compilespec.runtime.arrays_file import read_arrays, write_arrays
     from compilespec.runtime.trial import run_trial
 
     _refuse_to_overwrite(output, (spec_path, model, inputs))

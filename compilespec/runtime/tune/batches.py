@@ -22,7 +22,7 @@ from compilespec.runtime.noise import reason
 from compilespec.runtime.programs import run_flat
 from compilespec.runtime.source import Source
 from compilespec.runtime.tracing import trace, trace_for
-from compilespec.runtime.trial import _by_input
+from compilespec.runtime.trial import by_input
 from compilespec.spec.compile_spec import CompileSpec
 
 
@@ -138,7 +138,7 @@ def _bind(
     call: Call, interface: Interface, input_sets: Sequence[InputSet], spec: CompileSpec, source: Source
 ) -> Batch:
     ports = source.model.inputs
-    kwargs = _by_input(call.kwargs, source.model) if call.is_file else call.kwargs
+    kwargs = by_input(call.kwargs, source.model) if call.is_file else call.kwargs
     values = calls.checked(ports, interface.flatten(ports, call.args, kwargs))
     misfits = {each: each.mismatches(values, spec.for_profile(each.profile).precision) for each in input_sets}
     nearest = min(input_sets, key=lambda each: len("".join(misfits[each])))
