@@ -73,7 +73,7 @@ def _move_out(large: dict[ir.Value, ir.TensorProtocol], data_file: Path) -> None
 
 
 def _external(tensor: ir.TensorProtocol, location: str, offset: int) -> ir.ExternalTensor:
-    shape = ir.Shape(tensor.shape.dims)
+    shape = ir.Shape(tensor.shape.numpy())
     return ir.ExternalTensor(
         location, offset, tensor.nbytes, tensor.dtype, shape=shape, name=str(tensor.name)
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 
 import onnx
 import onnx_ir as ir
@@ -13,6 +14,7 @@ from torch.export.graph_signature import OutputKind
 
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.runtime.dump.names import Names, make_unique
+from compilespec.runtime.dump.onnx_types import widen_undefined_operators
 from compilespec.runtime.input_sets import InputSet
 from compilespec.runtime.noise import reason
 from compilespec.runtime.onnx_export import to_onnx
@@ -23,10 +25,14 @@ _STACK_TRACE = "pkg.torch.onnx.stack_trace"
 # Of the rest, `fx_node` spells out devices, and others hold names that are no longer in the graph.
 _MODULE_METADATA = ("namespace", "pkg.torch.onnx.class_hierarchy", "pkg.torch.onnx.name_scopes")
 _CARRIER = "pkg.torch.onnx.original_node_name"
+_TRY_PT2 = "dump to .pt2, which can hold whatever torch traces"
 
 
 def build_onnx(program: ExportedProgram, input_set: InputSet, names: Names, keep_traces: bool) -> ir.Model:
-    model = to_onnx(program, input_set.dimension_names, optimize=False)
+    try:
+        model = to_onnx(program, input_set.dimension_names, optimize=False)
+    except SpecError as refusal:
+        raise SpecError(replace(each, hint=_TRY_PT2) for each in refusal.diagnostics) from refusal.__cause__
     graph = model.graph
     traced_names = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs}
     weights = {
@@ -65,6 +71,7 @@ def _simplify(model: ir.Model) -> None:
     """Not the exporter's whole optimiser: its rewrites take a small number, as in `x + 1e-9`, for zero."""
     passes.InlinePass()(model)
     optimizer.fold_constants(model, onnx_shape_inference=True)
+    widen_undefined_operators(model)
     ir.passes.Sequential(
         passes.RemoveUnusedNodesPass(),
         passes.RemoveUnusedOpsetsPass(),
@@ -81,8 +88,7 @@ def _check(model: ir.Model) -> None:
         onnx.checker.check_model(ir.to_proto(model), full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as fault:
         message = f"torch exports this graph as ONNX that is not valid: {reason(fault)}"
-        hint = "if an operator lacks the 16-bit type, add it to precision.keep_fp32; or dump to .pt2"
-        raise SpecError(error("export-failed", message, hint=hint)) from fault
+        raise SpecError(error("export-failed", message, hint=_TRY_PT2)) from fault
 
 
 def _name_inputs(
@@ -108,6 +114,9 @@ def _name_outputs(graph: ir.Graph, program: ExportedProgram, names: Names) -> di
         for value, name in zip(returned, names.outputs, strict=True)
         if _is_variable(value) or isinstance(value, int | float)
     ]
+    if len(wanted) != len(graph.outputs):
+        message = "ONNX cannot hold this model's outputs: one consists of several tensors, as a subclass may"
+        raise SpecError(error("export-failed", message, hint=_TRY_PT2))
     taken = [*names.inputs, *filter(None, wanted)]
     constants = iter(make_unique(["constant"] * wanted.count(None), taken=taken))
     for index, value in enumerate(graph.outputs):
@@ -150,7 +159,8 @@ def _values(graph: ir.Graph) -> Iterator[ir.Value]:
 def _drop_metadata(model: ir.Model, keep_traces: bool) -> None:
     model.producer_version = torch.__version__.partition("+")[0]  # the rest names the build's device
     kept = (*_MODULE_METADATA, _STACK_TRACE) if keep_traces else _MODULE_METADATA
-    for holder in (*model.graphs(), *model.graph.all_nodes(), *_values(model.graph)):
+    holders: list[ir.Graph | ir.Node | ir.Value] = [*model.graphs(), *model.graph.all_nodes()]
+    for holder in (*holders, *_values(model.graph)):
         holder.doc_string = None
         for key in holder.metadata_props.keys() - kept:
             del holder.metadata_props[key]

@@ -26,7 +26,8 @@ def without_autocast(program: ExportedProgram) -> ExportedProgram:
         return program
     draft = Draft(program)
     renew_sizes(draft, {})
-    return draft.finish().run_decompositions({})
+    retraced: ExportedProgram = draft.finish().run_decompositions({})
+    return retraced
 
 
 def remove_devices(draft: Draft) -> None:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import torch
 from torch.export import ExportedProgram
@@ -48,14 +48,27 @@ def compact_weights(draft: Draft) -> None:
 def write_pt2(program: ExportedProgram, dimension_names: Mapping[str, str], spec: str, path: StrPath) -> None:
     # Given a path and not a stream, torch would name the archive's root folder after it.
     with atomic_path(path) as temporary, temporary.open("wb") as stream:
+        sink = _Sink(stream)
+        with _Writer(cast(IO[bytes], sink), dimension_names) as writer:
+            _package_exported_programs(writer, {_PROGRAM: program})
+            writer.write_string(EXTRA_DIR + SPEC_KEY, spec)
+        if sink.fault is not None:
+            raise sink.fault
+
+
+class _Sink:
+    """Holds back a fault, such as a full disk: once torch's writer has seen one, it aborts the process."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self.fault: BaseException | None = None
+
+    def write(self, data: bytes) -> None:
         try:
-            with _Writer(stream, dimension_names) as writer:
-                _package_exported_programs(writer, {_PROGRAM: program})
-                writer.write_string(EXTRA_DIR + SPEC_KEY, spec)
-        except RuntimeError as fault:
-            if isinstance(fault.__context__, OSError):  # such as a full disk, which torch then stumbles over
-                raise fault.__context__ from None
-            raise
+            if self.fault is None:
+                self._stream.write(data)
+        except (OSError, KeyboardInterrupt) as fault:
+            self.fault = fault
 
 
 class _Writer(PT2ArchiveWriter):

@@ -23,7 +23,7 @@ def with_signature(
 ) -> ExportedProgram:
     """Finish the draft. `samples` has a value for each input, to be stored as the sample inputs."""
     _name_nodes(draft, names)
-    positional_count = draft.call.in_spec.child(0).num_children  # type: ignore[union-attr]
+    positional_count = draft.call.in_spec.child(0).num_children
     parameter_names = _parameter_names(interface, names)
 
     def call_with(leaves: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -73,7 +73,7 @@ def _secret_generator(weights: list[torch.Tensor]) -> np.random.Generator:
 
 def _as_floats(weight: torch.Tensor) -> NDArray[np.float64]:
     real = torch.view_as_real(weight.resolve_conj()) if weight.is_complex() else weight
-    return real.to(torch.float64, memory_format=torch.contiguous_format, copy=True).numpy()
+    return np.asarray(real.to(torch.float64, memory_format=torch.contiguous_format, copy=True).numpy())
 
 
 def _redraw(values: NDArray[np.float64], generator: np.random.Generator) -> bool:
