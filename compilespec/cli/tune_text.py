@@ -59,11 +59,8 @@ def print_tuning(result: Tuning) -> None:
     ]
     print_table(("", "error", "batches"), rows)
     types = " or ".join(sorted({each.compute for each in _reduced_precisions(result)}))
-    # Rounded down, so that 100% means all.
-    weights, operators = (
-        math.floor(share * 1000) / 10 for share in (result.weight_share, result.operator_share)
-    )
-    click.echo(f"\nIn {types}: {weights:g}% of the weights and {operators:g}% of the operators.")
+    weights = "" if result.weight_share is None else f"{_percent(result.weight_share)} of the weights and "
+    click.echo(f"\nIn {types}: {weights}{_percent(result.operator_share)} of the operators.")
     click.echo(f"The tolerance of {result.tolerance:g} is {'met' if result.met else 'NOT met'}.")
 
 
@@ -89,3 +86,7 @@ def _figure(value: float | None) -> str:
     if value is None:
         return "not checked"
     return f"{value:.3g}" if math.isfinite(value) else "inf (NaN, infinity or no result)"
+
+
+def _percent(share: float) -> str:
+    return f"{math.floor(share * 1000) / 10:g}%"  # rounded down, so that 100% means all

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
@@ -16,6 +15,7 @@ from compilespec.core.keypath import format_path
 from compilespec.model.graph import TensorType
 from compilespec.runtime import calls
 from compilespec.runtime.arrays import as_type, is_array, to_torch
+from compilespec.runtime.arrays_file import read_arrays
 from compilespec.runtime.input_sets import InputSet, input_sets_of
 from compilespec.runtime.interface import Interface
 from compilespec.runtime.noise import reason
@@ -64,22 +64,13 @@ def read_calls(batches: Any) -> list[Call]:
 
 def _read_call(batch: Any, name: str) -> Call:
     if isinstance(batch, str | os.PathLike):
-        return Call(os.fspath(batch), (), _read_arrays(os.fspath(batch)), is_file=True)
+        return Call(os.fspath(batch), (), read_arrays(os.fspath(batch)), is_file=True)
     if isinstance(batch, Mapping) and all(isinstance(key, str) for key in batch):
         return Call(name, (), dict(batch))
     if isinstance(batch, tuple | list) or is_array(batch):
         return Call(name, (batch,) if is_array(batch) else tuple(batch), {})
     message = f"a batch is a mapping by input name, a sequence or an .npz file, not {quoted(batch)}"
     raise SpecError(error("bad-batch", message, file=name))
-
-
-def _read_arrays(path: str) -> dict[str, Any]:
-    try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
-            return {name: np.asarray(array) for name, array in archive.items()}
-    except Exception as fault:  # the file system, zipfile and NumPy each have types of their own
-        message = f"cannot read this as an .npz file of numeric arrays: {reason(fault)}"
-        raise SpecError(error("unreadable-inputs", message, file=path)) from fault
 
 
 def export_for(module: torch.nn.Module, spec: CompileSpec, given: Sequence[Call]) -> ExportedProgram:

@@ -95,7 +95,7 @@ def _dtypes(*nodes: fx.Node) -> set[torch.dtype]:
 class Shares:
     """What is in 16 bits, out of all that was float32."""
 
-    weights: float
+    weights: float | None  # None for a model without any
     operators: float
     reduced: frozenset[Operator]
 
@@ -121,4 +121,4 @@ def measure_shares(program: ExportedProgram, lowered: ExportedProgram, operators
     }
     total = sum(size for size, _ in sizes.values())
     in_16_bits = sum(size for size, is_cast in sizes.values() if is_cast)
-    return Shares(in_16_bits / (total or 1), len(reduced) / (len(operators) or 1), reduced)
+    return Shares(in_16_bits / total if total else None, len(reduced) / (len(operators) or 1), reduced)

@@ -35,7 +35,7 @@ def explain(
         operator = max(symptoms, key=symptoms.__getitem__)
         symptom = symptoms[operator]
     else:
-        operator = max(place.operators, key=lambda each: readings[each].loss)
+        operator = max(place.operators, key=lambda each: readings[each].gives)
         symptom = _unsuspected(place, readings[operator], failure, is_refused_without)
     node, reading = operator.node, readings[operator]
     reason = f"{describe_node(node)} {symptom.text}"
@@ -69,7 +69,11 @@ def _unsuspected(place: Place, reading: Reading, failure: str | None, is_refused
 
 def source_line(node: Node) -> str:
     """The innermost line that is not torch's own. It names no folder, since specs get shared."""
-    frames = [(PureWindowsPath(file), line, code) for file, line, code in _FRAME.findall(node.stack_trace)]
+    frames = [
+        (PureWindowsPath(file), line, code)
+        for file, line, code in _FRAME.findall(node.stack_trace)
+        if not file.startswith("<eval_with_key>")  # code that torch generated
+    ]
     own = [frame for frame in frames if not re.search(r"-packages/torch/", frame[0].as_posix())] or frames
     if not own:
         return ""

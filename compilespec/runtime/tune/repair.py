@@ -9,7 +9,7 @@ import torch
 from compilespec.core.diagnostics import has_errors, raise_or_warn, warning
 from compilespec.core.keypath import KeyPath, format_path
 from compilespec.model.checks.fp16 import Fp16Checker
-from compilespec.model.wording import count_of
+from compilespec.model.wording import list_some
 from compilespec.runtime.tune.batches import Batch
 from compilespec.runtime.tune.judge import Judge
 from compilespec.runtime.tune.places import Layout, Place
@@ -48,7 +48,7 @@ class Repair:
             self.kept = self._search(tolerance)
             added = selectors_of(self.kept)
             if self.held_out:
-                log.info("Checking on %s", _count_batches(len(self.held_out), "unseen"))
+                log.info("Checking on %s, held out", list_some(batch.name for batch in self.held_out))
             errors = {batch: self._judge.error(added, [batch]) for batch in self.held_out}
             if max(errors.values(), default=0.0) <= tolerance:
                 break
@@ -120,7 +120,3 @@ class Repair:
 
 def _last_third(batches: list[Batch]) -> list[Batch]:
     return batches[-max(1, len(batches) // 3) :] if len(batches) > 1 else []
-
-
-def _count_batches(count: int, adjective: str) -> str:
-    return count_of(count, f"{adjective} batch") if count == 1 else f"{count} {adjective} batches"

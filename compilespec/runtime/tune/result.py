@@ -48,7 +48,7 @@ class Tuning:
     error_held_out: float | None  # on the others; None if there are none
     batches_searched: int
     batches_held_out: int
-    weight_share: float  # of the model's float32 weights, by element, that are now in 16 bits
+    weight_share: float | None  # of the float32 weights, by element, now in 16 bits; None if there are none
     operator_share: float  # of the operators that computed in float32
     findings: tuple[Finding, ...]  # in the order that the model meets them
     peaks: tuple[Peak, ...] = field(repr=False)

@@ -113,7 +113,7 @@ class Search:
 
     def _leaves_little(self, places: Sequence[Place]) -> bool:
         shares = self._judge.shares(selectors_of([*self._required, *places]), self._batches[0])
-        return max(shares.weights, shares.operators) < _LEAST_SHARE
+        return max(shares.weights or 0.0, shares.operators) < _LEAST_SHARE
 
     @property
     def _has_trials_left(self) -> bool:

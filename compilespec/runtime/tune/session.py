@@ -67,7 +67,7 @@ def run_session(given: CompileSpec, model: Any, samples: Any, tolerance: float |
             error_held_out=worst(held_out),
             batches_searched=len(searched),
             batches_held_out=len(held_out),
-            weight_share=min(each.weights for each in shares),
+            weight_share=min((each.weights for each in shares if each.weights is not None), default=None),
             operator_share=min(each.operators for each in shares),
             findings=tuple(finding for repair in repairs for finding in repair.findings()),
             peaks=tuple(
@@ -152,7 +152,11 @@ def _in_16_bits(batches: list[Batch], spec: CompileSpec, given: CompileSpec) -> 
 
 
 def _require_repeatable(batch: Batch, source: Source, tolerance: float) -> None:
-    spread = relative_error(run_flat(source.program, batch.inputs), batch.expected)
+    try:
+        spread = relative_error(run_flat(source.program, batch.inputs), batch.expected)
+    except TypeError as fault:  # a tensor subclass, or a sparse tensor
+        message = f"the model's outputs cannot be compared: {fault}"
+        raise SpecError(error("bad-reference", message, hint="return plain tensors")) from fault
     if spread > tolerance:
         message = f"two float32 runs on this batch differ by {spread:.2g}, which is beyond the tolerance"
         hint = "export the model in eval mode, and pass any random numbers as inputs"

@@ -18,6 +18,7 @@ from compilespec.runtime.tune.magnitudes import Magnitude, has_masked_row, measu
 from compilespec.runtime.tune.operators import Operator, is_float32, source_of
 from compilespec.runtime.tune.result import Kind
 
+_ENTERED = {"cond", "while_loop", "map_impl", "scan", "wrap_with_autocast"}  # these just call their subgraphs
 _LONG = 1024  # values added up for each result
 _SUSPECT_LOSS = 16  # times the type's epsilon: no ordinary operator loses this much
 # A kernel for one of these holds a running sum, which is the result, to this power, times the length.
@@ -149,16 +150,15 @@ class Survey:
         def convert(value: Any) -> Any:
             return rounded(value) if is_float32(value) else value
 
-        args, kwargs = fx.node.map_arg((call.args, call.kwargs), lambda used: convert(env[used]))
         try:
-            found = pytree.tree_leaves(call.target(*args, **kwargs))  # type: ignore[operator]
-        except Exception:  # such as a matrix that rounding has made singular
+            args, kwargs = fx.node.map_arg((call.args, call.kwargs), lambda used: convert(env[used]))
+            found = list(map(convert, pytree.tree_leaves(call.target(*args, **kwargs))))  # type: ignore[operator]
+            if (floor := self._magnitudes[call].mask_floor) < math.inf and is_float32(result):
+                visible = result.abs() < floor
+                return relative_error([found[0][visible]], [result[visible]])
+            return relative_error(found, pytree.tree_leaves(result))
+        except Exception:  # such as a matrix that rounding has made singular; a trial will tell
             return math.inf
-        found, expected = list(map(convert, found)), pytree.tree_leaves(result)
-        if (floor := self._magnitudes[call].mask_floor) < math.inf and is_float32(result):
-            visible = result.abs() < floor
-            found, expected = [found[0][visible]], [result[visible]]
-        return relative_error(found, expected)
 
 
 class _Watched(fx.Interpreter):
@@ -173,7 +173,7 @@ class _Watched(fx.Interpreter):
     def run_node(self, n: fx.Node) -> Any:
         result = super().run_node(n)
         self._observe(n, result, self.env)
-        if isinstance(result, fx.GraphModule):
+        if isinstance(result, fx.GraphModule) and all(str(user.target) in _ENTERED for user in n.users):
             return _Watched(result, self._observe).run
         return result
 
