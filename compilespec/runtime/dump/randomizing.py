@@ -80,7 +80,10 @@ def _redraw(values: NDArray[np.float64], generator: np.random.Generator) -> bool
     """In place. Returns whether there was anything to hide."""
     free = np.isfinite(values)
     lowest = values.min(initial=0, where=free)
-    if lowest <= _MINUS_INFINITY and (values.size == 1 or np.count_nonzero(values == lowest) > 1):
+    # Training does not give the same huge number twice, or one among nothing but zeros.
+    if lowest <= _MINUS_INFINITY and (
+        np.count_nonzero(values == lowest) > 1 or np.count_nonzero(values) == 1
+    ):
         free &= values != lowest
     old = values[free]
     if old.size == 0 or (old.min() == old.max() and old[0] in _UNTRAINED):

@@ -150,7 +150,7 @@ def _weights(frozen: Frozen) -> Iterator[Row]:
         note = f"{count_of(len(redrawn.changed), 'weight')} redrawn"
         if left := [*redrawn.exposed, *redrawn.kept]:
             note += f"; left as they are: {list_some(left)}"
-        yield Row("--randomize-weights", True, True, "confirmed", note)
+        yield Row("--randomize-weights", True, {"kept": left}, "confirmed", note)
 
 
 def _warnings(frozen: Frozen) -> Iterator[Diagnostic]:
