@@ -6,6 +6,7 @@ Each figure is set against a hand-written launcher for the same backend, in the 
 """
 
 import argparse
+import compileall
 import os
 import statistics
 import subprocess
@@ -133,6 +134,7 @@ def main():
     parser.add_argument("--models", nargs="+", choices=DEFAULT_MODELS, default=DEFAULT_MODELS)
     parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
     arguments = parser.parse_args()
+    compileall.compile_dir(Path(compilespec.__file__).parent, quiet=1)  # as pip does for the others
     torch.set_num_threads(1)
     print("| Model | Backend | Error | Blocked | Call | Call / by hand | By hand | Warm | By hand / warm |")
     print("|---" * 9 + "|")

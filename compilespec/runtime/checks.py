@@ -57,9 +57,14 @@ def check_host(spec: CompileSpec) -> list[Diagnostic]:
 
 def describe(model: object) -> Model:
     """An ExportedProgram as the checks see it."""
-    from compilespec.runtime.source import open_source
+    from compilespec.runtime.source import is_exported
 
-    return open_source(model).model
+    if not is_exported(model):
+        message = f"a model to check is a path or an ExportedProgram, not a {type(model).__name__}"
+        raise SpecError(error("not-a-model", message, hint="export a module with torch.export.export"))
+    from compilespec.runtime import tracing
+
+    return tracing.describe(model)
 
 
 def _unsupported(spec: CompileSpec, backend: Backend) -> Iterator[Diagnostic]:

@@ -14,7 +14,8 @@ from compilespec.model.wording import count_of
 from compilespec.runtime.replica import Stage
 from compilespec.runtime.report import Report, Row, Status
 from compilespec.runtime.variant import Variant
-from compilespec.spec.compile_spec import OVERRIDABLE, CompileSpec
+from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.sections import OVERRIDABLE
 from compilespec.spec.selectors import Selector
 
 _SIXTEEN_BIT = {"float16", "bfloat16"}

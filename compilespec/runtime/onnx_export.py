@@ -34,6 +34,7 @@ def to_onnx(
             loosen_views(draft.module)
             _return_numbers_as_tensors(draft)
             _state_missing_bounds(draft)
+            _settle_attention_layout(draft)
             exported = torch.onnx.export(
                 draft.finish(), opset_version=_opset(program), optimize=optimize, verbose=False
             )
@@ -71,6 +72,21 @@ def _state_missing_bounds(draft: Draft) -> None:
                 low, high = given.get("min"), given.get("max")
                 bounds = (-math.inf if low is None else low, math.inf if high is None else high)
                 node.args, node.kwargs = (node.args[0], *bounds), {}
+
+
+def _settle_attention_layout(draft: Draft) -> None:
+    """The exporter's two traces can disagree on the layout of attention's result, and then a view fails."""
+    aten = torch.ops.aten
+    for module in graph_modules(draft.module):
+        for node in module.graph.find_nodes(
+            op="call_function", target=aten.scaled_dot_product_attention.default
+        ):
+            with module.graph.inserting_after(node):
+                copy = module.graph.call_function(
+                    aten.clone.default, (node,), {"memory_format": torch.contiguous_format}
+                )
+            copy.meta = dict(node.meta)
+            node.replace_all_uses_with(copy, delete_user_cb=lambda user, copy=copy: user is not copy)
 
 
 def _opset(program: ExportedProgram) -> int:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.model.graph import Graph, Model, Node
@@ -46,14 +45,11 @@ def prepare(program: ExportedProgram, model: Model) -> ExportedProgram:
             _inline_grad_regions(draft.module)
             for module in graph_modules(draft.module):
                 _replace_unobserved_mutations(module.graph)
-            has_tokens = any(spec.kind is InputKind.TOKEN for spec in draft.input_specs.values())
-            if has_tokens:
-                raise NotImplementedError(
-                    "it has ops with side effects; export it without run_decompositions"
-                )
-            if any(is_mutation(node) for node in _all_nodes(draft.module)):
-                return _functionalise(draft)
-            return draft.finish()
+            mutates = any(is_mutation(node) for node in _all_nodes(draft.module))
+            prepared = _functionalise(draft) if mutates else draft.finish()
+            if prepared.graph_signature.input_tokens:
+                raise NotImplementedError("it has ops with ordered side effects, such as printing")
+            return prepared
     except Exception as exception:
         message = f"torch {torch.__version__} cannot prepare this model: {reason(exception)}"
         raise SpecError(error("model-not-loadable", message)) from exception

@@ -133,7 +133,7 @@ class Draft:
             for node in placeholders(graph)
         ]
         output_specs = [
-            dataclasses.replace(spec, arg=_describe(result))
+            spec if spec.kind is OutputKind.TOKEN else dataclasses.replace(spec, arg=_describe(result))
             for spec, result in zip(self.output_specs, results(graph), strict=True)
         ]
         state: dict[str, Any] = {}

@@ -8,7 +8,7 @@ import os
 import sys
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeGuard
 
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.model.graph import Model
@@ -25,11 +25,15 @@ def is_module(model: object) -> bool:
     return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
 
 
+def is_exported(model: object) -> TypeGuard[ExportedProgram]:
+    return "torch" in sys.modules and isinstance(model, sys.modules["torch"].export.ExportedProgram)
+
+
 def open_source(model: object) -> Source:
     """`model` is the path of a `.pt2` archive, or an ExportedProgram."""
     if isinstance(model, str | os.PathLike):
         return _Archive(Path(model))
-    if "torch" in sys.modules and isinstance(model, sys.modules["torch"].export.ExportedProgram):
+    if is_exported(model):
         return _InMemory(model)
     message = f"a model is a path, an ExportedProgram or an nn.Module, not a {type(model).__name__}"
     raise SpecError(error("not-a-model", message))

@@ -146,7 +146,7 @@ def test_onnxruntime_options_take_effect_and_are_read_back(tmp_path):
 
 @quiet
 @pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
-def test_the_installed_backend_takes_every_option_that_is_declared(backend, tmp_path, monkeypatch):
+def test_the_installed_backend_takes_every_option_that_is_declared(backend):
     def example(schema):
         schema = schema.get("anyOf", [schema])[0]
         return (
@@ -157,7 +157,6 @@ def test_the_installed_backend_takes_every_option_that_is_declared(backend, tmp_
 
     declared = find_backend(backend).options_schema["properties"]
     options = {name: example(schema) for name, schema in declared.items() if "not" not in schema}
-    options.pop("session.disable_cpu_ep_fallback", None)
     assert_close(launch(SMALL, backend, backend_options=options)(X), launch(SMALL)(X))
 
 
@@ -248,3 +247,17 @@ def test_openvino_refuses_numbers_that_it_would_silently_cut_to_32_bits():
 def test_a_small_epsilon_survives_the_export(backend):
     program = export(lambda self, x: x / (x.abs() + 1e-9), torch.ones(2, 3))
     assert_close(launch(program, backend)(X * 0), X * 0)
+
+
+def test_an_exported_program_is_validated_like_an_archive():
+    program = export(lambda self, x: x.relu(), torch.ones(2, 3))
+    blocked = spec(fusion={"blocklist": [{"module": "head"}]})
+    assert [each.path for each in compilespec.validate(blocked, program)] == ["fusion.blocklist[0]"]
+    assert [each.code for each in compilespec.validate(blocked, torch.nn.ReLU())] == ["not-a-model"]
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+def test_a_float_passes_from_torch_into_a_group(backend):
+    program = export(lambda self, x, gain: x * gain.item(), torch.ones(2, 3), torch.tensor(2.0))
+    runner = launch(program, backend, fusion={"blocklist": ["aten::item"]})
+    assert_close(runner(X, np.float32(2.5)), X * 2.5)

@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch.export import Dim
 
+from compilespec.runtime.trees import Tree
 from support.launching import QUICK_BACKENDS, assert_close, export, faults, inputs, launch, refusal
 from support.models import archive
 
@@ -199,6 +200,12 @@ def test_a_result_class_survives_the_cache(tmp_path):
     torch.export.save(export(lambda self, x: Result(x * 2), torch.ones(2, 3)), tmp_path / "model.pt2")
     for _ in range(2):
         assert_close(launch(tmp_path / "model.pt2", "onnxruntime")(ONES).doubled, ONES * 2)
+
+
+def test_a_result_class_that_is_not_imported_is_read_by_key_name_or_position():
+    tree = Tree("object", (Tree("leaf"), Tree("leaf")), ("low", "high"), "not_imported", "Pair")
+    result = Tree.from_dynamic(tree.to_dynamic()).build(iter([1, 2]))
+    assert (result["low"], result.high, result[0]) == (1, 2, 1)
 
 
 def test_what_is_no_model_is_refused():

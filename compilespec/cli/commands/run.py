@@ -1,6 +1,6 @@
 import click
 
-from compilespec.cli.options import format_option, load_spec, set_option
+from compilespec.cli.options import format_option, set_option
 from compilespec.cli.terminal import printable, progress
 
 
@@ -26,12 +26,13 @@ def command(
     overrides: tuple[str, ...],
 ) -> None:
     """Launch a model, run it, and report what became of each setting."""
+    from compilespec.api import read_spec
     from compilespec.cli.report_text import print_report
     from compilespec.runtime.arrays_file import read_arrays, write_arrays
     from compilespec.runtime.trial import run_trial
 
     _refuse_to_overwrite(output, (spec_path, model, inputs))
-    spec = load_spec(spec_path, overrides)
+    spec = read_spec(spec_path, overrides)  # launching runs the rules, with the other checks
     arrays = None if inputs is None else read_arrays(inputs)
     with progress():
         trial = run_trial(spec, model, arrays, strict=strict, cache=not no_cache)

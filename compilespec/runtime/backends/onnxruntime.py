@@ -17,6 +17,7 @@ from compilespec.runtime.protocol import Compiled, Group, Target
 from compilespec.spec.devices import split_device
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_NUMBER_TYPES = {"tensor(float)": np.float32, "tensor(int64)": np.int64}
 _FLAG = {"type": "boolean"}
 _THREADS = {"type": "integer", "minimum": 0, "maximum": 4096}
 _SWITCH = {"enum": [True, False, 0, 1, "0", "1"]}
@@ -97,15 +98,16 @@ class Adapter:
     def compile(self, group: Group, target: Target) -> Compiled:
         session = _open_session(group.onnx_file(), target, _session_options(target))
         inputs = [
-            (port.name, int(port.name.partition(":")[2]), len(port.shape)) for port in session.get_inputs()
+            (port.name, int(port.name.partition(":")[2]), len(port.shape), _NUMBER_TYPES.get(port.type))
+            for port in session.get_inputs()
         ]
         outputs = [port.name for port in session.get_outputs()]
 
         def run(values: Sequence[Any]) -> Any:
             feed = {}
-            for name, index, rank in inputs:
+            for name, index, rank, dtype in inputs:
                 value = values[index]
-                feed[name] = value if isinstance(value, np.ndarray) else np.array(value, ndmin=rank)
+                feed[name] = value if isinstance(value, np.ndarray) else np.array(value, dtype, ndmin=rank)
             return session.run(outputs, feed)
 
         # A CUDA provider whose libraries do not load gives way to the CPU, with no more than a log line.
@@ -139,7 +141,7 @@ def _session_options(target: Target) -> Any:
     if target.shares_threads:  # a pool that spins on after its group would starve the next one
         options.add_session_config_entry("session.force_spinning_stop", "1")
     for name, value in target.options.items():
-        if name in _CONFIG_ENTRIES:
+        if name in _CONFIG_ENTRIES and name not in _idle_options(target):
             options.add_session_config_entry(name, _as_text(value))
         elif name in _ATTRIBUTES:
             is_enum = "enum" in _ATTRIBUTES[name]
@@ -192,7 +194,7 @@ def _idle_options(target: Target) -> dict[str, str]:
     options = target.options
     idle: dict[str, str] = {}
     if target.device == "cpu":
-        idle |= dict.fromkeys(_CUDA_OPTIONS, "it belongs to the CUDA provider")
+        idle |= dict.fromkeys((*_CUDA_OPTIONS, "session.disable_cpu_ep_fallback"), "it only applies to CUDA")
     if options.get("execution_mode") != "ORT_PARALLEL":
         between = ("inter_op_num_threads", "session.inter_op.allow_spinning")
         idle |= dict.fromkeys(between, "execution_mode is not ORT_PARALLEL")
