@@ -1,5 +1,6 @@
 """The command, its report, and the files that it writes."""
 
+import copy
 import errno
 import json
 import os
@@ -161,6 +162,22 @@ def test_the_same_input_gives_the_same_bytes_in_another_process_and_under_anothe
     assert other.returncode == 0
     for here in tmp_path.glob("here-*"):
         assert here.read_bytes() == here.with_name(here.name.replace("here", "there")).read_bytes(), here.name
+
+
+@both_formats
+def test_what_torch_numbers_as_it_goes_stays_out_of_the_bytes(tmp_path, extension):
+    for name in ("first", "second"):
+        dump(make_spec(), archive("modes"), tmp_path / f"{name}.{extension}")
+    assert len(set(contents(tmp_path).values())) == 1
+
+
+def test_the_addresses_of_modules_stay_out_of_the_bytes(tmp_path):
+    first = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    for name, module in (("first", first), ("second", copy.deepcopy(first))):
+        dump(
+            make_spec(), torch.export.export(module, (torch.ones(2),), strict=True), tmp_path / f"{name}.pt2"
+        )
+    assert len(set(contents(tmp_path).values())) == 1
 
 
 @both_formats

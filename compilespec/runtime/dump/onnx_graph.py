@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
 from compilespec.core.diagnostics import SpecError, error
+from compilespec.runtime.dump.metadata import is_users_trace
 from compilespec.runtime.dump.names import Names, make_unique
 from compilespec.runtime.dump.onnx_types import widen_undefined_operators
 from compilespec.runtime.input_sets import InputSet
@@ -158,9 +159,10 @@ def _values(graph: ir.Graph) -> Iterator[ir.Value]:
 
 def _drop_metadata(model: ir.Model, keep_traces: bool) -> None:
     model.producer_version = torch.__version__.partition("+")[0]  # the rest names the build's device
-    kept = (*_MODULE_METADATA, _STACK_TRACE) if keep_traces else _MODULE_METADATA
     holders: list[ir.Graph | ir.Node | ir.Value] = [*model.graphs(), *model.graph.all_nodes()]
     for holder in (*holders, *_values(model.graph)):
         holder.doc_string = None
+        has_trace = keep_traces and is_users_trace(holder.metadata_props.get(_STACK_TRACE, ""))
+        kept = (*_MODULE_METADATA, _STACK_TRACE) if has_trace else _MODULE_METADATA
         for key in holder.metadata_props.keys() - kept:
             del holder.metadata_props[key]

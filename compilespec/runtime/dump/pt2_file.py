@@ -13,20 +13,11 @@ from torch.export.pt2_archive.constants import EXTRA_DIR, MODELS_FILENAME_FORMAT
 from compilespec.core.files import StrPath, atomic_path
 from compilespec.runtime.dump.embedded import SPEC_KEY
 from compilespec.runtime.dump.tensors import is_dense
-from compilespec.runtime.programs import Draft, graph_modules, storage_key
+from compilespec.runtime.programs import Draft, storage_key
 
 # torch tells the kind of a symbol by its first letter, and AOTInductor only compiles sizes that start with s.
 SYMBOL_PREFIX = "s_"
 _PROGRAM = "model"
-
-
-def drop_metadata(draft: Draft, keep_traces: bool) -> None:
-    """`from_node` holds the addresses of objects. Stack traces and `custom` tell of the author's code."""
-    unwanted = ("from_node",) if keep_traces else ("from_node", "stack_trace", "custom")
-    for module in graph_modules(draft.module):
-        module.meta.clear()
-        for node in module.graph.nodes:
-            node.meta = {key: value for key, value in node.meta.items() if key not in unwanted}
 
 
 def compact_weights(draft: Draft) -> None:

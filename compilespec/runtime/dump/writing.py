@@ -15,10 +15,11 @@ from torch.utils import _pytree as pytree
 from compilespec.core.diagnostics import SpecError, error, raise_or_warn
 from compilespec.model.graph import Model, Weight
 from compilespec.runtime.dump.embedded import spec_text
+from compilespec.runtime.dump.metadata import clean_metadata
 from compilespec.runtime.dump.names import Names, choose_names
 from compilespec.runtime.dump.placement import remove_devices, without_autocast
 from compilespec.runtime.dump.pruning import merge_tied_weights, prune
-from compilespec.runtime.dump.pt2_file import compact_weights, drop_metadata, write_pt2
+from compilespec.runtime.dump.pt2_file import compact_weights, write_pt2
 from compilespec.runtime.dump.pt2_signature import with_signature
 from compilespec.runtime.dump.randomizing import Redrawn, randomize
 from compilespec.runtime.dump.request import Request
@@ -109,7 +110,7 @@ def _for_pt2(frozen: Frozen) -> ExportedProgram:
     prune(draft)  # fixing the sizes leaves more operators without a use
     remove_devices(draft)
     compact_weights(draft)
-    drop_metadata(draft, keep_traces=not is_private)
+    clean_metadata(draft, keep_traces=not is_private)
     samples = None if is_private else _samples(frozen)
     return with_signature(draft, Interface.of(frozen.source), frozen.names, samples)
 
