@@ -24,7 +24,7 @@ from compilespec.runtime.devices import resolve_devices
 from compilespec.runtime.findings import make_report
 from compilespec.runtime.input_sets import input_sets_of
 from compilespec.runtime.interface import Interface
-from compilespec.runtime.noise import reason
+from compilespec.runtime.noise import reason, tracing_lock
 from compilespec.runtime.report import Report
 from compilespec.runtime.source import Source
 from compilespec.runtime.variant import Variant, tool_versions
@@ -80,10 +80,12 @@ class Deployment:
             for each in self.report.warnings()
             if (each.path, each.code == "substituted") not in self._warned
         ]
-        raise_or_warn(locate(self.spec, found), self._strict)
-        self._warned.update((each.path, each.code == "substituted") for each in found)
         faults, self._cache.warnings = self._cache.warnings, []
-        raise_or_warn(faults)  # no setting is at fault, so `strict` does not apply
+        if found or faults:
+            with tracing_lock:  # a thread that is tracing has warnings switched off
+                raise_or_warn(faults)  # no setting is at fault, so `strict` does not apply
+                raise_or_warn(locate(self.spec, found), self._strict)
+        self._warned.update((each.path, each.code == "substituted") for each in found)
 
     def _compile(self, variants: Sequence[Variant]) -> None:
         with self._compiling:

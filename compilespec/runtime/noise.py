@@ -12,13 +12,13 @@ _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _MAX_REASON_LENGTH = 400
 
 # torch's tracers keep their state in globals, so only one thread may be inside them.
-_tracing = threading.RLock()
+tracing_lock = threading.RLock()
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
     """Trace, load or export without warnings and log lines, one thread at a time."""
-    with _tracing, warnings.catch_warnings():
+    with tracing_lock, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         # torch gives many of its loggers a level of their own, so the parent's is not enough.
         names = [name for name in list(logging.root.manager.loggerDict) if name.startswith("torch.")]

@@ -14,6 +14,7 @@ from compilespec.model.plan import Plan
 from compilespec.runtime.cache import Cache, make_key
 from compilespec.runtime.input_sets import InputSet
 from compilespec.runtime.interface import Interface
+from compilespec.runtime.noise import quietly
 from compilespec.runtime.source import Source
 from compilespec.runtime.wiring import Wiring
 from compilespec.spec.sections import Precision
@@ -51,7 +52,6 @@ class Pieces:
     @cached_property
     def _partition(self) -> Partition:
         program = self.source.program
-        from compilespec.runtime.noise import quietly
         from compilespec.runtime.partition import Partition
         from compilespec.runtime.precision import apply_precision
         from compilespec.runtime.shapes import specialise
@@ -67,7 +67,9 @@ class Pieces:
 
     def program(self, index: int) -> ExportedProgram:
         if index not in self._programs:
-            self._programs[index] = self._partition.program(index)
+            partition = self._partition
+            with quietly():
+                self._programs[index] = partition.program(index)
         return self._programs[index]
 
     def example_inputs(self, index: int) -> list[Any]:

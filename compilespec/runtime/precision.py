@@ -33,6 +33,10 @@ FULL = torch.float32
 # These pass their operands straight to their subgraphs. Any other higher-order op runs as it was traced.
 _CONTROL_FLOW = {"cond", "while_loop", "map_impl", "scan"}
 _SHAPE_QUERIES = {"aten::sym_size", "aten::sym_numel", "aten::sym_stride", "aten::sym_storage_offset"}
+# The ops that combine masks and apply them, so that their results still hold a mask's values.
+_MASKING = {
+    f"aten::{name}" for name in ("add", "sub", "mul", "where", "masked_fill", "cat", "triu", "tril", "index")
+}
 _INHERITED_METADATA = (ORIGIN, "nn_module_stack", "stack_trace")
 
 
@@ -175,7 +179,10 @@ class _Rewriter:
         result_type = FULL if kept else self._own_type(node.args[0]) if passive else self.low
         # Such an op computes in float32 and its result is rounded, which is what torch's own kernels do.
         compute_type = FULL if rounding.needs_wide_scalar(node, self.low) else result_type
-        if (passive and node.args[0] in self.masks) or rounding.has_mask_scalar(node, self.low):
+        carries_mask = (passive or op_name(node) in _MASKING) and not self.masks.isdisjoint(
+            node.all_input_nodes
+        )
+        if carries_mask or rounding.has_mask_scalar(node, self.low):
             self.masks.add(node)
         # Usually the type of the result follows from that of the inputs; otherwise torch is asked.
         is_plain = passive or (

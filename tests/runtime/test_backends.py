@@ -213,7 +213,11 @@ def test_inductor_compiles_dynamic_groups_in_true_float16_with_its_options(tmp_p
     warned = [each.message.diagnostic for each in caught if each.category is compilespec.SpecWarning]
     assert faults(warned) == [("no-effect", "backend_options.mode")]
     assert runner(torch.full((2, 3), 1000.0)).isinf().all()
-    with torch.profiler.profile() as profile:
+    with (
+        torch.inference_mode(),
+        torch.compiler.set_stance("fail_on_recompile"),
+        torch.profiler.profile() as profile,
+    ):
         assert_close(runner(torch.ones(3, 5).t()), torch.full((5, 3), -5.0))
     assert any("cpp_fused" in event.name for event in profile.events())
 

@@ -93,7 +93,10 @@ def test_a_mask_saturates_so_a_fully_padded_row_stays_finite(mask, compute):
     x, pad = torch.zeros(2, 2), torch.tensor([[False, True], [True, True]])
     buffers = {"mask": pad * LOWEST}
     program = export(lambda *args: mask(*args).softmax(-1), x, pad, buffers=buffers)
-    assert launch(program, precision={"compute": compute})(x, pad).tolist() == [[1, 0], [0.5, 0.5]]
+    before_softmax = [f"aten::{op}" for op in ("masked_fill", "add", "sub", "mul", "where")]
+    for kept in ([], before_softmax):
+        runner = launch(program, precision={"compute": compute, "keep_fp32": kept})
+        assert runner(x, pad).tolist() == [[1, 0], [0.5, 0.5]]
 
 
 def test_a_large_scalar_that_is_no_mask_keeps_its_value():

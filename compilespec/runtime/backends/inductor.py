@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from compilespec.runtime.arrays import is_tensor
 from compilespec.runtime.backends import eager
+from compilespec.runtime.noise import quietly
 from compilespec.runtime.protocol import Compiled, Group, Target
 
 _JSON_TYPES = {
@@ -22,6 +24,7 @@ _JSON_TYPES = {
 }
 # Sizes of 0 and 1, and some ranges of sizes, each get kernels of their own.
 _MAX_RECOMPILES = 64
+_MOST_SIGNATURES = 4096
 _GPU_PREFIXES = ("triton.", "cuda.", "cutlass.", "rocm.", "xpu.")
 
 
@@ -36,13 +39,10 @@ class Adapter(eager.Adapter):
         return {"type": "object", "properties": properties, "additionalProperties": False}
 
     def compile(self, group: Group, target: Target) -> Compiled:
-        import torch
-        from torch._inductor import config, list_mode_options
+        from torch._inductor import list_mode_options
 
-        from compilespec.runtime.noise import quietly
         from compilespec.runtime.programs import move_to_device, user_inputs, value_of
 
-        program = move_to_device(group.program(), target.device)
         # torch.compile refuses a mode together with options, so the mode is expanded into options.
         options = dict(list_mode_options(target.options.get("mode", "default")))
         options |= {name: value for name, value in target.options.items() if name != "mode"}
@@ -50,63 +50,96 @@ class Adapter(eager.Adapter):
             options.setdefault("emulate_precision_casts", True)  # or fused operators would not round
         if not target.use_cache:
             options["force_disable_caches"] = True
-        options_seen: dict[str, Any] = {}
 
-        def compile_graph(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-            with config.patch(options):
-                options_seen.update({name: _read_option(config, name) for name in options})
-                return torch._inductor.compile(graph, inputs)
-
-        forward = program.module(check_guards=False).forward
-        compiled = torch.compile(  # type: ignore[call-overload]
-            forward, backend=compile_graph, fullgraph=True, recompile_limit=_MAX_RECOMPILES
-        )
-        call = eager.in_inference(compiled, target.device)
-        reuses_outputs = bool(options.get("triton.cudagraphs")) and target.device != "cpu"
-
-        def run(inputs: Sequence[Any]) -> Sequence[Any]:
-            # Another layout would be compiled anew.
-            outputs = call([value.contiguous() if torch.is_tensor(value) else value for value in inputs])
-            if reuses_outputs:
-                return [value.clone() if torch.is_tensor(value) else value for value in outputs]
-            return outputs
-
-        traced = map(value_of, user_inputs(program))
-        examples = [
-            _marked(*pair, target.device) for pair in zip(group.example_inputs(), traced, strict=True)
-        ]
-        with quietly(), config.patch(options):  # tracing reads some options too, such as `freezing`
-            call(examples)
-        if not options_seen and _is_switched_off():
-            raise RuntimeError("torch.compile is switched off in this process, and ran the model eagerly")
+        program, examples = group.program(), group.example_inputs()
+        with quietly():
+            program = move_to_device(program, target.device)
+            function = _CompiledFunction(program.module(check_guards=False).forward, options, target.device)
+            function.warm_up(examples, [value_of(node) for node in user_inputs(program)])
+            if function.options_seen is None and _is_switched_off():
+                raise RuntimeError("torch.compile is switched off in this process, and ran the model eagerly")
 
         emulates = target.precision == "float32" or options["emulate_precision_casts"]
         return Compiled(
-            run=run,
+            run=function,
             device=target.device,
             precision=eager.precision_in_force(program, target) if emulates else "float32",
-            options=options_seen,
+            options=function.options_seen or {},
             idle_options=_idle_options(target),
         )
+
+
+class _CompiledFunction:
+    def __init__(self, forward: Callable[..., Any], options: dict[str, Any], device: str) -> None:
+        import torch
+
+        self.options_seen: dict[str, Any] | None = None  # by Inductor, once it has been called
+        self._options, self._device = options, device
+        self._reuses_outputs = bool(options.get("triton.cudagraphs")) and device != "cpu"
+        self._signatures: set[tuple[Any, ...]] = set()
+        compiled = torch.compile(  # type: ignore[call-overload]
+            forward, backend=self._compile_graph, fullgraph=True, recompile_limit=_MAX_RECOMPILES
+        )
+        self._call = eager.in_inference(compiled, device)
+
+    def _compile_graph(self, graph: Any, inputs: list[Any]) -> Any:
+        from torch import _inductor
+
+        with _inductor.config.patch(self._options):
+            self.options_seen = {name: _read_option(_inductor.config, name) for name in self._options}
+            return _inductor.compile(graph, inputs)
+
+    def warm_up(self, examples: Sequence[Any], traced: Sequence[Any]) -> None:
+        """Compile now, with the dynamic axes dynamic from the start."""
+        import torch
+
+        with torch.inference_mode(False):
+            inputs = [
+                value.to(self._device).clone(memory_format=torch.contiguous_format)
+                if is_tensor(value)
+                else value
+                for value in examples
+            ]
+        for value, recorded in zip(inputs, traced, strict=True):
+            for axis, size in enumerate(getattr(recorded, "shape", ())):
+                if isinstance(size, torch.SymInt):
+                    torch._dynamo.maybe_mark_dynamic(value, axis)
+        self(inputs)
+
+    def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        import torch
+
+        # Inference mode, its tensors and another layout would each be compiled anew.
+        with torch.inference_mode(False):
+            inputs = [_ordinary(value) if is_tensor(value) else value for value in inputs]
+            signature = tuple(value.shape if is_tensor(value) else value for value in inputs)
+            outputs = (
+                self._call(inputs) if signature in self._signatures else self._call_first(inputs, signature)
+            )
+        if self._reuses_outputs:
+            return [value.clone() if is_tensor(value) else value for value in outputs]
+        return outputs
+
+    def _call_first(self, inputs: Sequence[Any], signature: tuple[Any, ...]) -> Sequence[Any]:
+        """This call may compile, and torch gives a function up for good if another thread is tracing then."""
+        from torch._inductor import config
+
+        with quietly(), config.patch(self._options):  # tracing reads some options too, such as `freezing`
+            outputs = self._call(inputs)
+        if len(self._signatures) >= _MOST_SIGNATURES:
+            self._signatures.clear()
+        self._signatures.add(signature)
+        return outputs
+
+
+def _ordinary(tensor: Any) -> Any:
+    return (tensor.clone() if tensor.is_inference() else tensor).contiguous()
 
 
 def _read_option(config: Any, name: str) -> Any:
     for part in name.split("."):
         config = getattr(config, part)
     return config
-
-
-def _marked(example: Any, traced: Any, device: str) -> Any:
-    """A fresh example whose dynamic axes are compiled as such from the start."""
-    import torch
-
-    if not torch.is_tensor(example):
-        return example
-    marked = example.to(device).clone(memory_format=torch.contiguous_format)
-    for axis, size in enumerate(traced.shape):
-        if isinstance(size, torch.SymInt):
-            torch._dynamo.maybe_mark_dynamic(marked, axis)
-    return marked
 
 
 def _is_switched_off() -> bool:
