@@ -5,12 +5,37 @@ The names here and in `compilespec.glow` are the public API. They are imported o
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from compilespec.api import *  # noqa: F403
+    from compilespec import glow as glow
+    from compilespec.api import add_arguments, compat, dump, launch, load, save, to_glow, tune, validate
+    from compilespec.core.compat import Change
+    from compilespec.core.diagnostics import Diagnostic, SpecError, SpecWarning, error, warning
+    from compilespec.core.effective import Difference, Effective, diff, show
+    from compilespec.core.fields import setting
+    from compilespec.core.migration import Document
+    from compilespec.core.settings import Settings
+    from compilespec.runtime.protocol import Backend, Compiled, Group, Target
+    from compilespec.runtime.report import Report
+    from compilespec.runtime.runner import Runner
+    from compilespec.runtime.tune.result import Tuning
+    from compilespec.spec.compile_spec import CompileSpec
+    from compilespec.spec.glow_section import GlowSettings
+    from compilespec.spec.sections import Fusion, GlowOverrides, Input, Precision, PrecisionOverrides, Profile
+    from compilespec.spec.selectors import Selector
 
 __version__ = "0.1.0"
+
+# fmt: off
+__all__ = [
+    "Backend", "Change", "CompileSpec", "Compiled", "Diagnostic", "Difference", "Document", "Effective",
+    "Fusion", "GlowOverrides", "GlowSettings", "Group", "Input", "Precision", "PrecisionOverrides", "Profile",
+    "Report", "Runner", "Selector", "Settings", "SpecError", "SpecWarning", "Target", "Tuning",
+    "add_arguments", "compat", "diff", "dump", "error", "launch", "load", "save", "setting", "show",
+    "to_glow", "tune", "validate", "warning",
+]
+# fmt: on
 
 _HOMES = {
     "api": "add_arguments compat dump launch load save to_glow tune validate",
@@ -20,22 +45,26 @@ _HOMES = {
     "core.fields": "setting",
     "core.migration": "Document",
     "core.settings": "Settings",
+    "runtime.protocol": "Backend Compiled Group Target",
+    "runtime.report": "Report",
+    "runtime.runner": "Runner",
+    "runtime.tune.result": "Tuning",
     "spec.compile_spec": "CompileSpec",
     "spec.glow_section": "GlowSettings",
     "spec.sections": "Fusion GlowOverrides Input Precision PrecisionOverrides Profile",
     "spec.selectors": "Selector",
 }
-_MODULE_OF = {name: module for module, names in _HOMES.items() for name in names.split()}
-__all__ = sorted(_MODULE_OF)
 
+if not TYPE_CHECKING:  # Or a checker would accept any misspelt name.
 
-def __getattr__(name: str) -> Any:
-    if name == "glow":
-        return importlib.import_module("compilespec.glow")
-    if name not in _MODULE_OF:
+    def __getattr__(name: str) -> object:
+        if name == "glow":
+            return importlib.import_module("compilespec.glow")
+        for home, names in _HOMES.items():
+            if name in names.split():
+                globals()[name] = getattr(importlib.import_module(f"compilespec.{home}"), name)
+                return globals()[name]
         raise AttributeError(f"module 'compilespec' has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(f"compilespec.{_MODULE_OF[name]}"), name)
-    return globals()[name]
 
 
 def __dir__() -> list[str]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from compilespec.core.building import run_rules, sections
@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 
     from compilespec.core.compat import Change
     from compilespec.glow import CompilationSpec, LoaderSettings
+    from compilespec.runtime.report import Report
     from compilespec.runtime.runner import Runner
+    from compilespec.runtime.tune.result import Tuning
 
 S = TypeVar("S", bound=Settings)
 G = TypeVar("G", "LoaderSettings", "CompilationSpec")
@@ -131,14 +133,57 @@ def launch(spec: CompileSpec | StrPath, model: Any, *, strict: bool = False, cac
     return launcher.launch(_loaded(spec), model, strict=strict, cache=cache)
 
 
+def dump(
+    spec: CompileSpec | StrPath,
+    model: Any,
+    output: StrPath,
+    *,
+    profile: str | int | None = None,
+    input_set: int = 0,
+    prefer_traced_names: bool = False,
+    output_names: Sequence[str] | None = None,
+    randomize_weights: bool = False,
+    strict: bool = False,
+) -> "Report":
+    """Write `model` to a .onnx or .pt2 file, as a static, device-neutral graph with the spec inside it.
+
+    `profile` is a name or a position, and the first by default. Under `strict`, a warning is an error, such
+    as one about a setting that a file cannot carry, and nothing is written.
+    """
+    from compilespec.runtime.dump.request import Request
+    from compilespec.runtime.dump.steps import run
+
+    request = Request(
+        spec=_loaded(spec),
+        output=output,
+        profile=profile,
+        input_set=input_set,
+        prefer_traced_names=prefer_traced_names,
+        output_names=output_names,
+        randomize_weights=randomize_weights,
+    )
+    return run(request, model, strict)
+
+
+def tune(
+    spec: CompileSpec | StrPath, model: Any, batches: Iterable[Any], *, tolerance: float | None = None
+) -> "Tuning":
+    """Extend `keep_fp32` until the model is within `tolerance` of eager float32 on these batches.
+
+    A batch is a mapping by input name, a sequence by position, or the path of an .npz file. The tolerance
+    defaults to the spec's, or else 0.01. Missing it raises nothing: see `Tuning.met`.
+    """
+    from compilespec.runtime import tune as tuning
+
+    return tuning.tune(_loaded(spec), model, batches, tolerance=tolerance)
+
+
 def _loaded(spec: CompileSpec | StrPath) -> CompileSpec:
-    """The spec of a step that runs the rules itself, and so would repeat their warnings."""
-    if isinstance(spec, CompileSpec):
-        return spec
-    return read_spec(spec)
+    return spec if isinstance(spec, CompileSpec) else read_spec(spec)
 
 
 def read_spec(path: StrPath, overrides: Iterable[str] = ()) -> CompileSpec:
+    """Not public. `load`, for a step that runs the rules itself, in one pass with its other checks."""
     spec, diagnostics = read_settings(CompileSpec, _spec_file(path), overrides=overrides)
     if spec is None:
         raise SpecError(diagnostics)
