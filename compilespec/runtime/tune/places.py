@@ -107,10 +107,10 @@ class Layout:
         node = place.operators[0].node
         in_class, pattern = _class_condition(node), self._pattern(node.module)
         is_own_class = bool(in_class) and not node.modules[-1][1].startswith("torch.")
-        if is_own_class and node.module:
-            yield Selector(**in_class)
         if is_own_class:
             yield Selector(op=node.op, **in_class)
+        if is_own_class and node.module:
+            yield Selector(**in_class)
         if pattern:
             yield Selector(module=pattern)
             yield Selector(op=node.op, module=pattern)

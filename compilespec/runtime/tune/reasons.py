@@ -32,7 +32,13 @@ def explain(
         if (symptom := readings[operator].symptom or readings[operator].running_sum)
     }
     if symptoms:
-        operator = max(symptoms, key=symptoms.__getitem__)
+        cause = max(symptoms, key=symptoms.__getitem__)
+        in_each_layer = (
+            each
+            for each in symptoms
+            if (each.node.op, symptoms[each].kind) == (cause.node.op, symptoms[cause].kind)
+        )
+        operator = max(in_each_layer, key=lambda each: symptoms[each].severity)
         symptom = symptoms[operator]
     else:
         operator = max(place.operators, key=lambda each: readings[each].gives)
