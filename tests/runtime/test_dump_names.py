@@ -126,6 +126,13 @@ def test_sizes_and_constants_can_be_outputs(tmp_path, extension):
     assert_same(run_file(output, ONE), [2, 7, 2, TWO])
 
 
+def test_a_name_for_a_size_that_becomes_a_literal_is_reported(tmp_path):
+    program = export(lambda _, x: (x.shape[0], x + 1), torch.ones(3), dynamic_shapes=({0: Dim("n")},))
+    report, warned = dump_warning(named(None), program, tmp_path / "out.pt2", output_names=["rows", "y"])
+    assert (report["--output-names"].actual, warned) == (["y"], [("renamed", "")])
+    assert ports(tmp_path / "out.pt2")[1] == [2, "y"]
+
+
 def test_the_keys_of_a_result_name_the_outputs_that_are_given_no_name(tmp_path):
     program = export(lambda _, x: {"scores": x + 1, "extra": x + 2}, ONE)
     dump(make_spec(), program, tmp_path / "out.pt2", output_names=["", "second"])

@@ -31,7 +31,7 @@ _TRY_PT2 = "dump to .pt2, which can hold whatever torch traces"
 
 def build_onnx(program: ExportedProgram, input_set: InputSet, names: Names, keep_traces: bool) -> ir.Model:
     try:
-        model = to_onnx(program, input_set.dimension_names, optimize=False)
+        model = to_onnx(program, input_set.dimension_names)
     except SpecError as refusal:
         raise SpecError(replace(each, hint=_TRY_PT2) for each in refusal.diagnostics) from refusal.__cause__
     graph = model.graph

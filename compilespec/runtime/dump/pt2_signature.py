@@ -85,7 +85,7 @@ def _name_nodes(draft: Draft, names: Names) -> None:
     positions = [i for i, spec in enumerate(draft.output_specs) if spec.kind is OutputKind.USER_OUTPUT]
     for position, name in zip(positions, names.outputs, strict=True):
         value = returned[position]
-        if name is None or not isinstance(value, fx.Node):
+        if name is None:
             continue
         if value in chosen or value.op == "placeholder":
             value = returned[position] = _alias(value)

@@ -101,7 +101,7 @@ def _draw_like(old: NDArray[np.float64], generator: np.random.Generator) -> NDAr
     scale = np.abs(old).max()  # the squares of large values would overflow
     old = old / scale
     low, high, mean, deviation = old.min(), old.max(), old.mean(), old.std()
-    drawn = generator.normal(mean, deviation, old.size)
+    drawn: NDArray[np.float64] = generator.normal(mean, deviation, old.size)
     outside = np.flatnonzero((drawn < low) | (drawn > high))
     while outside.size:
         drawn[outside] = generator.normal(mean, deviation, outside.size)

@@ -141,7 +141,9 @@ def _outputs(frozen: Frozen) -> Row:
 
 
 def _changed_output_names(frozen: Frozen) -> list[tuple[str, str]]:
-    pairs = zip(frozen.request.output_names or (), filter(None, frozen.names.outputs), strict=False)
+    outputs = zip(frozen.input_set.model.outputs, frozen.names.outputs, strict=True)
+    actual_names = (name or "a constant" for port, name in outputs if port.name)
+    pairs = zip(frozen.request.output_names or (), actual_names, strict=False)
     return [(given, actual) for given, actual in pairs if given and given != actual]
 
 
@@ -156,7 +158,9 @@ def _weights(frozen: Frozen) -> Iterator[Row]:
 def _warnings(frozen: Frozen) -> Iterator[Diagnostic]:
     request, input_set = frozen.request, frozen.input_set
     rule = "names are unique" + (
-        ", and Python identifiers in a .pt2 file" if request.extension == ".pt2" else ""
+        ", and in a .pt2 file only variables have them, as Python identifiers"
+        if request.extension == ".pt2"
+        else ""
     )
     changed = _changed_output_names(frozen)
     for port, actual in zip(input_set.model.inputs, frozen.names.inputs, strict=True):

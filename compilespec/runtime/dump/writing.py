@@ -71,6 +71,10 @@ def freeze(request: Request, input_set: InputSet, source: ExportedProgram) -> Fr
         program = apply_precision(draft.finish(), request.spec.for_profile(input_set.profile).precision)
         program = specialise(program, input_set.sizes)
         names = choose_names(request, input_set, Interface.of(source).result)
+    if request.extension == ".pt2":
+        # A size that the input set fixes is now a literal, and in an archive a literal has no name.
+        outputs = zip(names.outputs, program.graph_signature.user_outputs, strict=True)
+        names = Names(names.inputs, [name if isinstance(traced, str) else None for name, traced in outputs])
     return Frozen(request, input_set, source, program, names, redrawn)
 
 
