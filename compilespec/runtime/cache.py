@@ -13,6 +13,7 @@ import shutil
 import tempfile
 import time
 import weakref
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,7 @@ from compilespec.core.diagnostics import Diagnostic, SpecError, error, warning
 _ENTRY = re.compile(r"compilespec-[0-9a-f]{64}")
 _UNFINISHED = re.compile(r"compilespec-unfinished-[0-9a-f]{32}")
 _CHECKSUMS = "checksums.json"
+_BLOCK_SIZE = 1 << 18
 _ABANDONED_AFTER = 24 * 60 * 60  # seconds
 
 
@@ -96,9 +98,17 @@ def _checksums(entry: Path, name: str) -> dict[str, str]:
     found = {"": name}  # so that one entry cannot pass for another
     for path in entry.rglob("*"):
         if path.is_file() and path != entry / _CHECKSUMS:
-            with path.open("rb") as stream:
-                found[path.relative_to(entry).as_posix()] = hashlib.file_digest(stream, "sha256").hexdigest()
+            found[path.relative_to(entry).as_posix()] = _checksum(path)
     return found
+
+
+def _checksum(path: Path) -> str:
+    """Against accidents a CRC is enough, and it is three times as fast as SHA-256."""
+    crc = 0
+    with path.open("rb") as stream:
+        while block := stream.read(_BLOCK_SIZE):
+            crc = zlib.crc32(block, crc)
+        return f"{stream.tell()} bytes, crc32 {crc:08x}"
 
 
 def _is_intact(entry: Path) -> bool:

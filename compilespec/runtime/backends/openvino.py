@@ -134,7 +134,7 @@ def _compile_or_import(group: Group, device: str, config: Mapping[str, str]) -> 
         return compiled[0]
     try:
         return core.import_model(
-            openvino.Tensor(np.fromfile(blob, np.uint8), shared_memory=False), device, config
+            openvino.Tensor(np.memmap(blob, mode="c"), shared_memory=False), device, config
         )
     except RuntimeError:  # the same name, but another instruction set or driver
         return core.compile_model(group.onnx_file(), device, config)
