@@ -35,6 +35,7 @@ def to_onnx(
             _return_numbers_as_tensors(draft)
             _state_missing_bounds(draft)
             _settle_attention_layout(draft)
+            _copy_transposed_vectors(draft)
             exported = torch.onnx.export(
                 draft.finish(), opset_version=_opset(program), optimize=optimize, verbose=False
             )
@@ -87,6 +88,14 @@ def _settle_attention_layout(draft: Draft) -> None:
                 )
             copy.meta = dict(node.meta)
             node.replace_all_uses_with(copy, delete_user_cb=lambda user, copy=copy: user is not copy)
+
+
+def _copy_transposed_vectors(draft: Draft) -> None:
+    """The exporter's `t` of a vector is the vector itself, which it then renames, even if it is a weight."""
+    for module in graph_modules(draft.module):
+        for node in list(module.graph.nodes):
+            if node.target is torch.ops.aten.t.default and value_of(node).dim() < 2:
+                node.target = torch.ops.aten.clone.default
 
 
 def _opset(program: ExportedProgram) -> int:

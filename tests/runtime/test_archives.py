@@ -17,7 +17,7 @@ from support.launching import (
     launch,
     refusal,
 )
-from support.models import CUDA, archive
+from support.models import CUDA, archive, repack
 
 EXPORTABLE = (
     "args block cnn cond dynamic floordiv intinput kwargs multi mutation nan tied unbacked views while"
@@ -104,3 +104,10 @@ def test_a_model_replaced_before_a_lazy_compile_is_refused(tmp_path):
     runner = launch(path, lazy=True)
     shutil.copy(archive("cond"), path)
     assert [each.code for each in refusal(runner, np.zeros((2, 3), np.float32))] == ["model-not-loadable"]
+
+
+def test_weights_that_were_saved_without_values_are_refused(tmp_path):
+    path = repack(
+        archive("meta"), tmp_path / "fake.pt2", lambda name, data: b"" if "/weight_" in name else data
+    )
+    assert [each.code for each in refusal(launch, path)] == ["no-source"]

@@ -265,3 +265,16 @@ def test_a_float_passes_from_torch_into_a_group(backend):
     program = export(lambda self, x, gain: x * gain.item(), torch.ones(2, 3), torch.tensor(2.0))
     runner = launch(program, backend, fusion={"blocklist": ["aten::item"]})
     assert_close(runner(X, np.float32(2.5)), X * 2.5)
+
+
+def test_graphs_that_trip_torchs_own_exporter_are_exported():
+    def function(self, x):
+        heads = x.view(2, 4, 2, 4).transpose(1, 2)
+        attended = torch.nn.functional.scaled_dot_product_attention(
+            heads, heads, heads, self.bias.permute(2, 0, 1)
+        )
+        return attended.transpose(1, 2).contiguous().view(2, 4, 8) + self.vector.t()
+
+    x = torch.randn(2, 4, 8)
+    program = export(function, x, bias=torch.randn(4, 4, 2), vector=torch.ones(8))
+    assert_close(launch(program, "onnxruntime")(x), launch(program)(x))
