@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -34,9 +35,10 @@ from compilespec.runtime.programs import run_flat, weights_of
 from compilespec.runtime.source import open_source
 
 TUNING_BATCHES, UNSEEN_BATCHES, SENTENCES_IN_A_BATCH = 4, 20, 3
-REFERENCE_BATCHES = 5  # onnx.reference multiplies float16 matrices very slowly
+REFERENCE_BATCHES, REFERENCE_IMAGES = 5, 2  # onnx.reference is very slow at float16 products and convolutions
+PADDED_LENGTH = 32
 TOLERANCE = 0.01
-PARTS = ("tune", "half", "converter", "dump")
+PARTS = ("tune", "dump", "half", "converter")
 
 
 def make_batches(name: str) -> list[dict[str, np.ndarray]]:
@@ -143,14 +145,30 @@ class Case:
         def is_close(expected: list[np.ndarray], found: list[np.ndarray]) -> bool:
             return relative_error(found, expected) <= TOLERANCE
 
-        with contextlib.redirect_stdout(io.StringIO()):
-            exported = torch.onnx.export(torch.export.load(self.archive)).model_proto
+        # Its conversion of T5 with dynamic shapes does not load, so text is padded to one length.
+        def padded(batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+            return {
+                name: np.pad(array, ((0, 0), (0, PADDED_LENGTH - array.shape[1])))
+                if array.ndim == 2
+                else array
+                for name, array in batch.items()
+            }
+
+        def run(batch: dict[str, np.ndarray]) -> np.ndarray:
+            output = evaluator.run(None, padded(batch))[0]
+            return output[:, : batch["input_ids"].shape[1]] if "input_ids" in batch else output
+
+        sample = padded(self.seen[0])
+        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+            arguments = tuple(map(torch.from_numpy, sample.values()))
+            exported = torch.onnx.export(build_module(self.name), arguments).model_proto
             start = time.perf_counter()
-            converted = auto_convert_mixed_precision(exported, self.seen[0], is_close, keep_io_types=True)
+            converted = auto_convert_mixed_precision(exported, sample, is_close, keep_io_types=True)
             seconds = time.perf_counter() - start
         evaluator = ReferenceEvaluator(converted, new_ops=[MatMul])
         notes = f"{share_in_float16(converted):.1%} of the weights; {seconds:.0f} s"
-        self.report("`auto_convert_mixed_precision`", lambda batch: evaluator.run(None, batch)[0], notes)
+        count = REFERENCE_IMAGES if self.name == "resnet50" else UNSEEN_BATCHES
+        self.report("`auto_convert_mixed_precision`", run, notes, count)
 
     def dump(self) -> None:
         """The tuned spec, and the same with nothing kept, in a runtime that shares no code with torch."""

@@ -51,7 +51,8 @@ def command(
         tune_plot.require_drawable(plot)
     spec = read_spec(spec_path, overrides)
     # Naming SPEC itself as the output asks for an edit in place. No other input may be written over.
-    bases = [layer.file.name for layer in spec._source.layers if layer.file and layer.file.name != spec_path]
+    files = {layer.file.name for layer in spec._source.layers if layer.file}
+    bases = files - {spec_path} if spec_path in files else files | {spec_path}  # a dump that embeds its spec
     _check_destination("--output", output, [*bases, model, *inputs])
     if plot is not None:
         _check_destination("--plot", plot, [spec_path, *bases, model, *inputs, output])

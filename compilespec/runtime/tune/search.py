@@ -67,7 +67,8 @@ class Search:
             return self._required
         places = sorted((each for each in places if each not in self._required), key=self._cost, reverse=True)
         suspects = [place for place in places if self._is_suspect(place)]
-        log.info("Trying %s that the ranges point to", count_of(len(suspects), "place"))
+        if suspects:
+            log.info("Trying %s that the ranges point to", count_of(len(suspects), "place"))
         stages = [suspects]
         if self._error(suspects, tolerance) > tolerance:
             log.info("Searching among %s for what the ranges do not explain", count_of(len(places), "place"))
