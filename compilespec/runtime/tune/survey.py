@@ -188,7 +188,8 @@ def _reduced_length(call: fx.Node, result: Any, env: dict[fx.Node, Any]) -> int:
     if not is_float32(operand) or not is_float32(result) or not operand.ndim:
         return 0
     if name == "cumsum":
-        return int(result.shape[call.args[1]])
+        axis: Any = call.args[1]
+        return int(result.shape[axis])
     return int(operand.numel() // max(1, result.numel())) if name in _SUMS else 0
 
 
