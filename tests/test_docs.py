@@ -1,0 +1,98 @@
+"""Runs the examples of the README and the manual, each page in its own copy of examples/.
+
+A `python` block is run. A `yaml` block with a backend must have no error. In a `console` block, each
+`$ compilespec` line is run, and must print the lines below it, where `...` stands for any text. A block that starts
+with `# NAME.yaml` or `# NAME.py` is written to that file first.
+"""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import types
+
+import pytest
+
+import compilespec
+from support.faults import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NEED_BACKENDS = {"README.md", "backends.md", "dump.md", "fp16.md"}
+
+
+def each_page(test):
+    return pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)(test)
+
+
+def run_console(cli, block):
+    for command, expected in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", block, re.MULTILINE):
+        program, *arguments = shlex.split(command, comments=True)
+        assert program == "compilespec", command
+        result = cli(*arguments)
+        assert result.exit_code == (1 if re.search(r"\berror:", expected) else 0), (
+            f"{command}\n{result.output}"
+        )
+        for line in filter(str.strip, expected.splitlines()):
+            pattern = ".*".join(re.escape(part.strip()) for part in line.split("..."))
+            assert re.search(pattern, result.output), f"{command}\nlacks: {line}\n{result.output}"
+
+
+@each_page
+@pytest.mark.filterwarnings("ignore::compilespec.SpecWarning")
+def test_the_examples_run(page, cli, tmp_path, monkeypatch):
+    if page.name in NEED_BACKENDS:
+        pytest.importorskip("onnxruntime")
+    shutil.copytree(ROOT / "examples", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "environ", {**os.environ, "COMPILESPEC_CACHE_DIR": str(tmp_path / "cache")})
+    module = types.ModuleType("docs_page")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+
+    for language, block in re.findall(
+        r"^```(\w*)\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL
+    ):
+        named = re.match(r"# ([\w-]+\.(?:yaml|py))\n", block)
+        path = tmp_path / (named[1] if named else "unnamed.yaml")
+        if named or language == "yaml":
+            path.write_text(block, "utf-8")
+        if language == "python":
+            exec(compile(block, page.name, "exec"), vars(module))
+        elif language == "yaml" and re.search("^backend:", block, re.MULTILINE):
+            assert [each for each in compilespec.validate(path) if each.severity == "error"] == []
+        elif language == "console":
+            run_console(cli, block)
+
+
+@each_page
+def test_the_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+def test_the_manual_has_every_code_and_no_other():
+    source = "".join(path.read_text("utf-8") for path in (ROOT / "compilespec").rglob("*.py"))
+    emitted = set(re.findall(r'\b(?:error|warning|report)\(\s*"([a-z0-9-]+)"', source))
+    documented = re.findall(
+        r"^\| `([a-z0-9-]+)` \|", (ROOT / "docs/diagnostics.md").read_text("utf-8"), re.MULTILINE
+    )
+    assert sorted(documented) == sorted(emitted)
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
+def test_every_example_spec_is_sound_by_itself(path):
+    assert compilespec.validate(path) == []
+
+
+@pytest.mark.parametrize(("spec", "batch"), [("app.yaml", 4), ("app-v1.yaml", 1)])
+def test_the_example_launcher_runs_from_both_versions_of_its_settings(spec, batch):
+    pytest.importorskip("torch")
+    arguments = [sys.executable, "launcher.py", "--spec", spec, "--set", "compile.lazy=true"]
+    output = subprocess.check_output(arguments, cwd=ROOT / "examples/launcher", text=True)
+    assert output.splitlines() == [f"request {number}: ({batch}, 8, 16)" for number in range(2)]
