@@ -28,8 +28,8 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 import compilespec
+from compilespec import dump
 from compilespec.runtime.accuracy import relative_error
-from compilespec.runtime.dump import dump
 from compilespec.runtime.precision import apply_precision
 from compilespec.runtime.programs import run_flat, weights_of
 from compilespec.runtime.source import open_source

@@ -5,11 +5,11 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from compilespec.core.building import run_rules, sections
-from compilespec.core.diagnostics import Diagnostic, SpecError, raise_or_warn, under
+from compilespec.core.building import build_from_data, run_rules, sections
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn, under
 from compilespec.core.dynamic import changed_settings
 from compilespec.core.files import StrPath
-from compilespec.core.keypath import parse_path
+from compilespec.core.keypath import KeyPath
 from compilespec.core.loading import read_settings
 from compilespec.core.settings import Settings, locate
 from compilespec.core.text_file import TextFile, is_json_name
@@ -58,6 +58,12 @@ def save(settings: Settings, path: StrPath) -> None:
     from compilespec.core.writing import to_json, to_yaml, write_text
 
     data = changed_settings(settings)
+    twin, faults = build_from_data(type(settings), data)
+    if (
+        twin != settings
+    ):  # As with a subclass in a section's place, or a validator that changes its own result.
+        message = "these settings would not load back equal"
+        raise SpecError([error("cannot-write", message, file=os.fspath(path)), *faults])
     write_text(path, to_json(data) if is_json_name(path) else to_yaml(data))
 
 
@@ -74,7 +80,7 @@ def validate(
         found = list(run_rules(settings))
         for path, inner in sections(settings, _is_compile_spec):
             if isinstance(inner, CompileSpec):
-                found = _combined(found, [under(path, each) for each in _outer_checks(inner, model, host)])
+                found = _with_outer_checks(found, inner, path, model, host)
         return found
 
     if isinstance(spec, Settings):
@@ -203,31 +209,22 @@ def _is_compile_spec(cls: type[Settings]) -> bool:
     return issubclass(cls, CompileSpec)
 
 
-def _outer_checks(spec: CompileSpec, model: Any, host: bool) -> list[Diagnostic]:
+def _with_outer_checks(
+    found: list[Diagnostic], spec: CompileSpec, path: KeyPath, model: Any, host: bool
+) -> list[Diagnostic]:
     from compilespec.runtime import checks
 
-    found = checks.check_backend(spec) + (checks.check_host(spec) if host else [])
+    of_backend = checks.check_backend(spec) + (checks.check_host(spec) if host else [])
+    found = found + [under(path, each) for each in of_backend]
     if model is None:
         return found
-    from compilespec.model.checks import check_model
+    from compilespec.model.checks import check_model, joined
     from compilespec.model.reader import read_model
 
     try:
         described = read_model(model) if isinstance(model, str | os.PathLike) else checks.describe(model)
-        return found + check_model(spec, described)
+        return joined(found, [under(path, each) for each in check_model(spec, described)])
     except SpecError as refused:
         return found + [
             dataclasses.replace(each, file=each.file or "the model") for each in refused.diagnostics
         ]
-
-
-def _combined(rules: list[Diagnostic], later: list[Diagnostic]) -> list[Diagnostic]:
-    """One error for each value. The model knows best what a stray name is, and the rules all else."""
-    explained = {each.path.removesuffix(".op") for each in later}
-    rules = [
-        each
-        for each in rules
-        if each.code not in ("bad-op-name", "unfamiliar-op") or each.path.removesuffix(".op") not in explained
-    ]
-    faulty = {parse_path(each.path.removesuffix(".op")) for each in rules if each.severity == "error"}
-    return rules + [each for each in later if parse_path(each.path.removesuffix(".op")) not in faulty]

@@ -1,8 +1,8 @@
 """Runs the examples of the README and the manual, each page in its own copy of examples/.
 
 A `python` block is run. A `yaml` block with a backend must have no error. In a `console` block, each
-`$ compilespec` line is run, and must print the lines below it, where `...` stands for any text. A block that starts
-with `# NAME.yaml` or `# NAME.py` is written to that file first.
+`$ compilespec` line is run, and must print the lines below it, where `...` stands for any text. A block that
+starts with `# NAME.yaml` or `# NAME.py` is written to that file first.
 """
 
 import os
@@ -80,7 +80,7 @@ def test_the_manual_has_every_code_and_no_other():
     source = "".join(path.read_text("utf-8") for path in (ROOT / "compilespec").rglob("*.py"))
     emitted = set(re.findall(r'\b(?:error|warning|report)\(\s*"([a-z0-9-]+)"', source))
     documented = re.findall(
-        r"^\| `([a-z0-9-]+)` \|", (ROOT / "docs/diagnostics.md").read_text("utf-8"), re.MULTILINE
+        r"^\| `([a-z][a-z0-9-]+)` \|", (ROOT / "docs/diagnostics.md").read_text("utf-8"), re.MULTILINE
     )
     assert sorted(documented) == sorted(emitted)
 

@@ -20,6 +20,23 @@ format_option = click.option(
 )
 
 
+def once(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> str | None:
+    """With `multiple=True`, refuses a repeat, of which click would silently keep the last."""
+    if len(values) > 1:
+        raise click.BadParameter("give it only once")
+    return values[0] if values else None
+
+
+model_option = click.option(
+    "--model",
+    required=True,
+    multiple=True,
+    callback=once,
+    metavar="MODEL",
+    help="A torch.export archive (.pt2).",
+)
+
+
 def load_spec(path: str, overrides: Iterable[str]) -> "CompileSpec":
     from compilespec.api import load
 

@@ -17,10 +17,11 @@ _UNLIMITED_WIDTH = 10_000
 
 
 def print_diagnostics(diagnostics: Iterable[Diagnostic], err: bool = False) -> None:
+    stream = sys.stderr if err else sys.stdout  # While a spinner turns, it stands in for standard error.
     for diagnostic in diagnostics:
         label = f"{diagnostic.severity}:"
         styled = click.style(label, fg=_COLOURS[diagnostic.severity], bold=True)
-        click.echo(str(diagnostic).replace(label, styled, 1), err=err)
+        click.echo(str(diagnostic).replace(label, styled, 1), file=stream)
 
 
 def print_json(data: Any) -> None:

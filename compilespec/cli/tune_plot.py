@@ -24,7 +24,7 @@ def require_drawable(path: str) -> None:
         raise click.BadParameter(f"the name must end in one of {', '.join(_FORMATS)}", param_hint="--plot")
     if importlib.util.find_spec("matplotlib") is None:
         hint = "pip install 'compilespec[plot]'"
-        raise SpecError(error("cannot-write", "drawing a plot needs matplotlib", hint=hint, file=path))
+        raise SpecError(error("missing-package", "drawing a plot needs matplotlib", hint=hint, file=path))
 
 
 def draw_peaks(result: Tuning, path: str) -> None:

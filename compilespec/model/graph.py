@@ -91,6 +91,12 @@ class Node:
         return self.target.partition(".")[0] if "::" in self.target else self.target
 
     @property
+    def wrapped_target(self) -> str | None:
+        """The op that a wrapper such as `auto_functionalized` runs."""
+        first = self.arguments[0].value if self.arguments else None
+        return first.name if isinstance(first, Named) and first.kind == "operator" else None
+
+    @property
     def module(self) -> str:
         """The path of the module whose own `forward` makes this call; "" for the root."""
         return self.modules[-1][0] if self.modules else ""

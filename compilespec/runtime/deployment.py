@@ -25,7 +25,7 @@ from compilespec.runtime.findings import make_report
 from compilespec.runtime.input_sets import input_sets_of
 from compilespec.runtime.interface import Interface
 from compilespec.runtime.noise import reason, tracing_lock
-from compilespec.runtime.report import Report
+from compilespec.runtime.report import Report, warnings_of
 from compilespec.runtime.source import Source
 from compilespec.runtime.variant import Variant, tool_versions
 from compilespec.spec.compile_spec import CompileSpec
@@ -77,7 +77,7 @@ class Deployment:
         """Tell the user of each warning once. Under `strict`, raise for as long as there is one."""
         found = [
             each
-            for each in self.report.warnings()
+            for each in warnings_of(self.report)
             if (each.path, each.code == "substituted") not in self._warned
         ]
         faults, self._cache.warnings = self._cache.warnings, []

@@ -12,7 +12,7 @@ from compilespec.model.graph import Model, Node
 from compilespec.model.plan import Plan
 from compilespec.model.wording import count_of
 from compilespec.runtime.replica import Stage
-from compilespec.runtime.report import Report, Row, Status
+from compilespec.runtime.report import Report, Row, Status, merged_report
 from compilespec.runtime.variant import Variant
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.sections import OVERRIDABLE
@@ -33,7 +33,7 @@ def make_report(
     rows += _fusion_rows(spec, model, plan)
     rows += [row for each in findings for row in (each.input_set(), *each.glow())]
     rows += _overridden_rows(spec)
-    return Report.merging(rows)
+    return merged_report(rows)
 
 
 def _overridden_rows(spec: CompileSpec) -> Iterator[Row]:

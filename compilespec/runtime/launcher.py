@@ -7,7 +7,7 @@ from typing import Any
 
 from compilespec.core.diagnostics import Diagnostic, SpecError, raise_or_warn
 from compilespec.core.settings import check, locate
-from compilespec.model.checks import check_model
+from compilespec.model.checks import check_model, joined
 from compilespec.runtime.arrays import to_torch
 from compilespec.runtime.checks import check_backend, check_host
 from compilespec.runtime.deployment import Deployment
@@ -56,13 +56,8 @@ def deploy(
             source = open_source(model)
         except SpecError as refusal:
             raise SpecError([*found, *refusal.diagnostics]) from refusal.__cause__
-        faulty = {each.path.removesuffix(".op") for each in found if each.severity == "error"}
-        found += [
-            each
-            for each in check_model(spec, source.model)
-            if each.code != _HANDLED_BY_LAUNCHING and each.path.removesuffix(".op") not in faulty
-        ]
-        found = locate(spec, found)
+        from_model = [each for each in check_model(spec, source.model) if each.code != _HANDLED_BY_LAUNCHING]
+        found = locate(spec, joined(found, from_model))
         raise_or_warn([each for each in found if each not in warned], strict)
         return Deployment(
             spec, source, strict=strict, cache=cache, is_lazy=spec.lazy or is_late, warned=found

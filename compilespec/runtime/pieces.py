@@ -10,12 +10,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from compilespec.core.diagnostics import raise_or_warn
-from compilespec.model.graph import Weight
 from compilespec.model.plan import Plan
 from compilespec.runtime.cache import Cache, make_key
 from compilespec.runtime.input_sets import InputSet
 from compilespec.runtime.interface import Interface
+from compilespec.runtime.missing_weights import require_values
 from compilespec.runtime.noise import quietly
 from compilespec.runtime.source import Source
 from compilespec.runtime.wiring import Wiring
@@ -54,7 +53,7 @@ class Pieces:
     @cached_property
     def _partition(self) -> Partition:
         program = self.source.program
-        _require_values(self.source)
+        require_values(self.source.model, program)
         from compilespec.runtime.partition import Partition
         from compilespec.runtime.precision import apply_precision
         from compilespec.runtime.shapes import specialise
@@ -102,24 +101,6 @@ class Pieces:
 
         self.files_asked += 1
         return self.cache.file(make_key(self.key, *parts, name), name, counted)
-
-
-def _require_values(source: Source) -> None:
-    """A weight that was exported as a fake tensor is saved without values, and torch loads it as zeros."""
-    import torch
-    from torch._subclasses.fake_tensor import FakeTensor
-
-    from compilespec.runtime.dump.sources import check_sources
-
-    loaded: dict[str, Any] = {**source.program.constants, **source.program.state_dict}
-
-    def is_empty(weight: Weight) -> bool:
-        tensor = loaded.get(weight.name, torch.ones(1))
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
-            return isinstance(tensor, FakeTensor)
-        return not tensor.any() and weight.load() is None
-
-    raise_or_warn(check_sources(source.model, is_empty))
 
 
 @dataclass(frozen=True)

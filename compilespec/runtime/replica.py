@@ -102,7 +102,13 @@ class Replica:
         why = reason(exception)
         lacks_kernel = stage.target.precision != "float32" and ("Half" in why or "BFloat16" in why)
         hint = "add that operator to precision.keep_fp32" if lacks_kernel else None
-        message = f"{self._describe(stage.piece)} failed in {list_some(stage.piece.operators)}: {why}"
+        operators = stage.piece.operators
+        where = (
+            f"somewhere from {operators[0]} to {operators[-1]}"
+            if len(operators) > 1
+            else list_some(operators)
+        )
+        message = f"{self._describe(stage.piece)} failed ({where}): {why}"
         return error("call-failed", message, ("backend",), hint=hint)
 
     def _describe(self, piece: Piece) -> str:

@@ -38,32 +38,33 @@ class Row:
 class Report(tuple[Row, ...]):
     """A row for each setting. `report["precision.compute"]` finds one by its path."""
 
-    @classmethod
-    def merging(cls, rows: Iterable[Row]) -> Report:
-        """Rows about one path, such as a setting that several profiles inherit, become one."""
-        merged: dict[str, Row] = {}
-        for row in rows:
-            first = merged.setdefault(row.path, row)
-            merged[row.path] = max(first, row, key=lambda each: _PRECEDENCE.index(each.status))
-        return cls(merged.values())
-
     def __getitem__(self, key: str | SupportsIndex | slice) -> Any:
         return {row.path: row for row in self}[key] if isinstance(key, str) else super().__getitem__(key)
 
     def to_dynamic(self) -> list[dict[str, Any]]:
         return [row.to_dynamic() for row in self]
 
-    def warnings(self) -> Iterator[Diagnostic]:
-        for row in self:
-            if row.status == "substituted":
-                message = f"{show(row.requested)} was asked for, but {show(row.actual)} is in force"
-                yield warning("substituted", f"{message}: {row.note}" if row.note else message, row.path)
-            elif row.status == "no-effect":
-                yield warning("no-effect", f"this has no effect: {row.note}", row.path)
-
     def __repr__(self) -> str:
         lines = (f"{row.path}: {show(row.requested)} -> {show(row.actual)} ({row.status})" for row in self)
         return "\n".join(lines)
+
+
+def merged_report(rows: Iterable[Row]) -> Report:
+    """Rows about one path, such as a setting that several profiles inherit, become one."""
+    merged: dict[str, Row] = {}
+    for row in rows:
+        first = merged.setdefault(row.path, row)
+        merged[row.path] = max(first, row, key=lambda each: _PRECEDENCE.index(each.status))
+    return Report(merged.values())
+
+
+def warnings_of(report: Report) -> Iterator[Diagnostic]:
+    for row in report:
+        if row.status == "substituted":
+            message = f"{show(row.requested)} was asked for, but {show(row.actual)} is in force"
+            yield warning("substituted", f"{message}: {row.note}" if row.note else message, row.path)
+        elif row.status == "no-effect":
+            yield warning("no-effect", f"this has no effect: {row.note}", row.path)
 
 
 def show(value: Any) -> str:

@@ -45,8 +45,9 @@ class Runner:
 
 @contextmanager
 def located(spec: CompileSpec) -> Iterator[None]:
-    """Gives each fault the file and line of the setting that it is about."""
+    """Gives each fault the file and line of the setting that it is about, if there is one."""
     try:
         yield
     except SpecError as refusal:
-        raise SpecError(locate(spec, refusal.diagnostics)) from refusal.__cause__
+        placed = [locate(spec, [each])[0] if each.path else each for each in refusal.diagnostics]
+        raise SpecError(placed) from refusal.__cause__

@@ -23,6 +23,9 @@ class Operator(Protocol):
     def target(self) -> str: ...
 
     @property
+    def wrapped_target(self) -> str | None: ...
+
+    @property
     def modules(self) -> tuple[tuple[str, str], ...]:
         """The path and qualified class of each module that it runs in, outermost first."""
 
@@ -55,7 +58,11 @@ class Selector(Settings):
     def matches(self, operator: Operator) -> bool:
         modules = operator.modules or (("", ""),)
         return (
-            (self.op is None or op_covers(self.op, operator.target))
+            (
+                self.op is None
+                or op_covers(self.op, operator.target)
+                or op_covers(self.op, operator.wrapped_target or "")
+            )
             and (self.node is None or glob_covers(self.node, operator.name))
             and (self.module_class is None or class_covers(self.module_class, modules[-1][1]))
             and (self.module is None or any(glob_covers(self.module, path) for path, _ in modules))

@@ -46,6 +46,13 @@ def test_a_fault_that_stops_the_checks_cannot_be_ignored(cli, text, code):
     assert cli("validate", "-", "--ignore", code, input=f"backend: eager\n{text}").exit_code == 1
 
 
+@pytest.mark.parametrize(
+    ("command", "flag"), [("validate", "--model"), ("plan", "--model"), ("run", "--inputs")]
+)
+def test_a_second_file_is_refused_and_not_silently_preferred(cli, command, flag):
+    assert cli(command, "spec.yaml", "--model", "a.pt2", flag, "b", flag, "c").exit_code == 2
+
+
 def test_standard_input_takes_json_that_yaml_refuses(cli):
     result = cli("convert", "-", "--to", "json", input='{"backend": "\\ud83d\\ude00"}')
     assert json.loads(result.stdout)["backend"] == "😀"
@@ -59,10 +66,9 @@ def test_github_annotations_keep_users_text_as_text(cli, write):
 
 
 def test_a_model_names_what_a_stray_entry_is_and_a_typo_is_reported_once(cli, write):
-    path = write("backend: eager\nfusion: {blocklist: [FeedForward, aten::gleu]}")
+    path = write("backend: eager\nfusion: {blocklist: [FeedForward, aten::gleu, {module: 'a[0]'}]}")
     found = json.loads(cli("validate", path, "--model", EXAMPLES / "model.pt2", "--format", "json").stdout)
-    assert [each["path"] for each in found] == ["fusion.blocklist[0]", "fusion.blocklist[1]"]
-    assert (found[0]["code"], found[1]["code"]) == ("no-match", "misspelt-op")
+    assert [each["code"] for each in found] == ["no-match", "misspelt-op", "bad-selector"]
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,6 @@ def test_a_real_op_that_the_model_lacks_is_a_warning():
         ("cnn_core", "aten::linear", "aten::addmm"),
         ("cnn", "aten::convolution", "aten::conv2d"),
         ("block", "aten::add.Scalar", "aten::add.Tensor"),
-        ("inplaceop_core", "demo::bump_", "higher_order::auto_functionalized_v2"),
     ],
 )
 def test_another_form_of_an_absent_op_is_pointed_out(name, written, meant):

@@ -16,7 +16,8 @@ import pytest
 import torch
 
 import compilespec
-from compilespec.runtime.dump import dump, onnx_file
+from compilespec import dump
+from compilespec.runtime.dump import onnx_file
 from support.dumping import (
     assert_same,
     both_formats,
@@ -45,7 +46,7 @@ SPEC = """
 DUMP_EVERY_WAY = """
 import sys
 from compilespec import load
-from compilespec.runtime.dump import dump
+from compilespec import dump
 
 spec, model, stem = sys.argv[1:]
 for extension in ("onnx", "pt2"):

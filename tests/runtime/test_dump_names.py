@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.export import Dim
 
-from compilespec.runtime.dump import dump
+from compilespec import dump
 from compilespec.runtime.dump.names import make_unique
 from support.dumping import (
     assert_same,

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from compilespec.runtime.dump import dump
+from compilespec import dump
 from support.dumping import (
     dump_warning,
     export,

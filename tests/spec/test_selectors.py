@@ -1,10 +1,9 @@
-from types import SimpleNamespace
-
 import pytest
 
 from compilespec import Selector
+from compilespec.model.graph import Argument, Named, Node
 
-OPERATOR = SimpleNamespace(
+OPERATOR = Node(
     name="add_12",
     target="aten::add.Tensor",
     modules=(
@@ -48,11 +47,19 @@ def test_all_conditions_must_hold():
 
 
 def test_default_is_an_overload_like_any_other():
-    relu = SimpleNamespace(name="relu", target="aten::relu", modules=())
+    relu = Node(name="relu", target="aten::relu", modules=())
     assert Selector(op="torch.ops.aten.relu.default").matches(relu)
     assert not Selector(op="aten::add.default").matches(OPERATOR)
 
 
+def test_an_op_is_selected_inside_the_wrapper_that_makes_it_functional():
+    wrapper = Node(
+        "n", "higher_order::auto_functionalized_v2", (Argument("", Named("operator", "demo::bump_")),)
+    )
+    assert Selector(op="demo::bump_").matches(wrapper)
+    assert not Selector(op="demo::bump").matches(wrapper)
+
+
 def test_a_glob_of_many_stars_does_not_backtrack():
-    deep = SimpleNamespace(name="x", target="aten::relu", modules=(("a" * 200, "A"),))
+    deep = Node(name="x", target="aten::relu", modules=(("a" * 200, "A"),))
     assert not Selector(module="**a" * 100 + "b").matches(deep)

@@ -10,8 +10,7 @@ import torch
 from onnx import numpy_helper
 from torch.utils._pytree import tree_leaves, tree_unflatten
 
-from compilespec import CompileSpec, SpecError, SpecWarning
-from compilespec.runtime.dump import dump
+from compilespec import CompileSpec, SpecError, SpecWarning, dump
 
 both_formats = pytest.mark.parametrize("extension", ["onnx", "pt2"])
 

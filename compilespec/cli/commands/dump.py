@@ -2,13 +2,13 @@
 
 import click
 
-from compilespec.cli.options import format_option, set_option
+from compilespec.cli.options import format_option, model_option, set_option
 from compilespec.cli.terminal import progress
 
 
 @click.command()
 @click.argument("spec_path", metavar="SPEC")
-@click.option("--model", required=True, metavar="MODEL", help="A torch.export archive (.pt2).")
+@model_option
 @click.option("-o", "--output", required=True, metavar="OUT", help="The file to write: .onnx or .pt2.")
 @click.option("--profile", metavar="NAME", help="A profile's name or position. Default: the first.")
 @click.option("--input-set", type=int, default=0, metavar="N", help="Which of its input sets, from 0.")
@@ -32,9 +32,8 @@ def command(
     overrides: tuple[str, ...],
 ) -> None:
     """Write a model as a static, device-neutral graph, with the spec inside it."""
-    from compilespec.api import read_spec
+    from compilespec.api import dump, read_spec
     from compilespec.cli.report_text import print_report
-    from compilespec.runtime.dump import dump
 
     spec = read_spec(spec_path, overrides)  # `dump` runs the rules itself
     with progress():

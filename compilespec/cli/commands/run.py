@@ -1,14 +1,18 @@
 import click
 
-from compilespec.cli.options import format_option, set_option
+from compilespec.cli.options import format_option, model_option, once, set_option
 from compilespec.cli.terminal import printable, progress
 
 
 @click.command()
 @click.argument("spec_path", metavar="SPEC")
-@click.option("--model", required=True, metavar="MODEL", help="A .pt2 archive.")
+@model_option
 @click.option(
-    "--inputs", metavar="X.npz", help="Arrays by input name. Default: the archive's, or seeded ones."
+    "--inputs",
+    multiple=True,
+    callback=once,
+    metavar="X.npz",
+    help="Arrays by input name. Default: the archive's, or seeded ones.",
 )
 @click.option("-o", "--output", metavar="Y.npz", help="Save the outputs.")
 @click.option("--strict", is_flag=True, help="Treat warnings as errors.")

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import click
 
-from compilespec.cli.options import set_option
+from compilespec.cli.options import model_option, set_option
 
 
 @click.command()
 @click.argument("spec_path", metavar="SPEC")
-@click.option("--model", required=True, metavar="MODEL", help="A torch.export archive (.pt2).")
+@model_option
 @click.option(
     "--inputs",
     required=True,

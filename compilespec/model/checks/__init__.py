@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from compilespec.core.diagnostics import Diagnostic
@@ -16,6 +17,8 @@ from compilespec.model.graph import Model
 if TYPE_CHECKING:
     from compilespec.spec.compile_spec import CompileSpec
 
+_GUESSES = ("bad-op-name", "unfamiliar-op")
+
 
 def check_model(spec: CompileSpec, model: Model) -> list[Diagnostic]:
     """Every fault, once, though several profiles may inherit the setting that has it."""
@@ -25,6 +28,18 @@ def check_model(spec: CompileSpec, model: Model) -> list[Diagnostic]:
     for index in range(len(spec.profiles)) or [None]:
         found += _check_profile(spec, index, model, fp16)
     return list(dict.fromkeys(found))
+
+
+def joined(earlier: Sequence[Diagnostic], from_model: Sequence[Diagnostic]) -> list[Diagnostic]:
+    """One fault for each value. The model knows best what a stray name is, and earlier checks all else."""
+
+    def value(diagnostic: Diagnostic) -> str:
+        return re.sub(r"\]\.(op|module|module_class|node)$", "]", diagnostic.path)
+
+    explained = {value(each) for each in from_model}
+    kept = [each for each in earlier if each.code not in _GUESSES or value(each) not in explained]
+    faulty = {value(each) for each in kept if each.severity == "error" and each.path}
+    return kept + [each for each in from_model if value(each) not in faulty]
 
 
 def _check_profile(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from compilespec.model.graph import Named, Node
+from compilespec.model.graph import Node
 
 # What an op becomes in `run_decompositions()`, or in an older torch's export.
 _DECOMPOSED = {
@@ -56,7 +56,6 @@ def other_forms(op: str, operators: Sequence[Node]) -> Iterator[Form]:
     forms = [
         Form("its in-place form", having(f"{name}_")),
         Form("its out-of-place form", having(plain)),
-        Form("its functionalized form", [node for node in operators if _wraps(node, op)]),
         # Tracing notes the function that the user called, whatever it turned into.
         Form("its decomposed form", [node for node in operators if _called_function(node) in (name, plain)]),
         Form("its decomposed form", having(*_DECOMPOSED.get(plain, ()))),
@@ -66,11 +65,6 @@ def other_forms(op: str, operators: Sequence[Node]) -> Iterator[Form]:
         ),
     ]
     return (form for form in forms if form.nodes)
-
-
-def _wraps(node: Node, op: str) -> bool:
-    wrapped = (leaf.name for leaf in node.leaves if isinstance(leaf, Named) and leaf.kind == "operator")
-    return any(target.partition(".")[0] == op for target in wrapped)
 
 
 def _called_function(node: Node) -> str:

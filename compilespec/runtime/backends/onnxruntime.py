@@ -11,13 +11,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
-
 from compilespec.runtime.protocol import Compiled, Group, Target
 from compilespec.spec.devices import split_device
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-_NUMBER_TYPES = {"tensor(float)": np.float32, "tensor(int64)": np.int64}
+_NUMBER_TYPES = {"tensor(float)": "float32", "tensor(int64)": "int64"}
 _FLAG = {"type": "boolean"}
 _THREADS = {"type": "integer", "minimum": 0, "maximum": 4096}
 _SWITCH = {"enum": [True, False, 0, 1, "0", "1"]}
@@ -96,6 +94,8 @@ class Adapter:
         return [*(f"cuda:{index}" for index in range(count)), "cpu"]
 
     def compile(self, group: Group, target: Target) -> Compiled:
+        import numpy as np
+
         session = _open_session(group.onnx_file(), target, _session_options(target))
         inputs = [
             (port.name, int(port.name.partition(":")[2]), len(port.shape), _NUMBER_TYPES.get(port.type))

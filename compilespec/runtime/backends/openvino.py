@@ -8,16 +8,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
-
-from compilespec.runtime.arrays import dtype_name, numpy_dtype, to_numpy
 from compilespec.runtime.protocol import Compiled, Group, Target
 
 _KINDS = {"GPU": "xpu", "NPU": "npu", "CPU": "cpu"}
 _TYPE_NAMES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 _PRECISIONS = {short: name for name, short in _TYPE_NAMES.items()}
 _PRECISION_HINT = "INFERENCE_PRECISION_HINT"
-_NARROWED: dict[str, Any] = {"int64": np.iinfo(np.int32), "float64": np.finfo(np.float32)}
+_NARROWED = {"int64": "int32", "float64": "float32"}
 _FLAG = {"type": "boolean"}
 _COUNT = {"type": "integer", "minimum": 0, "maximum": 2**31 - 1}
 _PRIORITY = {"enum": ["LOW", "MEDIUM", "HIGH"]}
@@ -94,7 +91,7 @@ class Adapter:
         readable = model.get_property("SUPPORTED_PROPERTIES")
         return Compiled(
             run=_Request(model),
-            device=_device_name("".join(np.atleast_1d(model.get_property("EXECUTION_DEVICES")))),
+            device=_device_name("".join(model.get_property("EXECUTION_DEVICES"))),
             precision=_read_precision(model),
             options={
                 name: _read_option(model.get_property(name), value)
@@ -108,9 +105,11 @@ class Adapter:
 
 
 def _compile_or_import(group: Group, device: str, config: Mapping[str, str]) -> Any:
+    import numpy as np
     import openvino
 
     def compile_anew() -> Any:
+        from compilespec.runtime.arrays import dtype_name, to_numpy
         from compilespec.runtime.programs import weights_of
 
         for name, weight in weights_of(group.program()).items():
@@ -142,9 +141,13 @@ def _compile_or_import(group: Group, device: str, config: Mapping[str, str]) -> 
 
 def _require_32_bits(name: str, values: Any) -> None:
     """OpenVINO takes 64-bit numbers, and silently computes with 32."""
-    limits = _NARROWED.get(values.dtype.name)
+    import numpy as np
+
+    if values.dtype.name not in _NARROWED:
+        return
+    limits = (np.finfo if values.dtype.kind == "f" else np.iinfo)(_NARROWED[values.dtype.name])
     finite = values[np.isfinite(values)] if values.dtype.kind == "f" else values
-    if limits is not None and finite.size and (finite.min() < limits.min or finite.max() > limits.max):
+    if finite.size and (finite.min() < limits.min or finite.max() > limits.max):
         raise ValueError(f"{name} holds a number beyond {limits.dtype}, which OpenVINO computes in")
 
 
@@ -160,6 +163,10 @@ class _Request:
         self._is_bfloat16 = [port.get_element_type().get_type_name() == "bf16" for port in model.outputs]
 
     def __call__(self, values: Sequence[Any]) -> list[Any]:
+        import numpy as np
+
+        from compilespec.runtime.arrays import numpy_dtype
+
         feed = {}
         for position, index, rank in self._inputs:
             value = values[index]

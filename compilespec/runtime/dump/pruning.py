@@ -6,10 +6,10 @@ import torch
 from torch import fx
 from torch.export.graph_signature import OutputKind
 
-from compilespec.runtime.dump.tensors import is_dense
 from compilespec.runtime.operators import op_name
 from compilespec.runtime.programs import Draft, placeholders, storage_key, subgraphs, value_of
 from compilespec.runtime.shapes import SYMBOLIC
+from compilespec.runtime.tensors import is_dense
 
 _SIZE_ASSERTIONS = ("aten::_assert_scalar", "aten::sym_constrain_range", "aten::sym_constrain_range_for_size")
 

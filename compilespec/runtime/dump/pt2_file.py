@@ -12,8 +12,8 @@ from torch.export.pt2_archive.constants import EXTRA_DIR, MODELS_FILENAME_FORMAT
 
 from compilespec.core.files import StrPath, atomic_path
 from compilespec.runtime.dump.embedded import SPEC_KEY
-from compilespec.runtime.dump.tensors import is_dense
 from compilespec.runtime.programs import Draft, storage_key
+from compilespec.runtime.tensors import is_dense
 
 # torch tells the kind of a symbol by its first letter, and AOTInductor only compiles sizes that start with s.
 SYMBOL_PREFIX = "s_"

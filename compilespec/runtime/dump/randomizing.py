@@ -13,8 +13,8 @@ from torch.utils import _pytree as pytree
 
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.model.wording import list_some
-from compilespec.runtime.dump.tensors import as_bytes, is_dense
 from compilespec.runtime.programs import Draft, placeholders, storage_key, value_of
+from compilespec.runtime.tensors import as_bytes, is_dense
 
 _MINUS_INFINITY = -1e4  # the mildest number that models use to mean it
 _UNTRAINED = (0, 1, -1)

@@ -14,7 +14,7 @@ from compilespec.runtime.dump.pt2_file import SYMBOL_PREFIX
 from compilespec.runtime.dump.request import Request
 from compilespec.runtime.dump.writing import Frozen
 from compilespec.runtime.input_sets import io_type
-from compilespec.runtime.report import Report, Row, Status
+from compilespec.runtime.report import Report, Row, Status, warnings_of
 from compilespec.spec.compile_spec import CompileSpec
 
 _AT_LAUNCH = "a file can only record it, for a later launch"
@@ -46,7 +46,7 @@ def make_report(frozen: Frozen) -> tuple[Report, list[Diagnostic]]:
     # No warning for the backend: every spec must name one.
     backend = _row(("backend",), frozen.request.spec.backend, None, "no-effect", _AT_LAUNCH)
     rows = [backend, *settings, *_other_input_sets(frozen), _outputs(frozen), *_weights(frozen)]
-    return Report(rows), [*settings.warnings(), *_warnings(frozen)]
+    return Report(rows), [*warnings_of(settings), *_warnings(frozen)]
 
 
 def file_row(request: Request, data_file: Path | None) -> Row:

@@ -9,7 +9,7 @@ from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted
 from compilespec.core.files import StrPath
 from compilespec.core.settings import check
 from compilespec.core.suggest import did_you_mean
-from compilespec.model.checks import check_model
+from compilespec.model.checks import check_model, joined
 from compilespec.model.graph import Model
 from compilespec.model.wording import count_of
 from compilespec.runtime.backends import is_installed
@@ -59,14 +59,13 @@ def check_request(request: Request, model: object) -> list[Diagnostic]:
     return [*found, *_check_input_set(request), *_check_output(request, model)]
 
 
-def check_against_model(request: Request, model: Model, earlier: Sequence[Diagnostic]) -> list[Diagnostic]:
-    faulty = {each.path.removesuffix(".op") for each in earlier if each.severity == "error"}
+def with_model_checks(request: Request, model: Model, earlier: Sequence[Diagnostic]) -> list[Diagnostic]:
     found = [
         replace(each, severity="error") if each.code == "training-mode" else each
         for each in check_model(request.spec, model)
-        if each.code not in _NOT_FAULTS_HERE and each.path.removesuffix(".op") not in faulty
+        if each.code not in _NOT_FAULTS_HERE
     ]
-    return [*found, *_check_output_names(request.output_names, model)]
+    return [*joined(earlier, found), *_check_output_names(request.output_names, model)]
 
 
 def _check_input_set(request: Request) -> Iterator[Diagnostic]:

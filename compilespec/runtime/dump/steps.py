@@ -4,9 +4,9 @@ from typing import Any
 
 from compilespec.core.diagnostics import Diagnostic, SpecError, has_errors, raise_or_warn
 from compilespec.core.settings import locate
-from compilespec.runtime.dump.request import Request, check_against_model, check_request
-from compilespec.runtime.dump.sources import check_sources
+from compilespec.runtime.dump.request import Request, check_request, with_model_checks
 from compilespec.runtime.input_sets import input_sets_of
+from compilespec.runtime.missing_weights import check_sources
 from compilespec.runtime.report import Report
 from compilespec.runtime.runner import located
 from compilespec.runtime.source import Source, is_module, open_source
@@ -17,7 +17,7 @@ def run(request: Request, model: Any, strict: bool) -> Report:
     with located(spec):
         found = check_request(request, model)
         source = _open(request, model, found)
-        found += check_against_model(request, source.model, found)
+        found = with_model_checks(request, source.model, found)
         found += check_sources(source.model, lambda weight: weight.type.device == "meta")
         if has_errors(found):
             raise_or_warn(found, strict)

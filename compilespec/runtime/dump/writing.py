@@ -7,13 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.utils import _pytree as pytree
 
-from compilespec.core.diagnostics import SpecError, error, raise_or_warn
-from compilespec.model.graph import Model, Weight
+from compilespec.core.diagnostics import SpecError, error
 from compilespec.runtime.dump.embedded import spec_text
 from compilespec.runtime.dump.metadata import clean_metadata
 from compilespec.runtime.dump.names import Names, choose_names
@@ -23,10 +21,9 @@ from compilespec.runtime.dump.pt2_file import compact_weights, write_pt2
 from compilespec.runtime.dump.pt2_signature import with_signature
 from compilespec.runtime.dump.randomizing import Redrawn, randomize
 from compilespec.runtime.dump.request import Request
-from compilespec.runtime.dump.sources import check_sources
-from compilespec.runtime.dump.tensors import as_bytes, is_dense
 from compilespec.runtime.input_sets import InputSet
 from compilespec.runtime.interface import Interface
+from compilespec.runtime.missing_weights import require_values
 from compilespec.runtime.noise import quietly, reason
 from compilespec.runtime.precision import apply_precision
 from compilespec.runtime.programs import Draft, graph_modules, user_inputs, value_of
@@ -62,7 +59,7 @@ class Frozen:
 
 def freeze(request: Request, input_set: InputSet, source: ExportedProgram) -> Frozen:
     with _reporting_failure():
-        _require_values(input_set.model, source)
+        require_values(input_set.model, source)
         draft = Draft(source)
         merge_tied_weights(draft)
         prune(draft)
@@ -76,19 +73,6 @@ def freeze(request: Request, input_set: InputSet, source: ExportedProgram) -> Fr
         outputs = zip(names.outputs, program.graph_signature.user_outputs, strict=True)
         names = Names(names.inputs, [name if isinstance(traced, str) else None for name, traced in outputs])
     return Frozen(request, input_set, source, program, names, redrawn)
-
-
-def _require_values(model: Model, program: ExportedProgram) -> None:
-    """A fake tensor is saved without values, and torch loads it as zeros, without a word."""
-    loaded = {**program.constants, **program.state_dict}
-
-    def is_fake(weight: Weight) -> bool:
-        tensor = loaded.get(weight.name)
-        if not is_dense(tensor):
-            return isinstance(tensor, FakeTensor)
-        return not as_bytes(tensor).any() and weight.load() is None
-
-    raise_or_warn(check_sources(model, is_fake))
 
 
 def write(frozen: Frozen) -> Path | None:

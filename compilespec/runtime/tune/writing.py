@@ -44,7 +44,7 @@ def _yaml_file(spec: CompileSpec) -> TextFile | None:
     layer = next((layer for layer in reversed(spec._source.layers) if layer.file), None)
     if layer is None or layer.file is None or spec._source.prefix or layer.bc_version != spec.bc_version:
         return None
-    return None if layer.file._is_json else layer.file
+    return None if layer.file.is_json else layer.file
 
 
 def _read(file: TextFile) -> CompileSpec | None:
@@ -55,8 +55,8 @@ def _edited(file: TextFile, tuned: CompileSpec, path: StrPath) -> str | None:
     written = _read(file)  # without what --set and the environment added
     if written is None:
         return None
-    is_windows = "\r\n" in file._text
-    text = file._text.replace("\r\n", "\n").removeprefix("\ufeff").removesuffix("\n") + "\n"
+    is_windows = "\r\n" in file.text
+    text = file.text.replace("\r\n", "\n").removeprefix("\ufeff").removesuffix("\n") + "\n"
     old, new = written.to_dynamic(), tuned.to_dynamic()
     try:
         text = _rebased(text, Path(file.name).parent, Path(path).parent)

@@ -10,7 +10,7 @@ from typing import Any
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, raise_or_warn, warning
 from compilespec.core.keypath import KeyPath
 from compilespec.core.settings import check, locate
-from compilespec.model.checks import check_model
+from compilespec.model.checks import check_model, joined
 from compilespec.model.checks.fp16 import Fp16Checker
 from compilespec.model.graph import Model
 from compilespec.runtime.accuracy import relative_error
@@ -32,7 +32,7 @@ _COMPUTE, _KEEP = ("precision", "compute"), ("precision", "keep_fp32")
 _SUPERSEDED = {"fp16-overflow", "fp16-underflow", "fp16-long-reduction", "fixed-device"}
 
 
-def run_session(given: CompileSpec, model: Any, samples: Any, tolerance: float | None) -> Tuning:
+def run(given: CompileSpec, model: Any, samples: Any, tolerance: float | None) -> Tuning:
     with located(given):
         if tolerance is None:
             tolerance = given.tolerance or DEFAULT_TOLERANCE
@@ -113,13 +113,8 @@ def _checked(
         found += refusal.diagnostics
     if source is None:
         raise SpecError(found)
-    faulty = {each.path.removesuffix(".op") for each in found if each.severity == "error"}
-    found += [
-        each
-        for each in check_model(spec, source.model)
-        if each.code not in _SUPERSEDED and each.path.removesuffix(".op") not in faulty
-    ]
-    raise_or_warn(locate(given, found))
+    from_model = [each for each in check_model(spec, source.model) if each.code not in _SUPERSEDED]
+    raise_or_warn(locate(given, joined(found, from_model)))
     return spec, source, calls
 
 

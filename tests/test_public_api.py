@@ -1,0 +1,82 @@
+"""The public surface. A line of `public_api.txt` may be added, but never changed or removed."""
+
+import inspect
+import subprocess
+import sys
+
+import click
+
+import compilespec
+from compilespec.cli.main import main
+from compilespec.core.source import Origin
+from compilespec.runtime.report import Row
+from compilespec.runtime.tune.result import Finding, Peak
+from support.faults import ROOT
+
+
+def parameters(name, function):
+    for position, parameter in enumerate(inspect.signature(function).parameters.values()):
+        place = "keyword" if parameter.kind is parameter.KEYWORD_ONLY else f"position {position}"
+        need = "required" if parameter.default is parameter.empty else "optional"
+        yield f"{name}({parameter.name}) {place}, {need}"
+
+
+def class_surface(label, cls):
+    is_format = issubclass(cls, compilespec.Settings) and cls is not compilespec.Settings
+    fields = getattr(cls, "__dataclass_fields__", {})
+    if fields and not is_format:  # A format's keys are held by its schema.
+        yield from (f"{label}.{name}" for name in fields if not name.startswith("_"))
+    for member, attribute in vars(cls).items():
+        if not member.startswith("_") and member not in fields:
+            yield f"{label}.{member}"
+            if inspect.isroutine(attribute):
+                yield from parameters(f"{label}.{member}", getattr(cls, member))
+
+
+def python_surface():
+    for module in (compilespec, compilespec.glow):
+        for name in module.__all__:
+            value, label = getattr(module, name), f"{module.__name__}.{name}"
+            yield label
+            yield from parameters(label, value) if inspect.isfunction(value) else class_surface(label, value)
+    for returned in (Origin, Row, Finding, Peak):  # Not exported, but handed out.
+        yield from class_surface(returned.__name__, returned)
+
+
+def command_surface(command, label):
+    yield label
+    for parameter in command.params:
+        if isinstance(parameter, click.Option):
+            choices = getattr(parameter.type, "choices", [""])
+            yield from (f"{label} {flag} {choice}".strip() for flag in parameter.opts for choice in choices)
+    if isinstance(command, click.Group):
+        context = click.Context(command)
+        for name in command.list_commands(context):
+            yield from command_surface(command.get_command(context, name), f"{label} {name}")
+
+
+def test_the_public_surface_is_the_recorded_one():
+    recorded = set((ROOT / "tests/data/public_api.txt").read_text().splitlines())
+    current = {*python_surface(), *command_surface(main, "$ compilespec")}
+    assert recorded - current == set(), "this breaks programs written against a release"
+    assert current - recorded == set(), "if this is to be public for good, document it and record it"
+
+
+def imported_by(code):
+    script = f"import sys, compilespec; {code}; print(*{{name.partition('.')[0] for name in sys.modules}})"
+    return set(
+        subprocess.check_output([sys.executable, "-c", script], cwd=ROOT / "examples", text=True).split()
+    )
+
+
+def test_each_step_imports_only_what_it_needs():
+    frameworks = {"torch", "onnx", "onnxruntime", "openvino"}
+    assert not imported_by("pass") & {"pydantic", "yaml"}
+    assert not imported_by("compilespec.load('spec.yaml')") & {
+        *frameworks,
+        "numpy",
+        "jsonschema",
+        "click",
+        "rich",
+    }
+    assert not imported_by("compilespec.validate('spec.yaml', 'model.pt2')") & {*frameworks, "numpy"}
