@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import functools
 import operator
+import os
 import types
 import typing
 from collections.abc import Mapping
@@ -49,6 +50,9 @@ def nesting_of(annotation: Any) -> Nesting:
     if origin in (typing.Union, types.UnionType):
         members = [nesting_of(member) for member in arguments if member is not types.NoneType]
         containers = [member for member in members if member.kind not in ("text", "scalar")]
+        if len(containers) > 1 and any(member.innermost_section for member in containers):
+            # A saved file leaves defaults out, and with them whatever told the members apart.
+            raise TypeError("a union cannot hold a section beside another container: give each its own field")
         candidates = containers or members
         chosen = candidates[0] if len(candidates) == 1 else Nesting("scalar")
         return dataclasses.replace(chosen, nullable=types.NoneType in arguments)
@@ -59,7 +63,10 @@ def nesting_of(annotation: Any) -> Nesting:
         return Nesting("list", item=nesting_of(arguments[0] if is_uniform else Any))
     if origin in (Mapping, dict):
         return Nesting("map", item=nesting_of(arguments[1] if arguments else Any))
-    return Nesting("text" if origin is str else "free" if origin is Any else "scalar")
+    if hasattr(origin, "get_secret_value"):
+        raise TypeError("a secret cannot be saved, compared or shown: let the setting name where it is kept")
+    is_text = origin is str or (isinstance(origin, type) and issubclass(origin, os.PathLike))
+    return Nesting("text" if is_text else "free" if origin is Any else "scalar")
 
 
 def strict(annotation: Any) -> Any:

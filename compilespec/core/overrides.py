@@ -39,13 +39,16 @@ def apply_environment(
     """`APP_PRECISION__COMPUTE` sets `precision.compute`; one underscore will do where it is unambiguous."""
     prefix = prefix.removesuffix("_") + "_"
     names = {"__".join(map(str, path)).upper(): path for path in setting_paths(cls)}
+    setters: dict[KeyPath, str] = {}
     for variable, text in sorted(environment.items()):
         if not variable.upper().startswith(prefix.upper()) or not text.strip():
             continue
         layer = Layer(f"${variable}")
         name = variable[len(prefix) :]
         path = _variable_path(cls, name, names)
-        if path is not None:
+        if path is not None and setters.setdefault(path, variable) != variable:
+            yield error("duplicate-key", f"${setters[path]} sets this too", path, file=layer.name)
+        elif path is not None:
             yield from _apply(merger, cls, layer, path, text.strip(), append=False)
         elif meant := nearest(name, names, cutoff=0.8):
             yield error(
@@ -124,6 +127,8 @@ def _value(text: str, nesting: Nesting, path: KeyPath) -> Any:
     if nesting.kind == "text" and not text.startswith(("'", '"')):
         return text
     if nesting.kind == "list" and text and not text.startswith("["):
+        if nesting.item is not None and nesting.item.kind == "text" and not re.search("['\"]", text):
+            return [item.strip() for item in text.split(",")]
         text = f"[{text}]"
     value, duplicates = parse_yaml(text)
     if duplicates:

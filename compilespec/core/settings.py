@@ -108,11 +108,19 @@ def check(settings: Settings) -> list[Diagnostic]:
 
 
 def _make_dataclass(cls: Any) -> None:
-    declared = {
-        name: annotation
-        for name, annotation in inspect.get_annotations(cls, locals=_caller_names(), eval_str=True).items()
-        if ClassVar not in (annotation, typing.get_origin(annotation))
-    }
+    try:
+        annotations = inspect.get_annotations(cls, locals=_caller_names(), eval_str=True)
+        declared = {
+            name: each
+            for name, each in annotations.items()
+            if ClassVar not in (each, typing.get_origin(each))
+        }
+        for annotation in declared.values():
+            nesting_of(annotation)  # Refuses what could not be saved.
+    except NameError as fault:
+        raise TypeError(f"{cls.__name__} uses {fault.name}, which must be defined before it") from None
+    except TypeError as fault:
+        raise TypeError(f"{cls.__name__}: {fault}") from None
     for name in declared:
         if name == "extends" or hasattr(Settings, name):
             raise TypeError(

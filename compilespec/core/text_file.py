@@ -34,8 +34,8 @@ _PASTED = {
 class TextFile:
     def __init__(self, name: str, text: str) -> None:
         self.name = name
-        self._text = text
-        self._is_json = is_json_name(name)
+        self.text = text
+        self.is_json = is_json_name(name)
 
     @classmethod
     def read(cls, path: StrPath) -> "TextFile":
@@ -91,15 +91,15 @@ class TextFile:
 
     def _parse(self) -> Parsed:
         # Standard input has no extension to go by, and the YAML parser refuses some valid JSON.
-        if self.name == "<stdin>" and re.match(r'\s*\{\s*"', self._text):
-            self._is_json = True
-        return parse_json(self._text) if self._is_json else parse_yaml(self._text)
+        if self.name == "<stdin>" and re.match(r'\s*\{\s*"', self.text):
+            self.is_json = True
+        return parse_json(self.text) if self.is_json else parse_yaml(self.text)
 
     def _place_refusal(self, refusal: Diagnostic) -> Diagnostic:
         placed = self.place(refusal, Position(refusal.line or 1, refusal.column or 1))
         if refusal.code != "syntax":
             return placed
-        if not self._is_json and re.match(r" *\t", placed.source_line or ""):
+        if not self.is_json and re.match(r" *\t", placed.source_line or ""):
             return dataclasses.replace(
                 placed, hint="this line is indented with a tab; YAML takes only spaces"
             )
@@ -107,8 +107,8 @@ class TextFile:
 
     def _pasting_hint(self) -> str | None:
         for mark, hint in _PASTED.items():
-            if mark in self._text:
-                return f"line {position_of(self._text, self._text.index(mark)).line} has {hint}"
+            if mark in self.text:
+                return f"line {position_of(self.text, self.text.index(mark)).line} has {hint}"
         return None
 
     def _duplicate_error(self, duplicate: Duplicate) -> Diagnostic:
@@ -120,11 +120,11 @@ class TextFile:
     def _positions(self) -> "Positions":
         from compilespec.core.positions import JsonPositions, YamlPositions
 
-        return JsonPositions(self._text) if self._is_json else YamlPositions(self._text)
+        return JsonPositions(self.text) if self.is_json else YamlPositions(self.text)
 
     @functools.cached_property
     def _lines(self) -> list[str]:
-        return re.split(r"\r?\n" if self._is_json else "\r\n|[\r\n\x85\u2028\u2029]", self._text)
+        return re.split(r"\r?\n" if self.is_json else "\r\n|[\r\n\x85\u2028\u2029]", self.text)
 
 
 def is_json_name(path: StrPath) -> bool:

@@ -48,7 +48,7 @@ def explain(
         return [error("over-limit", f"{failure.error_count():,} values are at fault, too many to list")]
     by_path: dict[KeyPath, list[ErrorDetails]] = {}
     for details in failure.errors(include_url=False):
-        by_path.setdefault(_path_in(data, details), []).append(details)
+        by_path.setdefault(_path_in(cls, data, details), []).append(details)
         if len(by_path) > limits.MAX_DIAGNOSTICS:
             break
     parents = {path[:length] for path in by_path for length in range(len(path))}
@@ -78,12 +78,18 @@ def setting_paths(cls: "type[Settings]") -> Iterator[KeyPath]:
             yield from ((name, *inner) for inner in setting_paths(field.nesting.section))
 
 
-def _path_in(data: Any, details: ErrorDetails) -> KeyPath:
+def _path_in(cls: "type[Settings]", data: Any, details: ErrorDetails) -> KeyPath:
     """The error's location, less the names of union branches that pydantic puts in it."""
     path: list[str | int] = []
     for depth, step in enumerate(details["loc"], start=1):
         if has_step(data, step):
             data = data[step]
+        elif (
+            isinstance(data, dict)
+            and (section := _nestings(cls, tuple(path))[-1].section)
+            and step in section._fields
+        ):
+            data = None  # It is absent, or its default is at fault.
         elif depth < len(details["loc"]) or details["type"] not in ("missing", *_UNKNOWN_KEY):
             continue
         path.append(step)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 import jsonschema
+import pydantic
 import pytest
 
 import compilespec
@@ -68,6 +69,33 @@ def test_a_partly_given_section_keeps_the_rest_of_its_default():
     assert (app.pool, app.compile) == (Pool(size=2, queue=32), CompileSpec(backend="eager", lazy=True))
 
 
+def test_what_would_not_load_back_is_not_saved(tmp_path):
+    class Larger(Pool):
+        extra: int = 0
+
+    assert (
+        refusal(compilespec.save, App(pool=Larger(extra=1)), tmp_path / "app.yaml")[0].code == "cannot-write"
+    )
+
+
+def test_a_default_outside_its_range_is_named():
+    class Careless(Settings):
+        size: int = setting(0, ge=1)
+
+    assert brief(refusal(Careless.from_dynamic, {})) == [("bad-value", "size")]
+
+
+def test_text_in_a_flag_needs_no_quotes_in_a_list_or_a_path():
+    app = compilespec.load(None, cls=App, overrides=["tags=007, no", "tags+=1", "folder=123"])
+    assert (app.tags, app.folder) == ({"007", "no", "1"}, Path("123"))
+
+
+def test_two_variables_for_one_setting_are_refused(monkeypatch):
+    monkeypatch.setenv("APP_POOL__SIZE", "2")
+    monkeypatch.setenv("APP_POOL_SIZE", "3")
+    assert brief(faults(None, App, env_prefix="APP")) == [("duplicate-key", "pool.size")]
+
+
 def test_a_constructor_refuses_with_a_spec_error():
     assert brief(refusal(dataclasses.replace, Pool(), size=0)) == [("bad-value", "size")]
     assert brief(refusal(Pool, sise=1)) == [("unknown-key", "sise")]
@@ -124,6 +152,9 @@ def test_a_deprecated_key_sets_its_replacement_in_any_layer(write, monkeypatch):
         {"__annotations__": {"bc_version": int}, "bc_version": 1},
         {"__annotations__": {"extends": str}},
         {"size": 2},
+        {"__annotations__": {"either": Pool | App}},
+        {"__annotations__": {"password": pydantic.SecretStr | None}},
+        {"__annotations__": {"later": "Undefined"}},
     ],
 )
 def test_a_faulty_declaration_fails_when_the_class_is_defined(namespace):
