@@ -1,10 +1,11 @@
 """Loading a spec, beside peers that read the same files into an equivalent schema.
 
-Needs omegaconf 2.4 and pydantic-settings. Run: python benchmarks/loading.py
+Needs the `bench` extra. Run: python benchmarks/loading.py
 """
 
 import compileall
 import dataclasses
+import functools
 import gc
 import statistics
 import subprocess
@@ -165,6 +166,23 @@ def report(what: str, first: float, second: float, target: str, unit: str = "ms"
     )
 
 
+def time_refusals(folder: Path) -> None:
+    aliases = "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
+    files = {
+        "100 MB.yaml": "#" * 10**8,
+        "100,000 deep.yaml": "[" * 100_000,
+        "100,000 deep.json": "[" * 100_000,
+        "alias bomb.yaml": f"a0: &a0 x\n{aliases}",
+        "five million values.json": "[" + "{}," * 5_000_000 + "0]",
+        "a million items.yaml": "[" + "0," * 1_000_001 + "]",
+        "a million keys.yaml": "".join(f"k{n}: {n}\n" for n in range(1_000_001)),
+    }
+    for name, text in files.items():
+        (folder / name).write_text(text)
+        [seconds] = medians(3, functools.partial(compilespec.validate, folder / name))
+        print(f"refusing {name}: {seconds:.3f} s (target at most 2)")
+
+
 def main(folder: Path) -> None:
     sys.path.insert(0, str(folder))
     plain_spec = peer_module(folder, "with_dataclasses", STANDARD)
@@ -213,3 +231,4 @@ def main(folder: Path) -> None:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch))
+        time_refusals(Path(scratch))

@@ -10,6 +10,7 @@ import compileall
 import gc
 import os
 import random
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -21,7 +22,7 @@ from compilespec.model.graph import Argument, Graph, Node, Ref
 from compilespec.model.plan import make_plan
 from compilespec.spec.sections import Fusion
 
-ROUNDS = 5
+ROUNDS = 7
 SETTINGS = "fusion: {blocklist: [aten::linear]}\n"
 
 
@@ -48,8 +49,8 @@ def compare_with_torch(archive: Path, scratch: Path) -> str:
         [*validate, "--set", "precision.compute=float16"],
     ]
     rounds = [[measure(command) for command in commands] for _ in range(ROUNDS)]
-    # Other work on the machine only ever adds time, so the fastest run of each is compared.
-    (torch_time, torch_memory), *ours = map(min, zip(*rounds, strict=True))
+    medians = [map(statistics.median, zip(*runs, strict=True)) for runs in zip(*rounds, strict=True)]
+    (torch_time, torch_memory), *ours = medians
     cells = [f"{torch_time:.2f} s, {torch_memory:.0f} MiB"]
     cells += [
         f"{seconds:.2f} s ({torch_time / seconds:.1f}x), {memory:.0f} MiB ({memory / torch_memory:.0%})"
@@ -94,7 +95,7 @@ def main() -> None:
         for archive in archives:
             print(compare_with_torch(archive, Path(scratch)), flush=True)
     rounds = [(time_planning(5_000), time_planning(50_000)) for _ in range(ROUNDS)]
-    small, large = map(min, zip(*rounds, strict=True))
+    small, large = map(statistics.median, zip(*rounds, strict=True))
     print(f"\nPlanning: 5,000 nodes in {small:.3f} s, 50,000 in {large:.3f} s ({large / small:.1f}x)")
 
 

@@ -30,9 +30,7 @@ class _Commands(click.Group):
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
-        for stream in (sys.stdout, sys.stderr):
-            if isinstance(stream, io.TextIOWrapper):  # A narrow encoding must not lose a diagnostic.
-                stream.reconfigure(errors="backslashreplace")
+        _prepare_streams()
         try:
             with warnings.catch_warnings():
                 _render_spec_warnings()
@@ -49,6 +47,15 @@ class _Commands(click.Group):
             # Python would try to flush the unwritable output again on exit.
             sys.stdout = open(os.devnull, "w")  # noqa: PTH123, SIM115
             raise click.ClickException(str(fault)) from None
+
+
+def _prepare_streams() -> None:
+    for name in ("stdin", "stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream is None:  # The caller closed it.
+            setattr(sys, name, open(os.devnull, "r+"))  # noqa: PTH123, SIM115
+        elif name != "stdin" and isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # A narrow encoding must not lose a diagnostic.
 
 
 def _render_spec_warnings() -> None:

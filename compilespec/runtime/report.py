@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, SupportsIndex
+from typing import Any, Literal, SupportsIndex, overload
 
 from compilespec.core.diagnostics import Diagnostic, warning
 
@@ -38,6 +38,10 @@ class Row:
 class Report(tuple[Row, ...]):
     """A row for each setting. `report["precision.compute"]` finds one by its path."""
 
+    @overload
+    def __getitem__(self, key: str | SupportsIndex) -> Row: ...
+    @overload
+    def __getitem__(self, key: slice) -> tuple[Row, ...]: ...
     def __getitem__(self, key: str | SupportsIndex | slice) -> Any:
         return {row.path: row for row in self}[key] if isinstance(key, str) else super().__getitem__(key)
 

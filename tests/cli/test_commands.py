@@ -133,6 +133,13 @@ def test_a_closed_pipe_gives_no_traceback():
     assert result.stderr == b""
 
 
+def test_closed_streams_give_no_traceback():
+    result = process(
+        "show", EXAMPLES / "spec.yaml", stderr=subprocess.PIPE, preexec_fn=lambda: os.closerange(0, 2)
+    )
+    assert (result.returncode, result.stderr) == (0, b"")
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
 def test_a_full_disk_gives_one_line():
     with open("/dev/full", "w") as full:  # noqa: PTH123

@@ -59,8 +59,10 @@ def command(
 
     with stages():
         result = tune(spec, model, inputs, tolerance=tolerance)
-    print_tuning(result)
-    result.save(output)
+    try:
+        result.save(output)  # First, so that a closed pipe cannot cost the search.
+    finally:
+        print_tuning(result)
     click.echo(printable(f"Wrote {output}" + ("" if result.met else ", the best spec found")))
     if plot is not None:
         tune_plot.draw_peaks(result, plot)
