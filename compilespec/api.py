@@ -57,6 +57,7 @@ def save(settings: Settings, path: StrPath) -> None:
     """Write `bc_version` and what differs from the defaults, atomically: JSON to `*.json`, else YAML."""
     from compilespec.core.writing import to_json, to_yaml, write_text
 
+    require_spec_name(path)
     data = changed_settings(settings)
     twin, faults = build_from_data(type(settings), data)
     if (
@@ -197,8 +198,21 @@ def read_spec(path: StrPath, overrides: Iterable[str] = ()) -> CompileSpec:
     return spec
 
 
+def require_spec_name(path: StrPath) -> None:
+    """Not public. A file named like a model is read as one, and is most likely one already."""
+    if _is_model_name(path):
+        hint = "`compilespec dump` puts a spec inside a model"
+        raise SpecError(
+            error("cannot-write", "a spec cannot take a model's name", hint=hint, file=os.fspath(path))
+        )
+
+
+def _is_model_name(path: StrPath) -> bool:
+    return os.fspath(path).lower().endswith((".pt2", ".onnx"))
+
+
 def _spec_file(path: StrPath | None) -> StrPath | TextFile | None:
-    if path is None or not os.fspath(path).lower().endswith((".pt2", ".onnx")):
+    if path is None or not _is_model_name(path):
         return path
     from compilespec.runtime.dump.embedded import read_embedded_spec
 

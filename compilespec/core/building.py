@@ -100,7 +100,7 @@ def _with_defaults(value: Any, nesting: Nesting, default: Any) -> Any:
     section, item = nesting.section, nesting.item
     if section is not None and isinstance(value, dict):
         # A section's default may be an instance with values of its own, which the absent keys keep.
-        baseline = default.__getstate__() if isinstance(default, section) else {}
+        baseline = default.__getstate__() if default is not REQUIRED and isinstance(default, section) else {}
         result = baseline | value
         for key, entry in value.items():
             if entry is None or entry is BLANK:

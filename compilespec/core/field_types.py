@@ -83,7 +83,9 @@ def strict(annotation: Any) -> Any:
         return Annotated[Any, AfterValidator(freeze)]
     if origin is Annotated:
         is_strict = any(isinstance(extra, Strict) for extra in arguments[1:])
-        return annotation if is_strict else Annotated[strict(arguments[0]), *arguments[1:]]
+        # A literal with a validator of its own has chosen its spellings.
+        is_spelt = typing.get_origin(arguments[0]) is Literal and isinstance(arguments[1], BeforeValidator)
+        return annotation if is_strict or is_spelt else Annotated[strict(arguments[0]), *arguments[1:]]
     if origin is Literal:
         return Annotated[annotation, _any_letter_case(arguments)]
     if origin in (typing.Union, types.UnionType):

@@ -5,6 +5,7 @@ the limits stop an alias bomb or a deep file before it costs anything.
 """
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import yaml
@@ -28,6 +29,7 @@ _WORDS: dict[str, Any] = {
     **dict.fromkeys(("true", "True", "TRUE"), True),
     **dict.fromkeys(("false", "False", "FALSE"), False),
 }
+_SCALARS_REMEMBERED = 20_000
 _MERGE = object()  # The key `<<`.
 _EXPECT_KEY = object()
 _IN_LIST = object()
@@ -35,7 +37,7 @@ _IN_LIST = object()
 
 def parse_yaml(text: str) -> Parsed:
     try:
-        return _build(Loader(text).get_event)
+        return _build(iter(Loader(text).get_event, None))
     except yaml.MarkedYAMLError as fault:
         raise _syntax_error(fault) from None
     except UnicodeDecodeError:
@@ -46,7 +48,7 @@ def parse_yaml(text: str) -> Parsed:
         raise refusal(error("syntax", message), position_of(text, max(text.find(character), 0))) from None
 
 
-def _build(next_event: Any) -> Parsed:
+def _build(events: Iterator[Any]) -> Parsed:
     """One loop with its state in locals, as it runs for every token of the file."""
     scalar, alias = yaml.ScalarEvent, yaml.AliasEvent
     mapping_start, list_start = yaml.MappingStartEvent, yaml.SequenceStartEvent
@@ -58,22 +60,26 @@ def _build(next_event: Any) -> Parsed:
     container: Any = documents
     key: Any = _IN_LIST
     count = deepest = 0
+    resolved = dict(_WORDS)
+    expect_key, in_list, max_values = _EXPECT_KEY, _IN_LIST, limits.MAX_VALUES
 
-    while True:
-        event = next_event()
+    for event in events:
         kind = type(event)
         if kind is scalar:
             value = event.value
             if event.tag is not None:
                 _check_tag(event)
-            elif not event.style:
-                if value in _WORDS:
-                    value = _WORDS[value]
-                elif value[0] in NUMBER_STARTS:
-                    is_digits = len(value) <= limits.MAX_NUMBER_LENGTH and value.isdigit() and value.isascii()
-                    value = int(value) if is_digits else _number_or_text(event)
-                elif value == "<<" and key is _EXPECT_KEY:
-                    value = _MERGE
+            elif event.style:
+                pass
+            elif value in resolved:
+                value = resolved[value]
+            elif value == "<<":
+                value = _MERGE if key is expect_key else value
+            else:
+                if value[0] in NUMBER_STARTS:
+                    value = _number_or_text(event)
+                if count < _SCALARS_REMEMBERED:
+                    resolved[event.value] = value
             if event.anchor is not None:
                 _open_anchor(anchors, event)
                 anchors[event.anchor] = (value, 1, 0)
@@ -105,12 +111,10 @@ def _build(next_event: Any) -> Parsed:
                 raise _refuse(limits.TOO_DEEP, event)
         elif kind is yaml.DocumentStartEvent and documents:
             raise _refuse(error("syntax", "a second document starts here; a file holds one"), event)
-        elif kind is yaml.StreamEndEvent:
-            return Parsed(documents[0] if documents else BLANK, duplicates)
         else:
             continue
 
-        if key is _EXPECT_KEY:
+        if key is expect_key:
             if type(value) is not str and value is not _MERGE:
                 raise _refuse(_key_is_not_text(value), event)
             if value in container and len(duplicates) < limits.MAX_DIAGNOSTICS:
@@ -118,17 +122,21 @@ def _build(next_event: Any) -> Parsed:
             key = value
             continue
         count += 1
-        if count > limits.MAX_VALUES:
+        if count > max_values:
             raise _refuse(limits.TOO_MANY_VALUES, event)
-        if key is _IN_LIST:
+        if key is in_list:
             container.append(None if value is BLANK and stack else value)
         else:
-            container.setdefault(key, value)
-            key = _EXPECT_KEY
+            if key not in container:
+                container[key] = value
+            key = expect_key
+    return Parsed(documents[0] if documents else BLANK, duplicates)
 
 
 def _number_or_text(event: Any) -> Any:
     text = event.value
+    if text.isdigit() and text.isascii() and len(text) <= limits.MAX_NUMBER_LENGTH:
+        return int(text)
     number = NUMBER.match(text)
     if number is None:
         return text

@@ -3,9 +3,11 @@
 import math
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import onnx_ir
 import torch
+from torch import fx
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram
@@ -35,6 +37,7 @@ def to_onnx(
             _return_numbers_as_tensors(draft)
             _state_missing_bounds(draft)
             _settle_attention_layout(draft)
+            _zero_masked_attention_rows(draft)
             _copy_transposed_vectors(draft)
             exported = torch.onnx.export(
                 draft.finish(), opset_version=_opset(program), optimize=optimize, verbose=False
@@ -88,6 +91,32 @@ def _settle_attention_layout(draft: Draft) -> None:
                 )
             copy.meta = dict(node.meta)
             node.replace_all_uses_with(copy, delete_user_cb=lambda user, copy=copy: user is not copy)
+
+
+def _zero_masked_attention_rows(draft: Draft) -> None:
+    """torch gives zeros for a query that may see no key, as under left padding. The exporter does not."""
+    aten = torch.ops.aten
+    for module in graph_modules(draft.module):
+        graph = module.graph
+        for node in graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
+            mask = node.args[3] if len(node.args) > 3 else node.kwargs.get("attn_mask")
+            if mask is None:
+                continue
+            users = list(node.users)
+            with graph.inserting_before(node.next):
+                if value_of(mask).dtype is not torch.bool:
+                    mask = _call_beside(node, aten.ne.Scalar, mask, -math.inf)
+                sees_a_key = _call_beside(node, aten.any.dim, mask, -1, True)
+                is_blind = _call_beside(node, aten.logical_not.default, sees_a_key)
+                result = _call_beside(node, aten.masked_fill.Scalar, node, is_blind, 0)
+            for user in users:
+                user.replace_input_with(node, result)
+
+
+def _call_beside(neighbour: fx.Node, op: Any, *args: Any) -> fx.Node:
+    node = neighbour.graph.call_function(op, args)
+    node.meta = {**neighbour.meta, "val": op(*map(value_of, args))}
+    return node
 
 
 def _copy_transposed_vectors(draft: Draft) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import importlib
 import logging
 import os
 import sys
@@ -39,6 +40,15 @@ def open_source(model: object) -> Source:
     raise SpecError(error("not-a-model", message))
 
 
+def _start_torch() -> None:
+    """torch's loader would import this too, swallow the fault, and then fail for a reason that misleads."""
+    try:
+        importlib.import_module("torch._dynamo")
+    except OSError as fault:
+        hint = "set TORCHINDUCTOR_CACHE_DIR to a folder that can be written"
+        raise SpecError(error("cannot-write", f"torch cannot start: {fault}", hint=hint)) from fault
+
+
 class Source:
     model: Model
     program: ExportedProgram  # as `preparing.prepare` returns it
@@ -64,6 +74,7 @@ class _Archive(Source):
     @cached_property
     def program(self) -> ExportedProgram:  # type: ignore[override]
         log.info("Loading %s", self._path.name)
+        _start_torch()
         from compilespec.runtime.loading import load_archive
         from compilespec.runtime.preparing import prepare
 

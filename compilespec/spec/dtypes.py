@@ -25,6 +25,7 @@ _ComputeName = Literal["float32", "float16", "bfloat16"]
 _PREFIXES = ("torch.", "numpy.", "np.")
 
 DTYPES: tuple[str, ...] = get_args(_DtypeName)
+_KNOWN = frozenset(DTYPES)
 OFFSET_RANGES = {
     "qint8": range(-128, 128),
     "quint8": range(256),
@@ -35,7 +36,7 @@ OFFSET_RANGES = {
 
 
 def _canonical(value: Any) -> Any:
-    if not isinstance(value, str) or value in DTYPES:
+    if not isinstance(value, str) or value in _KNOWN:
         return value
     name = value.strip().lower()
     if name == "int":

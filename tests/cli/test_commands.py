@@ -90,6 +90,12 @@ def test_a_refused_conversion_writes_nothing(cli, write):
     assert "tolerance" in result.stderr
 
 
+def test_a_spec_is_never_written_over_a_model(cli, write):
+    model = write("weights", "model.PT2")
+    assert cli("convert", EXAMPLES / "spec.yaml", "--to", "yaml", "-o", model).exit_code == 1
+    assert model.read_text() == "weights"
+
+
 def test_warnings_stay_out_of_the_results(cli):
     result = cli("convert", "-", "--to", "yaml", "--set", "replicas=2", input=WARNS)
     assert yaml.safe_load(result.stdout)["replicas"] == 2

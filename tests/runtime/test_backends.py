@@ -278,3 +278,15 @@ def test_graphs_that_trip_torchs_own_exporter_are_exported():
     x = torch.randn(2, 4, 8)
     program = export(function, x, bias=torch.randn(4, 4, 2), vector=torch.ones(8))
     assert_close(launch(program, "onnxruntime")(x), launch(program)(x))
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+def test_a_query_that_may_see_no_key_gets_zeros_as_in_torch(backend):
+    class Attention(torch.nn.Module):
+        def forward(self, x, visible):
+            attend = torch.nn.functional.scaled_dot_product_attention
+            return attend(x, x, x, visible), attend(x, x, x, attn_mask=torch.where(visible, 0.0, -torch.inf))
+
+    left_padded = torch.ones(4, 4, dtype=torch.bool).tril() & torch.tensor([False, False, True, True])
+    inputs = (torch.linspace(-1, 1, 64).reshape(1, 2, 4, 8), left_padded)
+    assert_close(launch(torch.export.export(Attention(), inputs), backend)(*inputs), Attention()(*inputs))

@@ -83,3 +83,11 @@ def test_bad_inputs_get_a_diagnostic(cli, write, tmp_path, make, code):
 def test_the_output_may_not_replace_a_file_that_is_read(cli, write):
     spec = write("backend: eager")
     assert cli("run", spec, "--model", EXAMPLE, "-o", spec).exit_code == 2
+
+
+def test_a_torch_cache_that_cannot_be_made_is_not_blamed_on_the_model(write, monkeypatch):
+    spec = write("backend: eager")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(spec / "below a file"))
+    command = [sys.executable, "-m", "compilespec", "run", spec, "--model", EXAMPLE]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (result.returncode, "[cannot-write]" in result.stderr) == (1, True)

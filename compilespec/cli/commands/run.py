@@ -53,5 +53,7 @@ def command(
 def _refuse_to_overwrite(output: str | None, sources: tuple[str | None, ...]) -> None:
     from os.path import realpath
 
+    if output == "-":
+        raise click.BadParameter("name a file: standard output has the report", param_hint="--output")
     if output is not None and any(source and realpath(source) == realpath(output) for source in sources):
         raise click.BadParameter("it is one of the files that this command reads", param_hint="--output")

@@ -40,7 +40,7 @@ def command(
 
     Exits with 1 if the tolerance is not met, having written the best spec found.
     """
-    from compilespec.api import read_spec
+    from compilespec.api import read_spec, require_spec_name
     from compilespec.cli import tune_plot
     from compilespec.cli.terminal import printable
     from compilespec.cli.tune_text import print_tuning, shortfall, stages
@@ -53,6 +53,7 @@ def command(
     # Naming SPEC itself as the output asks for an edit in place. No other input may be written over.
     files = {layer.file.name for layer in spec._source.layers if layer.file}
     bases = files - {spec_path} if spec_path in files else files | {spec_path}  # a dump that embeds its spec
+    require_spec_name(output)
     _check_destination("--output", output, [*bases, model, *inputs])
     if plot is not None:
         _check_destination("--plot", plot, [spec_path, *bases, model, *inputs, output])
@@ -79,6 +80,6 @@ def _check_destination(option: str, path: str, others: list[str]) -> None:
         raise click.BadParameter("name a file: standard output has the report", param_hint=option)
     if os.path.realpath(path) in map(os.path.realpath, others):
         raise click.BadParameter("this command needs that file for something else", param_hint=option)
-    if Path(path).is_dir() or not Path(path).parent.is_dir():
-        why = "it is a folder" if Path(path).is_dir() else "its folder does not exist"
+    if Path(path).is_dir() or not os.access(Path(path).parent, os.W_OK):
+        why = "it is a folder" if Path(path).is_dir() else "its folder is missing or read-only"
         raise SpecError(error("cannot-write", f"cannot write this file: {why}", file=path))
