@@ -53,8 +53,8 @@ def command(
     # Naming SPEC itself as the output asks for an edit in place. No other input may be written over.
     files = {layer.file.name for layer in spec._source.layers if layer.file}
     bases = files - {spec_path} if spec_path in files else files | {spec_path}  # a dump that embeds its spec
-    require_spec_name(output)
     _check_destination("--output", output, [*bases, model, *inputs])
+    require_spec_name(output)
     if plot is not None:
         _check_destination("--plot", plot, [spec_path, *bases, model, *inputs, output])
 
