@@ -22,6 +22,13 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path, monkeypatch):
+    folder = tmp_path / "cache"
+    monkeypatch.setenv("COMPILESPEC_CACHE_DIR", str(folder))
+    return folder
+
+
 @pytest.fixture
 def cli():
     def invoke(*arguments, input=None):

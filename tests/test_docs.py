@@ -47,7 +47,7 @@ def test_the_examples_run(page, cli, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path, dirs_exist_ok=True)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(os, "environ", {**os.environ, "COMPILESPEC_CACHE_DIR": str(tmp_path / "cache")})
+    monkeypatch.setattr(os, "environ", dict(os.environ))  # An example sets a variable.
     module = types.ModuleType("docs_page")
     monkeypatch.setitem(sys.modules, module.__name__, module)
 

@@ -7,13 +7,6 @@ if importlib.util.find_spec("torch") is None:
     collect_ignore_glob = ["test_*.py"]
 
 
-@pytest.fixture(autouse=True)
-def cache_folder(tmp_path, monkeypatch):
-    folder = tmp_path / "cache"
-    monkeypatch.setenv("COMPILESPEC_CACHE_DIR", str(folder))
-    return folder
-
-
 _PLUGIN = '''
 from compilespec.runtime.protocol import Compiled
 
