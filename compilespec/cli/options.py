@@ -1,5 +1,6 @@
 """What the commands that read a spec share."""
 
+import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,7 @@ set_option = click.option(
     multiple=True,
     help="Override a setting. KEY+=VALUE appends to a list, and KEY=null resets.",
 )
+strict_option = click.option("--strict", is_flag=True, help="Treat warnings as errors.")
 format_option = click.option(
     "--format", "output_format", type=click.Choice(["text", "json"]), default="text", show_default=True
 )
@@ -35,6 +37,13 @@ model_option = click.option(
     metavar="MODEL",
     help="A torch.export archive (.pt2).",
 )
+
+
+def require_own_file(option: str, path: str, others: Iterable[str]) -> None:
+    if path == "-":
+        raise click.BadParameter("name a file: standard output has the report", param_hint=option)
+    if os.path.realpath(path) in map(os.path.realpath, others):
+        raise click.BadParameter("this command needs that file for something else", param_hint=option)
 
 
 def load_spec(path: str, overrides: Iterable[str]) -> "CompileSpec":

@@ -3,14 +3,17 @@
 import contextlib
 import json
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from compilespec.core.diagnostics import Diagnostic, printable
 
-__all__ = ["print_diagnostics", "print_json", "print_table", "printable", "progress"]
+if TYPE_CHECKING:
+    from logging import LogRecord
+
+__all__ = ["following_log", "print_diagnostics", "print_json", "print_table", "printable", "progress"]
 
 _COLOURS = {"error": "red", "warning": "yellow"}
 _UNLIMITED_WIDTH = 10_000
@@ -51,25 +54,32 @@ def progress() -> Iterator[None]:
     if not sys.stderr.isatty():
         yield
         return
-    import logging
-
     from rich.console import Console
     from rich.live import Live
     from rich.spinner import Spinner
     from rich.text import Text
 
     spinner = Spinner("dots")
+    with (
+        following_log(lambda record: spinner.update(text=Text(printable(record.getMessage())))),
+        Live(spinner, console=Console(file=sys.stderr), transient=True, redirect_stdout=False),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def following_log(show: "Callable[[LogRecord], None]") -> Iterator[None]:
+    import logging
 
     class Handler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            spinner.update(text=Text(printable(record.getMessage())))
+            show(record)
 
     logger, handler = logging.getLogger("compilespec"), Handler(logging.INFO)
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
-        with Live(spinner, console=Console(file=sys.stderr), transient=True, redirect_stdout=False):
-            yield
+        yield
     finally:
         logger.removeHandler(handler)
         logger.setLevel(logging.NOTSET)

@@ -4,39 +4,26 @@ import contextlib
 import logging
 import math
 import sys
-from collections.abc import Iterator
 
 import click
 
-from compilespec.cli.terminal import print_table, printable, progress
+from compilespec.cli.terminal import following_log, print_table, printable, progress
 from compilespec.core.diagnostics import Diagnostic, error
 from compilespec.runtime.tune import Tuning
+from compilespec.spec.rules.scopes import launched_scopes
 from compilespec.spec.sections import Precision
 
 _TRIALS = "compilespec.runtime.tune.judge"
 
 
-@contextlib.contextmanager
-def stages() -> Iterator[None]:
+def stages() -> contextlib.AbstractContextManager[None]:
     """A terminal shows every trial beside a spinner. A log gets a line for each stage."""
-    if sys.stderr.isatty():
-        with progress():
-            yield
-        return
 
-    class Handler(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            if record.name != _TRIALS:
-                click.echo(printable(record.getMessage()), err=True)
+    def print_stage(record: logging.LogRecord) -> None:
+        if record.name != _TRIALS:
+            click.echo(printable(record.getMessage()), err=True)
 
-    logger, handler = logging.getLogger("compilespec"), Handler(logging.INFO)
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(logging.NOTSET)
+    return progress() if sys.stderr.isatty() else following_log(print_stage)
 
 
 def print_tuning(result: Tuning) -> None:
@@ -78,7 +65,7 @@ def shortfall(result: Tuning) -> Diagnostic:
 
 def _reduced_precisions(result: Tuning) -> list[Precision]:
     spec = result.spec
-    in_force = [spec.for_profile(index).precision for index in range(len(spec.profiles))] or [spec.precision]
+    in_force = [spec.for_profile(index).precision for index in launched_scopes(spec)]
     return [precision for precision in in_force if precision.compute != "float32"]
 
 

@@ -11,7 +11,7 @@ from compilespec.runtime.devices import absent_devices
 from compilespec.runtime.noise import reason
 from compilespec.runtime.protocol import Backend
 from compilespec.spec.devices import ANY, KINDS, split_device
-from compilespec.spec.rules.scopes import written
+from compilespec.spec.rules.scopes import launched_scopes, written
 
 if TYPE_CHECKING:
     from compilespec.model.graph import Model
@@ -46,7 +46,7 @@ def check_host(spec: CompileSpec) -> list[Diagnostic]:
         ]
     in_force = {
         spec.path_in_force(index, "devices"): spec.value_in_force(index, "devices")
-        for index in range(len(spec.profiles)) or [None]
+        for index in launched_scopes(spec)
     }
     return [
         fault

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from compilespec.core.dynamic import plain
-from compilespec.core.keypath import KeyPath, format_path
+from compilespec.core.keypath import KeyPath
 from compilespec.model.graph import Model, Node
 from compilespec.model.plan import Plan
 from compilespec.model.wording import count_of
 from compilespec.runtime.replica import Stage
-from compilespec.runtime.report import Report, Row, Status, merged_report
+from compilespec.runtime.report import Report, Row, Status, merged_report, setting_row
 from compilespec.runtime.variant import Variant
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.sections import OVERRIDABLE
@@ -46,25 +46,23 @@ def _overridden_rows(spec: CompileSpec) -> Iterator[Row]:
             *(spec.value_in_force(each, *path) for each in profiles),
         ]
         if value not in others:
-            yield _row(path, value, None, "no-effect", "every profile overrides it")
-
-
-def _row(path: KeyPath, requested: Any, actual: Any, status: Status, note: str = "") -> Row:
-    return Row(format_path(path), plain(requested), plain(actual), status, note)
+            yield setting_row(path, value, None, "no-effect", "every profile overrides it")
 
 
 def _applied(path: KeyPath, value: Any, note: str = "") -> Row:
-    return _row(path, value, value, "confirmed", note)
+    return setting_row(path, value, value, "confirmed", note)
 
 
 def _backend_row(spec: CompileSpec, plan: Plan, variants: Sequence[Variant]) -> Row:
     total = len(plan.graph.operators)
     if total and not plan.groups and spec.backend != "eager":
-        return _row(("backend",), spec.backend, "eager", "substituted", "the plan leaves every operator out")
+        return setting_row(
+            ("backend",), spec.backend, "eager", "substituted", "the plan leaves every operator out"
+        )
     compiled = total - len(plan.left_out)
     note = f"{compiled} of {count_of(total, 'operator')} in {count_of(len(plan.groups), 'group')}"
     if not any(variant.replicas for variant in variants):
-        return _row(("backend",), spec.backend, None, "pending", note)
+        return setting_row(("backend",), spec.backend, None, "pending", note)
     uses = sorted({variant.cache_use for variant in variants} - {""})
     return _applied(("backend",), spec.backend, ", ".join([note, *uses[:1]]))
 
@@ -73,7 +71,7 @@ def _lazy_row(spec: CompileSpec, is_lazy: bool) -> Row:
     if is_lazy == spec.lazy:
         return _applied(("lazy",), spec.lazy)
     note = "with no input set, an nn.Module cannot be traced before its first call"
-    return _row(("lazy",), spec.lazy, is_lazy, "substituted", note)
+    return setting_row(("lazy",), spec.lazy, is_lazy, "substituted", note)
 
 
 def _tolerance_row(spec: CompileSpec, variants: Sequence[Variant]) -> Row:
@@ -81,11 +79,11 @@ def _tolerance_row(spec: CompileSpec, variants: Sequence[Variant]) -> Row:
         return _applied(("tolerance",), None)
     errors = [variant.error for variant in variants if variant.error is not None]
     if not errors:
-        return _row(("tolerance",), spec.tolerance, None, "pending", "checked on the first call")
+        return setting_row(("tolerance",), spec.tolerance, None, "pending", "checked on the first call")
     note = "the error measured" + (
         f", on {len(errors)} of {len(variants)} input sets" if len(variants) > 1 else ""
     )
-    return _row(("tolerance",), spec.tolerance, float(f"{max(errors):.3g}"), "confirmed", note)
+    return setting_row(("tolerance",), spec.tolerance, float(f"{max(errors):.3g}"), "confirmed", note)
 
 
 def _fusion_rows(spec: CompileSpec, model: Model, plan: Plan) -> Iterator[Row]:
@@ -104,10 +102,12 @@ def _selector_rows(path: KeyPath, selectors: Sequence[Selector], model: Model, n
     operators = _operators(model)
     matching = [selector for selector in selectors if any(map(selector.matches, operators))]
     if matching or not selectors:
-        yield _row(path, selectors, tuple(matching), "confirmed", note)
+        yield setting_row(path, selectors, tuple(matching), "confirmed", note)
     for index, selector in enumerate(selectors):
         if selector not in matching:
-            yield _row((*path, index), selector, None, "no-effect", "it selects no operator of this model")
+            yield setting_row(
+                (*path, index), selector, None, "no-effect", "it selects no operator of this model"
+            )
 
 
 def _operators(model: Model) -> list[Node]:
@@ -140,24 +140,24 @@ class _Findings:
         for name, value in options.items():
             path, value = self._path("backend_options", name), plain(value)
             if not self.variant.replicas:
-                yield _row(path, value, None, "pending")
+                yield setting_row(path, value, None, "pending")
             elif not self._groups:
-                yield _row(path, value, None, "no-effect", "the backend compiles nothing")
+                yield setting_row(path, value, None, "no-effect", "the backend compiles nothing")
             for compiled in (stage.compiled for stage in self._groups):
                 if name in compiled.idle_options:
-                    yield _row(path, value, None, "no-effect", compiled.idle_options[name])
+                    yield setting_row(path, value, None, "no-effect", compiled.idle_options[name])
                 elif name not in compiled.options:
-                    yield _row(path, value, None, "passed")
+                    yield setting_row(path, value, None, "passed")
                 else:
                     actual = plain(compiled.options[name])
-                    yield _row(path, value, actual, "confirmed" if actual == value else "substituted")
+                    yield setting_row(path, value, actual, "confirmed" if actual == value else "substituted")
 
     def placement(self) -> Iterator[Row]:
         variant = self.variant
         status: Status = "confirmed" if variant.replicas else "pending"
         is_readable = all(stage.compiled.device for stage in self._stages)
         note = "the best device present" if variant.devices != variant.spec.devices else ""
-        yield _row(
+        yield setting_row(
             self._path("devices"),
             variant.spec.devices,
             variant.devices,
@@ -165,7 +165,7 @@ class _Findings:
             note,
         )
         copies = len(variant.replicas) // len(variant.devices)
-        yield _row(self._path("replicas"), variant.spec.replicas, copies or None, status)
+        yield setting_row(self._path("replicas"), variant.spec.replicas, copies or None, status)
 
     def precision(self) -> Iterator[Row]:
         precision = self.variant.spec.precision
@@ -178,11 +178,13 @@ class _Findings:
         ):
             path, value = self._path("precision", name), getattr(precision, name)
             yield (
-                _applied(path, value) if is_default or applies else _row(path, value, None, "no-effect", idle)
+                _applied(path, value)
+                if is_default or applies
+                else setting_row(path, value, None, "no-effect", idle)
             )
         path, selectors = self._path("precision", "keep_fp32"), precision.keep_fp32
         if selectors and not is_reduced:
-            yield _row(path, selectors, None, "no-effect", idle)
+            yield setting_row(path, selectors, None, "no-effect", idle)
             return
         kept = sum(any(selector.matches(node) for selector in selectors) for node in _operators(self.model))
         yield from _selector_rows(
@@ -192,19 +194,19 @@ class _Findings:
     def _compute_row(self) -> Row:
         path, compute = self._path("precision", "compute"), self.variant.spec.precision.compute
         if not self.variant.replicas:
-            return _row(path, compute, None, "pending")
+            return setting_row(path, compute, None, "pending")
         for stage in self._stages:
             if stage.compiled.precision not in (None, stage.target.precision):
                 who = self.spec.backend if stage.piece.compiled else "torch"
                 note = f"{who} computes in {stage.compiled.precision} on {stage.target.device}"
-                return _row(path, compute, stage.compiled.precision, "substituted", note)
+                return setting_row(path, compute, stage.compiled.precision, "substituted", note)
         used = {name for stage in self._stages for name in stage.piece.float_types}
         if compute == "float32" and compute not in used and (traced := sorted(used & _SIXTEEN_BIT)):
-            return _row(path, compute, traced[0], "substituted", "the model was traced in that type")
+            return setting_row(path, compute, traced[0], "substituted", "the model was traced in that type")
         if compute != "float32" and compute not in used:
-            return _row(path, compute, None, "no-effect", "no float32 operator is left to convert")
+            return setting_row(path, compute, None, "no-effect", "no float32 operator is left to convert")
         is_readable = all(stage.compiled.precision for stage in self._stages)
-        return _applied(path, compute) if is_readable else _row(path, compute, None, "passed")
+        return _applied(path, compute) if is_readable else setting_row(path, compute, None, "passed")
 
     def input_set(self) -> Row:
         input_set = self.variant.input_set
@@ -213,13 +215,13 @@ class _Findings:
         notes = [f"profile {profiles[0].name}"] if profiles and profiles[0].name else []
         notes += [] if input_set.entries else ["the model's own signature"]
         status: Status = "confirmed" if self.variant.replicas else "pending"
-        return _row(input_set.path, requested, str(input_set), status, ", ".join(notes))
+        return setting_row(input_set.path, requested, str(input_set), status, ", ".join(notes))
 
     def glow(self) -> Iterator[Row]:
         changed = self.variant.spec.glow.changed()
         if not changed:
             yield _applied(("glow",), {})
         for name, value in changed.items():
-            yield _row(
+            yield setting_row(
                 self._path("glow", name), value, None, "no-effect", f"it is Glow's, not {self.spec.backend}'s"
             )

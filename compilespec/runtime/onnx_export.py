@@ -15,19 +15,17 @@ from torch.export import ExportedProgram
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.runtime.noise import quietly, reason
 from compilespec.runtime.operators import loosen_views
-from compilespec.runtime.programs import Draft, graph_modules, results, value_of
+from compilespec.runtime.programs import Draft, all_nodes, graph_modules, results, value_of
 from compilespec.runtime.shapes import renew_sizes
 
 _OPSET = 20
 _BFLOAT16_OPSET = 22  # the first in which convolution, pooling and the like take bfloat16
 
 
-def to_onnx(
-    program: ExportedProgram, dimension_names: Mapping[str, str] | None = None, *, optimize: bool = False
-) -> onnx_ir.Model:
+def to_onnx(program: ExportedProgram, dimension_names: Mapping[str, str] | None = None) -> onnx_ir.Model:
     """`dimension_names` renames symbols: `{"s43": "batch"}`. Save the result with `onnx_ir.save`.
 
-    `optimize` runs the exporter's own optimiser, which deletes a small epsilon as in `x + 1e-9`.
+    The exporter's own optimiser is left out, since it deletes a small epsilon as in `x + 1e-9`.
     """
     try:
         with quietly():
@@ -40,7 +38,7 @@ def to_onnx(
             _zero_masked_attention_rows(draft)
             _copy_transposed_vectors(draft)
             exported = torch.onnx.export(
-                draft.finish(), opset_version=_opset(program), optimize=optimize, verbose=False
+                draft.finish(), opset_version=_opset(program), optimize=False, verbose=False
             )
     except Exception as exception:
         raise SpecError(
@@ -128,7 +126,7 @@ def _copy_transposed_vectors(draft: Draft) -> None:
 
 
 def _opset(program: ExportedProgram) -> int:
-    values = (value_of(node) for module in graph_modules(program.graph_module) for node in module.graph.nodes)
+    values = map(value_of, all_nodes(program.graph_module))
     has_bfloat16 = any(isinstance(value, torch.Tensor) and value.dtype is torch.bfloat16 for value in values)
     return _BFLOAT16_OPSET if has_bfloat16 else _OPSET
 

@@ -25,6 +25,7 @@ from compilespec.runtime.programs import (
     subgraphs,
     value_of,
 )
+from compilespec.runtime.tensors import is_float32
 from compilespec.spec.sections import Precision
 
 aten = torch.ops.aten
@@ -76,7 +77,7 @@ def _cast_weights(draft: Draft, rewriter: "_Rewriter") -> dict[str, torch.dtype]
     mutated = {spec.target for spec in draft.output_specs if spec.kind is not OutputKind.USER_OUTPUT}
     tied: dict[tuple[Any, ...], list[fx.Node]] = {}
     for node in placeholders(draft.module.graph):
-        if _is_full(draft.weights.get(node.name)):
+        if is_float32(draft.weights.get(node.name)):
             tied.setdefault(storage_key(draft.weights[node.name]), []).append(node)
     types = {}
     for nodes in tied.values():
@@ -117,7 +118,7 @@ class _Rewriter:
         self, input_type: Callable[[fx.Node], torch.dtype], output_types: Iterable[torch.dtype]
     ) -> None:
         for node in self._nodes:
-            if node.op == "placeholder" and _is_full(value_of(node)):
+            if node.op == "placeholder" and is_float32(value_of(node)):
                 node.meta["val"] = _retyped(value_of(node), input_type(node))
                 self._versions[node] = {input_type(node): node}
             elif is_getitem(node):
@@ -149,9 +150,9 @@ class _Rewriter:
         return any(tensor.is_complex() for tensor in self._traced_tensors(node, *node.all_input_nodes))
 
     def _is_passive(self, node: fx.Node) -> bool:
-        if not only_moves_data(node) or not _is_full(self._traced.get(node.all_input_nodes[0])):
+        if not only_moves_data(node) or not is_float32(self._traced.get(node.all_input_nodes[0])):
             return False
-        return all(_is_full(tensor) for tensor in self._traced_tensors(node))
+        return all(is_float32(tensor) for tensor in self._traced_tensors(node))
 
     def _traced_tensors(self, *nodes: fx.Node) -> list[torch.Tensor]:
         values = pytree.tree_leaves([self._traced.get(node) for node in nodes])
@@ -159,18 +160,18 @@ class _Rewriter:
 
     def _rewrite_getitem(self, node: fx.Node) -> None:
         source = node.all_input_nodes[0]
-        if not any(_is_full(tensor) for tensor in self._traced_tensors(node)):
+        if not any(is_float32(tensor) for tensor in self._traced_tensors(node)):
             return
         node.meta["val"] = value_of(source)[node.args[1]]
         if source in self.masks:
             self.masks.add(node)
-        if _is_full(self._traced[node]):
+        if is_float32(self._traced[node]):
             computed = not self._is_passive(source) and not self._is_kept(source)
             self._publish(node, self.low if computed else value_of(node).dtype, computed)
 
     def _rewrite_call(self, node: fx.Node) -> None:
         tensors = self._traced_tensors(node, *node.all_input_nodes)
-        if not any(_is_full(tensor) for tensor in tensors):
+        if not any(is_float32(tensor) for tensor in tensors):
             return
         if _only_inspects(node):
             self._retype_arguments(node, self._own_type(node.args[0]))
@@ -186,9 +187,9 @@ class _Rewriter:
             self.masks.add(node)
         # Usually the type of the result follows from that of the inputs; otherwise torch is asked.
         is_plain = passive or (
-            _is_full(self._traced[node])
-            and any(_is_full(self._traced[used]) for used in node.all_input_nodes)
-            and all(_is_full(tensor) for tensor in tensors if tensor.is_floating_point())
+            is_float32(self._traced[node])
+            and any(is_float32(self._traced[used]) for used in node.all_input_nodes)
+            and all(is_float32(tensor) for tensor in tensors if tensor.is_floating_point())
         )
         self._retype_arguments(node, compute_type)
         is_control_flow = isinstance(node.target, torch._ops.HigherOrderOperator)
@@ -199,7 +200,7 @@ class _Rewriter:
         if compute_type is not FULL:
             rounding.saturate_scalars(node, self.low)
             self._record_types(node, None if is_plain or is_control_flow else infer(node))
-        if _is_full(self._traced[node]):
+        if is_float32(self._traced[node]):
             self._publish(node, result_type, computed=not passive)
 
     def _retype_arguments(self, node: fx.Node, dtype: torch.dtype) -> None:
@@ -272,12 +273,8 @@ def _only_inspects(node: fx.Node) -> bool:
     return op_name(node) in _SHAPE_QUERIES or node.target is aten._assert_tensor_metadata.default
 
 
-def _is_full(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.dtype is FULL
-
-
 def _retyped(value: Any, dtype: torch.dtype) -> Any:
-    return _like(value, dtype) if _is_full(value) else value
+    return _like(value, dtype) if is_float32(value) else value
 
 
 def _like(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

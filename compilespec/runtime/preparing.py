@@ -1,7 +1,5 @@
 """Makes a loaded program ready for the other passes: free of mutation, and labelled with its origins."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import fx
 from torch.export import ExportedProgram
@@ -21,6 +19,7 @@ from compilespec.runtime.operators import (
 )
 from compilespec.runtime.programs import (
     Draft,
+    all_nodes,
     graph_modules,
     move_to_device,
     placeholders,
@@ -45,7 +44,7 @@ def prepare(program: ExportedProgram, model: Model) -> ExportedProgram:
             _inline_grad_regions(draft.module)
             for module in graph_modules(draft.module):
                 _replace_unobserved_mutations(module.graph)
-            mutates = any(is_mutation(node) for node in _all_nodes(draft.module))
+            mutates = any(is_mutation(node) for node in all_nodes(draft.module))
             prepared = _functionalise(draft) if mutates else draft.finish()
             if prepared.graph_signature.input_tokens:
                 raise NotImplementedError("it has ops with ordered side effects, such as printing")
@@ -53,10 +52,6 @@ def prepare(program: ExportedProgram, model: Model) -> ExportedProgram:
     except Exception as exception:
         message = f"torch {torch.__version__} cannot prepare this model: {reason(exception)}"
         raise SpecError(error("model-not-loadable", message)) from exception
-
-
-def _all_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
-    return (node for inner in graph_modules(module) for node in inner.graph.nodes)
 
 
 def _label(module: fx.GraphModule, graph: Graph, enclosing: tuple[Node, ...]) -> None:
@@ -152,13 +147,13 @@ def _is_glue(node: fx.Node) -> bool:
 def _functionalise(draft: Draft) -> ExportedProgram:
     """Let torch remove the mutations. It traces anew, and of our labels only `custom` survives that."""
     origins: list[tuple[Origin, bool]] = []
-    for node in _all_nodes(draft.module):
+    for node in all_nodes(draft.module):
         if node.meta.get(ORIGIN):
             node.meta["custom"] = {**node.meta.get("custom", {}), ORIGIN: len(origins)}
             origins.append((node.meta[ORIGIN], _is_glue(node)))
     renew_sizes(draft, {})
     program: ExportedProgram = draft.finish().run_decompositions({})
-    for node in _all_nodes(program.graph_module):
+    for node in all_nodes(program.graph_module):
         custom = dict(node.meta.pop("custom", {}))
         index = custom.pop(ORIGIN, None)
         if custom:

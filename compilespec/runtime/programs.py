@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export import graph_signature as signatures
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec
 from torch.utils import _pytree as pytree
+
+from compilespec.runtime.tensors import is_dense
 
 _ARGUMENT_KINDS = (
     (torch.Tensor, signatures.TensorArgument),
@@ -47,6 +49,10 @@ def graph_modules(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
     return (inner for inner in module.modules() if isinstance(inner, fx.GraphModule))
 
 
+def all_nodes(module: fx.GraphModule) -> list[fx.Node]:
+    return [node for inner in graph_modules(module) for node in inner.graph.nodes]
+
+
 def subgraphs(module: fx.GraphModule, node: fx.Node) -> list[fx.GraphModule]:
     """The branches or the body of a higher-order op."""
     attributes = [getattr(module, str(used.target)) for used in node.all_input_nodes if used.op == "get_attr"]
@@ -60,7 +66,7 @@ def value_of(argument: Any) -> Any:
 
 def storage_key(tensor: torch.Tensor) -> tuple[Any, ...]:
     """Equal for tied weights, which loading turns into separate objects over one storage."""
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
+    if not is_dense(tensor):
         return (id(tensor),)
     return (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
 
@@ -111,6 +117,16 @@ class Draft:
         self.example_inputs = program.example_inputs
         self.call = program.module_call_graph[0].signature
         self._guards = list(program._guards_code)
+
+    def replace_weights(self, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """Tied weights stay tied: `change` sees only the first of them."""
+        changed: dict[tuple[Any, ...], torch.Tensor] = {}
+        for name, weight in self.weights.items():
+            if isinstance(weight, torch.Tensor):
+                key = storage_key(weight)
+                if key not in changed:
+                    changed[key] = change(weight)
+                self.weights[name] = changed[key]
 
     def flatten_call(self) -> None:
         """Take the inputs by position, and return every result, mutations too, in one tuple."""
@@ -172,7 +188,7 @@ def _describe(argument: Any) -> signatures.ArgumentSpec:
 def move_to_device(program: ExportedProgram, device: str) -> ExportedProgram:
     """The program with its weights, its sample inputs and every device fixed in its graph on `device`."""
     target = torch.device(device)
-    nodes = [node for module in graph_modules(program.graph_module) for node in module.graph.nodes]
+    nodes = all_nodes(program.graph_module)
     traced = pytree.tree_leaves([value_of(node) for node in nodes])
     autocast = torch.ops.higher_order.wrap_with_autocast
     if all(value.device == target for value in traced if isinstance(value, torch.Tensor)) and all(
@@ -186,12 +202,7 @@ def move_to_device(program: ExportedProgram, device: str) -> ExportedProgram:
         return value.to(target) if isinstance(value, torch.Tensor) else value
 
     draft = Draft(program)
-    moved: dict[tuple[Any, ...], torch.Tensor] = {}
-    for name, weight in draft.weights.items():
-        if isinstance(weight, torch.Tensor):
-            if storage_key(weight) not in moved:
-                moved[storage_key(weight)] = weight.detach().to(target)
-            draft.weights[name] = moved[storage_key(weight)]
+    draft.replace_weights(lambda weight: weight.detach().to(target))
     draft.example_inputs = pytree.tree_map(move, draft.example_inputs)
     for module in graph_modules(draft.module):
         for node in module.graph.nodes:

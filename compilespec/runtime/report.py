@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, SupportsIndex, overload
 
 from compilespec.core.diagnostics import Diagnostic, warning
+from compilespec.core.dynamic import plain
+from compilespec.core.keypath import KeyPath, format_path
 
 Status = Literal["confirmed", "passed", "pending", "no-effect", "substituted"]
 # When input sets or devices disagree about one setting, the later status here is the one reported.
@@ -51,6 +53,10 @@ class Report(tuple[Row, ...]):
     def __repr__(self) -> str:
         lines = (f"{row.path}: {show(row.requested)} -> {show(row.actual)} ({row.status})" for row in self)
         return "\n".join(lines)
+
+
+def setting_row(path: KeyPath, requested: Any, actual: Any, status: Status, note: str = "") -> Row:
+    return Row(format_path(path), plain(requested), plain(actual), status, note)
 
 
 def merged_report(rows: Iterable[Row]) -> Report:

@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
-from compilespec.runtime.programs import Draft, graph_modules, placeholders, value_of
+from compilespec.runtime.programs import Draft, all_nodes, placeholders, value_of
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _ASSERTIONS = (torch.ops.aten._assert_scalar.default, torch.ops.aten.sym_constrain_range_for_size.default)
@@ -37,7 +37,7 @@ def renew_sizes(draft: Draft, sizes: Mapping[str, int]) -> None:
     Do this before torch traces a draft again. Tracing writes what it assumes into the environment, which
     other programs share, and it fails on the one that `torch.export.load` builds for a size like `2*s0`.
     """
-    nodes = [node for module in graph_modules(draft.module) for node in module.graph.nodes]
+    nodes = all_nodes(draft.module)
     numbers = [number for node in nodes for number in _symbolic_numbers(node)]
     if not numbers:
         return

@@ -1,4 +1,4 @@
-"""Questions about one weight."""
+"""Questions about one tensor."""
 
 from typing import Any, TypeGuard
 
@@ -10,6 +10,10 @@ from numpy.typing import NDArray
 def is_dense(weight: Any) -> TypeGuard[torch.Tensor]:
     """Whether this is an ordinary tensor, and not a sparse one, a subclass or an object."""
     return type(weight) in (torch.Tensor, torch.nn.Parameter) and weight.layout is torch.strided
+
+
+def is_float32(value: Any) -> TypeGuard[torch.Tensor]:
+    return isinstance(value, torch.Tensor) and value.dtype is torch.float32
 
 
 def as_bytes(weight: torch.Tensor) -> NDArray[np.uint8]:

@@ -17,7 +17,7 @@ from compilespec.core.diagnostics import SpecError, error
 from compilespec.model.graph import Model
 from compilespec.model.reader import read_model
 from compilespec.runtime.noise import quietly, reason
-from compilespec.runtime.programs import Draft, storage_key
+from compilespec.runtime.programs import Draft
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.sections import Input
 
@@ -52,12 +52,7 @@ def describe(program: ExportedProgram) -> Model:
 def snapshot(program: ExportedProgram) -> ExportedProgram:
     """The program with weights of its own, so that what its owner does later changes nothing."""
     draft = Draft(program)
-    copies: dict[tuple[Any, ...], torch.Tensor] = {}
-    for name, weight in draft.weights.items():
-        if isinstance(weight, torch.Tensor):
-            if storage_key(weight) not in copies:
-                copies[storage_key(weight)] = weight.detach().clone()
-            draft.weights[name] = copies[storage_key(weight)]
+    draft.replace_weights(lambda weight: weight.detach().clone())
     return draft.finish()
 
 

@@ -40,3 +40,8 @@ def catalogue() -> Mapping[str, tuple[str, ...]]:
     lines = Path(__file__).with_name("aten_ops.txt").read_text("utf-8").splitlines()
     rows = (line.split() for line in lines if not line.startswith("#"))
     return {f"aten::{row[0]}": tuple(row[1:]) for row in rows}
+
+
+def is_catalogued(name: str) -> bool:
+    op, overload = split_op(name)
+    return op in catalogue() and overload in (None, *catalogue()[op])

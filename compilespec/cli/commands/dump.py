@@ -2,7 +2,7 @@
 
 import click
 
-from compilespec.cli.options import format_option, model_option, set_option
+from compilespec.cli.options import format_option, model_option, set_option, strict_option
 from compilespec.cli.terminal import progress
 
 
@@ -15,7 +15,7 @@ from compilespec.cli.terminal import progress
 @click.option("--prefer-traced-names", is_flag=True, help="Keep the inputs' traced names, not the spec's.")
 @click.option("--output-names", metavar="A,B", multiple=True, help="Name the outputs, in order.")
 @click.option("--randomize-weights", is_flag=True, help="Redraw weights; drop samples and stack traces.")
-@click.option("--strict", is_flag=True, help="Treat warnings as errors.")
+@strict_option
 @format_option
 @set_option
 def command(

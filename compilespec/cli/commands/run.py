@@ -1,6 +1,13 @@
 import click
 
-from compilespec.cli.options import format_option, model_option, once, set_option
+from compilespec.cli.options import (
+    format_option,
+    model_option,
+    once,
+    require_own_file,
+    set_option,
+    strict_option,
+)
 from compilespec.cli.terminal import printable, progress
 
 
@@ -15,7 +22,7 @@ from compilespec.cli.terminal import printable, progress
     help="Arrays by input name. Default: the archive's, or seeded ones.",
 )
 @click.option("-o", "--output", metavar="Y.npz", help="Save the outputs.")
-@click.option("--strict", is_flag=True, help="Treat warnings as errors.")
+@strict_option
 @click.option("--no-cache", is_flag=True, help="Neither read nor write the compile cache.")
 @format_option
 @set_option
@@ -35,7 +42,8 @@ def command(
     from compilespec.runtime.arrays_file import read_arrays, write_arrays
     from compilespec.runtime.trial import run_trial
 
-    _refuse_to_overwrite(output, (spec_path, model, inputs))
+    if output is not None:
+        require_own_file("--output", output, filter(None, (spec_path, model, inputs)))
     spec = read_spec(spec_path, overrides)  # launching runs the rules, with the other checks
     arrays = None if inputs is None else read_arrays(inputs)
     with progress():
@@ -48,12 +56,3 @@ def command(
     lines += [f"{name}: {array.dtype}{list(array.shape)}" for name, array in trial.outputs.items()]
     for line in ["", *lines] if output_format == "text" else lines:
         click.echo(printable(line), err=output_format == "json")
-
-
-def _refuse_to_overwrite(output: str | None, sources: tuple[str | None, ...]) -> None:
-    from os.path import realpath
-
-    if output == "-":
-        raise click.BadParameter("name a file: standard output has the report", param_hint="--output")
-    if output is not None and any(source and realpath(source) == realpath(output) for source in sources):
-        raise click.BadParameter("it is one of the files that this command reads", param_hint="--output")

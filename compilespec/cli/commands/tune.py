@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from compilespec.cli.options import model_option, set_option
+from compilespec.cli.options import model_option, require_own_file, set_option
 
 
 @click.command()
@@ -76,10 +76,7 @@ def _check_destination(option: str, path: str, others: list[str]) -> None:
     """Before the search, which can take minutes."""
     from compilespec.core.diagnostics import SpecError, error
 
-    if path == "-":
-        raise click.BadParameter("name a file: standard output has the report", param_hint=option)
-    if os.path.realpath(path) in map(os.path.realpath, others):
-        raise click.BadParameter("this command needs that file for something else", param_hint=option)
+    require_own_file(option, path, others)
     if Path(path).is_dir() or not os.access(Path(path).parent, os.W_OK):
         why = "it is a folder" if Path(path).is_dir() else "its folder is missing or read-only"
         raise SpecError(error("cannot-write", f"cannot write this file: {why}", file=path))

@@ -1,6 +1,6 @@
 import click
 
-from compilespec.cli.options import once, set_option
+from compilespec.cli.options import once, set_option, strict_option
 from compilespec.cli.terminal import print_diagnostics, print_json, printable
 from compilespec.core.diagnostics import Diagnostic, as_errors, has_errors
 
@@ -26,7 +26,7 @@ _UNREADABLE = frozenset(
     "--model", multiple=True, callback=once, metavar="MODEL", help="Also check against this .pt2 file."
 )
 @click.option("--host", is_flag=True, help="Also check this machine's packages and devices.")
-@click.option("--strict", is_flag=True, help="Treat warnings as errors.")
+@strict_option
 @click.option("--ignore", metavar="CODE", multiple=True, help="Leave out diagnostics with this code.")
 @click.option(
     "--format",

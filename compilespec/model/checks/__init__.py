@@ -13,6 +13,7 @@ from compilespec.model.checks.inputs import check_input_set, largest_symbols
 from compilespec.model.checks.selectors import check_selectors
 from compilespec.model.checks.tracing import check_devices, check_training_mode
 from compilespec.model.graph import Model
+from compilespec.spec.rules.scopes import launched_scopes
 
 if TYPE_CHECKING:
     from compilespec.spec.compile_spec import CompileSpec
@@ -25,7 +26,7 @@ def check_model(spec: CompileSpec, model: Model) -> list[Diagnostic]:
     found = [*check_training_mode(model.graph), *check_fusion(spec.fusion, model)]
     found += check_selectors(spec.precision.keep_fp32, model, ("precision", "keep_fp32"))
     fp16 = Fp16Checker(model)
-    for index in range(len(spec.profiles)) or [None]:
+    for index in launched_scopes(spec):
         found += _check_profile(spec, index, model, fp16)
     return list(dict.fromkeys(found))
 

@@ -11,7 +11,7 @@ from compilespec.model.checks.names import Names
 from compilespec.model.checks.op_forms import other_forms
 from compilespec.model.graph import Model, Node
 from compilespec.model.wording import list_selectors, list_some, selectors_for
-from compilespec.spec.ops import NAMESPACES, catalogue, is_op_name, split_op
+from compilespec.spec.ops import NAMESPACES, is_catalogued, is_op_name, split_op
 from compilespec.spec.selectors import Selector
 
 _LABELS = {"module": "module", "module_class": "module class", "node": "node", "op": "op"}
@@ -87,9 +87,9 @@ def _absent_op(conditions: dict[str, str], operators: Sequence[Node], path: KeyP
 
 
 def _is_real(written: str, operators: Sequence[Node]) -> bool:
-    op, overload = split_op(written)
+    op, _ = split_op(written)
     if op.startswith("aten::"):
-        return op in catalogue() and overload in (None, *catalogue()[op])
+        return is_catalogued(written)
     # There is no catalogue of torch's other ops, so one of them is trusted unless it looks like a slip.
     namespace = op.rpartition("::")[0]
     is_slip = any(is_near_miss(op, present) for present in {node.op for node in operators})

@@ -3,18 +3,15 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from compilespec.core.diagnostics import Diagnostic, quoted, warning
-from compilespec.core.dynamic import plain
-from compilespec.core.keypath import KeyPath, format_path
 from compilespec.model.graph import TensorType
 from compilespec.model.wording import count_of, list_some
 from compilespec.runtime.dump.pt2_file import SYMBOL_PREFIX
 from compilespec.runtime.dump.request import Request
 from compilespec.runtime.dump.writing import Frozen
 from compilespec.runtime.input_sets import io_type
-from compilespec.runtime.report import Report, Row, Status, warnings_of
+from compilespec.runtime.report import Report, Row, Status, setting_row, warnings_of
 from compilespec.spec.compile_spec import CompileSpec
 
 _AT_LAUNCH = "a file can only record it, for a later launch"
@@ -44,7 +41,7 @@ def make_report(frozen: Frozen) -> tuple[Report, list[Diagnostic]]:
     """The rows, and the warnings that go with them."""
     settings = Report([*_not_carried(frozen), *_precision(frozen), _input_set(frozen), *_glow(frozen)])
     # No warning for the backend: every spec must name one.
-    backend = _row(("backend",), frozen.request.spec.backend, None, "no-effect", _AT_LAUNCH)
+    backend = setting_row(("backend",), frozen.request.spec.backend, None, "no-effect", _AT_LAUNCH)
     rows = [backend, *settings, *_other_input_sets(frozen), _outputs(frozen), *_weights(frozen)]
     return Report(rows), [*warnings_of(settings), *_warnings(frozen)]
 
@@ -56,10 +53,6 @@ def file_row(request: Request, data_file: Path | None) -> Row:
     )
 
 
-def _row(path: KeyPath, requested: Any, actual: Any, status: Status, note: str = "") -> Row:
-    return Row(format_path(path), plain(requested), plain(actual), status, note)
-
-
 def _not_carried(frozen: Frozen) -> Iterator[Row]:
     """A default asks for nothing, so it gets no row."""
     spec, profile = frozen.request.spec, frozen.input_set.profile
@@ -67,7 +60,7 @@ def _not_carried(frozen: Frozen) -> Iterator[Row]:
     for path in _NOT_CARRIED:
         value = spec.value_in_force(profile, *path)
         if value != defaults.value_in_force(None, *path):
-            yield _row(spec.path_in_force(profile, *path), value, None, "no-effect", _AT_LAUNCH)
+            yield setting_row(spec.path_in_force(profile, *path), value, None, "no-effect", _AT_LAUNCH)
 
 
 def _precision(frozen: Frozen) -> Iterator[Row]:
@@ -79,11 +72,11 @@ def _precision(frozen: Frozen) -> Iterator[Row]:
     path = spec.path_in_force(profile, "precision", "compute")
     traced_low = sorted(types & {"float16", "bfloat16"})
     if compute not in types and traced_low:
-        yield _row(path, compute, traced_low[0], "substituted", "the model was traced in that type")
+        yield setting_row(path, compute, traced_low[0], "substituted", "the model was traced in that type")
     elif compute not in types and is_reduced:
-        yield _row(path, compute, None, "no-effect", "no float32 operator is left to convert")
+        yield setting_row(path, compute, None, "no-effect", "no float32 operator is left to convert")
     else:
-        yield _row(path, compute, compute, "confirmed")
+        yield setting_row(path, compute, compute, "confirmed")
 
     for name, is_default, applies in (
         ("keep_io_types", precision.keep_io_types, is_reduced),
@@ -92,9 +85,9 @@ def _precision(frozen: Frozen) -> Iterator[Row]:
     ):
         path, value = spec.path_in_force(profile, "precision", name), getattr(precision, name)
         if applies:
-            yield _row(path, value, value, "confirmed")
+            yield setting_row(path, value, value, "confirmed")
         elif not is_default:
-            yield _row(path, value, None, "no-effect", f"precision.compute is {compute}")
+            yield setting_row(path, value, None, "no-effect", f"precision.compute is {compute}")
 
 
 def _input_set(frozen: Frozen) -> Row:
@@ -111,26 +104,26 @@ def _input_set(frozen: Frozen) -> Row:
         if name != port.name:
             notes.append(f"{name} was traced as {port.name}")
     requested = str(input_set) if input_set.entries else None
-    return _row(input_set.path, requested, ", ".join(inputs), "confirmed", ", ".join(notes))
+    return setting_row(input_set.path, requested, ", ".join(inputs), "confirmed", ", ".join(notes))
 
 
 def _other_input_sets(frozen: Frozen) -> Iterator[Row]:
     for index, profile in enumerate(frozen.request.spec.profiles):
         if index != frozen.input_set.profile:
             note = f"not in this dump; use --profile {profile.name or index}"
-            yield _row(("profiles", index), profile.name, None, "no-effect", note)
+            yield setting_row(("profiles", index), profile.name, None, "no-effect", note)
             continue
         for number in range(len(profile.input_sets)):
             if number != frozen.request.input_set:
                 note = f"not in this dump; use --input-set {number}"
-                yield _row(("profiles", index, "input_sets", number), None, None, "no-effect", note)
+                yield setting_row(("profiles", index, "input_sets", number), None, None, "no-effect", note)
 
 
 def _glow(frozen: Frozen) -> Iterator[Row]:
     spec, profile = frozen.request.spec, frozen.input_set.profile
     for name, value in spec.for_profile(profile).glow.changed().items():
         note = "it is Glow's" + (f"; {_GLOW_DUMP_SETTINGS[name]}" if name in _GLOW_DUMP_SETTINGS else "")
-        yield _row(spec.path_in_force(profile, "glow", name), value, None, "no-effect", note)
+        yield setting_row(spec.path_in_force(profile, "glow", name), value, None, "no-effect", note)
 
 
 def _outputs(frozen: Frozen) -> Row:

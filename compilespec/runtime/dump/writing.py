@@ -26,7 +26,7 @@ from compilespec.runtime.interface import Interface
 from compilespec.runtime.missing_weights import require_values
 from compilespec.runtime.noise import quietly, reason
 from compilespec.runtime.precision import apply_precision
-from compilespec.runtime.programs import Draft, graph_modules, user_inputs, value_of
+from compilespec.runtime.programs import Draft, all_nodes, user_inputs, value_of
 from compilespec.runtime.samples import sample_inputs
 from compilespec.runtime.shapes import specialise
 
@@ -46,7 +46,7 @@ class Frozen:
 
     @property
     def computed_types(self) -> set[str]:
-        nodes = (node for module in graph_modules(self.program.graph_module) for node in module.graph.nodes)
+        nodes = all_nodes(self.program.graph_module)
         values = pytree.tree_leaves([value_of(node) for node in nodes if node.op == "call_function"])
         return {str(value.dtype).removeprefix("torch.") for value in values if torch.is_tensor(value)}
 

@@ -10,7 +10,7 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from compilespec.runtime import rounding
-from compilespec.runtime.tune.operators import is_float32
+from compilespec.runtime.tensors import is_float32
 
 _USUAL_MASK = 1e9  # the smallest magnitude that is commonly written for "infinity"
 _MASK_SCALING = 64  # a mask is still known for one after a division by this much, as by sqrt(head size)

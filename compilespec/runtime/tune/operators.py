@@ -1,7 +1,7 @@
 """The operators whose precision a spec can choose, and how much of a program is left in 16 bits."""
 
 from dataclasses import dataclass, field
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 from torch import fx
@@ -18,6 +18,7 @@ from compilespec.runtime.programs import (
     value_of,
     weights_of,
 )
+from compilespec.runtime.tensors import is_float32
 from compilespec.spec.selectors import Selector
 
 
@@ -71,10 +72,6 @@ def source_of(node: fx.Node) -> fx.Node:
     while is_getitem(node) or _passes_on(node):
         node = node.all_input_nodes[0]
     return node
-
-
-def is_float32(value: Any) -> TypeGuard[torch.Tensor]:
-    return isinstance(value, torch.Tensor) and value.dtype is torch.float32
 
 
 def _passes_on(call: fx.Node) -> bool:

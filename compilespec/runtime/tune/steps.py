@@ -25,6 +25,7 @@ from compilespec.runtime.tune.result import Peak, Tuning
 from compilespec.runtime.tune.search import selectors_of
 from compilespec.runtime.tune.survey import Survey
 from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.rules.scopes import launched_scopes
 
 DEFAULT_TOLERANCE = 0.01
 _COMPUTE, _KEEP = ("precision", "compute"), ("precision", "keep_fp32")
@@ -90,7 +91,7 @@ def _checked(
 ) -> tuple[CompileSpec, Source, list[Call]]:
     """The spec to tune, the model and the batches. Their faults are reported together."""
     spec, found = given, []
-    if all(given.value_in_force(profile, *_COMPUTE) == "float32" for profile in _profiles(given)):
+    if all(given.value_in_force(profile, *_COMPUTE) == "float32" for profile in launched_scopes(given)):
         spec = dataclasses.replace(given, precision=dataclasses.replace(given.precision, compute="float16"))
         message = "the spec computes in float32, so tune takes float16, and the tuned spec says so"
         hint = "set precision.compute to float16 or bfloat16"
@@ -118,13 +119,9 @@ def _checked(
     return spec, source, calls
 
 
-def _profiles(spec: CompileSpec) -> Sequence[int | None]:
-    return range(len(spec.profiles)) or [None]
-
-
 def _in_16_bits(batches: list[Batch], spec: CompileSpec, given: CompileSpec) -> list[Batch]:
     """The batches that there is something to tune for."""
-    reduced = [index for index in _profiles(spec) if spec.value_in_force(index, *_COMPUTE) != "float32"]
+    reduced = [index for index in launched_scopes(spec) if spec.value_in_force(index, *_COMPUTE) != "float32"]
     usable = [batch for batch in batches if batch.profile in reduced]
     if not usable:
         message = "every batch goes to a profile that computes in float32, so there is nothing to tune"

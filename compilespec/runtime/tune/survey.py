@@ -14,8 +14,9 @@ from compilespec.runtime import rounding
 from compilespec.runtime.accuracy import relative_error
 from compilespec.runtime.operators import op_name
 from compilespec.runtime.programs import placeholders, user_inputs, weights_of
+from compilespec.runtime.tensors import is_float32
 from compilespec.runtime.tune.magnitudes import Magnitude, has_masked_row, measure, tensors_in
-from compilespec.runtime.tune.operators import Operator, is_float32, source_of
+from compilespec.runtime.tune.operators import Operator, source_of
 from compilespec.runtime.tune.result import Kind
 
 _ENTERED = {"cond", "while_loop", "map_impl", "scan", "wrap_with_autocast"}  # these just call their subgraphs

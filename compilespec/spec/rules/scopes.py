@@ -1,6 +1,6 @@
 """Finding every place where a setting is written: at the top, and in the profiles that override it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from compilespec.core.keypath import KeyPath
@@ -9,6 +9,11 @@ from compilespec.spec.compile_spec import CompileSpec
 
 def scopes(spec: CompileSpec) -> list[int | None]:
     return [None, *range(len(spec.profiles))]
+
+
+def launched_scopes(spec: CompileSpec) -> Sequence[int | None]:
+    """Each profile. The top is launched by itself only when there is none."""
+    return range(len(spec.profiles)) or [None]
 
 
 def written(spec: CompileSpec, *path: str) -> Iterator[tuple[KeyPath, Any]]:

@@ -9,7 +9,7 @@ from compilespec.core.diagnostics import Diagnostic, at, error, quoted, warning
 from compilespec.core.keypath import KeyPath
 from compilespec.core.suggest import is_near_miss, nearest
 from compilespec.spec.compile_spec import CompileSpec
-from compilespec.spec.ops import NAMESPACES, catalogue, is_op_name, split_op
+from compilespec.spec.ops import NAMESPACES, catalogue, is_catalogued, is_op_name, split_op
 from compilespec.spec.rules.scopes import written
 from compilespec.spec.selectors import Selector, glob_covers
 
@@ -23,7 +23,7 @@ def names(spec: CompileSpec) -> Iterator[Diagnostic]:
     for path, selectors in _lists(spec):
         for index, selector in enumerate(selectors):
             here = (*path, index)
-            if selector.op is not None and not _is_catalogued(selector.op):
+            if selector.op is not None and not is_catalogued(selector.op):
                 fault = _op_fault(selector.op, suggest=next(suggestions) < _MOST_SUGGESTIONS)
                 if fault is not None:
                     yield at(here if selector == Selector(op=selector.op) else (*here, "op"), fault)
@@ -49,11 +49,6 @@ def redundancy(spec: CompileSpec) -> Iterator[Diagnostic]:
 def _lists(spec: CompileSpec) -> Iterator[tuple[KeyPath, tuple[Selector, ...]]]:
     yield ("fusion", "blocklist"), spec.fusion.blocklist
     yield from written(spec, "precision", "keep_fp32")
-
-
-def _is_catalogued(name: str) -> bool:
-    op, overload = split_op(name)
-    return op in catalogue() and overload in (None, *catalogue()[op])
 
 
 @functools.lru_cache(maxsize=_MOST_SUGGESTIONS)
