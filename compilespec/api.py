@@ -14,6 +14,7 @@ from compilespec.core.loading import read_settings
 from compilespec.core.settings import Settings, locate
 from compilespec.core.text_file import TextFile, is_json_name
 from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.file_names import is_model_name, require_spec_name
 
 if TYPE_CHECKING:
     import argparse
@@ -198,21 +199,8 @@ def read_spec(path: StrPath, overrides: Iterable[str] = ()) -> CompileSpec:
     return spec
 
 
-def require_spec_name(path: StrPath) -> None:
-    """Not public. A file named like a model is read as one, and is most likely one already."""
-    if _is_model_name(path):
-        hint = "`compilespec dump` puts a spec inside a model"
-        raise SpecError(
-            error("cannot-write", "a spec cannot take a model's name", hint=hint, file=os.fspath(path))
-        )
-
-
-def _is_model_name(path: StrPath) -> bool:
-    return os.fspath(path).lower().endswith((".pt2", ".onnx"))
-
-
 def _spec_file(path: StrPath | None) -> StrPath | TextFile | None:
-    if path is None or not _is_model_name(path):
+    if path is None or not is_model_name(path):
         return path
     from compilespec.runtime.dump.embedded import read_embedded_spec
 

@@ -361,3 +361,14 @@ def test_every_bad_batch_is_reported_by_name(tmp_path):
     )
     assert [code for code, _ in found] == ["bad-value", "bad-batch", "unreadable-inputs", "no-match"]
     assert refusal(program, []) == [("bad-batch", "")]
+
+
+@pytest.mark.parametrize("name", ["model.pt2", "model.ONNX"])
+def test_a_tuned_spec_is_not_saved_over_a_model(tmp_path, name):
+    model = tmp_path / name
+    model.write_bytes(b"weights")
+    result, _ = tuned(nn.Linear(4, 4), random_batches(2, 4))
+    with pytest.raises(SpecError) as caught:
+        result.save(model)
+    assert [each.code for each in caught.value.diagnostics] == ["cannot-write"]
+    assert model.read_bytes() == b"weights"

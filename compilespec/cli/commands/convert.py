@@ -12,11 +12,12 @@ from compilespec.cli.options import load_spec, set_option
 @set_option
 def command(spec: str, target: str, output: str, overrides: tuple[str, ...]) -> None:
     """Migrate SPEC, merge its layers, and write it in another format."""
-    from compilespec.api import require_spec_name, to_glow
+    from compilespec.api import to_glow
     from compilespec.core.dynamic import changed_settings
     from compilespec.core.text_file import is_json_name
     from compilespec.core.writing import to_json, to_yaml, write_text
     from compilespec.glow import CompilationSpec, LoaderSettings
+    from compilespec.spec.file_names import require_spec_name
 
     if target == "yaml" and is_json_name(output):
         raise click.UsageError("YAML in a .json file could not be read back")

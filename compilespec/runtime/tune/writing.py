@@ -17,12 +17,14 @@ from compilespec.core.text_file import TextFile, is_json_name
 from compilespec.core.writing import flow_yaml, to_json, to_yaml, write_text
 from compilespec.core.yaml_reader import Loader
 from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.file_names import require_spec_name
 
 
 def write_spec(
     tuned: CompileSpec, given: CompileSpec, comments: Mapping[KeyPath, Sequence[str]], path: StrPath
 ) -> None:
     """`comments` has the lines to put above each new entry."""
+    require_spec_name(path)
     if is_json_name(path):
         write_text(path, to_json(changed_settings(tuned)))
         return
