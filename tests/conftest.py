@@ -52,3 +52,18 @@ def write(tmp_path):
         return path
 
     return write_file
+
+
+@pytest.fixture
+def register_backends(tmp_path, monkeypatch):
+    """Registers entry points from outside the package, as pip would."""
+
+    def register(**entry_points):
+        metadata = tmp_path / "site" / "plug_in-1.0.dist-info"
+        metadata.mkdir(parents=True)
+        (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: plug-in\nVersion: 1.0\n")
+        lines = (f"{name} = {target}\n" for name, target in entry_points.items())
+        (metadata / "entry_points.txt").write_text("[compilespec.backends]\n" + "".join(lines))
+        monkeypatch.syspath_prepend(metadata.parent)
+
+    return register

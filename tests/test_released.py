@@ -1,14 +1,21 @@
 """What a release stored or promised keeps working."""
 
+import importlib
 import json
+import pickle
+import sys
 
+import numpy as np
 import pytest
 
 import compilespec
-from compilespec import CompileSpec, glow
+from compilespec import CompileSpec, Selector, Settings, glow
 from support.faults import ROOT
 
 RELEASED = ROOT / "tests/data/released"
+FIRST = RELEASED / "0.1.0"
+MODEL = ROOT / "examples/model.pt2"
+IDS = np.arange(24).reshape(3, 8)
 ADVICE = """This change breaks files that users have stored. Undo it, or raise bc_version, add a
 migration from the old version, and add a folder for the new one to tests/data/released.
 See docs/versions.md."""
@@ -50,3 +57,106 @@ def test_a_released_fingerprint_stays():
         compilespec.load(RELEASED / "v1/every_key.yaml").fingerprint()
         == "a67f321079a35939693bece58df0f3263a5d8c4d46b467b598b307968e529bff"
     )
+
+
+@pytest.fixture
+def launcher(monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.syspath_prepend(FIRST)
+    return importlib.import_module("released_launcher")
+
+
+@pytest.mark.parametrize(
+    ("name", "source"),
+    [
+        ("spec", "v1/every_key.yaml"),
+        ("glow-spec", "v0/compilation_spec.json"),
+        ("glow-loader", "v0/loader_settings.json"),
+        ("server", "0.1.0/server.yaml"),
+    ],
+)
+def test_a_released_pickle_equals_the_file_that_it_was_made_from(launcher, name, source):
+    unpickled = pickle.loads((FIRST / f"{name}.pickle").read_bytes())
+    loaded = compilespec.load(RELEASED / source, cls=type(unpickled))
+    assert (unpickled, hash(unpickled), unpickled.fingerprint()) == (
+        loaded,
+        hash(loaded),
+        loaded.fingerprint(),
+    )
+
+
+def test_a_pickle_that_lacks_a_newer_field_gets_its_default(launcher, monkeypatch):
+    class Pool(Settings):
+        size: int = 2
+        queue: int = 16
+        idle: int = 5
+        names: list[str] = compilespec.setting(["a"])
+
+    monkeypatch.setattr(launcher, "Pool", Pool)
+    first, second = (pickle.loads((FIRST / "server.pickle").read_bytes()).pool for _ in range(2))
+    assert first == Pool(size=4)
+    assert first.names is not second.names
+
+
+def test_a_users_class_keeps_its_schema_its_saved_file_and_its_fingerprint(launcher):
+    assert [
+        each for each in compilespec.compat(FIRST / "server.schema.json", launcher.Server) if each.breaking
+    ] == []
+    server = compilespec.load(FIRST / "server.saved.yaml", cls=launcher.Server)
+    assert server == compilespec.load(FIRST / "server.yaml", cls=launcher.Server)
+    assert server.fingerprint() == "62f9e43cfa883b28eb29a354de40125a2bd306a343ccb83dde7d1b88d248406b"
+    plain = launcher.Server(compile=CompileSpec(backend="eager"))
+    assert plain.fingerprint() == "07164b858228a116487f688b3e9f4e6d924952b3c86fd96ff38613db2bfbc754"
+
+
+@pytest.mark.parametrize("name", ["dump.onnx", "dump.pt2"])
+def test_a_released_dump_gives_its_spec(name):
+    pytest.importorskip("onnx")
+    assert compilespec.load(FIRST / name) == compilespec.load(FIRST / "served.yaml")
+
+
+def test_a_released_dump_launches():
+    pytest.importorskip("torch")
+    dumped = compilespec.launch(CompileSpec(backend="eager"), FIRST / "dump.pt2")
+    expected = compilespec.launch(CompileSpec(backend="eager"), MODEL)(IDS)
+    np.testing.assert_allclose(dumped(IDS), expected, atol=0.02)
+
+
+def test_a_released_tuned_spec_meets_its_tolerance():
+    pytest.importorskip("torch")
+    spec = compilespec.load(FIRST / "tuned.yaml")
+    assert spec.precision.keep_fp32 == (Selector(module_class="RMSNorm"),)
+    runner = compilespec.launch(spec, ROOT / "examples/overflow.pt2", strict=True)
+    assert np.any(runner(**np.load(ROOT / "examples/overflow-3.npz")))
+    assert runner.report["tolerance"].status == "confirmed"
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("plain", ["run", FIRST / "plain.json"]),
+        ("served", ["run", FIRST / "served.yaml"]),
+        ("dump", ["dump", FIRST / "served.yaml", "--profile", "1", "-o", "dump.onnx"]),
+    ],
+)
+def test_each_released_row_of_a_report_stays(cli, tmp_path, monkeypatch, name, arguments):
+    pytest.importorskip("onnxruntime")
+    monkeypatch.chdir(tmp_path)
+    result = cli(*arguments, "--model", MODEL, "--format", "json")
+    rows = {row["path"]: row for row in json.loads(result.stdout)}
+    for released in json.loads((FIRST / f"{name}.report.json").read_text()):
+        row = rows[released["path"]]
+        assert row.keys() == released.keys()
+        assert (row["requested"], row["status"]) == (released["requested"], released["status"])
+        assert row["actual"] == released["actual"] or row["path"] == "tolerance"
+
+
+def test_a_backend_written_from_the_released_manual_launches(launcher, register_backends):
+    pytest.importorskip("torch")
+    register_backends(interpreter="released_launcher:Interpreter")
+    spec = CompileSpec(
+        backend="interpreter", backend_options={"free_early": False}, fusion={"blocklist": ["aten::gelu"]}
+    )
+    runner = compilespec.launch(spec, MODEL, strict=True)
+    np.testing.assert_array_equal(runner(IDS), compilespec.launch(CompileSpec(backend="eager"), MODEL)(IDS))
+    assert {row.status for row in runner.report} == {"confirmed"}

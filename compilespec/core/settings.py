@@ -1,5 +1,6 @@
 """The base of every settings class."""
 
+import copy
 import dataclasses
 import functools
 import inspect
@@ -95,6 +96,13 @@ class Settings:
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._fields}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        """A pickle may be older than some of the fields."""
+        for name, field in self._fields.items():
+            if name not in state and field.default is not REQUIRED:
+                vars(self)[name] = copy.deepcopy(field.default)
+        vars(self).update(state)
 
 
 def locate(settings: Settings, diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:

@@ -19,7 +19,7 @@ from compilespec.spec.sections import OVERRIDABLE, Devices, Fusion, Precision, P
 BUILT_IN_BACKENDS = ("eager", "inductor", "onnxruntime", "openvino")
 
 
-def _canonical_backend(name: str) -> str:
+def canonical_backend(name: str) -> str:
     letters = "".join(filter(str.isalnum, name.lower()))
     known = (each for each in (*BUILT_IN_BACKENDS, *GLOW_BACKENDS) if each.lower() == letters)
     return next(known, name)
@@ -38,7 +38,7 @@ class CompileSpec(Settings):
     migrations: ClassVar = {0: _from_glow}
     known_as = GLOW_SPELLINGS
 
-    backend: Annotated[str, AfterValidator(_canonical_backend)] = setting(
+    backend: Annotated[str, AfterValidator(canonical_backend)] = setting(
         doc="eager, inductor, onnxruntime, openvino, or one that a package registers.", min_length=1
     )
     backend_options: Mapping[str, Any] = setting({}, doc="The backend's own options.")

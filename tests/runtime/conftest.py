@@ -8,7 +8,7 @@ if importlib.util.find_spec("torch") is None:
 
 
 _PLUGIN = '''
-from compilespec.runtime.protocol import Compiled
+from compilespec import Compiled
 
 groups, calls = [], []
 
@@ -49,17 +49,12 @@ class Recorder:
 
 
 @pytest.fixture
-def recorder(tmp_path, monkeypatch):
+def recorder(tmp_path, monkeypatch, register_backends):
     """The backend `recorder`, installed from outside the package as pip would install it."""
-    site = tmp_path / "site"
-    metadata = site / "recorder_backend-1.0.dist-info"
-    metadata.mkdir(parents=True)
-    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: recorder-backend\nVersion: 1.0\n")
-    (metadata / "entry_points.txt").write_text(
-        "[compilespec.backends]\nrecorder = recorder_backend:Recorder\n"
-        "absent = no_such_module:Backend\nincomplete = builtins:object\n"
+    (tmp_path / "recorder_backend.py").write_text(_PLUGIN)
+    monkeypatch.syspath_prepend(tmp_path)
+    register_backends(
+        recorder="recorder_backend:Recorder", absent="no_such_module:Backend", incomplete="builtins:object"
     )
-    (site / "recorder_backend.py").write_text(_PLUGIN)
-    monkeypatch.syspath_prepend(site)
     yield importlib.import_module("recorder_backend")
     del sys.modules["recorder_backend"]

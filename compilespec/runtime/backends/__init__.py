@@ -3,35 +3,41 @@
 import importlib
 import importlib.util
 import sys
+from typing import TYPE_CHECKING
 
 from compilespec.core.diagnostics import SpecError, error, quoted
 from compilespec.core.suggest import did_you_mean
 from compilespec.runtime.noise import reason
 from compilespec.runtime.protocol import Backend
-from compilespec.spec.compile_spec import BUILT_IN_BACKENDS
+from compilespec.spec.compile_spec import BUILT_IN_BACKENDS, canonical_backend
 from compilespec.spec.glow_table import GLOW_BACKENDS
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
 
 ENTRY_POINT_GROUP = "compilespec.backends"
 _MEMBERS = [name for name in vars(Backend) if not name.startswith("_")]
 
 
-def backend_names() -> list[str]:
+def _plug_ins() -> "dict[str, EntryPoint]":
+    """By the name that a loaded spec has for each: it spells `interpreter` as Glow does."""
     from importlib.metadata import entry_points
 
-    return list(dict.fromkeys((*BUILT_IN_BACKENDS, *sorted(entry_points(group=ENTRY_POINT_GROUP).names))))
+    return {canonical_backend(entry.name): entry for entry in entry_points(group=ENTRY_POINT_GROUP)}
 
 
 def is_glow_only(name: str) -> bool:
-    return name in GLOW_BACKENDS and name not in backend_names()
+    return name in GLOW_BACKENDS and name not in _plug_ins()
 
 
 def find_backend(name: str) -> Backend:
     if name in BUILT_IN_BACKENDS:
         backend: Backend = importlib.import_module(f"{__name__}.{name}").Adapter()
         return backend
-    names = backend_names()
-    if name in names:
-        return _load_entry_point(name)
+    plug_ins = _plug_ins()
+    if name in plug_ins:
+        return _load_entry_point(name, plug_ins[name])
+    names = list(dict.fromkeys((*BUILT_IN_BACKENDS, *sorted(plug_ins))))
     those_that_run = f"the backends that run are {', '.join(names)}"
     if name in GLOW_BACKENDS:
         message = f"{name} is one of Glow's backends, which compilespec cannot launch"
@@ -42,10 +48,7 @@ def find_backend(name: str) -> Backend:
     )
 
 
-def _load_entry_point(name: str) -> Backend:
-    from importlib.metadata import entry_points
-
-    entry = entry_points(group=ENTRY_POINT_GROUP)[name]
+def _load_entry_point(name: str, entry: "EntryPoint") -> Backend:
     try:
         backend: Backend = entry.load()()
         if lacking := [member for member in _MEMBERS if member not in dir(backend)]:
