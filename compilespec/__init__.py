@@ -11,10 +11,10 @@ if TYPE_CHECKING:
     from compilespec import glow as glow
     from compilespec.api import add_arguments, compat, dump, launch, load, save, to_glow, tune, validate
     from compilespec.core.compat import Change
+    from compilespec.core.declare.fields import setting
     from compilespec.core.diagnostics import Diagnostic, SpecError, SpecWarning, error, warning
     from compilespec.core.effective import Difference, Effective, diff, show
-    from compilespec.core.fields import setting
-    from compilespec.core.migration import Document
+    from compilespec.core.load.migration import Document
     from compilespec.core.settings import Settings
     from compilespec.runtime.protocol import Backend, Compiled, Group, Target
     from compilespec.runtime.report import Report
@@ -42,8 +42,8 @@ _HOMES = {
     "core.compat": "Change",
     "core.diagnostics": "Diagnostic SpecError SpecWarning error warning",
     "core.effective": "Difference Effective diff show",
-    "core.fields": "setting",
-    "core.migration": "Document",
+    "core.declare.fields": "setting",
+    "core.load.migration": "Document",
     "core.settings": "Settings",
     "runtime.protocol": "Backend Compiled Group Target",
     "runtime.report": "Report",

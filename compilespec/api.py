@@ -5,14 +5,14 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from compilespec.core.building import build_from_data, run_rules, sections
+from compilespec.core.declare.dynamic import changed_settings
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn, under
-from compilespec.core.dynamic import changed_settings
 from compilespec.core.files import StrPath
 from compilespec.core.keypath import KeyPath
-from compilespec.core.loading import read_settings
+from compilespec.core.load.building import build_from_data, run_rules, sections
+from compilespec.core.load.layers import read_settings
 from compilespec.core.settings import Settings, locate
-from compilespec.core.text_file import TextFile, is_json_name
+from compilespec.core.text.text_file import TextFile, is_json_name
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.file_names import is_model_name, require_spec_name
 
@@ -56,7 +56,7 @@ def load(
 
 def save(settings: Settings, path: StrPath) -> None:
     """Write `bc_version` and what differs from the defaults, atomically: JSON to `*.json`, else YAML."""
-    from compilespec.core.writing import to_json, to_yaml, write_text
+    from compilespec.core.text.writing import to_json, to_yaml, write_text
 
     require_spec_name(path)
     data = changed_settings(settings)
@@ -207,7 +207,7 @@ def _spec_file(path: StrPath | None) -> StrPath | TextFile | None:
     return TextFile(f"{os.fspath(path)} (embedded spec)", read_embedded_spec(path))
 
 
-def _is_compile_spec(cls: type[Settings]) -> bool:
+def _is_compile_spec(cls: type) -> bool:
     return issubclass(cls, CompileSpec)
 
 

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from compilespec import CompileSpec, glow
-from compilespec.core.writing import flow_yaml
+from compilespec.core.text.writing import flow_yaml
 from compilespec.spec.glow_table import HOMES
 
 ROOT = Path(__file__).parents[1]

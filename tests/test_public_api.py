@@ -8,7 +8,7 @@ import click
 
 import compilespec
 from compilespec.cli.main import main
-from compilespec.core.source import Origin
+from compilespec.core.load.origins import Origin
 from compilespec.runtime.report import Row
 from compilespec.runtime.tune.result import Finding, Peak
 from support.faults import ROOT

@@ -10,7 +10,7 @@ from compilespec.core.diagnostics import SpecError, error
 from compilespec.core.files import StrPath
 from compilespec.core.keypath import format_path
 from compilespec.core.settings import Settings
-from compilespec.core.text_file import TextFile
+from compilespec.core.text.text_file import TextFile
 
 Schema = Mapping[str, Any]
 

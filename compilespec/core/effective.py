@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from compilespec.core.dynamic import canonical, plain, unordered
+from compilespec.core.declare.dynamic import canonical, plain, unordered
 from compilespec.core.keypath import KeyPath, format_path
 from compilespec.core.settings import Settings
 

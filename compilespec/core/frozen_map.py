@@ -6,7 +6,7 @@ from typing import Any
 
 from compilespec.core import limits
 from compilespec.core.diagnostics import quoted
-from compilespec.core.parsed import BLANK
+from compilespec.core.text.parsed import BLANK
 
 
 class FrozenMap(Mapping[str, Any]):
@@ -17,11 +17,6 @@ class FrozenMap(Mapping[str, Any]):
         self._entries = {
             key: value for key, value in entries.items() if value is not None and value is not BLANK
         }
-
-    def to_dynamic(self) -> dict[str, Any]:
-        from compilespec.core.dynamic import plain
-
-        return {key: plain(value) for key, value in self._entries.items()}
 
     def __getitem__(self, key: str) -> Any:
         return self._entries[key]

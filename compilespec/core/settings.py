@@ -12,13 +12,14 @@ from typing import Any, ClassVar, Self, dataclass_transform
 import pydantic
 import pydantic.dataclasses
 
-from compilespec.core import building, dynamic
+from compilespec.core.declare import dynamic
+from compilespec.core.declare.fields import REQUIRED, Field, Section, setting
+from compilespec.core.declare.types import nesting_of, strict
 from compilespec.core.diagnostics import Diagnostic, SpecError, raise_or_warn
-from compilespec.core.field_types import nesting_of, strict
-from compilespec.core.fields import REQUIRED, Field, setting
 from compilespec.core.keypath import KeyPath, parse_path
-from compilespec.core.migration import Document, check_declaration
-from compilespec.core.source import Origin, Source
+from compilespec.core.load import building
+from compilespec.core.load.migration import Document, check_declaration
+from compilespec.core.load.origins import Origin, Source
 
 _CONFIG = pydantic.ConfigDict(
     extra="forbid", allow_inf_nan=False, validate_default=True, hide_input_in_errors=True
@@ -27,7 +28,7 @@ _CONFIG = pydantic.ConfigDict(
 
 # `setting` is no field specifier: checkers would see a default only where it is passed by keyword.
 @dataclass_transform(frozen_default=True, kw_only_default=True)
-class Settings:
+class Settings(Section):
     """Subclass this, and annotate fields. The subclass becomes a frozen, keyword-only pydantic dataclass."""
 
     bc_version: ClassVar[int | None] = None
@@ -41,7 +42,6 @@ class Settings:
     shorthand: ClassVar[str | None] = None
     """The field that plain text sets, when it stands in place of this section's mapping."""
 
-    _is_settings: ClassVar[bool] = True
     _fields: ClassVar[Mapping[str, Field]] = {}
     _source = Source(())
 
@@ -72,7 +72,7 @@ class Settings:
     @classmethod
     def json_schema(cls) -> dict[str, Any]:
         """The JSON Schema (draft 2020-12) of a file of the current version."""
-        from compilespec.core.schema import schema_of
+        from compilespec.core.declare.schema import schema_of
 
         return schema_of(cls)
 
@@ -173,7 +173,7 @@ def _raising_spec_errors(cls: type[Settings], initialise: Callable[..., None]) -
         try:
             initialise(self, **values)
         except pydantic.ValidationError as failure:
-            from compilespec.core.type_faults import explain
+            from compilespec.core.load.type_faults import explain
 
             raise SpecError(explain(failure, cls, values, Source(()))) from None
 

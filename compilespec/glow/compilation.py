@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import StrictBool
 
+from compilespec.core.declare.fields import setting
 from compilespec.core.diagnostics import Diagnostic, SpecError, error
-from compilespec.core.fields import setting
 from compilespec.core.keypath import KeyPath
 from compilespec.glow.envelope import GlowDocument
 from compilespec.glow.loader import LoaderSettings

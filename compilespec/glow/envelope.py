@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
-from compilespec.core.building import validate_types
+from compilespec.core.declare.fields import Nesting, Section
 from compilespec.core.diagnostics import Diagnostic, at, error, has_errors, quoted, warning
-from compilespec.core.field_types import Nesting
 from compilespec.core.keypath import KeyPath, parse_path
+from compilespec.core.load.building import validate_types
+from compilespec.core.load.origins import Source
 from compilespec.core.settings import Settings
-from compilespec.core.source import Source
 from compilespec.core.suggest import did_you_mean
 
 _ENVELOPE_KEYS = ("_bc_version", "_object")
@@ -66,7 +66,7 @@ class _Unwrapper:
             return [self.unwrap(entry, nesting.item, (*path, index)) for index, entry in enumerate(value)]
         return value
 
-    def _object(self, envelope: Any, cls: type[Settings], path: KeyPath) -> Any:
+    def _object(self, envelope: Any, cls: type[Section], path: KeyPath) -> Any:
         fault = _envelope_fault(envelope, path)
         if fault is not None:
             self._refuse(path, fault)

@@ -2,7 +2,7 @@
 
 from pydantic import StrictBool
 
-from compilespec.core.fields import setting
+from compilespec.core.declare.fields import setting
 from compilespec.glow.envelope import GlowDocument
 from compilespec.glow.values import Count, Int32, Int64, OpSet, Options, Size, UInt32
 

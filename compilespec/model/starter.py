@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from compilespec.core.diagnostics import printable
-from compilespec.core.writing import flow_yaml
+from compilespec.core.text.writing import flow_yaml
 from compilespec.model.checks.tracing import fixed_devices
 from compilespec.model.graph import Model
 from compilespec.model.signature import show_range, size_range, tensor_inputs

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from compilespec.core.writing import flow_yaml
+from compilespec.core.text.writing import flow_yaml
 from compilespec.model.graph import Node
 from compilespec.spec.ops import is_op_name
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from compilespec.core.declare.dynamic import plain
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, warning
 from compilespec.runtime.backends import find_backend, is_glow_only, is_installed, require_installed
 from compilespec.runtime.devices import absent_devices
@@ -96,4 +97,4 @@ def _option_faults(spec: CompileSpec, backend: Backend) -> Iterator[Diagnostic]:
         yield from (warning("options-unchecked", message, path) for path, _ in places)
         return
     for path, options in places:
-        yield from check_options(spec.backend, schema, options.to_dynamic(), path)
+        yield from check_options(spec.backend, schema, plain(options), path)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from compilespec.core.dynamic import plain
+from compilespec.core.declare.dynamic import plain
 from compilespec.core.keypath import KeyPath
 from compilespec.model.graph import Model, Node
 from compilespec.model.plan import Plan

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from compilespec.core.declare.dynamic import plain
 from compilespec.core.diagnostics import Diagnostic, SpecError, error
 from compilespec.model.wording import list_some
 from compilespec.runtime.arrays import is_array, to_numpy, to_torch
@@ -52,7 +53,7 @@ class Replica:
                 device=device if piece.compiled else eager_device,
                 precision=compute if is_lowered else "float32",
                 keeps_float32=is_lowered and "float32" in piece.float_types,
-                options=spec.backend_options.to_dynamic() if piece.compiled else {},  # type: ignore[attr-defined]
+                options=plain(spec.backend_options) if piece.compiled else {},
                 shares_threads=len(self._wiring.pieces) > 1,
                 use_cache=use_cache,
             )

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, SupportsIndex, overload
 
+from compilespec.core.declare.dynamic import plain
 from compilespec.core.diagnostics import Diagnostic, warning
-from compilespec.core.dynamic import plain
 from compilespec.core.keypath import KeyPath, format_path
 
 Status = Literal["confirmed", "passed", "pending", "no-effect", "substituted"]
@@ -79,6 +79,6 @@ def warnings_of(report: Report) -> Iterator[Diagnostic]:
 
 def show(value: Any) -> str:
     """A value as a spec writes it."""
-    from compilespec.core.writing import flow_yaml
+    from compilespec.core.text.writing import flow_yaml
 
     return value if isinstance(value, str) else flow_yaml(value)

@@ -7,22 +7,15 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator
 
+from compilespec.core.declare.fields import setting
 from compilespec.core.diagnostics import Diagnostic
-from compilespec.core.fields import setting
 from compilespec.core.keypath import KeyPath
-from compilespec.core.migration import Document
+from compilespec.core.load.migration import Document
 from compilespec.core.settings import Settings
+from compilespec.spec.backend_names import canonical_backend
 from compilespec.spec.glow_section import GlowSettings
-from compilespec.spec.glow_table import GLOW_BACKENDS, GLOW_SPELLINGS
+from compilespec.spec.glow_table import GLOW_SPELLINGS
 from compilespec.spec.sections import OVERRIDABLE, Devices, Fusion, Precision, Profile, Replicas
-
-BUILT_IN_BACKENDS = ("eager", "inductor", "onnxruntime", "openvino")
-
-
-def canonical_backend(name: str) -> str:
-    letters = "".join(filter(str.isalnum, name.lower()))
-    known = (each for each in (*BUILT_IN_BACKENDS, *GLOW_BACKENDS) if each.lower() == letters)
-    return next(known, name)
 
 
 def _from_glow(document: Document) -> Document:

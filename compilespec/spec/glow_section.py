@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from compilespec.core.fields import setting
+from compilespec.core.declare.fields import setting
 from compilespec.core.settings import Settings
 
 _INT64_MAX = 2**63 - 1

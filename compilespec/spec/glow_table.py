@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-GLOW_BACKENDS = ("Interpreter", "CPU", "OpenCL", "Habana", "NNPI")
-
 
 class Home(NamedTuple):
     path: str

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from compilespec.core import limits
+from compilespec.core.declare.fields import setting
 from compilespec.core.diagnostics import SpecError, error, quoted
-from compilespec.core.fields import setting
 from compilespec.core.settings import Settings
 from compilespec.spec.devices import Device
 from compilespec.spec.dtypes import Compute, Dtype

@@ -6,9 +6,9 @@ from typing import Annotated, Protocol
 
 from pydantic import AfterValidator
 
+from compilespec.core.declare.dynamic import plain
+from compilespec.core.declare.fields import setting
 from compilespec.core.diagnostics import SpecError, error
-from compilespec.core.dynamic import plain
-from compilespec.core.fields import setting
 from compilespec.core.settings import Settings
 from compilespec.spec.ops import canonical_op, split_op
 
@@ -69,7 +69,7 @@ class Selector(Settings):
         )
 
     def __str__(self) -> str:
-        from compilespec.core.writing import flow_yaml
+        from compilespec.core.text.writing import flow_yaml
 
         return self.op if self.op and self == Selector(op=self.op) else flow_yaml(plain(self))
 

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from compilespec.core.declare.dynamic import changed_settings
 from compilespec.core.diagnostics import Diagnostic, error, raise_or_warn, warning
-from compilespec.core.dynamic import changed_settings
 from compilespec.core.keypath import KeyPath
 from compilespec.core.settings import locate
 from compilespec.glow import (

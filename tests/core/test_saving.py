@@ -9,9 +9,9 @@ from hypothesis import given
 
 import compilespec
 from compilespec import CompileSpec, Precision, PrecisionOverrides, Profile
-from compilespec.core.loading import read_settings
-from compilespec.core.writing import flow_yaml
-from compilespec.core.yaml_reader import parse_yaml
+from compilespec.core.load.layers import read_settings
+from compilespec.core.text.writing import flow_yaml
+from compilespec.core.text.yaml_reader import parse_yaml
 from support import strategies
 from support.faults import brief, refusal
 

@@ -5,7 +5,7 @@ import jsonschema
 import pytest
 
 from compilespec import CompileSpec, SpecError, glow
-from compilespec.core.text_file import TextFile
+from compilespec.core.text.text_file import TextFile
 from support.faults import ROOT
 
 

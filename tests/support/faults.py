@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from compilespec import CompileSpec, SpecError
-from compilespec.core.loading import read_settings
+from compilespec.core.load.layers import read_settings
 
 ROOT = Path(__file__).parents[2]
 

@@ -13,9 +13,9 @@ from compilespec.cli.options import load_spec, set_option
 def command(spec: str, target: str, output: str, overrides: tuple[str, ...]) -> None:
     """Migrate SPEC, merge its layers, and write it in another format."""
     from compilespec.api import to_glow
-    from compilespec.core.dynamic import changed_settings
-    from compilespec.core.text_file import is_json_name
-    from compilespec.core.writing import to_json, to_yaml, write_text
+    from compilespec.core.declare.dynamic import changed_settings
+    from compilespec.core.text.text_file import is_json_name
+    from compilespec.core.text.writing import to_json, to_yaml, write_text
     from compilespec.glow import CompilationSpec, LoaderSettings
     from compilespec.spec.file_names import require_spec_name
 

@@ -18,7 +18,7 @@ def command(old: str, new: str, output_format: str, exit_code: bool, overrides: 
     They may be of any format and version. --set applies to both.
     """
     from compilespec.core.effective import diff
-    from compilespec.core.writing import flow_yaml
+    from compilespec.core.text.writing import flow_yaml
 
     differences = diff(load_spec(old, overrides), load_spec(new, overrides))
     if output_format == "json":

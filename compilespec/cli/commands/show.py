@@ -16,7 +16,7 @@ def command(spec: str, output_format: str, overrides: tuple[str, ...]) -> None:
     SPEC may be a model that `dump` wrote.
     """
     from compilespec.core.effective import show
-    from compilespec.core.writing import flow_yaml
+    from compilespec.core.text.writing import flow_yaml
 
     rows = show(load_spec(spec, overrides))
     if output_format == "json":

@@ -9,8 +9,7 @@ from compilespec.core.diagnostics import SpecError, error, quoted
 from compilespec.core.suggest import did_you_mean
 from compilespec.runtime.noise import reason
 from compilespec.runtime.protocol import Backend
-from compilespec.spec.compile_spec import BUILT_IN_BACKENDS, canonical_backend
-from compilespec.spec.glow_table import GLOW_BACKENDS
+from compilespec.spec.backend_names import BUILT_IN_BACKENDS, GLOW_BACKENDS, canonical_backend
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint

@@ -3,10 +3,10 @@
 import os
 from pathlib import Path
 
+from compilespec.core.declare.dynamic import changed_settings
 from compilespec.core.diagnostics import SpecError, error
-from compilespec.core.dynamic import changed_settings
 from compilespec.core.files import StrPath
-from compilespec.core.writing import to_yaml
+from compilespec.core.text.writing import to_yaml
 from compilespec.model.reader import read_model
 from compilespec.spec.compile_spec import CompileSpec
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import yaml
 
+from compilespec.core.declare.dynamic import canonical, changed_settings
 from compilespec.core.diagnostics import printable, raise_or_warn, warning
-from compilespec.core.dynamic import canonical, changed_settings
 from compilespec.core.files import StrPath
 from compilespec.core.keypath import KeyPath, value_at
-from compilespec.core.loading import read_settings
-from compilespec.core.text_file import TextFile, is_json_name
-from compilespec.core.writing import flow_yaml, to_json, to_yaml, write_text
-from compilespec.core.yaml_reader import Loader
+from compilespec.core.load.layers import read_settings
+from compilespec.core.text.text_file import TextFile, is_json_name
+from compilespec.core.text.writing import flow_yaml, to_json, to_yaml, write_text
+from compilespec.core.text.yaml_reader import Loader
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.file_names import require_spec_name
 

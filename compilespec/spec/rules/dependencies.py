@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from compilespec.core.diagnostics import Diagnostic, warning
-from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.backend_names import GLOW_BACKENDS
 from compilespec.spec.glow_section import GlowSettings
-from compilespec.spec.glow_table import GLOW_BACKENDS
-from compilespec.spec.rules.scopes import scopes, scopes_that_set, written
+from compilespec.spec.rules.scopes import Spec, scopes, scopes_that_set, written
 from compilespec.spec.sections import Precision
 from compilespec.spec.selectors import Selector
 
@@ -46,7 +45,7 @@ _NEEDS: dict[tuple[str, str], _Need] = {
 }
 
 
-def without_effect(spec: CompileSpec) -> Iterator[Diagnostic]:
+def without_effect(spec: Spec) -> Iterator[Diagnostic]:
     """A value at the top is not blamed while the top, or any profile that inherits it, has what it needs."""
 
     def is_met(need: _Need, scope: int | None) -> bool:
@@ -70,7 +69,7 @@ def without_effect(spec: CompileSpec) -> Iterator[Diagnostic]:
         )
 
 
-def contradictions(spec: CompileSpec) -> Iterator[Diagnostic]:
+def contradictions(spec: Spec) -> Iterator[Diagnostic]:
     for scope in scopes_that_set(spec, _FUSED_TO_FP16, _FUSED_TO_FP32):
         if all(spec.value_in_force(scope, *path) for path in (_FUSED_TO_FP16, _FUSED_TO_FP32)):
             message = "this undoes glow.convert_fused_to_fp16"
@@ -82,7 +81,7 @@ def contradictions(spec: CompileSpec) -> Iterator[Diagnostic]:
                 yield warning("contradiction", message, (*place, index))
 
 
-def overridden_everywhere(spec: CompileSpec) -> Iterator[Diagnostic]:
+def overridden_everywhere(spec: Spec) -> Iterator[Diagnostic]:
     """A profile's author sees what it overrides. The author of a higher layer does not."""
     indices = range(len(spec.profiles))
     for path in spec.profiles[0]._overrides if spec.profiles else ():

@@ -4,15 +4,14 @@ from collections.abc import Iterator
 
 from compilespec.core.diagnostics import Diagnostic, error
 from compilespec.core.suggest import did_you_mean
-from compilespec.spec.compile_spec import BUILT_IN_BACKENDS, CompileSpec
+from compilespec.spec.backend_names import BUILT_IN_BACKENDS, GLOW_BACKENDS
 from compilespec.spec.devices import ANY, KINDS, split_device
-from compilespec.spec.glow_table import GLOW_BACKENDS
-from compilespec.spec.rules.scopes import written
+from compilespec.spec.rules.scopes import Spec, written
 
 _MAX_REPLICAS = 1024
 
 
-def device_lists(spec: CompileSpec) -> Iterator[Diagnostic]:
+def device_lists(spec: Spec) -> Iterator[Diagnostic]:
     # A backend from another package may bring kinds of its own.
     kinds_are_known = spec.backend in (*BUILT_IN_BACKENDS, *GLOW_BACKENDS)
     for path, devices in written(spec, "devices"):
@@ -32,7 +31,7 @@ def device_lists(spec: CompileSpec) -> Iterator[Diagnostic]:
             seen.add(device)
 
 
-def replica_counts(spec: CompileSpec) -> Iterator[Diagnostic]:
+def replica_counts(spec: Spec) -> Iterator[Diagnostic]:
     for path, replicas in written(spec, "replicas"):
         if replicas > _MAX_REPLICAS:
             yield error(

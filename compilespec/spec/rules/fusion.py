@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from compilespec.core.diagnostics import Diagnostic, error
-from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.rules.scopes import Spec
 
 
-def ranges(spec: CompileSpec) -> Iterator[Diagnostic]:
+def ranges(spec: Spec) -> Iterator[Diagnostic]:
     fusion = spec.fusion
     start, end, smallest = fusion.start_index or 0, fusion.end_index, fusion.min_group_size
     if end is not None and end <= start:

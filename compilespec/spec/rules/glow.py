@@ -3,20 +3,19 @@
 from collections.abc import Iterator
 
 from compilespec.core.diagnostics import Diagnostic, error, warning
-from compilespec.spec.compile_spec import CompileSpec
-from compilespec.spec.glow_table import GLOW_BACKENDS
-from compilespec.spec.rules.scopes import scopes_that_set
+from compilespec.spec.backend_names import GLOW_BACKENDS
+from compilespec.spec.rules.scopes import Spec, scopes_that_set
 
 _DEVICE_KEYS = ("num_devices", "scan_devices", "available_devices", "saturate_host", "saturate_k_devices")
 _DUMP_KEYS = ("write_to_onnx", "randomize_constants", "write_without_randomize")
 
 
-def device_settings(spec: CompileSpec) -> Iterator[Diagnostic]:
+def device_settings(spec: Spec) -> Iterator[Diagnostic]:
     scopes = scopes_that_set(spec, *(("glow", key) for key in _DEVICE_KEYS))
     yield from dict.fromkeys(fault for scope in scopes for fault in _device_faults(spec, scope))
 
 
-def true_weights(spec: CompileSpec) -> Iterator[Diagnostic]:
+def true_weights(spec: Spec) -> Iterator[Diagnostic]:
     for scope in scopes_that_set(spec, *(("glow", key) for key in _DUMP_KEYS)):
         writes, randomises, permitted = (spec.value_in_force(scope, "glow", key) for key in _DUMP_KEYS)
         if writes and not randomises and not permitted:
@@ -27,7 +26,7 @@ def true_weights(spec: CompileSpec) -> Iterator[Diagnostic]:
             )
 
 
-def counted_differently(spec: CompileSpec) -> Iterator[Diagnostic]:
+def counted_differently(spec: Spec) -> Iterator[Diagnostic]:
     if spec.backend in GLOW_BACKENDS:
         return
     neutral = {
@@ -44,7 +43,7 @@ def counted_differently(spec: CompileSpec) -> Iterator[Diagnostic]:
             yield warning("glow-counts-constants", message, ("fusion", key), hint=hint)
 
 
-def _device_faults(spec: CompileSpec, scope: int | None) -> Iterator[Diagnostic]:
+def _device_faults(spec: Spec, scope: int | None) -> Iterator[Diagnostic]:
     created, scans, available, saturates, wanted = (
         spec.value_in_force(scope, "glow", key) for key in _DEVICE_KEYS
     )

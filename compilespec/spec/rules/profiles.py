@@ -4,13 +4,13 @@ from collections.abc import Hashable, Iterator
 
 from compilespec.core.diagnostics import Diagnostic, error, quoted, warning
 from compilespec.core.keypath import KeyPath
-from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.backend_names import GLOW_BACKENDS
 from compilespec.spec.dtypes import OFFSET_RANGES
-from compilespec.spec.glow_table import GLOW_BACKENDS
+from compilespec.spec.rules.scopes import Spec
 from compilespec.spec.sections import Input
 
 
-def repeats(spec: CompileSpec) -> Iterator[Diagnostic]:
+def repeats(spec: Spec) -> Iterator[Diagnostic]:
     is_glow = spec.backend in GLOW_BACKENDS
     report = warning if is_glow and spec.lazy else error  # Glow minds only when it compiles in advance.
     names = set()
@@ -39,7 +39,7 @@ def repeats(spec: CompileSpec) -> Iterator[Diagnostic]:
             signatures.add(signature)
 
 
-def input_sets(spec: CompileSpec) -> Iterator[Diagnostic]:
+def input_sets(spec: Spec) -> Iterator[Diagnostic]:
     expected = None
     for index, profile in enumerate(spec.profiles):
         for row, inputs in enumerate(profile.input_sets):

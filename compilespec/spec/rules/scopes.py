@@ -1,29 +1,41 @@
 """Finding every place where a setting is written: at the top, and in the profiles that override it."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from compilespec.core.keypath import KeyPath
-from compilespec.spec.compile_spec import CompileSpec
+from compilespec.core.load.origins import Origin
+from compilespec.spec.sections import Profile
 
 
-def scopes(spec: CompileSpec) -> list[int | None]:
+class Spec(Protocol):
+    """`CompileSpec`, which imports the rules, as they see it."""
+
+    @property
+    def profiles(self) -> Sequence[Profile]: ...
+    def path_in_force(self, index: int | None, *path: str) -> KeyPath: ...
+    def value_in_force(self, index: int | None, *path: str) -> Any: ...
+    def origin_of(self, path: KeyPath) -> Origin | None: ...
+    def __getattribute__(self, setting: str, /) -> Any: ...
+
+
+def scopes(spec: Spec) -> list[int | None]:
     return [None, *range(len(spec.profiles))]
 
 
-def launched_scopes(spec: CompileSpec) -> Sequence[int | None]:
+def launched_scopes(spec: Spec) -> Sequence[int | None]:
     """Each profile. The top is launched by itself only when there is none."""
     return range(len(spec.profiles)) or [None]
 
 
-def written(spec: CompileSpec, *path: str) -> Iterator[tuple[KeyPath, Any]]:
+def written(spec: Spec, *path: str) -> Iterator[tuple[KeyPath, Any]]:
     yield path, spec.value_in_force(None, *path)
     for index, profile in enumerate(spec.profiles):
         if path in profile._overrides:
             yield ("profiles", index, *path), profile._overrides[path]
 
 
-def scopes_that_set(spec: CompileSpec, *paths: tuple[str, ...]) -> list[int | None]:
+def scopes_that_set(spec: Spec, *paths: tuple[str, ...]) -> list[int | None]:
     """The top, and each profile that overrides one of these settings. The others only repeat the top."""
     profiles = enumerate(spec.profiles)
     return [None, *(index for index, profile in profiles if not profile._overrides.keys().isdisjoint(paths))]

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from compilespec.core.diagnostics import Diagnostic, at, error, quoted, warning
 from compilespec.core.keypath import KeyPath
 from compilespec.core.suggest import is_near_miss, nearest
-from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.ops import NAMESPACES, catalogue, is_catalogued, is_op_name, split_op
-from compilespec.spec.rules.scopes import written
+from compilespec.spec.rules.scopes import Spec, written
 from compilespec.spec.selectors import Selector, glob_covers
 
 # These bound the work on an enormous list. Past them, a name gets no suggestion and a glob covers nothing.
@@ -18,7 +17,7 @@ _MOST_SUGGESTIONS = 200
 _MOST_GLOBS = 50
 
 
-def names(spec: CompileSpec) -> Iterator[Diagnostic]:
+def names(spec: Spec) -> Iterator[Diagnostic]:
     suggestions = itertools.count()
     for path, selectors in _lists(spec):
         for index, selector in enumerate(selectors):
@@ -30,7 +29,7 @@ def names(spec: CompileSpec) -> Iterator[Diagnostic]:
             yield from _pattern_faults(selector, here)
 
 
-def redundancy(spec: CompileSpec) -> Iterator[Diagnostic]:
+def redundancy(spec: Spec) -> Iterator[Diagnostic]:
     for path, selectors in _lists(spec):
         listed = {_conditions(selector): selector for selector in selectors}
         module_globs = list(dict.fromkeys(each.module for each in selectors if "*" in (each.module or "")))
@@ -46,7 +45,7 @@ def redundancy(spec: CompileSpec) -> Iterator[Diagnostic]:
             seen.add(own)
 
 
-def _lists(spec: CompileSpec) -> Iterator[tuple[KeyPath, tuple[Selector, ...]]]:
+def _lists(spec: Spec) -> Iterator[tuple[KeyPath, tuple[Selector, ...]]]:
     yield ("fusion", "blocklist"), spec.fusion.blocklist
     yield from written(spec, "precision", "keep_fp32")
 

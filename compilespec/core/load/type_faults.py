@@ -2,20 +2,17 @@
 
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pydantic
 from pydantic_core import ErrorDetails
 
 from compilespec.core import limits
+from compilespec.core.declare.fields import Nesting, Section
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, under
-from compilespec.core.field_types import Nesting
 from compilespec.core.keypath import KeyPath, format_path, has_step
-from compilespec.core.source import Source
+from compilespec.core.load.origins import Source
 from compilespec.core.suggest import did_you_mean, nearest
-
-if TYPE_CHECKING:
-    from compilespec.core.settings import Settings
 
 _EXPECTED_TYPE = {
     "bool_type": "true or false",
@@ -42,7 +39,7 @@ _MOST_CHOICES_LISTED = 8
 
 
 def explain(
-    failure: pydantic.ValidationError, cls: "type[Settings]", data: Any, source: Source
+    failure: pydantic.ValidationError, cls: type[Section], data: Any, source: Source
 ) -> list[Diagnostic]:
     if failure.error_count() > limits.MAX_FAULTS_EXPLAINED:
         return [error("over-limit", f"{failure.error_count():,} values are at fault, too many to list")]
@@ -66,11 +63,11 @@ def explain(
     ]
 
 
-def unknown_key(cls: "type[Settings]", path: KeyPath) -> Diagnostic:
+def unknown_key(cls: type[Section], path: KeyPath) -> Diagnostic:
     return error("unknown-key", "there is no such setting", path, hint=_key_hint(cls, path))
 
 
-def setting_paths(cls: "type[Settings]") -> Iterator[KeyPath]:
+def setting_paths(cls: type[Section]) -> Iterator[KeyPath]:
     """Every field's path, through sections but not through lists or maps."""
     for name, field in cls._fields.items():
         yield (name,)
@@ -78,7 +75,7 @@ def setting_paths(cls: "type[Settings]") -> Iterator[KeyPath]:
             yield from ((name, *inner) for inner in setting_paths(field.nesting.section))
 
 
-def _path_in(cls: "type[Settings]", data: Any, details: ErrorDetails) -> KeyPath:
+def _path_in(cls: type[Section], data: Any, details: ErrorDetails) -> KeyPath:
     """The error's location, less the names of union branches that pydantic puts in it."""
     path: list[str | int] = []
     for depth, step in enumerate(details["loc"], start=1):
@@ -97,7 +94,7 @@ def _path_in(cls: "type[Settings]", data: Any, details: ErrorDetails) -> KeyPath
 
 
 def _diagnostics(
-    cls: "type[Settings]", path: KeyPath, found: list[ErrorDetails], source: Source
+    cls: type[Section], path: KeyPath, found: list[ErrorDetails], source: Source
 ) -> list[Diagnostic]:
     # A union gives one error for each branch. The one that got past the type says the most.
     details = next((each for each in found if each["type"] not in _EXPECTED_TYPE), None)
@@ -125,9 +122,7 @@ def _diagnostics(
     return [error("bad-value", message, path, hint=hint)]
 
 
-def _wrong_type(
-    cls: "type[Settings]", path: KeyPath, found: list[ErrorDetails], source: Source
-) -> Diagnostic:
+def _wrong_type(cls: type[Section], path: KeyPath, found: list[ErrorDetails], source: Source) -> Diagnostic:
     value = found[0]["input"]
     expected = list(dict.fromkeys(_EXPECTED_TYPE[details["type"]] for details in found))
     section = _nestings(cls, path)[-1].section
@@ -157,7 +152,7 @@ def _type_hint(expected: list[str], value: Any, typed: str) -> str | None:
     return None
 
 
-def _nestings(cls: "type[Settings]", path: KeyPath) -> list[Nesting]:
+def _nestings(cls: type[Section], path: KeyPath) -> list[Nesting]:
     """The type at the root and after each step of `path`."""
     nestings = [Nesting("section", section=cls)]
     for step in path:
@@ -165,12 +160,12 @@ def _nestings(cls: "type[Settings]", path: KeyPath) -> list[Nesting]:
     return nestings
 
 
-def _nearest_key(cls: "type[Settings]", path: KeyPath) -> str:
+def _nearest_key(cls: type[Section], path: KeyPath) -> str:
     section = _nestings(cls, path)[-2].section
     return (section and nearest(str(path[-1]), section._fields)) or ""
 
 
-def _key_hint(cls: "type[Settings]", path: KeyPath) -> str | None:
+def _key_hint(cls: type[Section], path: KeyPath) -> str | None:
     key = str(path[-1])
     nestings = _nestings(cls, path)[:-1]
     section = nestings[-1].section

@@ -7,10 +7,9 @@ from typing import Any
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 
-from compilespec.core.dynamic import plain
-from compilespec.core.fields import REQUIRED
+from compilespec.core.declare.dynamic import plain
+from compilespec.core.declare.fields import REQUIRED, Section
 from compilespec.core.keypath import parse_path
-from compilespec.core.settings import Settings
 
 Schema = dict[str, Any]
 
@@ -18,7 +17,7 @@ Schema = dict[str, Any]
 _RESET = {"type": ["null"]}
 
 
-def schema_of(cls: type[Settings]) -> Schema:
+def schema_of(cls: type[Section]) -> Schema:
     # A copy, as pydantic hands out the very schemas that annotations hold.
     schema = copy.deepcopy(pydantic.TypeAdapter(cls).json_schema(schema_generator=_Generator))
     if cls.bc_version != 0:
@@ -45,7 +44,7 @@ class _Generator(GenerateJsonSchema):
 
     def dataclass_schema(self, schema: Any) -> Schema:
         result, cls = super().dataclass_schema(schema), schema["cls"]
-        if not issubclass(cls, Settings):
+        if not issubclass(cls, Section):
             return result
         result.pop("description", None)
         if cls.__doc__ and not cls.__doc__.startswith(f"{cls.__name__}("):  # Dataclasses make one up.

@@ -3,26 +3,23 @@
 import dataclasses
 import re
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from compilespec.core.declare.fields import Nesting, Section
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, warning
-from compilespec.core.field_types import Nesting
 from compilespec.core.keypath import KeyPath, format_path, parse_path
-from compilespec.core.merging import Merger
-from compilespec.core.migration import deprecation
-from compilespec.core.parsed import BLANK
-from compilespec.core.source import Layer
+from compilespec.core.load.merging import Merger
+from compilespec.core.load.migration import deprecation
+from compilespec.core.load.origins import Layer
+from compilespec.core.load.type_faults import setting_paths, unknown_key
 from compilespec.core.suggest import nearest
-from compilespec.core.type_faults import setting_paths, unknown_key
-from compilespec.core.yaml_reader import parse_yaml
-
-if TYPE_CHECKING:
-    from compilespec.core.settings import Settings
+from compilespec.core.text.parsed import BLANK
+from compilespec.core.text.yaml_reader import parse_yaml
 
 _ASSIGNMENT = re.compile(r'((?:"(?:[^"\\]|\\.)*"|[^="+])+?)\s*(\+?=)(.*)', re.DOTALL)
 
 
-def apply_flag(merger: Merger, cls: "type[Settings]", text: str) -> list[Diagnostic]:
+def apply_flag(merger: Merger, cls: type[Section], text: str) -> list[Diagnostic]:
     layer = Layer(f"--set {text}")
     match = _ASSIGNMENT.fullmatch(text.strip())
     try:
@@ -34,7 +31,7 @@ def apply_flag(merger: Merger, cls: "type[Settings]", text: str) -> list[Diagnos
 
 
 def apply_environment(
-    merger: Merger, cls: "type[Settings]", prefix: str, environment: Mapping[str, str]
+    merger: Merger, cls: type[Section], prefix: str, environment: Mapping[str, str]
 ) -> Iterator[Diagnostic]:
     """`APP_PRECISION__COMPUTE` sets `precision.compute`; one underscore will do where it is unambiguous."""
     prefix = prefix.removesuffix("_") + "_"
@@ -59,7 +56,7 @@ def apply_environment(
             yield warning("unknown-key", "this variable names no setting, and is ignored", file=layer.name)
 
 
-def _variable_path(cls: "type[Settings]", name: str, names: Mapping[str, KeyPath]) -> KeyPath | None:
+def _variable_path(cls: type[Section], name: str, names: Mapping[str, KeyPath]) -> KeyPath | None:
     flat = [path for known, path in names.items() if known.replace("__", "_") == name.upper()]
     if name.upper() not in names and len(flat) == 1:
         return flat[0]
@@ -80,7 +77,7 @@ def _variable_path(cls: "type[Settings]", name: str, names: Mapping[str, KeyPath
 
 
 def _apply(
-    merger: Merger, cls: "type[Settings]", layer: Layer, path: KeyPath, text: str, append: bool
+    merger: Merger, cls: type[Section], layer: Layer, path: KeyPath, text: str, append: bool
 ) -> list[Diagnostic]:
     found: list[Diagnostic] = []
     try:
@@ -97,7 +94,7 @@ def _apply(
     return [dataclasses.replace(each, file=layer.name, line=None, column=None) for each in found]
 
 
-def _resolve(cls: "type[Settings]", path: KeyPath, warnings: list[Diagnostic]) -> tuple[KeyPath, Nesting]:
+def _resolve(cls: type[Section], path: KeyPath, warnings: list[Diagnostic]) -> tuple[KeyPath, Nesting]:
     """The path with deprecated keys replaced, and the type that it leads to."""
     nesting = Nesting("section", section=cls)
     done: KeyPath = ()

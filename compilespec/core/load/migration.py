@@ -3,16 +3,12 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from compilespec.core.declare.fields import Nesting, Section, per_class
 from compilespec.core.diagnostics import Diagnostic, SpecError, at, error, quoted, under, warning
-from compilespec.core.field_types import Nesting
-from compilespec.core.fields import per_class
 from compilespec.core.keypath import KeyPath, format_path, has_step, parse_path, value_at
-from compilespec.core.parsed import BLANK
-
-if TYPE_CHECKING:
-    from compilespec.core.settings import Settings
+from compilespec.core.text.parsed import BLANK
 
 _ABSENT: Any = object()
 # Where each new path stood one step earlier; None for a value that a migration supplied.
@@ -89,7 +85,7 @@ class Document:
         return at(self._origin(parse_path(diagnostic.path)) or (), diagnostic)
 
 
-def upgrade(cls: "type[Settings]", data: dict[str, Any]) -> Document:
+def upgrade(cls: type[Section], data: dict[str, Any]) -> Document:
     """The data in the current version, at every level. Faults carry the paths of the data as given."""
     document = Document(data)
     if cls.bc_version is not None:
@@ -109,7 +105,7 @@ def deprecation(path: KeyPath, replacement: str) -> Diagnostic:
     return warning("deprecated-key", f"this key is deprecated: write {new} instead", path)
 
 
-def check_declaration(cls: "type[Settings]") -> None:
+def check_declaration(cls: type[Section]) -> None:
     """Fail when a class is defined, and not when an old file first meets it."""
     version, steps = cls.bc_version, set(cls.migrations)
     if version is not None and (type(version) is not int or version < (0 if _is_foreign(cls) else 1)):
@@ -130,11 +126,11 @@ def check_declaration(cls: "type[Settings]") -> None:
             )
 
 
-def _is_foreign(cls: "type[Settings]") -> bool:
+def _is_foreign(cls: type[Section]) -> bool:
     return sum("_decode" in vars(base) for base in cls.__mro__) > 1
 
 
-def _readable_version(cls: "type[Settings]", data: dict[str, Any]) -> int:
+def _readable_version(cls: type[Section], data: dict[str, Any]) -> int:
     version, current = cls.version_of(data), cls.bc_version or 0
     oldest = min(cls.migrations, default=current)
     hint = None
@@ -169,7 +165,7 @@ def _move(document: Document, old: str, new: str) -> Document:
 
 
 @per_class
-def _can_be_outdated(cls: "type[Settings] | None") -> bool:
+def _can_be_outdated(cls: type[Section] | None) -> bool:
     return cls is not None and (
         cls.bc_version is not None
         or bool(cls.deprecated)

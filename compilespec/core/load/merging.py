@@ -1,24 +1,20 @@
 """Laying documents and single assignments over each other."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from compilespec.core.declare.dynamic import plain
+from compilespec.core.declare.fields import REQUIRED, Nesting, Section
 from compilespec.core.diagnostics import Diagnostic, SpecError, error
-from compilespec.core.dynamic import plain
-from compilespec.core.field_types import Nesting
-from compilespec.core.fields import REQUIRED
 from compilespec.core.keypath import KeyPath, has_step, value_at
-from compilespec.core.parsed import BLANK
-from compilespec.core.source import Layer, Source
-
-if TYPE_CHECKING:
-    from compilespec.core.settings import Settings
+from compilespec.core.load.origins import Layer, Source
+from compilespec.core.text.parsed import BLANK
 
 
 class Merger:
     """Mappings merge, and everything else replaces. Nulls stay in the data until it is built."""
 
-    def __init__(self, cls: "type[Settings]") -> None:
+    def __init__(self, cls: type[Section]) -> None:
         self._cls = cls
         self._layers: list[Layer] = []
         self._writers: dict[KeyPath, Layer] = {}

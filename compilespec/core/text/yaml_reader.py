@@ -13,7 +13,7 @@ import yaml
 from compilespec.core import limits
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted
 from compilespec.core.keypath import KeyPath
-from compilespec.core.parsed import BLANK, Duplicate, Parsed, Position, position_of, refusal
+from compilespec.core.text.parsed import BLANK, Duplicate, Parsed, Position, position_of, refusal
 
 Loader = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from compilespec.core import limits
 from compilespec.core.diagnostics import SpecError, error
-from compilespec.core.parsed import BLANK, Parsed, position_of, refusal
+from compilespec.core.text.parsed import BLANK, Parsed, position_of, refusal
 
 _STRING = r'"(?:[^"\\]++|\\.)*+"?'
 _LONG_NUMBER = rf"(?<![-+.eE0-9])[-+.eE0-9]{{{limits.MAX_NUMBER_LENGTH + 1}}}"
@@ -38,7 +38,7 @@ def parse_json(text: str) -> Parsed:
         raise refusal(limits.TOO_DEEP, position_of(text, _offset_of_excess_depth(text))) from None
     if not has_duplicates:
         return Parsed(data, [])
-    from compilespec.core.positions import JsonPositions
+    from compilespec.core.text.positions import JsonPositions
 
     return Parsed(data, list(itertools.islice(JsonPositions(text).duplicates(), limits.MAX_DIAGNOSTICS)))
 

@@ -8,8 +8,8 @@ import yaml
 from compilespec.core import limits
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.core.files import StrPath, write_atomic
-from compilespec.core.text_file import TextFile
-from compilespec.core.yaml_reader import NUMBER, NUMBER_STARTS
+from compilespec.core.text.text_file import TextFile
+from compilespec.core.text.yaml_reader import NUMBER, NUMBER_STARTS
 
 _LONGEST_FLOW_LIST = 80
 _NEVER_WRAP = 2**30

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from compilespec.core import limits
-from compilespec.core.building import Rules, S, build, run_rules, upgraded_layer
+from compilespec.core.declare.fields import Section
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, has_errors, quoted
 from compilespec.core.files import StrPath
 from compilespec.core.keypath import KeyPath
-from compilespec.core.merging import Merger
-from compilespec.core.parsed import BLANK
-from compilespec.core.settings import Settings
-from compilespec.core.source import Layer
-from compilespec.core.text_file import TextFile
+from compilespec.core.load.building import Rules, S, build, run_rules, upgraded_layer
+from compilespec.core.load.merging import Merger
+from compilespec.core.load.origins import Layer
+from compilespec.core.text.parsed import BLANK
+from compilespec.core.text.text_file import TextFile
 
 
 def read_settings(
@@ -40,7 +40,7 @@ def read_settings(
 
     merger, found = files.merger, files.diagnostics
     if overrides or env_prefix is not None:
-        from compilespec.core.overrides import apply_environment, apply_flag
+        from compilespec.core.load.overrides import apply_environment, apply_flag
 
         if env_prefix is not None:
             found += apply_environment(merger, cls, env_prefix, os.environ)
@@ -63,7 +63,7 @@ def _read_foreign(cls: type[S], file: TextFile | None, is_layered: bool) -> tupl
 class _Files:
     """A file and those that it extends, merged lowest first."""
 
-    def __init__(self, cls: type[Settings]) -> None:
+    def __init__(self, cls: type[Section]) -> None:
         self.merger = Merger(cls)
         self.diagnostics: list[Diagnostic] = []
         self._cls = cls

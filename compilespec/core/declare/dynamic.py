@@ -2,14 +2,11 @@
 
 import json
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from pydantic_core import to_jsonable_python
 
-from compilespec.core.fields import REQUIRED
-
-if TYPE_CHECKING:
-    from compilespec.core.settings import Settings
+from compilespec.core.declare.fields import REQUIRED, Section
 
 _Extent = Literal["all", "changed", "meaning"]
 _SCALARS = frozenset({str, int, float, bool, type(None)})
@@ -18,7 +15,7 @@ _SCALARS = frozenset({str, int, float, bool, type(None)})
 def plain(value: Any, extent: _Extent = "all", default: Any = REQUIRED) -> Any:
     if type(value) in _SCALARS:
         return value
-    if hasattr(value, "_is_settings"):
+    if isinstance(value, Section):
         if not value.shorthand:
             return _section(value, extent, default)
         data = _section(value, "changed" if extent == "all" else extent, default)
@@ -32,16 +29,16 @@ def plain(value: Any, extent: _Extent = "all", default: Any = REQUIRED) -> Any:
     return to_jsonable_python(value)
 
 
-def every_setting(settings: "Settings") -> dict[str, Any]:
+def every_setting(settings: Section) -> dict[str, Any]:
     return _section(settings, "all", REQUIRED)
 
 
-def changed_settings(settings: "Settings") -> dict[str, Any]:
+def changed_settings(settings: Section) -> dict[str, Any]:
     """`bc_version`, and what differs from the defaults. Another tool's format is always written whole."""
     return settings.to_dynamic() if settings.bc_version == 0 else _section(settings, "changed", REQUIRED)
 
 
-def fingerprint(settings: "Settings") -> str:
+def fingerprint(settings: Section) -> str:
     import hashlib
 
     # Defaults are left out, so that a new optional field changes nothing. The version pins what they are.
@@ -58,7 +55,7 @@ def unordered(items: list[Any]) -> list[Any]:
     return [by_text[text] for text in sorted(by_text)]
 
 
-def _section(settings: "Settings", extent: _Extent, default: Any) -> dict[str, Any]:
+def _section(settings: Section, extent: _Extent, default: Any) -> dict[str, Any]:
     data = {} if settings.bc_version is None else {"bc_version": settings.bc_version}
     for name, field in settings._fields.items():
         value = getattr(settings, name)

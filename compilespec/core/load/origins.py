@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 from compilespec.core.diagnostics import Diagnostic
 from compilespec.core.keypath import KeyPath, parse_path, value_at
-from compilespec.core.migration import Document
-from compilespec.core.parsed import BLANK, Position
+from compilespec.core.load.migration import Document
+from compilespec.core.text.parsed import BLANK, Position
 
 if TYPE_CHECKING:
-    from compilespec.core.text_file import TextFile
+    from compilespec.core.text.text_file import TextFile
 
 _ABOUT_THE_KEY = frozenset({"unknown-key", "deprecated-key", "removed-key"})
 

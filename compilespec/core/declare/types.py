@@ -8,39 +8,15 @@ import os
 import types
 import typing
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Strict
 
+from compilespec.core.declare.fields import Nesting, Section
 from compilespec.core.diagnostics import quoted
 from compilespec.core.frozen_map import FrozenMap, freeze
 
-if TYPE_CHECKING:
-    from compilespec.core.settings import Settings
-
 _BOOLEAN_WORDS = {"yes": True, "on": True, "no": False, "off": False}
-
-
-@dataclasses.dataclass(frozen=True)
-class Nesting:
-    """As much of a type as is needed to walk its data."""
-
-    kind: Literal["section", "list", "map", "text", "free", "scalar"]
-    nullable: bool = False
-    section: "type[Settings] | None" = None
-    item: "Nesting | None" = None
-
-    def child(self, step: str | int) -> "Nesting | None":
-        if self.section is not None:
-            field = self.section._fields.get(step) if isinstance(step, str) else None
-            return field.nesting if field else None
-        if self.kind == "free":
-            return self
-        return self.item if isinstance(step, int if self.kind == "list" else str) else None
-
-    @property
-    def innermost_section(self) -> "type[Settings] | None":
-        return self.item.innermost_section if self.item else self.section
 
 
 def nesting_of(annotation: Any) -> Nesting:
@@ -104,7 +80,7 @@ def strict(annotation: Any) -> Any:
 
 
 def _is_section(annotation: Any) -> bool:
-    return isinstance(annotation, type) and hasattr(annotation, "_is_settings")
+    return isinstance(annotation, type) and issubclass(annotation, Section)
 
 
 def _boolean_word(value: Any) -> Any:

@@ -8,20 +8,18 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import pydantic
 
 from compilespec.core import limits
+from compilespec.core.declare.fields import REQUIRED, Field, Nesting, Section, per_class
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, under
-from compilespec.core.field_types import Nesting
-from compilespec.core.fields import REQUIRED, Field, per_class
 from compilespec.core.keypath import KeyPath, value_at
-from compilespec.core.merging import Merger
-from compilespec.core.migration import upgrade
-from compilespec.core.parsed import BLANK
-from compilespec.core.source import Layer, Source
+from compilespec.core.load.merging import Merger
+from compilespec.core.load.migration import upgrade
+from compilespec.core.load.origins import Layer, Source
+from compilespec.core.text.parsed import BLANK
 
 if TYPE_CHECKING:
-    from compilespec.core.settings import Settings
-    from compilespec.core.text_file import TextFile
+    from compilespec.core.text.text_file import TextFile
 
-S = TypeVar("S", bound="Settings")
+S = TypeVar("S", bound=Section)
 Rules = Callable[[S], Iterable[Diagnostic]]
 
 
@@ -39,7 +37,7 @@ def build_from_data(cls: type[S], data: Any) -> tuple[S | None, list[Diagnostic]
 
 
 def upgraded_layer(
-    cls: "type[Settings]", data: dict[str, Any], file: "TextFile | None"
+    cls: type[Section], data: dict[str, Any], file: "TextFile | None"
 ) -> tuple[Layer, list[Diagnostic]]:
     as_written = Layer(file.name if file else None, file=file)
     try:
@@ -59,7 +57,7 @@ def build(cls: type[S], source: Source, rules: Rules[S] | None = None) -> tuple[
         _remember(settings, source)
         faults = list(rules(settings)) if rules else []
     elif rules is not None and faults[0].code != "over-limit":
-        from compilespec.core.salvage import independent_faults
+        from compilespec.core.load.salvage import independent_faults
 
         faults += independent_faults(data, faults, functools.partial(_rules_on_data, cls, rules))
     if len(faults) > limits.MAX_DIAGNOSTICS:
@@ -73,12 +71,12 @@ def validate_types(cls: type[S], data: Any, source: Source) -> tuple[S | None, l
     try:
         return _typed(cls, data), []
     except pydantic.ValidationError as failure:
-        from compilespec.core.type_faults import explain
+        from compilespec.core.load.type_faults import explain
 
         return None, explain(failure, cls, data, source)
 
 
-def run_rules(settings: "Settings") -> Iterator[Diagnostic]:
+def run_rules(settings: Section) -> Iterator[Diagnostic]:
     for path, section in sections(settings, _has_rules):
         yield from (under(path, diagnostic) for diagnostic in section.check())
 
@@ -121,7 +119,7 @@ def _with_defaults(value: Any, nesting: Nesting, default: Any) -> Any:
 
 
 @per_class
-def _containers(cls: "type[Settings]") -> list[tuple[str, Field]]:
+def _containers(cls: type[Section]) -> list[tuple[str, Field]]:
     """The fields whose values can have keys somewhere inside."""
 
     def has_keys(nesting: Nesting) -> bool:
@@ -130,7 +128,7 @@ def _containers(cls: "type[Settings]") -> list[tuple[str, Field]]:
     return [(name, field) for name, field in cls._fields.items() if has_keys(field.nesting)]
 
 
-def _remember(settings: "Settings", source: Source) -> None:
+def _remember(settings: Section, source: Source) -> None:
     """Give the source to the root, and to each versioned object in it, which may be checked alone."""
     for path, section in sections(settings, _is_versioned):
         if not path:
@@ -143,18 +141,18 @@ def _has_rules(cls: type) -> bool:
     return sum("check" in vars(base) for base in cls.__mro__) > 1
 
 
-def _is_versioned(cls: "type[Settings]") -> bool:
+def _is_versioned(cls: type[Section]) -> bool:
     return cls.bc_version is not None
 
 
 def sections(
-    value: Any, wanted: "Callable[[type[Settings]], bool]", path: KeyPath = ()
-) -> "Iterator[tuple[KeyPath, Settings]]":
+    value: Any, wanted: Callable[[type[Section]], bool], path: KeyPath = ()
+) -> Iterator[tuple[KeyPath, Section]]:
     """The root and the sections in it, skipping the fields that cannot hold a wanted one."""
     if isinstance(value, Mapping | tuple | list):
         for step, entry in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from sections(entry, wanted, (*path, step))
-    elif hasattr(value, "_is_settings"):
+    elif isinstance(value, Section):
         if not path or wanted(type(value)):
             yield path, value
         for name in _fields_holding(type(value), wanted):
@@ -162,7 +160,7 @@ def sections(
 
 
 @per_class
-def _fields_holding(cls: "type[Settings]", wanted: "Callable[[type[Settings]], bool]") -> tuple[str, ...]:
+def _fields_holding(cls: type[Section], wanted: Callable[[type[Section]], bool]) -> tuple[str, ...]:
     inner = {name: field.nesting.innermost_section for name, field in cls._fields.items()}
     return tuple(
         name for name, each in inner.items() if each and (wanted(each) or _fields_holding(each, wanted))

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from compilespec.core import limits
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted
 from compilespec.core.files import StrPath
-from compilespec.core.json_reader import parse_json
 from compilespec.core.keypath import KeyPath
-from compilespec.core.parsed import BLANK, Duplicate, Parsed, Position, position_of
-from compilespec.core.yaml_reader import parse_yaml
+from compilespec.core.text.json_reader import parse_json
+from compilespec.core.text.parsed import BLANK, Duplicate, Parsed, Position, position_of
+from compilespec.core.text.yaml_reader import parse_yaml
 
 if TYPE_CHECKING:
-    from compilespec.core.positions import Positions
+    from compilespec.core.text.positions import Positions
 
 STANDARD_INPUT = "-"
 _PIECE = 2**16
@@ -118,7 +118,7 @@ class TextFile:
 
     @functools.cached_property
     def _positions(self) -> "Positions":
-        from compilespec.core.positions import JsonPositions, YamlPositions
+        from compilespec.core.text.positions import JsonPositions, YamlPositions
 
         return JsonPositions(self.text) if self.is_json else YamlPositions(self.text)
 

@@ -10,8 +10,8 @@ from typing import Any
 import yaml
 
 from compilespec.core.keypath import KeyPath
-from compilespec.core.parsed import Duplicate, Position
-from compilespec.core.yaml_reader import Loader
+from compilespec.core.text.parsed import Duplicate, Position
+from compilespec.core.text.yaml_reader import Loader
 
 # A step of a path, with the key (None in a list) and the value that it names.
 _Entry = tuple[str | int, Any, Any]
