@@ -20,7 +20,7 @@ import onnxruntime
 import torch
 from torch.utils._pytree import tree_leaves
 
-from compilespec.runtime.accuracy import relative_error
+from compilespec.runtime.compare import relative_error
 
 BARE = "import sys, torch; torch.onnx.export(torch.export.load(sys.argv[1]), f=sys.argv[2], verbose=False)"
 

@@ -22,7 +22,7 @@ import torch
 from export_models import DEFAULT_FOLDER, DEFAULT_MODELS, archive
 
 import compilespec
-from compilespec.runtime.accuracy import relative_error
+from compilespec.runtime.compare import relative_error
 
 BACKENDS = ("eager", "inductor", "onnxruntime", "openvino")
 BLOCKED = {"minilm": "aten::gelu", "resnet50": "aten::max_pool2d", "t5-small": "aten::tanh"}

@@ -29,10 +29,8 @@ from onnx.reference.op_run import OpRun
 
 import compilespec
 from compilespec import dump
-from compilespec.runtime.accuracy import relative_error
-from compilespec.runtime.precision import apply_precision
-from compilespec.runtime.programs import run_flat, weights_of
-from compilespec.runtime.source import open_source
+from compilespec.runtime.compare import relative_error
+from compilespec.runtime.formats import open_program
 
 TUNING_BATCHES, UNSEEN_BATCHES, SENTENCES_IN_A_BATCH = 4, 20, 3
 REFERENCE_BATCHES, REFERENCE_IMAGES = 5, 2  # onnx.reference is very slow at float16 products and convolutions
@@ -124,12 +122,12 @@ class Case:
         self.report("`tune`", lambda batch: runner(**batch), notes)
 
         # What storing these weights in float16 costs by itself, however the operators compute.
-        program = open_source(self.archive).program
-        stored = weights_of(apply_precision(program, tuned.precision))
+        program = open_program(self.archive)
+        stored = program.lower(tuned.precision, {})[0].weights()
         rounded = {name: weight.float() for name, weight in stored.items() if weight.dtype is torch.float16}
         self.report(
             "the same weights, float32 arithmetic",
-            lambda batch: run_flat(program, list(map(torch.from_numpy, batch.values())), rounded)[0],
+            lambda batch: program.run(list(map(torch.from_numpy, batch.values())), rounded)[0],
         )
 
     def half(self) -> None:

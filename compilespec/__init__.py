@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from compilespec.core.effective import Difference, Effective, diff, show
     from compilespec.core.load.migration import Document
     from compilespec.core.settings import Settings
-    from compilespec.runtime.protocol import Backend, Compiled, Group, Target
+    from compilespec.runtime.backends.protocol import Backend, Compiled, Group, Target
     from compilespec.runtime.report import Report
     from compilespec.runtime.runner import Runner
     from compilespec.runtime.tune.result import Tuning
@@ -45,7 +45,7 @@ _HOMES = {
     "core.declare.fields": "setting",
     "core.load.migration": "Document",
     "core.settings": "Settings",
-    "runtime.protocol": "Backend Compiled Group Target",
+    "runtime.backends.protocol": "Backend Compiled Group Target",
     "runtime.report": "Report",
     "runtime.runner": "Runner",
     "runtime.tune.result": "Tuning",

@@ -1,15 +1,13 @@
 """The public functions that tie the layers together. Heavy layers are imported when they are used."""
 
-import dataclasses
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from compilespec.core.declare.dynamic import changed_settings
-from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn, under
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn
 from compilespec.core.files import StrPath
-from compilespec.core.keypath import KeyPath
-from compilespec.core.load.building import build_from_data, run_rules, sections
+from compilespec.core.load.building import build_from_data, run_rules
 from compilespec.core.load.layers import read_settings
 from compilespec.core.settings import Settings, locate
 from compilespec.core.text.text_file import TextFile, is_json_name
@@ -78,21 +76,33 @@ def validate(
     `overrides` apply to a file. Bad input raises nothing.
     """
 
-    def rules(settings: Settings) -> list[Diagnostic]:
-        found = list(run_rules(settings))
-        for path, inner in sections(settings, _is_compile_spec):
-            if isinstance(inner, CompileSpec):
-                found = _with_outer_checks(found, inner, path, model, host)
-        return found
+    return validate_ignoring((), spec, model, host, overrides)
+
+
+def validate_ignoring(
+    codes: Collection[str], spec: Settings | StrPath, model: Any, host: bool, overrides: Iterable[str]
+) -> list[Diagnostic]:
+    """Not public. An error that leaves no settings to check is never ignored, or any file would pass."""
+
+    def rules(settings: Settings) -> Iterable[Diagnostic]:
+        return dict.fromkeys(each for each in run_rules(settings, rules_of) if each.code not in codes)
+
+    def rules_of(section: Settings) -> Iterable[Diagnostic]:
+        if not isinstance(section, CompileSpec):
+            return section.check()
+        from compilespec.runtime.check import check
+
+        return check(section, model, "validate", host=host).diagnostics
 
     if isinstance(spec, Settings):
         if overrides:
             raise TypeError("overrides apply to a file; pass them to load()")
         return [*spec._source.warnings, *locate(spec, rules(spec))]
     try:
-        return read_settings(CompileSpec, _spec_file(spec), overrides=overrides, rules=rules)[1]
+        found = read_settings(CompileSpec, _spec_file(spec), overrides=overrides, rules=rules)[1]
     except SpecError as refused:
         return refused.diagnostics
+    return [each for each in found if each.severity == "error" or each.code not in codes]
 
 
 def to_glow(spec: CompileSpec, cls: type[G]) -> G:
@@ -136,9 +146,9 @@ def launch(spec: CompileSpec | StrPath, model: Any, *, strict: bool = False, cac
 
     Under `strict`, a setting that does not take full effect is an error and not a warning.
     """
-    from compilespec.runtime import launcher
+    from compilespec.runtime import build
 
-    return launcher.launch(_loaded(spec), model, strict=strict, cache=cache)
+    return build.launch(_loaded(spec), model, strict=strict, cache=cache)
 
 
 def dump(
@@ -158,10 +168,9 @@ def dump(
     `profile` is a name or a position, and the first by default. Under `strict`, a warning is an error, such
     as one about a setting that a file cannot carry, and nothing is written.
     """
-    from compilespec.runtime.dump.request import Request
-    from compilespec.runtime.dump.steps import run
+    from compilespec.runtime import dump as dumping
 
-    request = Request(
+    request = dumping.Request(
         spec=_loaded(spec),
         output=output,
         profile=profile,
@@ -170,7 +179,7 @@ def dump(
         output_names=output_names,
         randomize_weights=randomize_weights,
     )
-    return run(request, model, strict)
+    return dumping.dump(request, model, strict)
 
 
 def tune(
@@ -181,9 +190,9 @@ def tune(
     A batch is a mapping by input name, a sequence by position, or the path of an .npz file. The tolerance
     defaults to the spec's, or else 0.01. Missing it raises nothing: see `Tuning.met`.
     """
-    from compilespec.runtime import tune as tuning
+    from compilespec.runtime.tune import steps
 
-    return tuning.tune(_loaded(spec), model, batches, tolerance=tolerance)
+    return steps.tune(_loaded(spec), model, batches, tolerance)
 
 
 def _loaded(spec: CompileSpec | StrPath) -> CompileSpec:
@@ -192,7 +201,7 @@ def _loaded(spec: CompileSpec | StrPath) -> CompileSpec:
 
 def read_spec(path: StrPath, overrides: Iterable[str] = ()) -> CompileSpec:
     """Not public. `load`, for a step that runs the rules itself, in one pass with its other checks."""
-    spec, diagnostics = read_settings(CompileSpec, _spec_file(path), overrides=overrides)
+    spec, diagnostics = read_settings(CompileSpec, _spec_file(path), overrides=overrides, defer_rules=True)
     if spec is None:
         raise SpecError(diagnostics)
     raise_or_warn(spec._source.warnings)
@@ -202,31 +211,6 @@ def read_spec(path: StrPath, overrides: Iterable[str] = ()) -> CompileSpec:
 def _spec_file(path: StrPath | None) -> StrPath | TextFile | None:
     if path is None or not is_model_name(path):
         return path
-    from compilespec.runtime.dump.embedded import read_embedded_spec
+    from compilespec.model.reader import read_embedded_spec
 
     return TextFile(f"{os.fspath(path)} (embedded spec)", read_embedded_spec(path))
-
-
-def _is_compile_spec(cls: type) -> bool:
-    return issubclass(cls, CompileSpec)
-
-
-def _with_outer_checks(
-    found: list[Diagnostic], spec: CompileSpec, path: KeyPath, model: Any, host: bool
-) -> list[Diagnostic]:
-    from compilespec.runtime import checks
-
-    of_backend = checks.check_backend(spec) + (checks.check_host(spec) if host else [])
-    found = found + [under(path, each) for each in of_backend]
-    if model is None:
-        return found
-    from compilespec.model.checks import check_model, joined
-    from compilespec.model.reader import read_model
-
-    try:
-        described = read_model(model) if isinstance(model, str | os.PathLike) else checks.describe(model)
-        return joined(found, [under(path, each) for each in check_model(spec, described)])
-    except SpecError as refused:
-        return found + [
-            dataclasses.replace(each, file=each.file or "the model") for each in refused.diagnostics
-        ]

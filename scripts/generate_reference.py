@@ -1,4 +1,4 @@
-"""Rewrite schemas/ and the generated tables in docs/ from the classes."""
+"""Rewrite schemas/, the list of diagnostic codes and the generated tables in docs/ from the source."""
 
 import json
 import re
@@ -90,6 +90,9 @@ def generated_files() -> dict[Path, str]:
         ROOT / "schemas" / f"{name}.schema.json": json.dumps(cls.json_schema(), indent=2) + "\n"
         for name, cls in SCHEMAS.items()
     }
+    source = "".join(path.read_text("utf-8") for path in (ROOT / "compilespec").rglob("*.py"))
+    codes = set(re.findall(r'\b(?:error|warning|report)\(\s*"([a-z0-9-]+)"', source))
+    files[ROOT / "compilespec/cli/codes.txt"] = "".join(f"{code}\n" for code in sorted(codes))
     for page, content in (("spec.md", settings_reference()), ("glow.md", glow_mapping())):
         path = ROOT / "docs" / page
         before, _, after = re.split(

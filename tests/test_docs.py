@@ -77,8 +77,7 @@ def test_the_links_lead_somewhere(page):
 
 
 def test_the_manual_has_every_code_and_no_other():
-    source = "".join(path.read_text("utf-8") for path in (ROOT / "compilespec").rglob("*.py"))
-    emitted = set(re.findall(r'\b(?:error|warning|report)\(\s*"([a-z0-9-]+)"', source))
+    emitted = (ROOT / "compilespec/cli/codes.txt").read_text("utf-8").split()
     documented = re.findall(
         r"^\| `([a-z][a-z0-9-]+)` \|", (ROOT / "docs/diagnostics.md").read_text("utf-8"), re.MULTILINE
     )

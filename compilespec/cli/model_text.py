@@ -1,5 +1,6 @@
 """A model as a few tables."""
 
+import json
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -7,7 +8,7 @@ from collections.abc import Sequence
 import click
 
 from compilespec.cli.terminal import print_table, printable
-from compilespec.model.graph import Model, Port, TensorType
+from compilespec.model.graph import Model, Node, Port, TensorType
 from compilespec.model.magnitudes import largest_magnitude
 from compilespec.model.signature import show_range, size_range
 from compilespec.model.symbols import Expression
@@ -45,7 +46,18 @@ def print_model(model: Model) -> None:
     _print(("module", "class", "operators"), rows[:MAX_MODULES])
     if len(rows) > MAX_MODULES:
         click.echo(f"... and {len(rows) - MAX_MODULES} more")
+    _print_metadata(operators)
     _print_weights(model)
+
+
+def _print_metadata(operators: Sequence[Node]) -> None:
+    """What tracing noted of each operator's source, and what its author did."""
+    sources = Counter(node.source_functions[-1][1] for node in operators if node.source_functions)
+    notes = Counter(f"{key}: {json.dumps(value)}" for node in operators for key, value in node.custom.items())
+    for heading, counts in (("source function", sources), ("custom metadata", notes)):
+        _print(
+            (heading, "operators"), [(text, str(count)) for text, count in counts.most_common(MAX_MODULES)]
+        )
 
 
 def _print_weights(model: Model) -> None:

@@ -2,9 +2,13 @@
 
 import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
+
+from compilespec.core.diagnostics import printable, quoted
+from compilespec.core.suggest import nearest
 
 if TYPE_CHECKING:
     from compilespec.spec.compile_spec import CompileSpec
@@ -29,6 +33,28 @@ def once(context: click.Context, parameter: click.Parameter, values: tuple[str, 
     return values[0] if values else None
 
 
+def _known_codes(
+    context: click.Context, parameter: click.Parameter, codes: tuple[str, ...]
+) -> tuple[str, ...]:
+    """An unknown code ignores nothing. It is no error, as it may be another release's."""
+    known = Path(__file__).with_name("codes.txt").read_text("utf-8").split() if codes else []
+    for code in (each for each in dict.fromkeys(codes) if each not in known):
+        click.echo(
+            printable(
+                f"--ignore: there is no code {quoted(code)}; the nearest is {nearest(code[:100], known, 0)}"
+            ),
+            err=True,
+        )
+    return codes
+
+
+ignore_option = click.option(
+    "--ignore",
+    metavar="CODE",
+    multiple=True,
+    callback=_known_codes,
+    help="Leave out diagnostics with this code.",
+)
 model_option = click.option(
     "--model",
     required=True,

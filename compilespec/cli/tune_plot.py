@@ -9,7 +9,7 @@ import click
 from compilespec.core.diagnostics import SpecError, error, printable
 from compilespec.core.files import atomic_path
 from compilespec.model.magnitudes import FP16_MAX
-from compilespec.runtime.tune import Peak, Tuning
+from compilespec.runtime.tune.result import Peak, Tuning
 
 _FORMATS = (".png", ".svg", ".pdf")
 _MOST_LABELS = 80

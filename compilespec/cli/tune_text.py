@@ -9,7 +9,7 @@ import click
 
 from compilespec.cli.terminal import following_log, print_table, printable, progress
 from compilespec.core.diagnostics import Diagnostic, error
-from compilespec.runtime.tune import Tuning
+from compilespec.runtime.tune.result import Tuning
 from compilespec.spec.rules.scopes import launched_scopes
 from compilespec.spec.sections import Precision
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from compilespec.core.declare.dynamic import canonical, plain, unordered
+from compilespec.core.declare.fields import REQUIRED
 from compilespec.core.keypath import KeyPath, format_path
 from compilespec.core.settings import Settings
 
@@ -27,24 +28,30 @@ class Difference:
     new: Any
 
 
-class _Leaf(NamedTuple):
-    value: Any
+class Leaf(NamedTuple):
+    value: Any  # as plain data
     written_at: KeyPath
     ordered: bool
+    default: Any  # REQUIRED where there is none
+
+
+def leaves(settings: Settings, *, whole_maps: bool = False) -> Iterator[tuple[KeyPath, Leaf]]:
+    """Every setting in force, in the order of declaration. A map gives a leaf for each entry, or one."""
+    return _leaves(settings, (), (), {}, whole_maps)
 
 
 def show(settings: Settings) -> list[Effective]:
     """Every setting, with the value in force and where that came from."""
     return [
         Effective(path=format_path(path), value=leaf.value, origin=_origin(settings, leaf))
-        for path, leaf in _leaves(settings, (), (), {})
+        for path, leaf in leaves(settings)
     ]
 
 
 def diff(old: Settings, new: Settings) -> list[Difference]:
     """The settings whose values in force differ. Format, version, spelling and layering do not count."""
-    before, after = dict(_leaves(old, (), (), {})), dict(_leaves(new, (), (), {}))
-    entries = [{entry for path in leaves for entry in _list_entries(path)} for leaves in (before, after)]
+    before, after = dict(leaves(old)), dict(leaves(new))
+    entries = [{entry for path in side for entry in _list_entries(path)} for side in (before, after)]
     found: dict[KeyPath, list[Any]] = {}
     for path in before | after:
         lone = next(
@@ -56,15 +63,15 @@ def diff(old: Settings, new: Settings) -> list[Difference]:
                 plain(_at(side, lone), "changed") if lone in has else None for side, has in sides
             ]
             continue
-        leaves = before.get(path), after.get(path)
-        meanings = [_meaning(leaf) for leaf in leaves]
+        pair = before.get(path), after.get(path)
+        meanings = [_meaning(leaf) for leaf in pair]
         # A change that is only inherited is reported where it is written.
-        givers = {leaf.written_at for leaf in leaves if leaf is not None}
+        givers = {leaf.written_at for leaf in pair if leaf is not None}
         is_echo = path not in givers and any(
             meanings == [_meaning(before.get(giver)), _meaning(after.get(giver))] for giver in givers
         )
         if meanings[0] != meanings[1] and not is_echo:
-            found[path] = [leaf and leaf.value for leaf in leaves]
+            found[path] = [leaf and leaf.value for leaf in pair]
     return [Difference(path=format_path(path), old=was, new=now) for path, (was, now) in found.items()]
 
 
@@ -72,14 +79,14 @@ def _list_entries(path: KeyPath) -> Iterator[KeyPath]:
     return (path[: depth + 1] for depth, step in enumerate(path) if isinstance(step, int))
 
 
-def _meaning(leaf: _Leaf | None) -> str:
+def _meaning(leaf: Leaf | None) -> str:
     if leaf is None or leaf.value in ({}, []):  # An empty collection is told by the other side's entries.
         return canonical(None)
     is_set = isinstance(leaf.value, list) and not leaf.ordered
     return canonical(unordered(leaf.value) if is_set else leaf.value)
 
 
-def _origin(settings: Settings, leaf: _Leaf) -> str:
+def _origin(settings: Settings, leaf: Leaf) -> str:
     whole = settings.origin_of(leaf.written_at)
     if whole is None:
         return "default"
@@ -94,21 +101,23 @@ def _leaves(
     path: KeyPath,
     written_at: KeyPath,
     inherited: Mapping[KeyPath, tuple[KeyPath, Any]],
+    whole_maps: bool,
     ordered: bool = True,
-) -> Iterator[tuple[KeyPath, _Leaf]]:
+    default: Any = REQUIRED,
+) -> Iterator[tuple[KeyPath, Leaf]]:
     written_at, value = inherited.get(path, (written_at, value))
     if _is_section(value):
         own = {path + heir: (path + giver, _at(value, giver)) for heir, giver in value.inherited().items()}
         inherited = {**inherited, **own} if own else inherited
         for name, field in value._fields.items():
-            yield from _leaves(
-                getattr(value, name), (*path, name), (*written_at, name), inherited, field.ordered
-            )
-    elif (isinstance(value, Mapping) and value) or _has_rows(value):
+            usual = getattr(default, name) if isinstance(default, type(value)) else field.default
+            inner = getattr(value, name), (*path, name), (*written_at, name)
+            yield from _leaves(*inner, inherited, whole_maps, field.ordered, usual)
+    elif (isinstance(value, Mapping) and value and not whole_maps) or _has_rows(value):
         for step, entry in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _leaves(entry, (*path, step), (*written_at, step), inherited)
+            yield from _leaves(entry, (*path, step), (*written_at, step), inherited, whole_maps)
     else:
-        yield path, _Leaf(plain(value, "changed"), written_at, ordered)
+        yield path, Leaf(plain(value, "changed"), written_at, ordered, default)
 
 
 def _is_section(value: Any) -> bool:

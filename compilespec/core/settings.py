@@ -1,12 +1,13 @@
 """The base of every settings class."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import inspect
 import sys
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self, dataclass_transform
 
 import pydantic
@@ -110,9 +111,14 @@ def locate(settings: Settings, diagnostics: Iterable[Diagnostic]) -> list[Diagno
     return settings._source.locate(diagnostics)
 
 
-def check(settings: Settings) -> list[Diagnostic]:
-    """What the rules of `settings`, and of every section in it, have to say."""
-    return locate(settings, building.run_rules(settings))
+@contextlib.contextmanager
+def located(settings: Settings) -> Iterator[None]:
+    """Gives each fault that is raised the file and line of the setting that it is about, if there is one."""
+    try:
+        yield
+    except SpecError as refusal:
+        placed = [locate(settings, [each])[0] if each.path else each for each in refusal.diagnostics]
+        raise SpecError(placed) from refusal.__cause__
 
 
 def _make_dataclass(cls: Any) -> None:

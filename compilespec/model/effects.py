@@ -6,22 +6,28 @@ from dataclasses import dataclass, field
 
 from compilespec.model.graph import GETITEM, Graph, Node, Ref, flatten
 
-# Ops whose result may share memory with their first argument.
-_VIEWS = frozenset(
+# Ops whose schema says that the result shares memory with the first argument.
+_DECLARED_VIEWS = frozenset(
     """
     _autocast_to_full_precision _autocast_to_reduced_precision _conj _fw_primal _indices _make_dual _neg_view
     _nested_get_values _nested_view_from_buffer _nested_view_from_jagged _reshape_alias _sparse_broadcast_to
-    _unpack_dual _unsafe_view _values adjoint alias alpha_dropout as_strided atleast_1d atleast_2d atleast_3d
-    broadcast_in_dim broadcast_tensors broadcast_to cartesian_prod ccol_indices chunk coalesce col_indices
-    collapse_view conj conj_physical contiguous crow_indices detach diagonal dropout dsplit expand expand_as
-    feature_alpha_dropout feature_dropout flatten hsplit imag indices lift_fresh linalg_diagonal mH mT
-    matrix_H meshgrid moveaxis movedim narrow numpy_T permute pin_memory positive ravel real reshape
-    reshape_as resolve_conj resolve_neg row_indices select slice slice_inverse split split_dim
-    split_with_sizes squeeze sum_to_size swapaxes swapdims t tensor_split to transpose type_as unbind
-    unflatten unfold unsafe_chunk unsafe_split unsafe_split_with_sizes unsqueeze values view view_as
-    view_as_complex view_as_real view_of view_of_dtype vsplit
+    _unpack_dual _values adjoint alias as_strided broadcast_in_dim broadcast_to ccol_indices chunk coalesce
+    col_indices collapse_view conj contiguous crow_indices detach diagonal dsplit expand expand_as flatten
+    hsplit imag indices lift_fresh linalg_diagonal mH mT matrix_H moveaxis movedim narrow numpy_T permute
+    pin_memory positive ravel real reshape reshape_as resolve_conj resolve_neg row_indices select slice
+    slice_inverse split split_dim split_with_sizes squeeze swapaxes swapdims t tensor_split to transpose
+    unbind unflatten unfold unsqueeze values view view_as view_as_complex view_as_real view_of view_of_dtype
+    vsplit
     """.split()  # noqa: SIM905
 )
+DROPOUTS = frozenset({"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"})
+# These can return their argument, or a view of it, although their schemas do not say so.
+UNDECLARED_VIEWS = DROPOUTS | {
+    *("_unsafe_view", "type_as", "sum_to_size", "meshgrid", "broadcast_tensors", "cartesian_prod"),
+    *("atleast_1d", "atleast_2d", "atleast_3d", "conj_physical"),
+    *("unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"),
+}
+COPIES = frozenset({"clone", "_to_copy", "_unsafe_view", "lift_fresh_copy", "detach_"})
 _IN_PLACE_DUNDERS = ("__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__")
 # Arguments that an op writes to, though its name does not say so.
 _WRITTEN_ARGUMENTS = ("out", "grad_input", "running_min", "running_max")
@@ -166,7 +172,15 @@ def _access(node: Node, *, is_used: bool) -> _Access:
 
 def is_view(node: Node) -> bool:
     namespace, _, name = node.op.rpartition("::")
-    return namespace in _KNOWN_NAMESPACES and name in _VIEWS
+    return namespace in _KNOWN_NAMESPACES and (name in _DECLARED_VIEWS or name in UNDECLARED_VIEWS)
+
+
+def only_moves_data(node: Node) -> bool:
+    """Whether the result holds values of the first argument and nothing else, if in another type."""
+    namespace, _, name = node.op.rpartition("::")
+    if name in DROPOUTS:
+        return not node.argument("train")
+    return namespace in _KNOWN_NAMESPACES and (name in _DECLARED_VIEWS or name in COPIES)
 
 
 def updates_statistics(node: Node) -> bool:

@@ -7,13 +7,14 @@ one operator. Operators go by their index here, and planning takes time in propo
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Literal
 
 from compilespec.model.effects import find_effects
 from compilespec.model.graph import GETITEM, Graph, Model, Node, Ref, flatten
+from compilespec.spec.selectors import matcher
 
 if TYPE_CHECKING:
     from compilespec.spec.sections import Fusion
@@ -21,7 +22,9 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Reason:
-    code: Literal["blocklist", "index-range", "min-group-size", "shared-memory", "no-tensor-work"]
+    code: Literal[
+        "blocklist", "unsupported", "index-range", "min-group-size", "shared-memory", "no-tensor-work"
+    ]
     message: str
     path: tuple[str | int, ...] = ()  # of the setting that caused it
 
@@ -59,14 +62,16 @@ class Plan:
         return {node.name: node for node in self.graph.operators}
 
 
+_UNSUPPORTED = Reason("unsupported", "not supported by the backend", ("backend",))
 _SHARED_MEMORY = Reason("shared-memory", "shares memory with an in-place write that no one group can hold")
 _NO_TENSOR_WORK = Reason("no-tensor-work", "size arithmetic or an assertion, with no group to join")
 
 
-def make_plan(model: Model | Graph, fusion: Fusion) -> Plan:
+def make_plan(model: Model | Graph, fusion: Fusion, supports: Callable[[Node], bool] = bool) -> Plan:
+    """`supports` says whether the backend takes an operator."""
     graph = model.graph if isinstance(model, Model) else model
     flow = _Flow(graph)
-    excluded = dict(_exclusions(graph, fusion))
+    excluded = dict(_exclusions(graph, fusion, supports))
 
     def is_split(indices: Sequence[int]) -> bool:
         return len({None if index in left_out else step_of[index] for index in indices}) > 1
@@ -91,24 +96,30 @@ def make_plan(model: Model | Graph, fusion: Fusion) -> Plan:
     return Plan(graph, tuple(steps), reasons)
 
 
-def _exclusions(graph: Graph, fusion: Fusion) -> Iterator[tuple[int, Reason]]:
+def _exclusions(
+    graph: Graph, fusion: Fusion, supports: Callable[[Node], bool]
+) -> Iterator[tuple[int, Reason]]:
     start, end = fusion.start_index, fusion.end_index
     too_early = Reason("index-range", f"before start_index {start}", ("fusion", "start_index"))
     too_late = Reason("index-range", f"at or past end_index {end}", ("fusion", "end_index"))
-    blocked = [
-        (selector, Reason("blocklist", f"blocklisted by {selector}", ("fusion", "blocklist", entry)))
-        for entry, selector in enumerate(fusion.blocklist)
-    ]
+    matching = matcher(fusion.blocklist)
+
+    @cache
+    def blocked_by(entry: int) -> Reason:
+        return Reason(
+            "blocklist", f"blocklisted by {fusion.blocklist[entry]}", ("fusion", "blocklist", entry)
+        )
 
     def find_blocker(node: Node) -> Reason | None:
-        for selector, reason in blocked:
-            if selector.matches(node):
-                return reason
+        if entries := matching(node):
+            return blocked_by(entries[0])
+        if not supports(node):
+            return _UNSUPPORTED
         for subgraph in node.subgraphs:
             for inner in subgraph.operators:
                 if found := find_blocker(inner):
                     message = f"its subgraph holds {inner.op}, {found.message}"
-                    return Reason("blocklist", message, found.path)
+                    return Reason(found.code, message, found.path)
         return None
 
     for index, node in enumerate(graph.operators):

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from compilespec.core.diagnostics import printable
 from compilespec.core.text.writing import flow_yaml
 from compilespec.model.checks.tracing import fixed_devices
+from compilespec.model.checks.uses import computed_types
 from compilespec.model.graph import Model
 from compilespec.model.signature import show_range, size_range, tensor_inputs
 from compilespec.model.symbols import Expression, as_linear, show
@@ -22,7 +23,7 @@ devices: {devices:<20} # such as [cuda:0, cuda:1]; [any] takes the best one pres
 # tolerance: 1e-2             # compare the first outputs with eager float32
 
 precision:
-  compute: float32            # or float16, bfloat16
+  compute: {compute:<18} # float32, float16 or bfloat16
   # With 16 bits, the operators that stay in float32:
   # keep_fp32: [{kept}]
 
@@ -44,7 +45,11 @@ _OFTEN_KEPT = ("norm", "softmax")
 def starter_spec(model: Model | None) -> str:
     if model is None:
         head = _TEMPLATE.format(
-            backend="onnxruntime", devices="[cpu]", kept="aten::layer_norm", blocked="aten::gelu"
+            backend="onnxruntime",
+            devices="[cpu]",
+            compute="float32",
+            kept="aten::layer_norm",
+            blocked="aten::gelu",
         )
         return head + _SAMPLE_PROFILES
     ops = Counter(
@@ -53,9 +58,12 @@ def starter_spec(model: Model | None) -> str:
     common = [op for op, _ in ops.most_common()] or ["aten::add"]
     kept = next((op for op in common if any(word in op for word in _OFTEN_KEPT)), common[0])
     device = next((device for device in fixed_devices(model.graph) if device != "cpu"), "cpu")
+    types = computed_types(model)
+    compute = next((each for each in ("float32", "float16", "bfloat16") if each in types), "float32")
     head = _TEMPLATE.format(
-        backend="onnxruntime" if device == "cpu" else "inductor",
+        backend="onnxruntime" if device == "cpu" and compute != "bfloat16" else "inductor",
         devices=flow_yaml([device]),
+        compute=compute,
         kept=printable(kept),
         blocked=printable(common[0]),
     )

@@ -20,6 +20,7 @@ def summarize(model: Model) -> dict[str, Any]:
         "outputs": [_port(port) for port in model.outputs],
         "ops": dict(Counter(node.target for node in model.graph.operators)),
         "nodes": [_node(node) for node in model.graph.nodes],
+        "metadata": {node.name: found for node in model.graph.operators if (found := _metadata(node))},
         "weights": {weight.name: _weight(weight) for weight in model.weights},
         "ranges": {key: list(bounds) for key, bounds in model.ranges.items()},
     }
@@ -68,6 +69,11 @@ def _port(port: Port) -> dict[str, Any]:
 def _node(node: Node) -> dict[str, Any]:
     inputs = dict.fromkeys(leaf.name for leaf in node.leaves if isinstance(leaf, Ref | Graph))
     return {"name": node.name, "target": node.target, "inputs": list(inputs)}
+
+
+def _metadata(node: Node) -> dict[str, Any]:
+    found = {"source_functions": [target for _, target in node.source_functions], "custom": dict(node.custom)}
+    return {key: value for key, value in found.items() if value}
 
 
 def _weight(weight: Weight) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""Launching, precision rewriting, the cache, dumps and tuning. Heavy libraries load only when used."""
+"""From a checked spec to a running model. docs/architecture.md draws the pipeline."""

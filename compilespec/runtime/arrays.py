@@ -1,34 +1,45 @@
-"""Moves values between NumPy and torch, without a copy where that can be done. Numbers pass unchanged."""
+"""Arrays: between NumPy and torch, without a copy where that can be done, and in `.npz` files.
+
+Numbers pass unchanged. Neither library is imported until an array needs it, as checking a spec needs none.
+"""
 
 import sys
+import zipfile
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
+from compilespec.core.diagnostics import SpecError, error
+from compilespec.core.files import atomic_path
+from compilespec.model.pt2.weights import numpy_dtype as numpy_dtype
+
+
+def imported(module: str, name: str) -> Any:
+    """A class for `isinstance`, or none at all: if its module is not imported, nothing can be one."""
+    return getattr(sys.modules.get(module), name, ())
 
 
 def is_tensor(value: object) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+    return isinstance(value, imported("torch", "Tensor"))
+
+
+def is_numpy(value: object) -> bool:
+    return isinstance(value, imported("numpy", "ndarray"))
 
 
 def is_array(value: object) -> bool:
-    return isinstance(value, np.ndarray) or is_tensor(value)
+    return is_numpy(value) or is_tensor(value)
 
 
 def dtype_name(array: Any) -> str:
-    return array.dtype.name if isinstance(array, np.ndarray) else str(array.dtype).removeprefix("torch.")
-
-
-def numpy_dtype(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
-        import ml_dtypes  # noqa: F401 (it teaches NumPy the name)
-
-    return np.dtype(name)
+    return str(array.dtype.name) if is_numpy(array) else str(array.dtype).removeprefix("torch.")
 
 
 def as_type(array: Any, dtype: str) -> Any:
     if is_tensor(array):
         return array.to(getattr(sys.modules["torch"], dtype))
-    with np.errstate(over="ignore"):  # as in torch, a value beyond the range becomes infinite
+    with sys.modules["numpy"].errstate(
+        over="ignore"
+    ):  # as in torch, a value beyond the range becomes infinite
         return array.astype(numpy_dtype(dtype), copy=False)
 
 
@@ -42,20 +53,50 @@ def to_numpy(value: Any) -> Any:
             raise TypeError(f"a {type(value).__name__} has no NumPy form")
         else:
             value = value.numpy(force=True)
-    if not isinstance(value, np.ndarray):
+    if not is_numpy(value):
         return value
     native = value.dtype if value.dtype.isnative else value.dtype.newbyteorder()
-    return np.asarray(value, native, order="C")
+    return sys.modules["numpy"].asarray(value, native, order="C")
 
 
 def to_torch(value: Any, device: Any = "cpu") -> Any:
-    if isinstance(value, np.ndarray):
+    if is_numpy(value):
         import torch
 
         value = to_numpy(value)
         if not value.flags.writeable or any(stride < 0 for stride in value.strides):  # torch takes neither
             value = value.copy()
         if value.dtype.kind == "V" and value.dtype.name == "bfloat16":
-            return torch.from_numpy(value.view(np.int16)).view(torch.bfloat16).to(device)
+            return torch.from_numpy(value.view("int16")).view(torch.bfloat16).to(device)
         return torch.from_numpy(value).to(device)
     return value.detach().to(device) if is_tensor(value) else value
+
+
+def read_arrays(path: str) -> dict[str, Any]:
+    """Nothing in the file is unpickled."""
+    import numpy as np
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return {
+                name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name), allow_pickle=False)
+                for name in archive.namelist()
+            }
+    except OSError as fault:
+        message = f"cannot read the inputs: {fault.strerror or fault}"
+        raise SpecError(error("unreadable-inputs", message, file=path)) from fault
+    except Exception as fault:  # zipfile, zlib and NumPy's header parser each have types of their own
+        message = f"not an .npz file of numeric arrays: {fault}"
+        hint = 'make one with numpy.savez("inputs.npz", input_name=array)'
+        raise SpecError(error("unreadable-inputs", message, hint=hint, file=path)) from fault
+
+
+def write_arrays(path: str, arrays: Mapping[str, Any]) -> None:
+    import numpy as np
+
+    # Not numpy.savez, which takes an array called `file` for its own argument.
+    with atomic_path(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                storable = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+                np.lib.format.write_array(member, storable, allow_pickle=False)

@@ -1,20 +1,105 @@
-"""The values of one call: checking what comes in, and giving back the same kind."""
+"""One call: from its arguments to a value for each of the model's inputs, and to the input set it fits."""
 
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
-import numpy as np
-
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted
+from compilespec.core.keypath import format_path
+from compilespec.core.suggest import did_you_mean
 from compilespec.model.graph import Port, TensorType
-from compilespec.runtime.arrays import is_array, is_tensor, to_numpy, to_torch
+from compilespec.model.input_sets import InputSet, by_precedence
+from compilespec.model.signature import size_range
+from compilespec.runtime.arrays import as_type, dtype_name, is_array, is_numpy, is_tensor, to_numpy, to_torch
+from compilespec.runtime.trees import Tree
+
+_MISSING = object()
 
 
-def checked(ports: Sequence[Port], values: Sequence[Any]) -> list[Any]:
+@dataclass(frozen=True)
+class Interface:
+    """How a model is called: its parameters, the structure of its result, and what it writes to."""
+
+    parameters: dict[str, Tree]  # in call order, keyword arguments last
+    result: Tree
+    inputs: list[str]  # the placeholders of the flattened arguments
+    state: list[str]  # the placeholders of the weights that a call changes
+    writes: list[str]  # the placeholder that each extra result, ahead of the real ones, is written to
+
+    @property
+    def is_portable(self) -> bool:
+        return all(tree.is_portable for tree in (*self.parameters.values(), self.result))
+
+    def to_dynamic(self) -> list[Any]:
+        parameters = [[name, tree.to_dynamic()] for name, tree in self.parameters.items()]
+        return [parameters, self.result.to_dynamic(), self.inputs, self.state, self.writes]
+
+    @classmethod
+    def from_dynamic(cls, data: list[Any]) -> Interface:
+        parameters, result, *names = data
+        trees = {name: Tree.from_dynamic(tree) for name, tree in parameters}
+        return cls(trees, Tree.from_dynamic(result), *names)
+
+    @cached_property
+    def _starts(self) -> dict[str, int]:
+        sizes = (tree.size for tree in self.parameters.values())
+        return dict(zip(self.parameters, accumulate(sizes, initial=0), strict=False))
+
+    def flatten(self, ports: Sequence[Port], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """One value for each of the model's inputs, `ports`.
+
+        A keyword is a parameter's name, or the traced name of one tensor inside a container. An argument that
+        was frozen in tracing may be left out.
+        """
+        if len(args) > len(self.parameters):
+            raise self._refusal(
+                f"the call has {len(args)} inputs, but the model takes {len(self.parameters)}"
+            )
+        values = [_MISSING] * len(ports)
+        for name, value in (*zip(self.parameters, args, strict=False), *kwargs.items()):
+            start, leaves = self._place(ports, name, value)
+            for index, leaf in enumerate(leaves, start):
+                if values[index] is not _MISSING:
+                    raise self._refusal(f"the call gives {ports[index].name} twice")
+                values[index] = leaf
+        missing = []
+        for index, port in enumerate(ports):
+            if values[index] is _MISSING and port.type is None:
+                values[index] = port.value
+            elif values[index] is _MISSING:
+                missing.append(str(port.name))
+        if missing:
+            raise self._refusal(f"the call lacks {', '.join(missing)}")
+        return _checked(ports, values)
+
+    def _place(self, ports: Sequence[Port], name: str, value: Any) -> tuple[int, list[Any]]:
+        if name in self.parameters:
+            try:
+                return self._starts[name], self.parameters[name].flatten(value)
+            except ValueError as expected:
+                raise self._refusal(
+                    f"{name} is not nested as it was in tracing: expected {expected}"
+                ) from None
+        names = [str(port.name) for port in ports]
+        if name not in names:
+            raise self._refusal(f"the model has no input {quoted(name)}", did_you_mean(name, names))
+        return names.index(name), [value]
+
+    def _refusal(self, message: str, hint: str | None = None) -> SpecError:
+        hint = hint or f"the model takes {', '.join(self.parameters) or 'no inputs'}"
+        return SpecError(error("call-mismatch", message, hint=hint))
+
+
+def _checked(ports: Sequence[Port], values: Sequence[Any]) -> list[Any]:
     """Each value is of the kind its input takes: an array, an integer, or the constant it was traced with."""
+    import numpy as np
+
     found = [
         np.asarray(value) if isinstance(value, np.generic) and isinstance(port.type, TensorType) else value
         for port, value in zip(ports, values, strict=True)
@@ -38,6 +123,66 @@ def _faults(port: Port, value: Any) -> Iterator[Diagnostic]:
         yield error("call-mismatch", message, hint="export the model again with that value")
 
 
+def by_input(arrays: Mapping[str, Any], ports: Sequence[Port]) -> dict[str, Any]:
+    """`numpy.savez` calls what it is given by position `arr_0`, `arr_1` and so on."""
+    types = {str(port.name): port.type for port in ports}
+    free = [name for name, kind in types.items() if kind is not None and name not in arrays]
+    named = {}
+    for key, array in arrays.items():
+        position = re.fullmatch(r"arr_([0-9]{1,9})", key)
+        name = (
+            free[int(position[1])] if position and key not in types and int(position[1]) < len(free) else key
+        )
+        kind = types.get(name)
+        if not isinstance(kind, TensorType):
+            named[name] = array.item() if array.ndim == 0 else array
+        elif kind.dtype == "bfloat16" and array.dtype == "float32":  # an .npz file cannot hold bfloat16
+            named[name] = as_type(array, "bfloat16")
+        else:
+            named[name] = array
+    return named
+
+
+def choose(input_sets: Sequence[InputSet], values: Sequence[Any]) -> InputSet:
+    misfits = {}
+    for input_set in by_precedence(input_sets):
+        misfits[input_set] = "; ".join(_mismatches(input_set, values))
+        if not misfits[input_set]:
+            return input_set
+    nearest = min(misfits, key=lambda each: len(misfits[each]))
+    if len(misfits) == 1:
+        message, path = f"the call does not fit: {misfits[nearest]}", nearest.path if nearest.entries else ()
+        raise SpecError(error("call-mismatch", message, path, hint=f"expected {nearest}"))
+    message = f"the call fits none of the {len(misfits)} input sets; for {format_path(nearest.path)}, "
+    hint = "add an input set for these shapes"
+    raise SpecError(error("call-mismatch", message + misfits[nearest], ("profiles",), hint=hint))
+
+
+def _mismatches(input_set: InputSet, values: Sequence[Any]) -> Iterator[str]:
+    shapes = {}
+    for port, value in zip(input_set.model.inputs, values, strict=True):
+        if isinstance(port.type, TensorType):
+            shapes[str(port.name)] = tuple(value.shape)
+            allowed = dict.fromkeys((port.type.dtype, input_set.type_of(port.type)))
+            if dtype_name(value) not in allowed:
+                yield f"{port.name} is {dtype_name(value)}, not {' or '.join(allowed)}"
+        elif port.type is not None:
+            low, high = size_range(input_set.model, port.type)
+            if (low is not None and value < low) or (high is not None and value > high):
+                yield f"{port.name} is {value}, outside the range that the model was exported for"
+    yield from input_set.mismatches(shapes)
+
+
+def lowered(input_set: InputSet, values: Sequence[Any]) -> Sequence[Any]:
+    """The values in the types that the model takes once the precision is applied."""
+    if input_set.float_type == "float32":
+        return values
+    return [
+        as_type(value, input_set.type_of(port.type)) if isinstance(port.type, TensorType) else value
+        for port, value in zip(input_set.model.inputs, values, strict=True)
+    ]
+
+
 def signature(values: Sequence[Any]) -> tuple[Any, ...]:
     """All that decides which input set a call fits."""
     return tuple((value.dtype, value.shape) if is_array(value) else repr(value) for value in values)
@@ -56,7 +201,7 @@ def require_writable(name: str, value: Any) -> None:
     is_broadcast = is_tensor(value) and any(
         step == 0 and size > 1 for step, size in zip(value.stride(), value.shape, strict=True)
     )
-    if is_broadcast or (isinstance(value, np.ndarray) and not value.flags.writeable):
+    if is_broadcast or (is_numpy(value) and not value.flags.writeable):
         raise SpecError(
             error("call-mismatch", f"the model writes to {name}, which is read-only", hint="pass a copy")
         )
@@ -66,4 +211,4 @@ def write_into(target: Any, value: Any) -> None:
     if is_tensor(target):
         target.detach().copy_(to_torch(value, target.device))
     else:
-        np.copyto(target, to_numpy(value), casting="unsafe")
+        target[...] = to_numpy(value)

@@ -1,27 +1,57 @@
-"""What was asked for and what is in force, setting by setting."""
+"""What was asked for and what is in force, setting by setting.
+
+Stages give outcomes. Only `make_report` gives a status, and with no evidence that status is `no-effect`.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, SupportsIndex, overload
 
 from compilespec.core.declare.dynamic import plain
+from compilespec.core.declare.fields import REQUIRED
 from compilespec.core.diagnostics import Diagnostic, warning
+from compilespec.core.effective import Leaf, leaves
 from compilespec.core.keypath import KeyPath, format_path
+from compilespec.spec.compile_spec import CompileSpec
 
 Status = Literal["confirmed", "passed", "pending", "no-effect", "substituted"]
-# When input sets or devices disagree about one setting, the later status here is the one reported.
-_PRECEDENCE: tuple[Status, ...] = ("no-effect", "confirmed", "passed", "pending", "substituted")
+Evidence = Literal["changed", "measured", "read-back", "handed-over", "unfinished", "set-aside", "ruled-out"]
+# Where jobs, devices or stages disagree about one setting, the latest here is reported.
+_STATUS: dict[str | None, Status] = {
+    "set-aside": "no-effect",  # by the caller's own choice, so with no warning
+    None: "no-effect",
+    "changed": "confirmed",  # operators or types are other than they would have been
+    "measured": "confirmed",  # a bound was held against what came out
+    "read-back": "confirmed",
+    "handed-over": "passed",
+    "unfinished": "pending",
+    "ruled-out": "no-effect",
+    "read-back, and differs": "substituted",
+}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a stage did with a setting. For a list of selectors, `actual` has the entries that took effect."""
+
+    path: KeyPath
+    actual: Any = None
+    evidence: Evidence | None = None
+    note: str = ""
+    idle: str = ""  # why the other entries of such a list did not
+    request: tuple[Any, ...] = ()  # what the row shows as requested, where that is not the spec's own value
 
 
 @dataclass(frozen=True)
 class Row:
     """One setting. `status` is one of:
 
-    confirmed    it is in force, and was read back
-    passed       the backend accepted it, and has no way to read it back
+    confirmed    it is in force, and there is evidence of that
+    passed       it was handed over, and cannot be read back
     substituted  something else is in force
     no-effect    it means nothing here
     pending      not known yet: the model is not compiled, or has not been called
@@ -45,7 +75,19 @@ class Report(tuple[Row, ...]):
     @overload
     def __getitem__(self, key: slice) -> tuple[Row, ...]: ...
     def __getitem__(self, key: str | SupportsIndex | slice) -> Any:
-        return {row.path: row for row in self}[key] if isinstance(key, str) else super().__getitem__(key)
+        if not isinstance(key, str):
+            return super().__getitem__(key)
+        return {row.path: row for row in self}.get(key) or self._section(key)
+
+    def _section(self, path: str) -> Row:
+        """A section's rows as one, with the least settled status among them."""
+        rows = {row.path[len(path) :].lstrip("."): row for row in self if _is_below(row.path, path)}
+        if not rows:
+            raise KeyError(path)
+        statuses = {row.status for row in rows.values()}
+        status = next(each for each in reversed(_STATUS.values()) if each in statuses)
+        actual = None if status == "pending" else {key: row.actual for key, row in rows.items()}
+        return Row(path, {key: row.requested for key, row in rows.items()}, actual, status)
 
     def to_dynamic(self) -> list[dict[str, Any]]:
         return [row.to_dynamic() for row in self]
@@ -55,26 +97,97 @@ class Report(tuple[Row, ...]):
         return "\n".join(lines)
 
 
-def setting_row(path: KeyPath, requested: Any, actual: Any, status: Status, note: str = "") -> Row:
-    return Row(format_path(path), plain(requested), plain(actual), status, note)
+def make_report(
+    spec: CompileSpec, outcomes: Iterable[Outcome], why_unread: Callable[[KeyPath], str]
+) -> tuple[Report, list[Diagnostic]]:
+    """The spec's leaves joined to the outcomes, and a warning for each row that falls short."""
+    by_path: dict[KeyPath, list[Outcome]] = defaultdict(list)
+    for outcome in outcomes:
+        by_path[outcome.path].append(outcome)
+    rows: dict[KeyPath, Row] = {}
+    warnings: list[Diagnostic] = []
+    for path, requested, is_default, found in _requests(spec, by_path):
+        whole = next((rows[above] for above in _ancestors(path) if above in rows), None)
+        is_covered = whole is not None and whole.status == "no-effect"  # and has been warned of
+        outcome = max(
+            found,
+            key=lambda each: (list(_STATUS).index(_verdict(each, requested)), bool(each.note)),
+            default=Outcome(path, note=whole.note if whole and is_covered else why_unread(path)),
+        )
+        status, actual, note = _STATUS[_verdict(outcome, requested)], plain(outcome.actual), outcome.note
+        if status == "no-effect" and is_default:  # It asks for nothing, so nothing is amiss.
+            status, actual, note = "passed" if requested else "confirmed", requested, ""
+        idle = []
+        if outcome.idle:
+            effective = {repr(entry) for each in found for entry in plain(each.actual) or ()}
+            actual = [entry for entry in requested if repr(entry) in effective]
+            idle = [index for index, entry in enumerate(requested) if repr(entry) not in effective]
+        rows[path] = Row(format_path(path), requested, actual, status, note)
+        for index in idle:
+            rows[*path, index] = Row(
+                format_path((*path, index)), requested[index], None, "no-effect", outcome.idle
+            )
+        if not is_covered and outcome.evidence != "set-aside":
+            warnings += _warnings([rows[*path, index] for index in idle] or [rows[path]])
+    return Report(rows.values()), warnings
 
 
-def merged_report(rows: Iterable[Row]) -> Report:
-    """Rows about one path, such as a setting that several profiles inherit, become one."""
-    merged: dict[str, Row] = {}
+def _requests(
+    spec: CompileSpec, by_path: dict[KeyPath, list[Outcome]]
+) -> Iterator[tuple[KeyPath, Any, bool, Sequence[Outcome]]]:
+    """Each row's path and requested value, whether that is a default, and its outcomes."""
+    written = {path: leaf for path, leaf in leaves(spec, whole_maps=True) if leaf.written_at == path}
+    parents = {path[:-1] for path in by_path}
+    shown: dict[KeyPath, Outcome] = {}
+    for path, leaf in written.items():
+        for whole in (*_ancestors(path), path):  # such as a profile that stands for the model's own signature
+            if whole not in shown and (own := [each for each in by_path.get(whole, ()) if each.request]):
+                shown[whole] = own[0]
+                yield whole, own[0].request[0], len(whole) == 1, by_path[whole]
+        if any(shown[above].evidence == "set-aside" for above in _ancestors(path) if above in shown):
+            continue
+        found = by_path.get(path, [])
+        # A profile's override is a default if it would be one at the top.
+        is_default = _is_default(leaf, written.get(path[2:], leaf) if path[0] == "profiles" else leaf)
+        if isinstance(leaf.value, dict) and leaf.value and path in parents:
+            yield from (
+                ((*path, key), each, False, found + by_path.get((*path, key), []))
+                for key, each in leaf.value.items()
+            )
+        elif path not in shown and (not is_default or any(each.evidence != "set-aside" for each in found)):
+            yield path, leaf.value, is_default, found
+
+
+def _is_default(leaf: Leaf, declared: Leaf) -> bool:
+    return declared.default is not REQUIRED and bool(leaf.value == plain(declared.default, "changed"))
+
+
+def _verdict(outcome: Outcome, requested: Any) -> str | None:
+    differs = outcome.evidence == "read-back" and plain(outcome.actual) != requested
+    return "read-back, and differs" if differs else outcome.evidence
+
+
+def _warnings(rows: Iterable[Row]) -> Iterator[Diagnostic]:
     for row in rows:
-        first = merged.setdefault(row.path, row)
-        merged[row.path] = max(first, row, key=lambda each: _PRECEDENCE.index(each.status))
-    return Report(merged.values())
-
-
-def warnings_of(report: Report) -> Iterator[Diagnostic]:
-    for row in report:
         if row.status == "substituted":
             message = f"{show(row.requested)} was asked for, but {show(row.actual)} is in force"
             yield warning("substituted", f"{message}: {row.note}" if row.note else message, row.path)
         elif row.status == "no-effect":
             yield warning("no-effect", f"this has no effect: {row.note}", row.path)
+
+
+def untold(warnings: Iterable[Diagnostic], told: Iterable[Diagnostic]) -> list[Diagnostic]:
+    """A setting that has had a diagnostic needs no second one, but to say what is in force in its place."""
+    said = {(each.path, each.code == "substituted") for each in told}
+    return [each for each in warnings if (each.path, each.code == "substituted") not in said]
+
+
+def _ancestors(path: KeyPath) -> list[KeyPath]:
+    return [path[:length] for length in range(1, len(path))]
+
+
+def _is_below(path: str, section: str) -> bool:
+    return path.startswith((f"{section}.", f"{section}["))
 
 
 def show(value: Any) -> str:

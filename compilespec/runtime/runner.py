@@ -1,53 +1,214 @@
-"""A launched model."""
+"""The `serve` stage: takes each call to its job, and holds the first to the tolerance."""
 
-from __future__ import annotations
-
+import contextlib
+import itertools
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Protocol
 
-from compilespec.core.diagnostics import SpecError
-from compilespec.core.settings import locate
-from compilespec.runtime.deployment import Deployment
-from compilespec.runtime.report import Report, Row
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn
+from compilespec.core.settings import locate, located
+from compilespec.model.wording import count_of
+from compilespec.runtime import calls
+from compilespec.runtime.arrays import to_torch
+from compilespec.runtime.backends.compiling import COMPILE, CompiledJob, Groups
+from compilespec.runtime.backends.protocol import Backend
+from compilespec.runtime.cache import Cache
+from compilespec.runtime.jobs import Job, Reads, as_written
+from compilespec.runtime.manifest import Manifest
+from compilespec.runtime.noise import tracing_lock
+from compilespec.runtime.report import Outcome, Report, untold
 from compilespec.spec.compile_spec import CompileSpec
 
-_Deploy = Callable[[Sequence[Any], Mapping[str, Any]], Deployment]
+SERVE = Reads("replicas", "lazy", "tolerance")
+_MOST_SIGNATURES = 4096  # remembered; a server with dynamic shapes may see many more
+
+
+class Build(Protocol):
+    """What a Runner serves. Each part is made, or read, when it is first asked for."""
+
+    backend: Backend
+    cache: Cache
+    cache_use: str
+    jobs: Sequence[Job]  # none for a module that is yet to be traced
+
+    @property
+    def interface(self) -> calls.Interface: ...
+
+    def trace(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Make the jobs of such a module, for this call."""
+
+    def groups(self, job: Job) -> tuple[Manifest, Groups]: ...
+
+    def state(self) -> dict[str, Any]:
+        """A copy of the weights that calls change."""
+
+    def error(self, values: Sequence[Any], state: Mapping[str, Any], outputs: Sequence[Any]) -> float:
+        """How far a call's outputs are from the reference."""
+
+    def report(self, outcomes: Iterable[Outcome]) -> tuple[Report, list[Diagnostic]]:
+        """With the outcomes of the checks, and without the warnings that they gave."""
 
 
 class Runner:
     """What `launch` returns. Call it as you would the model, from any thread."""
 
-    def __init__(self, spec: CompileSpec, deployment: Deployment | _Deploy) -> None:
-        """A function stands for a deployment that can only be made from the first call's arguments."""
-        self._spec, self._deployment = spec, deployment
-        self._deploying = threading.Lock()
+    def __init__(self, spec: CompileSpec, build: Build, strict: bool) -> None:
+        self._spec, self._settings, self._build, self._strict = spec, SERVE.of(spec), build, strict
+        self._is_lazy = self._settings.lazy or not build.jobs
+        self._outcomes: dict[Job, list[Outcome]] = {}
+        self._turns: dict[Job, Iterator[CompiledJob]] = {}
+        self._ready: set[Job] = set()  # compiled, and with nothing in the report that `strict` refuses
+        self._errors: dict[Job, float] = {}
+        self._job_of: dict[tuple[Any, ...], Job] = {}
+        self._told: list[Diagnostic] = []
+        self._compiling, self._writing = threading.RLock(), threading.Lock()
+        self._announce()
+        if not self._is_lazy:
+            self._compile(build.jobs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """NumPy arrays in, NumPy arrays out; torch tensors in, torch tensors out."""
         with located(self._spec):
-            with self._deploying:
-                if not isinstance(self._deployment, Deployment):
-                    self._deployment = self._deployment(args, kwargs)
-            return self._deployment.call(args, kwargs)
+            if not self._build.jobs:
+                with self._compiling:
+                    self._build.trace(args, kwargs)
+            values = self._interface.flatten(self._build.jobs[0].input_set.model.inputs, args, kwargs)
+            return self._interface.result.build(map(calls.converter(values), self._serve(values)))
 
     @property
     def report(self) -> Report:
         """Each setting, with what is in force now."""
-        if isinstance(self._deployment, Deployment):
-            return self._deployment.report
-        settings = self._spec.to_dynamic()
-        del settings["bc_version"]
-        note = "the module is traced at the first call"
-        return Report(Row(name, value, None, "pending", note) for name, value in settings.items())
+        return self._build.report(self._all_outcomes())[0]
+
+    def _serve(self, values: Sequence[Any], job: Job | None = None) -> list[Any]:
+        """From a value for each of the model's inputs to one for each output."""
+        job = job or self._choose(values)
+        if job not in self._ready:
+            self._compile([job])
+        with self._writing if self._interface.writes else contextlib.nullcontext():
+            return self._run(job, values)
+
+    @cached_property
+    def _interface(self) -> calls.Interface:
+        with self._compiling:
+            return self._build.interface
+
+    @cached_property
+    def _state(self) -> dict[str, Any]:
+        """Every job and every copy shares these, as one model's."""
+        return self._build.state()
+
+    def _choose(self, values: Sequence[Any]) -> Job:
+        signature = calls.signature(values)
+        if job := self._job_of.get(signature):
+            return job
+        jobs = {job.input_set: job for job in self._build.jobs}
+        job = jobs[calls.choose(list(jobs), values)]
+        if len(self._job_of) < _MOST_SIGNATURES:
+            self._job_of[signature] = job
+        return job
+
+    def _run(self, job: Job, values: Sequence[Any]) -> list[Any]:
+        interface = self._interface
+        given = dict(zip(interface.inputs, values, strict=True))
+        for name in interface.writes:
+            calls.require_writable(name, given.get(name))
+        state = self._state if interface.state else {}
+        inputs = dict(zip(interface.inputs, calls.lowered(job.input_set, values), strict=True))
+        results = next(self._turns[job]).run(state | inputs)
+        written, outputs = results[: len(interface.writes)], results[len(interface.writes) :]
+        if (tolerance := self._settings.tolerance) is not None and job not in self._errors:
+            self._errors[job] = _within(tolerance, self._build.error(values, state, outputs), job)
+        # Copied first, because one result may be a view of what another overwrites.
+        for name, value in zip(interface.writes, [to_torch(value).clone() for value in written], strict=True):
+            if name in state:
+                state[name] = value
+            else:
+                calls.write_into(given[name], value)
+        return outputs
+
+    def _compile(self, jobs: Sequence[Job]) -> None:
+        with self._compiling:
+            for job in jobs:
+                if job not in self._outcomes:
+                    self._compile_job(job)
+            self._announce()
+            self._ready.update(jobs)
+
+    def _compile_job(self, job: Job) -> None:
+        build, settings, profile = self._build, COMPILE.of(job.spec), job.input_set.profile
+        manifest, groups = build.groups(job)
+        copies = []
+        # Devices alternate, so that consecutive calls go to different ones.
+        for index, device in [*enumerate(job.devices)] * SERVE.of(job.spec).replicas:
+            copies.append(
+                CompiledJob(settings, build.backend, manifest, groups, device, build.cache.is_enabled)
+            )
+            if stray := copies[-1].stray_device:
+                message = f"{settings.backend} put the model on {stray}, not {device}"
+                hint = "its libraries for that device may have failed to load"
+                path = (*self._spec.path_in_force(profile, "devices"), index)
+                raise SpecError(error("device-absent", message, path, hint=hint))
+        outcomes = [*manifest.outcomes, *(each for copy in copies for each in copy.outcomes(job.devices))]
+        outcomes.append(Outcome(("replicas",), len(copies) // len(job.devices), "read-back"))
+        self._turns[job] = itertools.cycle(copies)
+        self._outcomes[job] = [*as_written(self._spec, profile, outcomes), job.outcome("measured")]
+
+    def _all_outcomes(self) -> list[Outcome]:
+        of_launch = {each.path: each for each in self._of_launch()} if self._build.jobs else {}
+        of_jobs = (each for job in self._build.jobs for each in self._outcomes.get(job, job.expected))
+        return [*of_launch.values(), *(each for each in of_jobs if each.path not in of_launch)]
+
+    def _of_launch(self) -> Iterator[Outcome]:
+        jobs, errors = self._build.jobs, list(self._errors.values())
+        plan, backend = jobs[0].plan, self._spec.backend
+        total = len(plan.graph.operators)
+        share = f"{total - len(plan.left_out)} of {count_of(total, 'operator')}"
+        note = ", ".join(
+            filter(None, (f"{share} in {count_of(len(plan.groups), 'group')}", self._build.cache_use))
+        )
+        if total and not plan.groups and backend != "eager":
+            yield Outcome(("backend",), "eager", "read-back", "the plan leaves every operator out")
+        elif not self._outcomes:
+            yield Outcome(("backend",), None, "unfinished", note)
+        else:
+            yield Outcome(("backend",), backend, "changed", note)
+
+        note = "with no input set, an nn.Module cannot be traced before its first call"
+        yield Outcome(
+            ("lazy",), self._is_lazy, "read-back", "" if self._is_lazy == self._settings.lazy else note
+        )
+
+        if errors:
+            note = "the error measured" + (
+                f", on {len(errors)} of {len(jobs)} input sets" if jobs[1:] else ""
+            )
+            yield Outcome(("tolerance",), float(f"{max(errors):.3g}"), "measured", note)
+        else:
+            yield Outcome(
+                ("tolerance",),
+                None,
+                "unfinished" if self._settings.tolerance else None,
+                "checked on the first call",
+            )
+
+    def _announce(self) -> None:
+        """Tell the user of each warning once. Under `strict`, raise for as long as there is one."""
+        found = untold(self._build.report(self._all_outcomes())[1], self._told)
+        faults, self._build.cache.warnings = self._build.cache.warnings, []
+        if found or faults:
+            with tracing_lock:  # a thread that is tracing has warnings switched off
+                raise_or_warn(faults)  # no setting is at fault, so `strict` does not apply
+                raise_or_warn(locate(self._spec, found), self._strict)
+        self._told += found
 
 
-@contextmanager
-def located(spec: CompileSpec) -> Iterator[None]:
-    """Gives each fault the file and line of the setting that it is about, if there is one."""
-    try:
-        yield
-    except SpecError as refusal:
-        placed = [locate(spec, [each])[0] if each.path else each for each in refusal.diagnostics]
-        raise SpecError(placed) from refusal.__cause__
+def _within(tolerance: float, found: float, job: Job) -> float:
+    if found > tolerance:
+        message = f"the error against eager float32 is {found:.3g}, beyond the tolerance of {tolerance:g}"
+        is_reduced = job.spec.precision.compute != "float32"
+        hint = "`compilespec tune` finds the operators to keep in float32" if is_reduced else None
+        raise SpecError(error("tolerance-exceeded", message, ("tolerance",), hint=hint))
+    return found

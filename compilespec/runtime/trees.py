@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -30,28 +29,10 @@ class Tree:
     keys: tuple[Any, ...] = ()  # of a dict, or the fields of an object
     module: str = ""  # of an object's class
     name: str = ""
-    treespec: Any = field(default=None, compare=False)  # torch's own, unless this came from the cache
-
-    @classmethod
-    def from_treespec(cls, treespec: Any) -> Tree:
-        if treespec.is_leaf():
-            return cls("leaf")
-        children = tuple(map(cls.from_treespec, treespec.children()))
-        container, context = treespec.type, treespec.context
-        if container in (tuple, list):
-            return cls(container.__name__, children)
-        if container is dict:
-            return cls("dict", children, tuple(context))
-        keys = []
-        if isinstance(context, type) and hasattr(context, "_fields"):  # any named tuple
-            container, keys = context, context._fields
-        elif issubclass(container, Mapping) and isinstance(context, list):
-            keys = context
-        elif dataclasses.is_dataclass(container) and isinstance(context, list) and context[1:] == [[]]:
-            keys = context[0]
-        if len(keys) != len(children) or not all(isinstance(key, str) for key in keys):
-            keys = []
-        return cls("object", children, tuple(keys), container.__module__, container.__qualname__, treespec)
+    # From an object to its parts and back, as its framework does it. A tree from the cache has neither.
+    split: Callable[[Any], list[Any]] | None = field(default=None, compare=False)
+    join: Callable[[list[Any]], Any] | None = field(default=None, compare=False)
+    is_tuple: bool = False  # an object that is a named tuple
 
     def to_dynamic(self) -> list[Any]:
         return [self.kind, [child.to_dynamic() for child in self.children], self.keys, self.module, self.name]
@@ -84,10 +65,8 @@ class Tree:
             if not isinstance(value, tuple | list) or len(value) != len(self.children):
                 raise ValueError(f"a {self.kind} of length {len(self.children)}")
             return list(value)
-        if len(self.keys) != len(self.children):
-            if not isinstance(value, self.treespec.type):
-                raise ValueError(f"a {self.name}")
-            return list(self._torch_handlers().flatten_fn(value)[0])
+        if self.split is not None and len(self.keys) != len(self.children):
+            return self.split(value)
         if isinstance(value, Mapping) and value.keys() == set(self.keys):
             return [value[key] for key in self.keys]
         if self.kind == "object" and all(hasattr(value, key) for key in self.keys):
@@ -100,15 +79,10 @@ class Tree:
         parts = [child.build(leaves) for child in self.children]
         if self.kind in ("tuple", "list"):
             return tuple(parts) if self.kind == "tuple" else parts
-        if self.treespec is not None:
-            return self._torch_handlers().unflatten_fn(parts, self.treespec.context)
+        if self.join is not None:
+            return self.join(parts)
         fields = dict(zip(self.keys, parts, strict=True))
         if self.kind == "dict":
             return fields
         container = getattr(sys.modules.get(self.module), self.name, Fields)
         return container(**fields)
-
-    def _torch_handlers(self) -> Any:
-        from torch.utils._pytree import SUPPORTED_NODES
-
-        return SUPPORTED_NODES[self.treespec.type]

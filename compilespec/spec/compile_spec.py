@@ -59,9 +59,9 @@ class CompileSpec(Settings):
         return 0 if is_enveloped else super().version_of(data)
 
     def check(self) -> Iterator[Diagnostic]:
-        from compilespec.spec.rules import RULES
+        from compilespec.spec.rules import GUESSES, RULES
 
-        for rule in RULES:
+        for rule in (*GUESSES, *RULES):
             yield from rule(self)
 
     def inherited(self) -> dict[KeyPath, KeyPath]:

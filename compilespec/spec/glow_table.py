@@ -77,6 +77,20 @@ HOMES = (
     Home("glow.skip_bias_fp32tofp16_convert", None, "group", "skip_bias_fp32tofp16_convert"),
 )
 
+# What does the job of one of Glow's own settings here.
+COUNTERPARTS = {
+    "randomize_constants": "use `dump --randomize-weights`",
+    "write_without_randomize": "a dump has the true weights unless you use `dump --randomize-weights`",
+    "write_to_onnx": "use `dump -o NAME.onnx`, and --randomize-weights to hide the weights",
+    "onnx_zip_mode": "the extension of `dump -o` chooses the format",
+    "write_onnx_to_tmp": "use `dump -o` to say where the file goes",
+    "onnx_file_name_prefix": "use `dump -o` to name the file",
+    "save_glow_ir_into_onnx": "use `dump -o NAME.onnx`, which holds standard operators",
+    "dump_glow_dag": "use `compilespec plan --format dot`",
+    "dump_final_glow_graph": "use `compilespec plan --format dot`",
+    "dump_operator_inventory": "use `compilespec inspect`",
+}
+
 GLOW_SPELLINGS = {
     **{key: home.path for home in HOMES for key in (home.loader_key, home.spec_key) if key},
     "compilation_groups": "profiles",

@@ -2,6 +2,8 @@
 
 import functools
 import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from typing import Annotated, Protocol
 
 from pydantic import AfterValidator
@@ -72,6 +74,51 @@ class Selector(Settings):
         from compilespec.core.text.writing import flow_yaml
 
         return self.op if self.op and self == Selector(op=self.op) else flow_yaml(plain(self))
+
+
+def matcher(selectors: Sequence[Selector]) -> Callable[[Operator], list[int]]:
+    """A function from an operator to the positions of the selectors that match it.
+
+    Trying every selector on every operator would take the square of the time. So each is filed under the
+    rarest of the marks that its operators must bear, and is tried only on those that bear it.
+    """
+    marks = [_required_marks(selector) for selector in selectors]
+    counts = Counter(mark for each in marks for mark in each)
+    filed: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for position, required in enumerate(marks):
+        filed[min(required, key=counts.__getitem__, default=("", ""))].append(position)
+    keys = {key for key, _ in filed}
+
+    @functools.cache
+    def filed_under(key: str, name: str) -> list[int]:
+        found = _trigrams(f"\n.{name}.") if key in ("module", "node") else [name]
+        return [position for mark in found for position in filed.get((key, mark), ())]
+
+    def matching(operator: Operator) -> list[int]:
+        names = [("", ""), ("node", operator.name)]
+        names += [("op", split_op(op)[0]) for op in (operator.target, operator.wrapped_target) if op]
+        names += [("module", path) for path, _ in operator.modules]
+        names += [("module_class", name.rpartition(".")[2]) for _, name in operator.modules[-1:]]
+        candidates = {position for key, name in names if key in keys for position in filed_under(key, name)}
+        return [position for position in sorted(candidates) if selectors[position].matches(operator)]
+
+    return matching
+
+
+def _required_marks(selector: Selector) -> list[tuple[str, str]]:
+    marks = []
+    for key, pattern in (("module", selector.module), ("node", selector.node)):
+        literals = f"\n.{pattern}.".split("*") if pattern else ()
+        marks += [(key, mark) for literal in literals for mark in _trigrams(literal)]
+    if selector.module_class is not None:
+        marks.append(("module_class", selector.module_class.rpartition(".")[2]))
+    if selector.op is not None:
+        marks.append(("op", split_op(selector.op)[0]))
+    return marks
+
+
+def _trigrams(text: str) -> list[str]:
+    return [text[start : start + 3] for start in range(len(text) - 2)]
 
 
 def op_covers(op: str, target: str) -> bool:

@@ -12,7 +12,7 @@ from torch.export import Dim
 import compilespec
 from compilespec.runtime.arrays import numpy_dtype
 from compilespec.runtime.backends import find_backend, openvino
-from compilespec.runtime.devices import explain_visible_devices
+from compilespec.runtime.backends.devices import explain_visible_devices
 from support.launching import QUICK_BACKENDS, assert_close, export, faults, launch, refusal, spec
 from support.models import CUDA, archive
 

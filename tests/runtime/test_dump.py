@@ -16,7 +16,7 @@ from torch.export.passes import move_to_device_pass
 import compilespec
 from compilespec import dump
 from compilespec.model.reader import read_model
-from compilespec.runtime.accuracy import relative_error
+from compilespec.runtime.compare import relative_error
 from support.dumping import (
     assert_same,
     both_formats,

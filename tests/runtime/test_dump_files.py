@@ -17,7 +17,7 @@ import torch
 
 import compilespec
 from compilespec import dump
-from compilespec.runtime.dump import onnx_file
+from compilespec.runtime.formats.onnx import saving
 from support.dumping import (
     assert_same,
     both_formats,
@@ -191,7 +191,7 @@ def test_a_full_disk_leaves_the_earlier_dump(tmp_path, extension):
 
 
 def test_weights_past_the_limit_go_to_external_data_which_is_replaced_atomically(tmp_path, monkeypatch):
-    monkeypatch.setattr(onnx_file, "MAX_FILE_BYTES", 50_000)
+    monkeypatch.setattr(saving, "MAX_FILE_BYTES", 50_000)
     output, x = tmp_path / "out.onnx", torch.rand(150)
     first, second = (torch.export.export(torch.nn.Linear(150, 150), (x,)) for _ in range(2))
     report = dump(make_spec(), first, output)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.export import Dim
 
 from compilespec import dump
-from compilespec.runtime.dump.names import make_unique
+from compilespec.runtime.formats.names import make_unique
 from support.dumping import (
     assert_same,
     both_formats,

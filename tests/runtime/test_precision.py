@@ -10,10 +10,9 @@ import pytest
 import torch
 
 from compilespec.runtime.arrays import numpy_dtype
-from compilespec.runtime.onnx_export import to_onnx
-from compilespec.runtime.precision import apply_precision
-from compilespec.runtime.programs import run_flat
-from compilespec.runtime.source import open_source
+from compilespec.runtime.formats import open_program
+from compilespec.runtime.formats.torch.graph import run_flat
+from compilespec.runtime.formats.torch.to_onnx import to_onnx
 from support.launching import assert_close, export, faults, launch, refusal, spec
 from support.models import archive
 
@@ -32,7 +31,7 @@ def square_and_back(self, x):
 
 
 def lowered(program, **settings):
-    return apply_precision(open_source(program).program, spec(precision=half(**settings)).precision)
+    return open_program(program).lower(spec(precision=half(**settings)).precision, {})[0].exported
 
 
 def test_float16_overflows_as_it_would_on_a_gpu():

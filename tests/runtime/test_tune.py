@@ -12,9 +12,15 @@ torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 
 import compilespec  # noqa: E402
-from compilespec import CompileSpec, Selector, SpecError, SpecWarning  # noqa: E402
-from compilespec.runtime.accuracy import relative_error  # noqa: E402
-from compilespec.runtime.tune import search, tune  # noqa: E402
+from compilespec import (  # noqa: E402
+    CompileSpec,
+    Selector,
+    SpecError,
+    SpecWarning,
+    tune,
+)
+from compilespec.runtime.compare import relative_error  # noqa: E402
+from compilespec.runtime.tune import search  # noqa: E402
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ torch = pytest.importorskip("torch")
 
 import compilespec  # noqa: E402
 from compilespec import Selector, SpecWarning  # noqa: E402
-from compilespec.runtime.tune.writing import write_spec  # noqa: E402
+from compilespec.core.load.rewriting import write_edited  # noqa: E402
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 MODEL = EXAMPLES / "overflow.pt2"
@@ -30,7 +30,7 @@ def with_entry(spec):
 
 def saved(given, path):
     tuned = with_entry(given)
-    write_spec(tuned, given, {("precision", "keep_fp32", len(given.precision.keep_fp32)): ["why"]}, path)
+    write_edited(tuned, given, {("precision", "keep_fp32", len(given.precision.keep_fp32)): ["why"]}, path)
     assert compilespec.load(path) == tuned
     return path.read_bytes().decode()
 
@@ -135,7 +135,9 @@ def test_a_profiles_own_list_is_extended_where_it_is_written(write, tmp_path):
     tuned = compilespec.load(
         write(text), overrides=["profiles[0].precision.keep_fp32+={module_class: RMSNorm}"]
     )
-    write_spec(tuned, given, {("profiles", 0, "precision", "keep_fp32", 1): ["why"]}, tmp_path / "tuned.yaml")
+    write_edited(
+        tuned, given, {("profiles", 0, "precision", "keep_fp32", 1): ["why"]}, tmp_path / "tuned.yaml"
+    )
     assert compilespec.load(tmp_path / "tuned.yaml") == tuned
     assert "- name: a  # one\n" in (tmp_path / "tuned.yaml").read_text()
 

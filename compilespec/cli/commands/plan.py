@@ -24,17 +24,15 @@ def command(spec_path: str, model: str, output_format: str, overrides: tuple[str
     from compilespec.cli.plan_text import print_plan
     from compilespec.cli.terminal import print_json
     from compilespec.core.diagnostics import raise_or_warn
-    from compilespec.core.settings import check, locate
-    from compilespec.model.checks import joined
-    from compilespec.model.checks.fusion import check_fusion
-    from compilespec.model.plan import make_plan
-    from compilespec.model.reader import read_model
+    from compilespec.core.settings import locate
     from compilespec.model.summary import summarize_plan
+    from compilespec.runtime.check import check
 
     spec = read_spec(spec_path, overrides)
-    described = read_model(model)
-    raise_or_warn(locate(spec, joined(check(spec), list(check_fusion(spec.fusion, described)))))
-    plan = make_plan(described, spec.fusion)
+    checked = check(spec, model, "plan")
+    raise_or_warn(locate(spec, checked.diagnostics))
+    assert checked.plan is not None and checked.program is not None  # or there was an error
+    plan, described = checked.plan, checked.program.model
     if output_format == "text":
         print_plan(plan)
     elif output_format == "json":

@@ -39,20 +39,20 @@ def command(
     """Launch a model, run it, and report what became of each setting."""
     from compilespec.api import read_spec
     from compilespec.cli.report_text import print_report
-    from compilespec.runtime.arrays_file import read_arrays, write_arrays
-    from compilespec.runtime.trial import run_trial
+    from compilespec.runtime.arrays import read_arrays, write_arrays
+    from compilespec.runtime.build import run_once
 
     if output is not None:
         require_own_file("--output", output, filter(None, (spec_path, model, inputs)))
     spec = read_spec(spec_path, overrides)  # launching runs the rules, with the other checks
     arrays = None if inputs is None else read_arrays(inputs)
     with progress():
-        trial = run_trial(spec, model, arrays, strict=strict, cache=not no_cache)
+        report, outputs, origins = run_once(spec, model, arrays, strict=strict, cache=not no_cache)
     if output is not None:
-        write_arrays(output, trial.outputs)
-    print_report(trial.report, output_format)
+        write_arrays(output, outputs)
+    print_report(report, output_format)
 
-    lines = [f"ran on {origin}" for origin in trial.made_up or [str(inputs)]]
-    lines += [f"{name}: {array.dtype}{list(array.shape)}" for name, array in trial.outputs.items()]
+    lines = [f"ran on {origin}" for origin in origins or [str(inputs)]]
+    lines += [f"{name}: {array.dtype}{list(array.shape)}" for name, array in outputs.items()]
     for line in ["", *lines] if output_format == "text" else lines:
         click.echo(printable(line), err=output_format == "json")

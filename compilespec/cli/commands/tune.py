@@ -40,12 +40,11 @@ def command(
 
     Exits with 1 if the tolerance is not met, having written the best spec found.
     """
-    from compilespec.api import read_spec
+    from compilespec.api import read_spec, tune
     from compilespec.cli import tune_plot
     from compilespec.cli.terminal import printable
     from compilespec.cli.tune_text import print_tuning, shortfall, stages
     from compilespec.core.diagnostics import SpecError
-    from compilespec.runtime.tune import tune
     from compilespec.spec.file_names import require_spec_name
 
     if plot is not None:

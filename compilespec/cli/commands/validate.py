@@ -1,23 +1,8 @@
 import click
 
-from compilespec.cli.options import once, set_option, strict_option
+from compilespec.cli.options import ignore_option, once, set_option, strict_option
 from compilespec.cli.terminal import print_diagnostics, print_json, printable
 from compilespec.core.diagnostics import Diagnostic, as_errors, has_errors
-
-# With one of these, no spec was built and so no later check ran. Ignoring it would pass any file.
-_UNREADABLE = frozenset(
-    {
-        "cannot-read",
-        "syntax",
-        "empty-file",
-        "over-limit",
-        "unsupported-version",
-        "cannot-migrate",
-        "extends-cycle",
-    }
-    | {"duplicate-key", "unknown-key", "missing-key", "wrong-type", "bad-value", "bad-override"}
-    | {"bad-device", "bad-selector", "bad-shape", "bad-quantisation"}
-)
 
 
 @click.command()
@@ -27,7 +12,7 @@ _UNREADABLE = frozenset(
 )
 @click.option("--host", is_flag=True, help="Also check this machine's packages and devices.")
 @strict_option
-@click.option("--ignore", metavar="CODE", multiple=True, help="Leave out diagnostics with this code.")
+@ignore_option
 @click.option(
     "--format",
     "output_format",
@@ -46,15 +31,11 @@ def command(
     overrides: tuple[str, ...],
 ) -> None:
     """Report every fault in each SPEC."""
-    from compilespec.api import validate
+    from compilespec.api import validate_ignoring
 
     reported: dict[Diagnostic, None] = {}  # Specs that share a base or a model share its faults.
     for spec in specs:
-        found = [
-            each
-            for each in validate(spec, model, host=host, overrides=overrides)
-            if each.code not in ignore or (each.severity == "error" and each.code in _UNREADABLE)
-        ]
+        found = validate_ignoring(ignore, spec, model, host, overrides)
         found = _in_reading_order(as_errors(found) if strict else found)
         if output_format == "text":
             print_diagnostics(each for each in found if each not in reported)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -14,6 +15,7 @@ from compilespec.core.keypath import KeyPath, value_at
 from compilespec.core.load.merging import Merger
 from compilespec.core.load.migration import upgrade
 from compilespec.core.load.origins import Layer, Source
+from compilespec.core.load.salvage import independent_faults
 from compilespec.core.text.parsed import BLANK
 
 if TYPE_CHECKING:
@@ -49,16 +51,19 @@ def upgraded_layer(
     return layer, as_written.place_all(document._warnings)
 
 
-def build(cls: type[S], source: Source, rules: Rules[S] | None = None) -> tuple[S | None, list[Diagnostic]]:
-    """The settings, unless a type or range is at fault, and everything that there is to report."""
+def build(
+    cls: type[S], source: Source, rules: Rules[S] | None = None, defer_rules: bool = False
+) -> tuple[S | None, list[Diagnostic]]:
+    """The settings, unless a type or range is at fault, and everything that there is to report.
+
+    With `defer_rules` the caller runs them, unless there are no settings to run them on.
+    """
     data = _with_defaults(source.data, Nesting("section", section=cls), REQUIRED)
     settings, faults = validate_types(cls, data, source)
     if settings is not None:
         _remember(settings, source)
-        faults = list(rules(settings)) if rules else []
+        faults = list(rules(settings)) if rules and not defer_rules else []
     elif rules is not None and faults[0].code != "over-limit":
-        from compilespec.core.load.salvage import independent_faults
-
         faults += independent_faults(data, faults, functools.partial(_rules_on_data, cls, rules))
     if len(faults) > limits.MAX_DIAGNOSTICS:
         worst_first = sorted(faults, key=lambda fault: fault.severity)
@@ -76,9 +81,11 @@ def validate_types(cls: type[S], data: Any, source: Source) -> tuple[S | None, l
         return None, explain(failure, cls, data, source)
 
 
-def run_rules(settings: Section) -> Iterator[Diagnostic]:
+def run_rules(
+    settings: Section, rules_of: Callable[[Any], Iterable[Diagnostic]] = operator.methodcaller("check")
+) -> Iterator[Diagnostic]:
     for path, section in sections(settings, _has_rules):
-        yield from (under(path, diagnostic) for diagnostic in section.check())
+        yield from (under(path, diagnostic) for diagnostic in rules_of(section))
 
 
 def _rules_on_data(cls: type[S], rules: Rules[S], data: Any) -> Iterable[Diagnostic]:

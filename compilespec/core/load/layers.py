@@ -24,6 +24,7 @@ def read_settings(
     overrides: Iterable[str] = (),
     env_prefix: str | None = None,
     rules: Rules[S] = run_rules,
+    defer_rules: bool = False,
 ) -> tuple[S | None, list[Diagnostic]]:
     """The settings, if they can be built at all, and every diagnostic. Bad input raises nothing."""
     overrides = [overrides] if isinstance(overrides, str) else list(overrides)
@@ -46,7 +47,7 @@ def read_settings(
             found += apply_environment(merger, cls, env_prefix, os.environ)
         for text in overrides:
             found += apply_flag(merger, cls, text)
-    settings, faults = build(cls, merger.source(found), rules)
+    settings, faults = build(cls, merger.source(found), rules, defer_rules and not has_errors(found))
     if has_errors(found):
         return None, found + [fault for fault in faults if fault.severity == "error"]
     return settings, found + faults

@@ -7,26 +7,26 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from compilespec.core.diagnostics import Diagnostic, error, warning
 from compilespec.core.keypath import KeyPath
+from compilespec.model.checks.inputs import largest_symbols
 from compilespec.model.checks.reductions import reduced_length
 from compilespec.model.checks.uses import Use, UseTracer, walk_uses
 from compilespec.model.graph import Graph, Model, Node, TensorType, Weight
 from compilespec.model.magnitudes import FP16_MAX, FP16_OVERFLOW, FP16_UNDERFLOW, Fp16Fit, fit_to_fp16
+from compilespec.model.masks import APPLYING, SCALING, Mask, constant_as_mask, stored_as_mask
+from compilespec.model.plan import Plan
 from compilespec.model.wording import any_layer, describe_node, list_selectors, selectors_for
-
-if TYPE_CHECKING:
-    from compilespec.spec.sections import Precision
+from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.rules.purposes import except_for
+from compilespec.spec.rules.scopes import launched_scopes
+from compilespec.spec.sections import Precision
+from compilespec.spec.selectors import matcher
 
 MAX_REPORTS = 10  # of each kind
-_HUGE = 1e9  # the smallest magnitude that is commonly written for "infinity"
 _SCANNED_DTYPES = ("float32", "bfloat16", "float64")
-_FILLS = ("masked_fill", "where")
-_MASKING = (*_FILLS, "add", "baddbmm", "maximum", "scaled_dot_product_attention")
-_BOUNDS = ("clamp", "clamp_min", "clamp_max", "clip", "hardtanh", "nan_to_num")
-_SCALING = ("mul", "multiply", "div", "divide", "true_divide")
 # Where an integer is a tensor element, and not a size or an index.
 _ELEMENT_ARGUMENTS = ("self", "other", "value", "fill_value", "alpha", "s")
 
@@ -40,6 +40,17 @@ class _Finding:
     is_certain: bool = False  # a value will be wrong, whatever the inputs
 
 
+@except_for(plan="skip", tune="skip")  # tuning measures what this can only predict
+def ranges(spec: CompileSpec, model: Model, plan: Plan) -> Iterator[Diagnostic]:
+    checker = Fp16Checker(model)
+    for index in launched_scopes(spec):
+        if spec.value_in_force(index, "precision", "compute") == "float16":
+            input_sets = () if index is None else spec.profiles[index].input_sets
+            sizes = [largest_symbols(entries, model) for entries in input_sets or [()]]
+            path = spec.path_in_force(index, "precision", "compute")
+            yield from checker.check(spec.for_profile(index).precision, sizes, path)
+
+
 class Fp16Checker:
     """Reads each weight at most once, however many profiles there are, and never one that is kept."""
 
@@ -50,8 +61,10 @@ class Fp16Checker:
     def check(
         self, precision: Precision, symbol_values: Sequence[Mapping[str, int]], path: KeyPath
     ) -> Iterator[Diagnostic]:
+        matching = matcher(precision.keep_fp32)
+
         def exposed(uses: Sequence[Use]) -> tuple[Use, ...]:
-            return tuple(use for use in uses if not _is_kept(use, precision))
+            return tuple(use for use in uses if not any(map(matching, (use.node, *use.enclosing))))
 
         findings: list[_Finding] = []
         for weight, uses in self._weight_uses:
@@ -93,26 +106,13 @@ def _short_name(node: Node) -> str:
     return node.op.removeprefix("aten::").rstrip("_")
 
 
-def _is_kept(use: Use, precision: Precision) -> bool:
-    return any(
-        selector.matches(node) for selector in precision.keep_fp32 for node in (use.node, *use.enclosing)
-    )
-
-
-def _is_edge(value: float) -> bool:
-    """Whether this is about `finfo.min` or `finfo.max`, of float32, bfloat16 or float64."""
-    return 1e38 <= abs(value) < 3.5e38 or abs(value) >= 1e308
-
-
 def _is_mask(fit: Fp16Fit, uses: Sequence[Use]) -> bool:
-    """Whether the values out of range only mean "minus infinity", so that saturating them does no harm."""
     value, highest = fit.extremes
-    if value == highest and _is_edge(value):
-        return True
-    is_huge = value <= -_HUGE
-    is_alone = fit.overflowing == fit.nonzero and (is_huge or fit.zeros > 0)
-    is_added = all(_short_name(use.node) in _MASKING for use in uses)
-    return value == highest and value < 0 and is_huge + is_alone + is_added >= 2
+    is_applied = all(_short_name(use.node) in APPLYING for use in uses)
+    found = stored_as_mask(
+        value, fit.overflowing, nonzero=fit.nonzero, zeros=fit.zeros, is_applied=is_applied
+    )
+    return value == highest and found is Mask.SURELY
 
 
 def _judge_scalars(use: Use) -> Iterator[_Finding]:
@@ -124,10 +124,9 @@ def _judge_scalars(use: Use) -> Iterator[_Finding]:
             continue
         subject, start = f"{node.op} {value}", f"the constant {value:g} in {describe_node(node)}"
         if abs(value) >= FP16_OVERFLOW:
-            is_mask = value <= -_HUGE or _is_edge(value) or (op in _FILLS and (value < 0 or value >= _HUGE))
-            if not is_mask and op not in _BOUNDS:
+            if constant_as_mask(value, op) is not Mask.SURELY:
                 message = f"{start} is beyond float16's {FP16_MAX:g}"
-                yield _Finding("overflow", subject, message, (use,), is_certain=op not in _SCALING)
+                yield _Finding("overflow", subject, message, (use,), is_certain=op not in SCALING)
         # A fused norm adds its eps in float32.
         elif 0 < abs(value) <= FP16_UNDERFLOW and not (argument.name == "eps" and "norm" in op):
             yield _Finding("underflow", subject, f"{start} flushes to zero in float16", (use,))

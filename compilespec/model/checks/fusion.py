@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from compilespec.core.diagnostics import Diagnostic, error, warning
-from compilespec.model.checks.selectors import check_selectors
 from compilespec.model.graph import Model
-from compilespec.model.plan import make_plan
+from compilespec.model.plan import Plan
 from compilespec.model.wording import count_of
-
-if TYPE_CHECKING:
-    from compilespec.spec.sections import Fusion
+from compilespec.spec.compile_spec import CompileSpec
 
 
-def check_fusion(fusion: Fusion, model: Model) -> Iterator[Diagnostic]:
-    yield from check_selectors(fusion.blocklist, model, ("fusion", "blocklist"))
-    count = len(model.graph.operators)
+def indices(spec: CompileSpec, model: Model, plan: Plan) -> Iterator[Diagnostic]:
+    fusion, count = spec.fusion, len(model.graph.operators)
     has = f"the model has {count_of(count, 'operator')}, numbered from 0"
     if fusion.start_index and fusion.start_index >= count:
         message = f"start_index {fusion.start_index} is past the end, so nothing would be compiled: {has}"
@@ -29,7 +24,6 @@ def check_fusion(fusion: Fusion, model: Model) -> Iterator[Diagnostic]:
         message = f"end_index {fusion.end_index} is past the end, so it has no effect: {has}"
         yield warning("index-past-end", message, ("fusion", "end_index"), hint="lower it, or remove it")
 
-    plan = make_plan(model, fusion)
     causes = [reason for reason in plan.left_out.values() if reason.path]
     if causes and not plan.groups:
         cause = next((reason for reason in causes if reason.code == "min-group-size"), causes[0])

@@ -3,36 +3,58 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from compilespec.core.diagnostics import Diagnostic, error, quoted, warning
 from compilespec.core.keypath import KeyPath
 from compilespec.core.suggest import nearest
 from compilespec.model.graph import Model
+from compilespec.model.plan import Plan
 from compilespec.model.signature import bind, example_symbols, match_shapes, size_range, tensor_inputs
 from compilespec.model.symbols import Expression
 from compilespec.model.wording import count_of
+from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.rules.purposes import except_for
+from compilespec.spec.rules.scopes import input_set_places
+from compilespec.spec.sections import Input
 
-if TYPE_CHECKING:
-    from compilespec.spec.sections import Input
+
+@except_for(plan="skip")
+def signatures(spec: CompileSpec, model: Model, plan: Plan) -> Iterator[Diagnostic]:
+    for path, entries in _input_sets(spec):
+        yield from _check_input_set(entries, model, path)
 
 
-def check_input_set(entries: Sequence[Input], model: Model, path: KeyPath) -> Iterator[Diagnostic]:
-    """A name that the model does not have is `input-name`, and nothing else is: a caller may allow it."""
+@except_for(plan="skip", dump="skip")  # a dump gives the input the new name
+def names(spec: CompileSpec, model: Model, plan: Plan) -> Iterator[Diagnostic]:
     traced = tensor_inputs(model)
+    for path, entries in _input_sets(spec):
+        for name, index in _positions(entries, model).items():
+            given = entries[index].name
+            if given not in (None, name, *traced):  # a repeated name is a fault without any model
+                meant = nearest(str(given), traced) or name
+                message = f"the model has no input {quoted(given)}; its inputs are {', '.join(traced)}"
+                yield error("input-name", message, (*path, index, "name"), hint=f"write {meant}")
+
+
+def _input_sets(spec: CompileSpec) -> Iterator[tuple[KeyPath, Sequence[Input]]]:
+    return ((path, entries) for _, path, entries in input_set_places(spec) if entries is not None)
+
+
+def _positions(entries: Sequence[Input], model: Model) -> dict[str, int]:
+    """The entry that describes each traced input."""
     bound = bind([entry.name for entry in entries], model)
-    if len(entries) != len(traced):
-        yield _wrong_count(entries, model, path)
+    if len(entries) != len(tensor_inputs(model)):
         # Positions mean nothing now, so only the entries that name their input can be checked.
         bound = [name if name == entry.name else None for entry, name in zip(entries, bound, strict=True)]
+    return {name: index for index, name in enumerate(bound) if name is not None}
 
-    index_of = {name: index for index, name in enumerate(bound) if name is not None}
+
+def _check_input_set(entries: Sequence[Input], model: Model, path: KeyPath) -> Iterator[Diagnostic]:
+    traced, index_of = tensor_inputs(model), _positions(entries, model)
+    if len(entries) != len(traced):
+        yield _wrong_count(entries, model, path)
     for name, index in index_of.items():
         entry = entries[index]
-        if entry.name not in (None, name, *traced):  # a repeated name is a fault without any model
-            meant = nearest(str(entry.name), traced) or name
-            message = f"the model has no input {quoted(entry.name)}; its inputs are {', '.join(traced)}"
-            yield error("input-name", message, (*path, index, "name"), hint=f"write {meant}")
         if entry.dtype != traced[name].dtype:
             message = f"{name} is {traced[name].dtype} in the model, not {entry.dtype}"
             hint = f"write {traced[name].dtype}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 
 from compilespec.core.diagnostics import Diagnostic, error, quoted, warning
@@ -10,33 +11,60 @@ from compilespec.core.suggest import is_near_miss
 from compilespec.model.checks.names import Names
 from compilespec.model.checks.op_forms import other_forms
 from compilespec.model.graph import Model, Node
+from compilespec.model.plan import Plan
 from compilespec.model.wording import list_selectors, list_some, selectors_for
+from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.ops import NAMESPACES, is_catalogued, is_op_name, split_op
-from compilespec.spec.selectors import Selector
+from compilespec.spec.rules.purposes import except_for
+from compilespec.spec.rules.scopes import written
+from compilespec.spec.selectors import Selector, matcher
 
 _LABELS = {"module": "module", "module_class": "module class", "node": "node", "op": "op"}
+_MOST_EXPLAINED = 25  # in each list; an explanation searches the whole model
 _SEE_INSPECT = "`compilespec inspect MODEL` lists the model's ops and modules"
 
 
-def check_selectors(selectors: Sequence[Selector], model: Model, path: KeyPath) -> Iterator[Diagnostic]:
+def blocklist(spec: CompileSpec, model: Model, plan: Plan) -> Iterator[Diagnostic]:
+    return _check_selectors(spec.fusion.blocklist, model, ("fusion", "blocklist"))
+
+
+@except_for(plan="skip")
+def keep_fp32(spec: CompileSpec, model: Model, plan: Plan) -> Iterator[Diagnostic]:
+    for path, selectors in written(spec, "precision", "keep_fp32"):
+        yield from _check_selectors(selectors, model, path)
+
+
+def _check_selectors(selectors: Sequence[Selector], model: Model, path: KeyPath) -> Iterator[Diagnostic]:
+    if not selectors:
+        return
     names = Names(model)
-    for index, selector in enumerate(selectors):
-        if not any(selector.matches(node) for node in names.operators):
-            yield _explain(selector, names, (*path, index))
+    idle = {index: _conditions(selectors[index]) for index in _unmatched(selectors, names.operators)}
+    singles = list({condition for conditions in idle.values() for condition in conditions.items()})
+    alone = [Selector(**{key: value}) for key, value in singles]
+    nowhere = {singles[index] for index in _unmatched(alone, names.operators)}
+    one_of_each_op = list({node.target: node for node in names.operators}.values())
+    for count, (index, conditions) in enumerate(idle.items()):
+        here, is_explained = (*path, index), count < _MOST_EXPLAINED
+        key = next((key for key, value in conditions.items() if (key, value) in nowhere), None)
+        operators = names.operators if is_explained else one_of_each_op
+        if key == "op" and (absent := _absent_op(conditions, operators, here)):
+            yield absent if is_explained else dataclasses.replace(absent, hint=None)
+        elif not is_explained:
+            yield error("no-match", "this selector matches no operator", here, hint=_SEE_INSPECT)
+        elif key is None:
+            yield _never_together(conditions, operators, here)
+        else:
+            yield _unknown_name(key, conditions, names, here)
 
 
-def _explain(selector: Selector, names: Names, path: KeyPath) -> Diagnostic:
-    conditions = {key: value for key in _LABELS if (value := getattr(selector, key)) is not None}
-    for key, value in conditions.items():
-        if not _matching({key: value}, names.operators):
-            if (
-                key == "op"
-                and is_op_name(value)
-                and (absent := _absent_op(conditions, names.operators, path))
-            ):
-                return absent
-            return _unknown_name(key, conditions, names, path)
-    return _never_together(conditions, names.operators, path)
+def _conditions(selector: Selector) -> dict[str, str]:
+    return {key: value for key in _LABELS if (value := getattr(selector, key)) is not None}
+
+
+def _unmatched(selectors: Sequence[Selector], operators: Sequence[Node]) -> list[int]:
+    matching = matcher(selectors)
+    matched = {index for node in operators for index in matching(node)} if selectors else set()
+    return [index for index in range(len(selectors)) if index not in matched]
 
 
 def _matching(conditions: dict[str, str], operators: Sequence[Node]) -> list[Node]:
@@ -75,6 +103,8 @@ def _unknown_name(key: str, conditions: dict[str, str], names: Names, path: KeyP
 def _absent_op(conditions: dict[str, str], operators: Sequence[Node], path: KeyPath) -> Diagnostic | None:
     """A spec may serve several models, so a real op that this one lacks is only a warning."""
     written, rest = conditions["op"], _without("op", conditions)
+    if not is_op_name(written):
+        return None
     if other_form := _other_form(written, _matching(rest, operators)):
         what, alternatives = other_form
         return warning(

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator
 
 from compilespec.core.diagnostics import Diagnostic, warning
-from compilespec.core.keypath import KeyPath
 from compilespec.model.effects import updates_statistics
-from compilespec.model.graph import Graph, Named, Node
+from compilespec.model.graph import Graph, Model, Named, Node
+from compilespec.model.plan import Plan
 from compilespec.model.wording import list_nodes
+from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.rules.purposes import except_for
+from compilespec.spec.rules.scopes import launched_scopes
 
 
-def check_training_mode(graph: Graph) -> Iterator[Diagnostic]:
-    if nodes := [node for _, node in graph.walk() if is_training(node)]:
+@except_for(plan="skip", dump="error")
+def training_mode(spec: CompileSpec, model: Model, plan: Plan) -> Iterator[Diagnostic]:
+    if nodes := [node for _, node in model.graph.walk() if is_training(node)]:
         message = f"the model was traced in training mode, so its results vary by call: {list_nodes(nodes)}"
         yield warning(
             "training-mode", message, ("backend",), hint="call .eval() on the module, and export it again"
@@ -37,10 +42,16 @@ def fixed_devices(graph: Graph) -> dict[str, list[Node]]:
     return found
 
 
-def check_devices(graph: Graph, devices: Sequence[str], path: KeyPath) -> Iterator[Diagnostic]:
-    for fixed, nodes in fixed_devices(graph).items():
+@except_for(plan="skip", launch="skip", dump="skip", tune="skip")  # they move the model to its devices
+def devices(spec: CompileSpec, model: Model, plan: Plan) -> Iterator[Diagnostic]:
+    in_force = {spec.path_in_force(index, "devices"): index for index in launched_scopes(spec)}
+    for (path, index), (fixed, nodes) in itertools.product(
+        in_force.items(), fixed_devices(model.graph).items()
+    ):
         others = [
-            device for device in devices if device != "any" and _with_index(device) != _with_index(fixed)
+            device
+            for device in spec.value_in_force(index, "devices")
+            if device != "any" and _with_index(device) != _with_index(fixed)
         ]
         if others:
             message = f"the graph has {fixed} written into it, but is to run on {', '.join(others)}: "

@@ -1,15 +1,16 @@
-"""Where a value is really used."""
+"""Where a value is really used, and which of those uses `precision` can change."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from compilespec.model.effects import is_view
-from compilespec.model.graph import GETITEM, Graph, Node, Ref, flatten
+from compilespec.model.effects import COPIES, is_view, only_moves_data
+from compilespec.model.graph import GETITEM, Graph, Model, Node, Ref, TensorType, flatten
+from compilespec.spec.selectors import Selector, matcher
 
-_COPIES = ("clone", "_to_copy", "lift_fresh_copy", "detach_")
+AUTOCAST = "higher_order::wrap_with_autocast"  # whose author has chosen its types already
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,56 @@ def walk_uses(graph: Graph, enclosing: tuple[Node, ...] = ()) -> Iterator[tuple[
         yield graph, Use(node, enclosing)
         for subgraph in node.subgraphs:
             yield from walk_uses(subgraph, (*enclosing, node))
+
+
+def convertible(model: Model) -> list[Use]:
+    """The operators whose results depend on whether float32 is made 16 bits."""
+    tracer = UseTracer(model.graph, ())
+    floats = (weight for weight in model.weights if weight.type.dtype == "float32")
+    weight_users = {id(use.node) for weight in floats for use in tracer.uses_of(weight.input)}
+    found, results = [], {}
+    for graph, use in walk_uses(model.graph):
+        if id(graph) not in results:
+            results[id(graph)] = _results(graph)
+        node = use.node
+        gives = _dtypes(graph, results[id(graph)][node.name])
+        types = gives | _dtypes(graph, node.inputs)
+        # A view that hands a weight to the caller decides whether that weight is rounded.
+        is_passive = only_moves_data(node) and gives == _dtypes(graph, node.inputs[:1])
+        is_fixed = any(name.startswith("complex") for name in types) or any(
+            each.target == AUTOCAST for each in (node, *use.enclosing)
+        )
+        if "float32" in types and not (is_fixed or node.is_bookkeeping):
+            found += [use] if not is_passive or id(node) in weight_users else []
+    return found
+
+
+def kept_by(selectors: Sequence[Selector], uses: Sequence[Use]) -> dict[int, set[int]]:
+    """By the id of each operator that `keep_fp32` selects, the positions of the entries that do."""
+    matching = matcher(selectors)
+    entries = (
+        (id(use.node), {entry for node in (use.node, *use.enclosing) for entry in matching(node)})
+        for use in (uses if selectors else ())
+    )
+    return {operator: found for operator, found in entries if found}
+
+
+def computed_types(model: Model) -> set[str]:
+    """The types of the results of the operators that do more than move data."""
+    names = ((graph, node.name) for graph, node in model.graph.walk() if not only_moves_data(node))
+    return {dtype for graph, name in names for dtype in _dtypes(graph, [name])}
+
+
+def _results(graph: Graph) -> dict[str, list[str]]:
+    results = {node.name: [node.name] for node in graph.nodes}
+    for node in reversed(graph.nodes):
+        if node.target == GETITEM and node.inputs[0] in results:
+            results[node.inputs[0]] += results[node.name]
+    return results
+
+
+def _dtypes(graph: Graph, names: Sequence[str]) -> set[str]:
+    return {tensor.dtype for name in names if isinstance(tensor := graph.types.get(name), TensorType)}
 
 
 class UseTracer:
@@ -46,7 +97,7 @@ class UseTracer:
             name = pending.pop()
             for node in self._users[name]:
                 only_moves = (
-                    node.target == GETITEM or is_view(node) or node.op.removeprefix("aten::") in _COPIES
+                    node.target == GETITEM or is_view(node) or node.op.removeprefix("aten::") in COPIES
                 )
                 if only_moves and node.inputs[0] == name:
                     pending.append(node.name)

@@ -1,1 +1,1 @@
-"""The torch.export archive format. Only `model.reader` looks in here."""
+"""The torch.export archive format. What it knows leaves here only as a `Model`."""

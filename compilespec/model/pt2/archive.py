@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.model.graph import Graph, Model, Port, Ref, TensorType, Value, Weight
@@ -16,6 +17,7 @@ from compilespec.model.pt2.values import Json, read_value, union
 from compilespec.model.pt2.weights import WeightStore
 from compilespec.model.symbols import Range, parse_size, symbols_in
 
+_Load = Callable[[str, str], Any]
 OLDEST_SCHEMA = (5, 3)  # torch 2.4
 NEWEST_SCHEMA_MAJOR = 8
 _FLAT_PROGRAM = "serialized_exported_program.json"
@@ -58,25 +60,30 @@ def find_layout(archive: Container) -> Layout | None:
 
 def read_archive(archive: Container, layout: Layout) -> Model:
     with reporting_damage(archive.file, "its graph"):
-        program = json.loads(archive.read(layout.program))
-        major = _check_version(program["schema_version"], archive.file)
-        graph = read_graph(program["graph_module"]["graph"], major)
-        signature = program["graph_module"]["signature"]
-        input_specs = [union(entry) for entry in signature["input_specs"]]
-        output_specs = [union(entry) for entry in signature["output_specs"]]
-        results = zip(output_specs, graph.outputs, strict=True)
-        return Model(
-            graph=graph,
-            inputs=tuple(_read_inputs(input_specs, graph)),
-            outputs=tuple(_port(value, graph) for (kind, _), value in results if kind == "user_output"),
-            weights=tuple(_read_weights(input_specs, graph, WeightStore(archive, layout.weight_tables))),
-            ranges=_read_ranges(program["range_constraints"], graph),
-            extra_files=_ExtraFiles(archive, layout.extra_folder),
-            producer=f"torch {expect(str, program.get('torch_version', '2.4'))}",
-        )
+        store = WeightStore(archive, layout.weight_tables)
+        model = read_program(archive.read(layout.program), store.load, archive.file)
+    return replace(model, extra_files=_ExtraFiles(archive, layout.extra_folder))
 
 
-def _check_version(version: Json, file: str) -> int:
+def read_program(document: bytes, load: _Load, file: str | None = None) -> Model:
+    """From the JSON that torch serialises a program as. `load` gives a weight's values, by name and dtype."""
+    program = json.loads(document)
+    graph = read_graph(program["graph_module"]["graph"], _check_version(program["schema_version"], file))
+    signature = program["graph_module"]["signature"]
+    input_specs = [union(entry) for entry in signature["input_specs"]]
+    output_specs = [union(entry) for entry in signature["output_specs"]]
+    results = zip(output_specs, graph.outputs, strict=True)
+    return Model(
+        graph=graph,
+        inputs=tuple(_read_inputs(input_specs, graph)),
+        outputs=tuple(_port(value, graph) for (kind, _), value in results if kind == "user_output"),
+        weights=tuple(_read_weights(input_specs, graph, load)),
+        ranges=_read_ranges(program["range_constraints"], graph),
+        producer=f"torch {expect(str, program.get('torch_version', '2.4'))}",
+    )
+
+
+def _check_version(version: Json, file: str | None) -> int:
     major, minor = (version, 0) if isinstance(version, int) else (version["major"], version["minor"])
     if (expect(int, major), expect(int, minor)) < OLDEST_SCHEMA:
         message = f"this archive is too old: it was written by torch 2.3 or earlier (schema {major}.{minor})"
@@ -110,12 +117,12 @@ def _read_inputs(specs: list[tuple[str, Json]], graph: Graph) -> Iterator[Port]:
             yield Port(expect(str, spec["name"]), value=_read_plain(spec["value"], graph))
 
 
-def _read_weights(specs: list[tuple[str, Json]], graph: Graph, store: WeightStore) -> Iterator[Weight]:
+def _read_weights(specs: list[tuple[str, Json]], graph: Graph, load: _Load) -> Iterator[Weight]:
     for kind, spec in specs:
         if kind in _WEIGHT_NAME_KEYS:
             name, carrier = expect(str, spec[_WEIGHT_NAME_KEYS[kind]]), spec["arg"]["name"]
             tensor: TensorType = expect(TensorType, graph.types[carrier])
-            yield Weight(name, carrier, tensor, partial(store.load, name, tensor.dtype))
+            yield Weight(name, carrier, tensor, partial(load, name, tensor.dtype))
 
 
 def _read_ranges(constraints: Json, graph: Graph) -> dict[str, Range]:

@@ -12,25 +12,16 @@ from compilespec.model.pt2.pickles import View, find_tensors
 from compilespec.model.pt2.values import Json, read_size
 
 if TYPE_CHECKING:
+    import numpy as np
     from numpy.typing import NDArray
 
 _STRIDED = 7
-# Exponent bits, bias and the bit patterns that are NaN, for the 8-bit floats that NumPy lacks.
-_FLOAT8 = {
-    "float8_e4m3fn": (4, 7, [0x7F, 0xFF]),
-    "float8_e4m3fnuz": (4, 8, [0x80]),
-    "float8_e5m2": (5, 15, [0x7D, 0x7E, 0x7F, 0xFD, 0xFE, 0xFF]),
-    "float8_e5m2fnuz": (5, 16, [0x80]),
-}
 _NUMPY_DTYPES = {
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("float16", "float32", "float64", "complex64", "complex128"),
 }
-_STORED_AS = {
-    "bfloat16": "uint16",
-    **dict.fromkeys(_FLOAT8, "uint8"),
-    **{name: name for name in _NUMPY_DTYPES},
-}
+_SMALL_FLOATS = {"bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"}
+READABLE_DTYPES = _NUMPY_DTYPES | _SMALL_FLOATS
 
 
 class WeightStore:
@@ -41,7 +32,7 @@ class WeightStore:
 
     def load(self, name: str, dtype: str) -> NDArray[Any] | None:
         with reporting_damage(self._archive.file, f"the weight {name}"):
-            if name not in self._places or dtype not in _STORED_AS:
+            if name not in self._places or dtype not in READABLE_DTYPES:
                 return None
             return _read_tensor(*self._places[name], dtype)
 
@@ -81,9 +72,9 @@ def _raw_view(entry: Json) -> View:
 def _read_tensor(container: Container, member: str, view: View, dtype: str) -> NDArray[Any] | None:
     import numpy as np
 
-    stored = np.dtype(_STORED_AS[dtype]).newbyteorder("<")
+    stored = numpy_dtype(dtype)
     if 0 in view.sizes:
-        return _widen(np.zeros(0, stored), dtype).reshape(view.sizes)
+        return values_of(b"", dtype).reshape(view.sizes)
     if container.size(member) == 0:
         return None  # exported with fake or meta tensors, which have no values
     if min((view.offset, *view.sizes, *view.strides)) < 0:
@@ -97,25 +88,23 @@ def _read_tensor(container: Container, member: str, view: View, dtype: str) -> N
 
     stream = container.open(member)
     stream.seek(view.offset * stored.itemsize)
-    flat = _widen(np.frombuffer(stream.read(span * stored.itemsize), stored, span), dtype)
+    flat = values_of(stream.read(span * stored.itemsize), dtype)
     strides = [stride * flat.itemsize if size > 1 else 0 for size, stride in axes]
     return np.ndarray(view.sizes, flat.dtype, flat, strides=strides)
 
 
-def _widen(stored: NDArray[Any], dtype: str) -> NDArray[Any]:
+def numpy_dtype(name: str) -> np.dtype[Any]:
     import numpy as np
 
-    if dtype == "bfloat16":  # the upper half of a float32
-        return np.asarray(np.left_shift(stored, 16, dtype=np.uint32)).view(np.float32)
-    if dtype not in _FLOAT8:
-        return stored
-    exponent_bits, bias, not_numbers = _FLOAT8[dtype]
-    steps = 2 ** (7 - exponent_bits)
-    exponent, fraction = np.divmod(np.arange(128), steps)
-    positive = (fraction / steps + (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - bias)
-    table = np.concatenate([positive, -positive]).astype(np.float32)
-    table[not_numbers] = np.nan
-    if dtype == "float8_e5m2":
-        table[[0x7C, 0xFC]] = np.inf, -np.inf
-    widened: NDArray[Any] = table[stored]
-    return widened
+    if name not in _NUMPY_DTYPES:
+        import ml_dtypes  # noqa: F401 (it teaches NumPy the name)
+
+    return np.dtype(name)
+
+
+def values_of(stored: Any, dtype: str) -> NDArray[Any]:
+    """Bytes as a flat array. A float type that NumPy itself lacks is widened to float32."""
+    import numpy as np
+
+    values = np.frombuffer(stored, numpy_dtype(dtype))
+    return values.astype(np.float32) if dtype in _SMALL_FLOATS else values

@@ -7,15 +7,14 @@ from typing import TYPE_CHECKING
 
 from compilespec.core.diagnostics import SpecError, error, quoted
 from compilespec.core.suggest import did_you_mean
+from compilespec.runtime.backends.protocol import REQUIRED_MEMBERS, Backend
 from compilespec.runtime.noise import reason
-from compilespec.runtime.protocol import Backend
 from compilespec.spec.backend_names import BUILT_IN_BACKENDS, GLOW_BACKENDS, canonical_backend
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 ENTRY_POINT_GROUP = "compilespec.backends"
-_MEMBERS = [name for name in vars(Backend) if not name.startswith("_")]
 
 
 def _plug_ins() -> "dict[str, EntryPoint]":
@@ -50,7 +49,7 @@ def find_backend(name: str) -> Backend:
 def _load_entry_point(name: str, entry: "EntryPoint") -> Backend:
     try:
         backend: Backend = entry.load()()
-        if lacking := [member for member in _MEMBERS if member not in dir(backend)]:
+        if lacking := [member for member in REQUIRED_MEMBERS if member not in dir(backend)]:
             raise TypeError(f"it lacks {', '.join(lacking)}")
     except Exception as exception:
         message = f"cannot load the backend {name} from {entry.value}: {reason(exception)}"

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from compilespec.runtime.protocol import Compiled, Group, Target
+from compilespec.runtime.backends.protocol import Compiled, Group, Target
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -43,7 +43,7 @@ class Adapter:
         ]
 
     def compile(self, group: Group, target: Target) -> Compiled:
-        from compilespec.runtime.programs import move_to_device, weights_of
+        from compilespec.runtime.formats.torch.graph import move_to_device, weights_of
 
         program = move_to_device(group.program(), target.device)
         forward = functools.partial(program.graph_module.forward, *weights_of(program).values())
@@ -74,7 +74,7 @@ def precision_in_force(program: ExportedProgram, target: Target) -> str:
     """torch has process-wide switches that lower float32 products and convolutions, such as to TF32."""
     import torch
 
-    from compilespec.runtime.operators import op_name
+    from compilespec.runtime.formats.torch.operators import op_name
 
     backends: Any = torch.backends
     products, convolutions = backends.mkldnn.matmul, backends.mkldnn.conv

@@ -9,8 +9,8 @@ from typing import Any
 
 from compilespec.runtime.arrays import is_tensor
 from compilespec.runtime.backends import eager
+from compilespec.runtime.backends.protocol import Compiled, Group, Target
 from compilespec.runtime.noise import quietly
-from compilespec.runtime.protocol import Compiled, Group, Target
 
 _JSON_TYPES = {
     bool: "boolean",
@@ -32,20 +32,21 @@ class Adapter(eager.Adapter):
     @property
     def options_schema(self) -> Mapping[str, Any]:
         """Read from the installed torch, because the options change with every release."""
-        from torch._inductor import config, list_mode_options, list_options
+        from compilespec.runtime.formats.torch.private import inductor
 
-        properties = {name: _schema_of(config.get_type(name)) for name in list_options()}  # type: ignore[attr-defined]
-        properties["mode"] = {"enum": list(list_mode_options())}
+        properties = {name: _schema_of(_type_of(name)) for name in inductor.list_options()}
+        properties["mode"] = {"enum": list(inductor.list_mode_options())}
         return {"type": "object", "properties": properties, "additionalProperties": False}
 
     def compile(self, group: Group, target: Target) -> Compiled:
-        from torch._inductor import list_mode_options
-
-        from compilespec.runtime.programs import move_to_device, user_inputs, value_of
+        from compilespec.runtime.formats.torch.graph import move_to_device, user_inputs, value_of
+        from compilespec.runtime.formats.torch.private import inductor
 
         # torch.compile refuses a mode together with options, so the mode is expanded into options.
-        options = dict(list_mode_options(target.options.get("mode", "default")))
-        options |= {name: value for name, value in target.options.items() if name != "mode"}
+        options = dict(inductor.list_mode_options(target.options.get("mode", "default")))
+        for name, value in target.options.items():
+            if name != "mode":
+                options[name] = float(value) if _type_of(name) is float else value
         if target.precision != "float32":
             options.setdefault("emulate_precision_casts", True)  # or fused operators would not round
         if not target.use_cache:
@@ -56,7 +57,7 @@ class Adapter(eager.Adapter):
             program = move_to_device(program, target.device)
             function = _CompiledFunction(program.module(check_guards=False).forward, options, target.device)
             function.warm_up(examples, [value_of(node) for node in user_inputs(program)])
-            if function.options_seen is None and _is_switched_off():
+            if _is_switched_off():
                 raise RuntimeError("torch.compile is switched off in this process, and ran the model eagerly")
 
         emulates = target.precision == "float32" or options["emulate_precision_casts"]
@@ -64,7 +65,6 @@ class Adapter(eager.Adapter):
             run=function,
             device=target.device,
             precision=eager.precision_in_force(program, target) if emulates else "float32",
-            options=function.options_seen or {},
             idle_options=_idle_options(target),
         )
 
@@ -73,25 +73,19 @@ class _CompiledFunction:
     def __init__(self, forward: Callable[..., Any], options: dict[str, Any], device: str) -> None:
         import torch
 
-        self.options_seen: dict[str, Any] | None = None  # by Inductor, once it has been called
         self._options, self._device = options, device
         self._reuses_outputs = bool(options.get("triton.cudagraphs")) and device != "cpu"
         self._signatures: set[tuple[Any, ...]] = set()
         compiled = torch.compile(  # type: ignore[call-overload]
-            forward, backend=self._compile_graph, fullgraph=True, recompile_limit=_MAX_RECOMPILES
+            forward, options=options, fullgraph=True, recompile_limit=_MAX_RECOMPILES
         )
         self._call = eager.in_inference(compiled, device)
-
-    def _compile_graph(self, graph: Any, inputs: list[Any]) -> Any:
-        from torch import _inductor
-
-        with _inductor.config.patch(self._options):
-            self.options_seen = {name: _read_option(_inductor.config, name) for name in self._options}
-            return _inductor.compile(graph, inputs)
 
     def warm_up(self, examples: Sequence[Any], traced: Sequence[Any]) -> None:
         """Compile now, with the dynamic axes dynamic from the start."""
         import torch
+
+        from compilespec.runtime.formats.torch.private import dynamo
 
         with torch.inference_mode(False):
             inputs = [
@@ -103,7 +97,7 @@ class _CompiledFunction:
         for value, recorded in zip(inputs, traced, strict=True):
             for axis, size in enumerate(getattr(recorded, "shape", ())):
                 if isinstance(size, torch.SymInt):
-                    torch._dynamo.maybe_mark_dynamic(value, axis)
+                    dynamo.maybe_mark_dynamic(value, axis)
         self(inputs)
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -122,9 +116,12 @@ class _CompiledFunction:
 
     def _call_first(self, inputs: Sequence[Any], signature: tuple[Any, ...]) -> Sequence[Any]:
         """This call may compile, and torch gives a function up for good if another thread is tracing then."""
-        from torch._inductor import config
+        from compilespec.runtime.formats.torch.private import inductor_config
 
-        with quietly(), config.patch(self._options):  # tracing reads some options too, such as `freezing`
+        with (
+            quietly(),
+            inductor_config.patch(self._options),
+        ):  # tracing reads some options too, such as `freezing`
             outputs = self._call(inputs)
         if len(self._signatures) >= _MOST_SIGNATURES:
             self._signatures.clear()
@@ -136,14 +133,14 @@ def _ordinary(tensor: Any) -> Any:
     return (tensor.clone() if tensor.is_inference() else tensor).contiguous()
 
 
-def _read_option(config: Any, name: str) -> Any:
-    for part in name.split("."):
-        config = getattr(config, part)
-    return config
+def _type_of(option: str) -> Any:
+    from compilespec.runtime.formats.torch.private import inductor_config
+
+    return inductor_config.get_type(option)  # type: ignore[attr-defined]
 
 
 def _is_switched_off() -> bool:
-    """Inductor is also not called for a graph that computes nothing, so this asks with one that does."""
+    """torch.compile then runs a function as it is, and says nothing."""
     import torch
 
     calls = []
@@ -180,4 +177,4 @@ def _schema_of(annotation: Any) -> dict[str, Any]:
         return {}
     if (origin or annotation) in _JSON_TYPES:
         return {"type": _JSON_TYPES[origin or annotation]}
-    return {"not": {}, "description": "it takes a Python object, so set it in torch._inductor.config"}
+    return {"not": {}, "description": "it takes a Python object, so set it in Inductor's own config"}

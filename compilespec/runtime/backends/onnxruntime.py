@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import glob
 import json
 import os
 import sys
@@ -11,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from compilespec.runtime.protocol import Compiled, Group, Target
+from compilespec.runtime.backends.protocol import Compiled, Group, Target
 from compilespec.spec.devices import split_device
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -117,7 +118,7 @@ class Adapter:
             device="cpu" if cuda is None else f"cuda:{cuda['device_id']}",
             precision=_read_precision(group, target),
             options=_read_options(session.get_session_options(), cuda or {}, target.options),
-            idle_options=_idle_options(target),
+            idle_options=_idle_options(target) | _without_profile(session),
         )
 
 
@@ -159,7 +160,10 @@ def _open_session(path: Path, target: Target, options: Any) -> Any:
 
 
 def _read_precision(group: Group, target: Target) -> str:
-    """Where it has no float16 kernel, ONNX Runtime casts to float32. Only its optimised graph shows that."""
+    """Where it has no float16 kernel, ONNX Runtime casts to float32. Only its optimised graph shows that.
+
+    That graph has no types for the values that were added, so they are known by their names.
+    """
     if target.precision == "float32":
         return "float32"
 
@@ -188,6 +192,16 @@ def _read_options(options: Any, cuda: Mapping[str, str], requested: Mapping[str,
         elif name in cuda:
             found[name] = value if cuda[name] == _as_text(value) else cuda[name]
     return found
+
+
+def _without_profile(session: Any) -> dict[str, str]:
+    """A session opens its profile at once, and says nothing if it cannot."""
+    options = session.get_session_options()
+    folder, start = os.path.split(options.profile_file_prefix)
+    if not options.enable_profiling or any(Path(folder).glob(f"{glob.escape(start)}_*.json")):
+        return {}
+    why = f"no profile can be written in {folder or 'the working folder'}"
+    return dict.fromkeys(("enable_profiling", "profile_file_prefix"), why)
 
 
 def _idle_options(target: Target) -> dict[str, str]:

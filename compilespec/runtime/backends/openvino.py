@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from compilespec.runtime.protocol import Compiled, Group, Target
+from compilespec.runtime.backends.protocol import Compiled, Group, Target
 
 _KINDS = {"GPU": "xpu", "NPU": "npu", "CPU": "cpu"}
 _TYPE_NAMES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
@@ -109,13 +109,11 @@ def _compile_or_import(group: Group, device: str, config: Mapping[str, str]) -> 
     import openvino
 
     def compile_anew() -> Any:
-        from compilespec.runtime.arrays import dtype_name, to_numpy
-        from compilespec.runtime.programs import weights_of
-
-        for name, weight in weights_of(group.program()).items():
-            if dtype_name(weight) in _NARROWED:
-                _require_32_bits(name, to_numpy(weight))
-        return core.compile_model(group.onnx_file(), device, config)
+        model = core.read_model(group.onnx_file())
+        for constant in (each for each in model.get_ops() if each.get_type_name() == "Constant"):
+            if constant.get_element_type().bitwidth == 64 and not _means_no_limit(constant.data):
+                _require_32_bits(constant.get_friendly_name(), constant.data)
+        return core.compile_model(model, device, config)
 
     core = _core()
     if "EXPORT_IMPORT" not in core.get_property(device, "OPTIMIZATION_CAPABILITIES"):
@@ -137,6 +135,14 @@ def _compile_or_import(group: Group, device: str, config: Mapping[str, str]) -> 
         )
     except RuntimeError:  # the same name, but another instruction set or driver
         return core.compile_model(group.onnx_file(), device, config)
+
+
+def _means_no_limit(values: Any) -> bool:
+    """One number at the edge of its type, as at the open end of a slice. OpenVINO keeps it at the edge."""
+    import numpy as np
+
+    limits = (np.finfo if values.dtype.kind == "f" else np.iinfo)(values.dtype)
+    return bool(values.size == 1 and abs(values.item()) >= limits.max)
 
 
 def _require_32_bits(name: str, values: Any) -> None:

@@ -5,16 +5,12 @@ import logging
 import math
 from collections.abc import Iterable, Sequence
 
-from torch.export import ExportedProgram
-
-from compilespec.core.diagnostics import SpecError, error
 from compilespec.model.wording import count_of
-from compilespec.runtime.accuracy import relative_error
-from compilespec.runtime.noise import quietly, reason
-from compilespec.runtime.precision import apply_precision
-from compilespec.runtime.programs import run_flat
-from compilespec.runtime.tune.batches import Batch
-from compilespec.runtime.tune.operators import Shares, find_operators, measure_shares
+from compilespec.runtime import calls
+from compilespec.runtime.compare import Batch, relative_error
+from compilespec.runtime.formats import Program
+from compilespec.runtime.formats.readings import Shares
+from compilespec.runtime.noise import reason
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.sections import Precision
 from compilespec.spec.selectors import Selector
@@ -25,14 +21,15 @@ log = logging.getLogger(__name__)
 class Judge:
     """`added` is always on top of the `keep_fp32` that the spec has in force for a batch."""
 
-    def __init__(self, program: ExportedProgram, spec: CompileSpec) -> None:
-        self.program = program
-        self.operators = find_operators(program)
+    def __init__(self, program: Program, spec: CompileSpec) -> None:
+        self._program = program
+        self.survey = program.survey(relative_error)
+        self.operators = list(self.survey.readings)
         self.trials = 0
         self._spec = spec
         self._errors: dict[tuple[frozenset[Selector], Batch], float] = {}
         self._failures: dict[frozenset[Selector], str] = {}
-        self._latest: tuple[Precision, ExportedProgram] | None = None  # only one, as each has its own weights
+        self._latest: tuple[Precision, Program] | None = None  # only one, as each has its own weights
 
     def precision(self, batch: Batch, added: Iterable[Selector] = ()) -> Precision:
         given = self._spec.for_profile(batch.profile).precision
@@ -55,27 +52,22 @@ class Judge:
         return self._failures.get(frozenset(added))
 
     def shares(self, added: Sequence[Selector], batch: Batch) -> Shares:
-        return measure_shares(self.program, self._lowered(self.precision(batch, added)), self.operators)
+        return self.survey.shares(self._lowered(self.precision(batch, added)))
 
     def _run(self, added: Sequence[Selector], batch: Batch) -> float:
         precision = self.precision(batch, added)
         lowered = self._lowered(precision)
         log.info("Trial %d: %s kept, on %s", self.trials, count_of(len(added), "place"), batch.name)
         try:
-            outputs = run_flat(lowered, batch.input_set.converted(batch.inputs, precision))
+            outputs = lowered.run(calls.lowered(batch.input_set, batch.inputs))
         except Exception as exception:  # such as an op with no 16-bit kernel, or an index made from a NaN
             self._failures[frozenset(added)] = reason(exception)
             return math.inf
         return relative_error(outputs, batch.expected)
 
-    def _lowered(self, precision: Precision) -> ExportedProgram:
+    def _lowered(self, precision: Precision) -> Program:
         if self._latest is None or self._latest[0] != precision:
             self._latest = None
             self.trials += 1
-            try:
-                with quietly():
-                    self._latest = precision, apply_precision(self.program, precision)
-            except Exception as exception:
-                message = f"cannot convert this model to {precision.compute}: {reason(exception)}"
-                raise SpecError(error("model-not-loadable", message)) from exception
+            self._latest = precision, self._program.lower(precision, {})[0]
         return self._latest[1]

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from compilespec.model.graph import Node
-from compilespec.runtime.tune.operators import Operator
+from compilespec.runtime.formats.readings import Operator
 from compilespec.spec.selectors import Selector
 
 _NUMBERED = re.compile(r"(.*?)\d+")

@@ -7,10 +7,9 @@ from pathlib import PureWindowsPath
 
 from compilespec.model.graph import Node
 from compilespec.model.wording import describe_node
-from compilespec.runtime.tune.operators import Operator
+from compilespec.runtime.formats.readings import Operator, Reading, Symptom
 from compilespec.runtime.tune.places import Place
 from compilespec.runtime.tune.result import Finding
-from compilespec.runtime.tune.survey import Reading, Symptom
 
 _FRAME = re.compile(r'File "(.*)", line (\d+).*(?:\n(?!\s*File ")(.*))?')
 _LONGEST_CODE = 90

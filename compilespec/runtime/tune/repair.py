@@ -4,31 +4,26 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 
-import torch
-
 from compilespec.core.diagnostics import has_errors, raise_or_warn, warning
 from compilespec.core.keypath import KeyPath, format_path
 from compilespec.model.checks.fp16 import Fp16Checker
 from compilespec.model.wording import list_some
-from compilespec.runtime.tune.batches import Batch
+from compilespec.runtime.compare import Batch
 from compilespec.runtime.tune.judge import Judge
 from compilespec.runtime.tune.places import Layout, Place
 from compilespec.runtime.tune.reasons import explain
 from compilespec.runtime.tune.result import Finding
 from compilespec.runtime.tune.search import Search, prune, selectors_of
-from compilespec.runtime.tune.survey import Survey
 from compilespec.spec.sections import Precision
 
 log = logging.getLogger(__name__)
 
 
 class Repair:
-    def __init__(
-        self, path: KeyPath, batches: Sequence[Batch], judge: Judge, layout: Layout, survey: Survey
-    ) -> None:
+    def __init__(self, path: KeyPath, batches: Sequence[Batch], judge: Judge, layout: Layout) -> None:
         self.path = path
         self.kept: list[Place] = []
-        self._judge, self._layout, self._survey = judge, layout, survey
+        self._judge, self._layout, self._survey = judge, layout, judge.survey
         self._given = judge.precision(batches[0]).keep_fp32
         self._places = layout.places(
             operator for operator in judge.operators if not any(map(operator.is_selected_by, self._given))
@@ -80,7 +75,7 @@ class Repair:
     def _measure(self, batches: Sequence[Batch]) -> None:
         for batch in batches:
             log.info("Measuring ranges on %s", batch.name)
-            self._survey.add(batch.inputs, getattr(torch, self._judge.precision(batch).compute))
+            self._survey.add(batch.inputs, self._judge.precision(batch).compute)
 
     def _needed_to_launch(self, checker: Fp16Checker) -> list[Place]:
         """`launch` refuses a weight or a constant that overflows, even one that these batches do not use."""

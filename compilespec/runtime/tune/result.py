@@ -1,15 +1,14 @@
 """What `tune` returns."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
 from compilespec.core.files import StrPath
 from compilespec.core.keypath import parse_path
-from compilespec.runtime.tune.writing import write_spec
+from compilespec.core.load.rewriting import write_edited
+from compilespec.runtime.formats.readings import Kind
 from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.file_names import require_spec_name
 from compilespec.spec.selectors import Selector
-
-Kind = Literal["overflow", "underflow", "reduction", "mask", "rounding", "unsupported"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,4 +59,5 @@ class Tuning:
             parse_path(finding.path): [f"{finding.kind}: {finding.reason}", finding.source]
             for finding in self.findings
         }
-        write_spec(self.spec, self._given, comments, path)
+        require_spec_name(path)
+        write_edited(self.spec, self._given, comments, path)

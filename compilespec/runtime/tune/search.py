@@ -4,20 +4,18 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-import torch
-
 from compilespec.core.diagnostics import raise_or_warn, warning
 from compilespec.model.wording import count_of
-from compilespec.runtime.tune.batches import Batch
+from compilespec.runtime.compare import Batch
+from compilespec.runtime.formats.readings import Operator, Reading
 from compilespec.runtime.tune.judge import Judge
-from compilespec.runtime.tune.operators import Operator
 from compilespec.runtime.tune.places import Place
-from compilespec.runtime.tune.survey import Reading
 from compilespec.spec.selectors import Selector
 
 log = logging.getLogger(__name__)
 
 MOST_TRIALS = 400
+_EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 _AIM = 0.8  # of the tolerance, which leaves room for inputs that the search does not see
 _SLACK = 1.1  # what pruning may add to an error that is beyond the aim already
 _LEAST_SHARE = 0.1  # with less of both the weights and the operators in 16 bits, it is a float32 model
@@ -122,5 +120,4 @@ class Search:
 
     @property
     def _epsilon(self) -> float:
-        types = (getattr(torch, self._judge.precision(batch).compute) for batch in self._batches)
-        return max(float(torch.finfo(dtype).eps) for dtype in types)
+        return max(_EPSILON[self._judge.precision(batch).compute] for batch in self._batches)

@@ -9,45 +9,45 @@ from typing import Any
 
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, raise_or_warn, warning
 from compilespec.core.keypath import KeyPath
-from compilespec.core.settings import check, locate
-from compilespec.model.checks import check_model, joined
+from compilespec.core.settings import locate, located
+from compilespec.model.checks import check_model
 from compilespec.model.checks.fp16 import Fp16Checker
 from compilespec.model.graph import Model
-from compilespec.runtime.accuracy import relative_error
-from compilespec.runtime.programs import run_flat
-from compilespec.runtime.runner import located
-from compilespec.runtime.source import Source, is_module, open_source
-from compilespec.runtime.tune.batches import Batch, Call, bind_batches, export_for, read_calls
+from compilespec.runtime.backends import is_installed
+from compilespec.runtime.check import Checked, check
+from compilespec.runtime.compare import Batch, Call, bind_batches, read_calls, relative_error
+from compilespec.runtime.formats import Program, is_module
 from compilespec.runtime.tune.judge import Judge
 from compilespec.runtime.tune.places import Layout
 from compilespec.runtime.tune.repair import Repair
 from compilespec.runtime.tune.result import Peak, Tuning
 from compilespec.runtime.tune.search import selectors_of
-from compilespec.runtime.tune.survey import Survey
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.rules.scopes import launched_scopes
 
 DEFAULT_TOLERANCE = 0.01
 _COMPUTE, _KEEP = ("precision", "compute"), ("precision", "keep_fp32")
-# Tuning measures what the float16 checks can only predict, and runs on the CPU whatever the devices.
-_SUPERSEDED = {"fp16-overflow", "fp16-underflow", "fp16-long-reduction", "fixed-device"}
 
 
-def run(given: CompileSpec, model: Any, samples: Any, tolerance: float | None) -> Tuning:
+def tune(given: CompileSpec, model: Any, samples: Any, tolerance: float | None) -> Tuning:
+    if not is_installed("torch"):
+        message = "tune cannot run here, for lack of torch"
+        raise SpecError(error("missing-package", message, hint="pip install 'compilespec[torch]'"))
     with located(given):
         if tolerance is None:
             tolerance = given.tolerance or DEFAULT_TOLERANCE
-        spec, source, calls = _checked(given, model, samples, tolerance)
-        batches = _in_16_bits(bind_batches(calls, spec, source), spec, given)
-        _require_repeatable(batches[0], source, tolerance)
+        checked, program, calls = _checked(given, model, samples, tolerance)
+        spec, input_sets = checked.spec, [job.input_set for job in checked.jobs]
+        batches = _in_16_bits(bind_batches(calls, input_sets, program), spec, given)
+        _require_repeatable(batches[0], program, tolerance)
 
-        judge = Judge(source.program, spec)
-        layout, survey = Layout(judge.operators), Survey(source.program, judge.operators)
+        judge = Judge(program, spec)
+        layout = Layout(judge.operators)
         by_list: dict[KeyPath, list[Batch]] = defaultdict(list)
         for batch in batches:
             by_list[spec.path_in_force(batch.profile, *_KEEP)].append(batch)
-        repairs = [Repair(path, group, judge, layout, survey) for path, group in by_list.items()]
-        checker = Fp16Checker(source.model)
+        repairs = [Repair(path, group, judge, layout) for path, group in by_list.items()]
+        checker = Fp16Checker(program.model)
         for repair in repairs:
             repair.run(tolerance, checker)
             spec = _extended(spec, repair)
@@ -78,17 +78,17 @@ def run(given: CompileSpec, model: Any, samples: Any, tolerance: float | None) -
                     magnitude=reading.gives,
                     kept=not any(operator in each.reduced for each in shares),
                 )
-                for operator, reading in survey.readings.items()
+                for operator, reading in judge.survey.readings.items()
             ),
             _given=given,
         )
-        raise_or_warn(locate(given, _caveats(result, source.model)))
+        raise_or_warn(locate(given, _caveats(result, program.model)))
         return result
 
 
 def _checked(
     given: CompileSpec, model: Any, samples: Any, tolerance: Any
-) -> tuple[CompileSpec, Source, list[Call]]:
+) -> tuple[Checked, Program, list[Call]]:
     """The spec to tune, the model and the batches. Their faults are reported together."""
     spec, found = given, []
     if all(given.value_in_force(profile, *_COMPUTE) == "float32" for profile in launched_scopes(given)):
@@ -96,27 +96,21 @@ def _checked(
         message = "the spec computes in float32, so tune takes float16, and the tuned spec says so"
         hint = "set precision.compute to float16 or bfloat16"
         found.append(warning("float16-assumed", message, _COMPUTE, hint=hint))
-    found += check(spec)
     is_number = isinstance(tolerance, numbers.Real) and not isinstance(tolerance, bool)
     if not is_number or not 0 < tolerance < math.inf:
         message = f"the tolerance must be a finite number above 0, not {quoted(tolerance)}"
         found.append(error("bad-value", message, file="tune"))
 
-    calls, source = [], None
+    checked, calls = check(spec, None, "tune"), []
     try:
         calls = read_calls(samples)
     except SpecError as refusal:
         found += refusal.diagnostics
-    try:
-        if calls or not is_module(model):
-            source = open_source(export_for(model, spec, calls) if is_module(model) else model)
-    except SpecError as refusal:
-        found += refusal.diagnostics
-    if source is None:
-        raise SpecError(found)
-    from_model = [each for each in check_model(spec, source.model) if each.code not in _SUPERSEDED]
-    raise_or_warn(locate(given, joined(found, from_model)))
-    return spec, source, calls
+    if calls or not is_module(model):
+        checked.add_model(model, [(call.args, call.kwargs) for call in calls])
+    raise_or_warn(locate(given, found + checked.diagnostics))
+    assert checked.program is not None  # or there was an error
+    return checked, checked.program, calls
 
 
 def _in_16_bits(batches: list[Batch], spec: CompileSpec, given: CompileSpec) -> list[Batch]:
@@ -143,12 +137,8 @@ def _in_16_bits(batches: list[Batch], spec: CompileSpec, given: CompileSpec) -> 
     return usable
 
 
-def _require_repeatable(batch: Batch, source: Source, tolerance: float) -> None:
-    try:
-        spread = relative_error(run_flat(source.program, batch.inputs), batch.expected)
-    except TypeError as fault:  # a tensor subclass, or a sparse tensor
-        message = f"the model's outputs cannot be compared: {fault}"
-        raise SpecError(error("bad-reference", message, hint="return plain tensors")) from fault
+def _require_repeatable(batch: Batch, program: Program, tolerance: float) -> None:
+    spread = relative_error(program.run(batch.inputs), batch.expected)
     if spread > tolerance:
         message = f"two float32 runs on this batch differ by {spread:.2g}, which is beyond the tolerance"
         hint = "export the model in eval mode, and pass any random numbers as inputs"

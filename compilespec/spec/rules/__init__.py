@@ -2,6 +2,8 @@
 
 from compilespec.spec.rules import dependencies, devices, fusion, glow, profiles, selectors
 
+# A model knows better what a stray name is. These speak only of the values that it has nothing on.
+GUESSES = (selectors.stray_ops,)
 RULES = (
     selectors.names,
     selectors.redundancy,

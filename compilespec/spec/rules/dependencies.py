@@ -1,18 +1,21 @@
 """Settings that do nothing without another, and settings that work against each other."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from compilespec.core.diagnostics import Diagnostic, warning
+from compilespec.core.keypath import KeyPath
 from compilespec.spec.backend_names import GLOW_BACKENDS
 from compilespec.spec.glow_section import GlowSettings
 from compilespec.spec.rules.scopes import Spec, scopes, scopes_that_set, written
 from compilespec.spec.sections import Precision
 from compilespec.spec.selectors import Selector
 
-_DEFAULTS = {"precision": Precision(), "glow": GlowSettings()}
+_DEFAULTS = {"precision": Precision(), "glow": GlowSettings(), "backend_options": {}}
 _COMPUTE = ("precision", "compute")
 _FUSED_TO_FP16 = ("glow", "convert_fused_to_fp16")
+_OPTIONS_FILE = ("glow", "backend_options_file")
 _FUSED_TO_FP32 = ("glow", "enable_convert_8bit_fused_to_fp32")
 
 # What a setting needs, given a reader of the values in force, and what to say when that is absent.
@@ -22,8 +25,26 @@ _FLOAT16: _Need = (lambda get: get(*_COMPUTE) == "float16", "unless precision.co
 _FORCED_ON: _Need = (lambda get: False, "as Glow's own flag keeps it on")
 _NEVER_READ: _Need = (lambda get: False, "as Glow never applies it")
 _DUMPING: _Need = (lambda get: get("glow", "write_to_onnx"), "without glow.write_to_onnx")
+_DAG_OPTIMISER: _Need = (lambda get: get("glow", "use_dag_optimizer"), "without glow.use_dag_optimizer")
 
-_NEEDS: dict[tuple[str, str], _Need] = {
+
+def _is_on_demand(get: Callable[..., Any]) -> bool:
+    """Whether Glow compiles at the first call. Only then does it read a file of options."""
+    return bool(get("lazy") or get("glow", "enable_debug_fuser") or not get("profiles"))
+
+
+def _file_replaces_options(get: Callable[..., Any]) -> bool:
+    return get("backend") in GLOW_BACKENDS and get(*_OPTIONS_FILE) and _is_on_demand(get)
+
+
+_NEEDS: dict[tuple[str, ...], _Need] = {
+    ("backend_options",): (
+        lambda get: not _file_replaces_options(get),
+        "beside glow.backend_options_file, which replaces it",
+    ),
+    _OPTIONS_FILE: (_is_on_demand, "on profiles that Glow compiles in advance, without lazy"),
+    ("glow", "apl_parallelization_alg"): _DAG_OPTIMISER,
+    ("glow", "apl_num_parallel_chunks"): _DAG_OPTIMISER,
     ("precision", "keep_fp32"): _REDUCED,
     ("precision", "keep_io_types"): _REDUCED,
     ("precision", "clip"): _FLOAT16,
@@ -52,9 +73,9 @@ def without_effect(spec: Spec) -> Iterator[Diagnostic]:
         return need[0](lambda *path: spec.value_in_force(scope, *path))
 
     for path, need in _NEEDS.items():
-        default = getattr(_DEFAULTS[path[0]], path[1])
+        default = functools.reduce(getattr, path[1:], _DEFAULTS[path[0]])
         for place, value in written(spec, *path):
-            if value == default:
+            if value == default or _is_glows_default(spec, place, value):
                 continue
             users = (
                 [int(place[1])]
@@ -67,6 +88,17 @@ def without_effect(spec: Spec) -> Iterator[Diagnostic]:
         yield warning(
             "no-effect", "Glow compiles no profile while glow.enable_debug_fuser is on", ("profiles",)
         )
+
+
+def _is_glows_default(spec: Spec, path: KeyPath, value: Any) -> bool:
+    """A CompilationSpec has other defaults than ours for some settings, and Glow writes them all out."""
+    origin = spec.origin_of(path) or spec.origin_of(path[:1])
+    if origin is None or origin.bc_version != 0:
+        return False
+    from compilespec.glow import CompilationSpecSettings
+
+    field = CompilationSpecSettings._fields.get(str(path[-1]))
+    return field is not None and bool(value == field.default)
 
 
 def contradictions(spec: Spec) -> Iterator[Diagnostic]:

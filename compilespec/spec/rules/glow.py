@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from compilespec.core.diagnostics import Diagnostic, error, warning
 from compilespec.spec.backend_names import GLOW_BACKENDS
+from compilespec.spec.rules.purposes import except_for
 from compilespec.spec.rules.scopes import Spec, scopes_that_set
 
 _DEVICE_KEYS = ("num_devices", "scan_devices", "available_devices", "saturate_host", "saturate_k_devices")
@@ -15,6 +16,7 @@ def device_settings(spec: Spec) -> Iterator[Diagnostic]:
     yield from dict.fromkeys(fault for scope in scopes for fault in _device_faults(spec, scope))
 
 
+@except_for(dump="skip")  # Glow's dump settings play no part in ours
 def true_weights(spec: Spec) -> Iterator[Diagnostic]:
     for scope in scopes_that_set(spec, *(("glow", key) for key in _DUMP_KEYS)):
         writes, randomises, permitted = (spec.value_in_force(scope, "glow", key) for key in _DUMP_KEYS)

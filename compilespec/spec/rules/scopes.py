@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from compilespec.core.keypath import KeyPath
 from compilespec.core.load.origins import Origin
-from compilespec.spec.sections import Profile
+from compilespec.spec.sections import Input, Profile
 
 
 class Spec(Protocol):
@@ -26,6 +26,16 @@ def scopes(spec: Spec) -> list[int | None]:
 def launched_scopes(spec: Spec) -> Sequence[int | None]:
     """Each profile. The top is launched by itself only when there is none."""
     return range(len(spec.profiles)) or [None]
+
+
+def input_set_places(spec: Spec) -> Iterator[tuple[int | None, KeyPath, Sequence[Input] | None]]:
+    """Each input set's profile, path and entries. With none written, the model's own signature stands in."""
+    for index in launched_scopes(spec):
+        path: KeyPath = ("profiles",) if index is None else ("profiles", index)
+        listed = () if index is None else spec.profiles[index].input_sets
+        if not listed:
+            yield index, path, None
+        yield from ((index, (*path, "input_sets", number), entries) for number, entries in enumerate(listed))
 
 
 def written(spec: Spec, *path: str) -> Iterator[tuple[KeyPath, Any]]:

@@ -18,15 +18,14 @@ _MOST_GLOBS = 50
 
 
 def names(spec: Spec) -> Iterator[Diagnostic]:
-    suggestions = itertools.count()
+    yield from (fault for fault, is_slip in _op_faults(spec) if is_slip)
     for path, selectors in _lists(spec):
         for index, selector in enumerate(selectors):
-            here = (*path, index)
-            if selector.op is not None and not is_catalogued(selector.op):
-                fault = _op_fault(selector.op, suggest=next(suggestions) < _MOST_SUGGESTIONS)
-                if fault is not None:
-                    yield at(here if selector == Selector(op=selector.op) else (*here, "op"), fault)
-            yield from _pattern_faults(selector, here)
+            yield from _pattern_faults(selector, (*path, index))
+
+
+def stray_ops(spec: Spec) -> Iterator[Diagnostic]:
+    return (fault for fault, is_slip in _op_faults(spec) if not is_slip)
 
 
 def redundancy(spec: Spec) -> Iterator[Diagnostic]:
@@ -50,21 +49,29 @@ def _lists(spec: Spec) -> Iterator[tuple[KeyPath, tuple[Selector, ...]]]:
     yield from written(spec, "precision", "keep_fp32")
 
 
-@functools.lru_cache(maxsize=_MOST_SUGGESTIONS)
-def _op_fault(name: str, suggest: bool) -> Diagnostic | None:
+def _op_faults(spec: Spec) -> Iterator[tuple[Diagnostic, bool]]:
+    suggestions = itertools.count()
+    for path, selectors in _lists(spec):
+        for index, selector in enumerate(selectors):
+            if selector.op is None or is_catalogued(selector.op):
+                continue
+            if found := _op_fault(selector.op, suggest=next(suggestions) < _MOST_SUGGESTIONS):
+                here = (*path, index) if selector == Selector(op=selector.op) else (*path, index, "op")
+                yield at(here, found[0]), found[1]
+
+
+@functools.lru_cache(maxsize=2 * _MOST_SUGGESTIONS)
+def _op_fault(name: str, suggest: bool) -> tuple[Diagnostic, bool] | None:
+    """What is wrong with the name, and whether it is a slip from that of a known op."""
     if not is_op_name(name):
-        return error(
-            "bad-op-name", f"{quoted(name)} is no op name", hint=_naming_hint(name) if suggest else None
-        )
+        hint = _naming_hint(name) if suggest else None
+        return error("bad-op-name", f"{quoted(name)} is no op name", hint=hint), False
     op, overload = split_op(name)
     namespace, _, bare = op.partition("::")
     if namespace != "aten":
         if namespace not in NAMESPACES and is_near_miss(namespace, "aten") and f"aten::{bare}" in catalogue():
-            return error(
-                "misspelt-op",
-                f"there is no namespace {quoted(namespace)}",
-                hint=f"did you mean aten::{bare}?",
-            )
+            message = f"there is no namespace {quoted(namespace)}"
+            return error("misspelt-op", message, hint=f"did you mean aten::{bare}?"), True
         return None
     if op in catalogue():
         word, choices, spelt = overload or "", catalogue()[op], f"{op}."
@@ -75,10 +82,9 @@ def _op_fault(name: str, suggest: bool) -> Diagnostic | None:
     match = nearest(word, choices) if suggest else None
     hint = f"did you mean {spelt}{match}?" if match else fallback
     if match and is_near_miss(word, match):
-        return error("misspelt-op", f"torch has no {name}", hint=hint)
-    return warning(
-        "unfamiliar-op", f"{quoted(name)} is not in the catalogue, but a newer torch may have it", hint=hint
-    )
+        return error("misspelt-op", f"torch has no {name}", hint=hint), True
+    message = f"{quoted(name)} is not in the catalogue, but a newer torch may have it"
+    return warning("unfamiliar-op", message, hint=hint), False
 
 
 @functools.cache

@@ -1,0 +1,151 @@
+"""The spec's input sets, bound to a model: the shapes that each takes, and those that no call reaches."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from compilespec.core.keypath import KeyPath
+from compilespec.model.graph import Model, TensorType
+from compilespec.model.signature import bind, example_symbols, match_shapes, size_range, tensor_inputs
+from compilespec.model.symbols import Expression, Size, as_linear, evaluate
+from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.rules.scopes import input_set_places
+from compilespec.spec.sections import Input
+
+_SIZE_WITHOUT_EXAMPLE = 2
+
+
+@dataclass(frozen=True, eq=False)
+class InputSet:
+    model: Model
+    profile: int | None  # None if the spec has no profiles
+    path: KeyPath
+    entries: Mapping[str, Input]  # by traced name; empty for the model's own signature
+    float_type: str  # of the inputs and outputs that were traced in float32, once the precision is applied
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int | str, ...]]:
+        return {name: entry.shape for name, entry in self.entries.items()}
+
+    @property
+    def names(self) -> dict[str, str]:
+        """The spec's name for each traced input that it names."""
+        return {name: entry.name for name, entry in self.entries.items() if entry.name}
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """The model's symbols that this set fixes."""
+        return match_shapes(self.model, self.shapes).symbols
+
+    @property
+    def dimension_names(self) -> dict[str, str]:
+        """The spec's name for each symbol that it leaves dynamic."""
+        return {str(traced): name for name, traced in self._named_axes() if traced.head == "Symbol"}
+
+    @cached_property
+    def ties(self) -> frozenset[frozenset[Any]]:
+        """The sizes that are free of each other in the model, and that a shared name makes equal."""
+        by_name: dict[str, set[Any]] = {}
+        for name, traced in self._named_axes():
+            by_name.setdefault(name, set()).add(as_linear(traced))
+        return frozenset(frozenset(sizes) for sizes in by_name.values() if len(sizes) > 1)
+
+    @property
+    def freedom(self) -> int:
+        """How many sizes a call may choose, less a constant."""
+        return -len(self.sizes) - sum(len(tied) - 1 for tied in self.ties)
+
+    def type_of(self, traced: TensorType) -> str:
+        return self.float_type if traced.dtype == "float32" else traced.dtype
+
+    def example_sizes(self, name: str, traced: Sequence[Size]) -> tuple[int, ...]:
+        """A shape for this input that fits the set, as near as can be to that of tracing."""
+        symbols = example_symbols(self.model) | self.sizes
+        if name not in self.shapes:
+            sizes = (evaluate(size, symbols) for size in traced)
+            return tuple(_SIZE_WITHOUT_EXAMPLE if size is None else size for size in sizes)
+        chosen: dict[str, int] = {}
+        for dimension, size in self._named_axes():
+            example = chosen.setdefault(dimension, evaluate(size, symbols) or _SIZE_WITHOUT_EXAMPLE)
+            if linear := as_linear(size):
+                symbol, factor, offset = linear
+                symbols[symbol] = (example - offset) // factor
+        return tuple(chosen[size] if isinstance(size, str) else size for size in self.shapes[name])
+
+    def _named_axes(self) -> Iterator[tuple[str, Expression]]:
+        traced = tensor_inputs(self.model)
+        for name, shape in self.shapes.items():
+            for size, traced_size in zip(shape, traced[name].shape, strict=True):
+                if isinstance(size, str) and isinstance(traced_size, Expression):
+                    yield size, traced_size
+
+    def mismatches(self, shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
+        """Why a call with these shapes does not fit. Empty if it does."""
+        beyond_model = (each for each in match_shapes(self.model, shapes).mismatches if not each.tolerated)
+        return list(self._shape_mismatches(shapes)) or [each.message for each in beyond_model]
+
+    def _shape_mismatches(self, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[str]:
+        named: dict[str, int] = {}
+        for name, wanted in self.shapes.items():
+            given = shapes[name]
+            pairs = list(zip(wanted, given, strict=False))
+            if len(wanted) != len(given) or any(
+                isinstance(size, int) and size != found for size, found in pairs
+            ):
+                yield f"{name} has shape {_show(given)}, not {_show(wanted)}"
+                continue
+            for size, found in pairs:
+                if isinstance(size, str) and named.setdefault(size, found) != found:
+                    yield f"{size} is {named[size]}, but {found} in {name}"
+
+    def __str__(self) -> str:
+        traced = tensor_inputs(self.model)
+        return ", ".join(
+            f"{self.names.get(name, name)}: {tensor.dtype}{_show(self.shapes.get(name, tensor.shape))}"
+            for name, tensor in traced.items()
+        )
+
+
+def _show(shape: Sequence[object]) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
+def input_sets_of(spec: CompileSpec, model: Model) -> Iterator[InputSet]:
+    """The spec must have passed `check_model`. A profile without input sets has the model's own signature."""
+    for index, path, entries in input_set_places(spec):
+        compute, keeps = (
+            spec.value_in_force(index, "precision", key) for key in ("compute", "keep_io_types")
+        )
+        names = map(str, bind([entry.name for entry in entries or ()], model))
+        yield InputSet(
+            model, index, path, dict(zip(names, entries or (), strict=True)), "float32" if keeps else compute
+        )
+
+
+def by_precedence(input_sets: Sequence[InputSet]) -> list[InputSet]:
+    """A call goes to the first of these that it fits: the narrowest, and of equals the earliest."""
+    return sorted(input_sets, key=lambda each: each.freedom)
+
+
+def unreachable(input_sets: Sequence[InputSet], model: Model) -> Iterator[InputSet]:
+    """Those whose every call goes to another."""
+    inputs = tensor_inputs(model).values()
+    has_floats = any(tensor.dtype == "float32" for tensor in inputs)
+    symbols = {linear[0] for tensor in inputs for size in tensor.shape if (linear := as_linear(size))}
+    ranges = ((name, *size_range(model, Expression("Symbol", (name,)))) for name in sorted(symbols))
+    bounded = {name: range(low or 0, high + 1) for name, low, high in ranges if high is not None}
+    taken: set[Any] = set()
+
+    def is_taken(kind: Any, sizes: Mapping[str, int]) -> bool:
+        if (kind, frozenset(sizes.items())) in taken:
+            return True
+        # Narrower sets may share its calls out among them, one for each value of a size.
+        free = min(bounded.keys() - sizes.keys(), key=lambda name: len(bounded[name]), default=None)
+        return free is not None and all(is_taken(kind, {**sizes, free: size}) for size in bounded[free])
+
+    for each in by_precedence(input_sets):
+        kinds = {(dtype, each.ties) for dtype in ("float32", each.float_type if has_floats else "float32")}
+        if all(is_taken(kind, each.sizes) for kind in kinds):
+            yield each
+        taken.update((kind, frozenset(each.sizes.items())) for kind in kinds)

@@ -1,0 +1,109 @@
+"""What a backend provides, and what it is given. Importing this module loads no ML framework."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+# Every released plug-in has these, so the list can never grow. Later members are defaulted here.
+REQUIRED_MEMBERS = (
+    "requires",
+    "arrays",
+    "devices",
+    "precisions",
+    "options_schema",
+    "version",
+    "find_devices",
+    "compile",
+)
+OPTIONAL_MEMBERS: dict[str, Any] = {
+    "supports": lambda operator: True,  # whether it takes an operator; the plan leaves out those it does not
+}
+
+
+def optional(backend: object, member: str) -> Any:
+    return getattr(backend, member, OPTIONAL_MEMBERS[member])
+
+
+class Group(Protocol):
+    """One fusion group, with the spec's precision and shapes applied. It mutates nothing.
+
+    Each method does its work when it is called, so a backend that only needs cached files never loads torch.
+    """
+
+    def program(self) -> ExportedProgram:
+        """It takes its inputs by position and returns a tuple. Either may hold Python numbers."""
+
+    def example_inputs(self) -> Sequence[Any]:
+        """Torch tensors, and numbers, that the program can run on."""
+
+    def onnx_file(self) -> Path:
+        """The program as an ONNX model. Its inputs are called `input:0`, `input:1` and so on."""
+
+    def cached_file(self, name: str, write: Callable[[Path], object]) -> Path:
+        """A file from the compile cache. If it is missing, `write` makes it, and any others beside it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """What to compile a group for."""
+
+    device: str  # one of those that `find_devices` returned
+    precision: str  # the type of the group's operators: "float32", "float16" or "bfloat16"
+    keeps_float32: bool  # some operators are in float32 all the same, and must not be lowered
+    options: Mapping[str, Any]  # valid under `options_schema`
+    shares_threads: bool  # other groups, or eager operators, run between this group's calls
+    use_cache: bool  # if not, a backend with a cache of its own should bypass it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compiled:
+    """A group that is ready to run, and what the backend says of it. Leave out what cannot be read back."""
+
+    # From inputs to outputs, which a later call must not overwrite. One thread calls it at a time.
+    run: Callable[[Sequence[Any]], Sequence[Any]]
+    device: str | None = None
+    precision: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    idle_options: Mapping[str, str] = field(default_factory=dict)  # those without effect here, and why
+
+
+class Backend(Protocol):
+    """Register a class under the entry-point group `compilespec.backends`. It is called with no arguments.
+
+    It may also have any of `OPTIONAL_MEMBERS`.
+    """
+
+    @property
+    def requires(self) -> Sequence[str]:
+        """The top-level modules that must be installed."""
+
+    @property
+    def arrays(self) -> Literal["numpy", "torch"]:
+        """What `Compiled.run` takes and returns."""
+
+    @property
+    def devices(self) -> Sequence[str]:
+        """The kinds of device that it supports, such as "cuda" and "cpu", best first."""
+
+    @property
+    def precisions(self) -> Sequence[str]:
+        """The values of `precision.compute` that it supports."""
+
+    @property
+    def options_schema(self) -> Mapping[str, Any]:
+        """A JSON Schema of `backend_options`."""
+
+    def version(self) -> str:
+        """Part of the cache key."""
+
+    def find_devices(self) -> Sequence[str]:
+        """The devices that it can use on this host, as a spec writes them: "cpu", "cuda:0"."""
+
+    def compile(self, group: Group, target: Target) -> Compiled:
+        """Called once for each replica. An exception is reported as the backend's refusal."""

@@ -1,0 +1,78 @@
+"""Rules of a spec against what its backend declares, and against this host. Neither compiles anything."""
+
+from collections.abc import Iterator, Sequence
+
+from compilespec.core.declare.dynamic import plain
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, warning
+from compilespec.runtime.backends import is_installed, require_installed
+from compilespec.runtime.backends.devices import absent_devices
+from compilespec.runtime.backends.protocol import Backend
+from compilespec.runtime.noise import reason
+from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.devices import ANY, KINDS, split_device
+from compilespec.spec.rules.purposes import except_for
+from compilespec.spec.rules.scopes import launched_scopes, written
+
+
+@except_for(dump="warning")  # the file may be meant for another machine
+def fit(spec: CompileSpec, backend: Backend | SpecError) -> Iterator[Diagnostic]:
+    """Whether there is such a backend, with the devices, precisions and options that the spec asks for."""
+    if isinstance(backend, SpecError):
+        yield from backend.diagnostics
+    else:
+        yield from _unsupported(spec, backend)
+        yield from _option_faults(spec, backend)
+
+
+def check_host(spec: CompileSpec, backend: Backend) -> tuple[Sequence[str], list[Diagnostic]]:
+    """The devices that are present, and what this host lacks."""
+    try:
+        require_installed(spec.backend, backend)
+        present = backend.find_devices()
+    except SpecError as refusal:
+        return (), refusal.diagnostics
+    except Exception as exception:  # such as a shared library that does not load
+        return (), [
+            error("backend-unavailable", f"{spec.backend} cannot start: {reason(exception)}", ("backend",))
+        ]
+    in_force = {
+        spec.path_in_force(index, "devices"): spec.value_in_force(index, "devices")
+        for index in launched_scopes(spec)
+    }
+    return present, [
+        fault
+        for path, devices in in_force.items()
+        for fault in absent_devices(spec.backend, devices, present, backend.devices, path)
+    ]
+
+
+def _unsupported(spec: CompileSpec, backend: Backend) -> Iterator[Diagnostic]:
+    for path, devices in written(spec, "devices"):
+        for index, device in enumerate(devices):
+            kind = split_device(device)[0]
+            # The spec's own rules report a kind that no built-in backend has.
+            is_reported = kind not in KINDS and type(backend).__module__.startswith("compilespec.")
+            if kind not in (*backend.devices, ANY) and not is_reported:
+                hint = f"it runs on {', '.join(backend.devices)}"
+                yield error("unsupported", f"{spec.backend} cannot run on {kind}", (*path, index), hint=hint)
+    for path, compute in written(spec, "precision", "compute"):
+        if compute not in backend.precisions:
+            hint = f"it has {', '.join(backend.precisions)}"
+            yield error("unsupported", f"{spec.backend} cannot compute in {compute}", path, hint=hint)
+
+
+def _option_faults(spec: CompileSpec, backend: Backend) -> Iterator[Diagnostic]:
+    places = [(path, options) for path, options in written(spec, "backend_options") if options]
+    if not places:  # spares importing jsonschema, and for some backends their library
+        return
+    from compilespec.runtime.backends.options import check_options
+
+    try:
+        schema = backend.options_schema
+    except ImportError:
+        missing = ", ".join(module for module in backend.requires if not is_installed(module))
+        message = f"these options cannot be checked without {missing or spec.backend}"
+        yield from (warning("options-unchecked", message, path) for path, _ in places)
+        return
+    for path, options in places:
+        yield from check_options(spec.backend, schema, plain(options), path)

@@ -1,0 +1,268 @@
+"""The `check` stage, which every command goes through: the rules and the plan, once, and the jobs."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from compilespec.core.declare.dynamic import plain
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, has_errors
+from compilespec.core.keypath import KeyPath, parse_path
+from compilespec.core.load.building import run_rules
+from compilespec.core.settings import Settings
+from compilespec.model.checks import check_model
+from compilespec.model.graph import Model, Node
+from compilespec.model.input_sets import input_sets_of, unreachable
+from compilespec.model.plan import Plan, make_plan
+from compilespec.model.wording import count_of
+from compilespec.runtime.backends import find_backend, is_glow_only
+from compilespec.runtime.backends.compiling import COMPILE
+from compilespec.runtime.backends.devices import resolve_devices
+from compilespec.runtime.backends.protocol import Backend, optional
+from compilespec.runtime.backends.rules import check_host, fit
+from compilespec.runtime.formats import Program, is_module, open_program
+from compilespec.runtime.formats.lowering import LOWER, foresee
+from compilespec.runtime.jobs import Job, Reads, as_written
+from compilespec.runtime.noise import reason
+from compilespec.runtime.report import Evidence, Outcome, Report, make_report, untold
+from compilespec.runtime.runner import SERVE
+from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.glow_table import COUNTERPARTS
+from compilespec.spec.rules import GUESSES, RULES
+from compilespec.spec.rules.purposes import Purpose, findings
+from compilespec.spec.rules.scopes import input_set_places, launched_scopes
+from compilespec.spec.sections import Fusion
+from compilespec.spec.selectors import matcher
+
+PLAN = Reads(
+    *(
+        f"fusion.{key}"
+        for key in ("blocklist", "min_group_size", "max_group_size", "start_index", "end_index")
+    )
+)
+STAGES = (PLAN, LOWER, COMPILE, SERVE)
+AT_LAUNCH = "a file can only record it, for a later launch"
+_Call = tuple[Sequence[Any], Mapping[str, Any]]
+
+
+def check(
+    spec: CompileSpec, model: Any, purpose: Purpose, *, host: bool = False, calls: Sequence[_Call] = ()
+) -> "Checked":
+    """Bad input raises nothing. `model` may be None, and `calls` are those that a module is traced for."""
+    checked = Checked(spec, purpose, host or purpose == "launch")
+    if model is not None:
+        checked.add_model(model, calls)
+    return checked
+
+
+class Checked:
+    """What the checks found. Its diagnostics have no lines yet."""
+
+    def __init__(self, spec: CompileSpec, purpose: Purpose, host: bool) -> None:
+        self.spec, self.purpose = spec, purpose
+        self.program: Program | None = None
+        self.plan: Plan | None = None
+        self.jobs: list[Job] = []  # none while there is an error
+        self.backend: Backend | None = None
+        self._present: Sequence[str] = ()
+        self._outcomes: list[Outcome] = []
+        self._of_model: list[Diagnostic] = []
+        self._guesses = list(findings(GUESSES, purpose, spec))
+        self._of_spec = list(run_rules(spec, self._rules_of))
+        try:
+            self.backend = find_backend(spec.backend)
+        except SpecError as refusal:
+            if host or not is_glow_only(spec.backend):
+                self._of_spec += findings([fit], purpose, spec, refusal)
+            return
+        self._of_spec += findings([fit], purpose, spec, self.backend)
+        if host:
+            self._present, lacking = check_host(spec, self.backend)
+            self._of_spec += lacking
+
+    def add_model(self, model: Any, calls: Sequence[_Call] = ()) -> None:
+        spec, purpose = self.spec, self.purpose
+        try:
+            if is_module(model) and purpose != "validate":
+                if has_errors(self._of_spec + self._guesses):
+                    return  # before tracing, which is slow
+                from compilespec.runtime.formats.torch.tracing import trace
+
+                model = trace(model, spec, calls)
+            self.program = open_program(model, own_copy=purpose == "launch")
+            described = self.program.model
+            self.plan = make_plan(described, PLAN.of(spec).fusion, self._supports)
+            self._of_model = check_model(spec, described, purpose, self.plan)
+        except SpecError as refusal:
+            self._of_model = [
+                each if each.path or each.file else dataclasses.replace(each, file="the model")
+                for each in refusal.diagnostics
+            ]
+            return
+        if purpose != "plan" and not has_errors(self.faults):
+            self._make_jobs(described, self.plan)
+
+    @property
+    def faults(self) -> list[Diagnostic]:
+        """What the rules say, with one fault for each value."""
+        explained = set(map(_value_of, self._of_model))
+        found = [*(each for each in self._guesses if _value_of(each) not in explained), *self._of_spec]
+        faulty = {_value_of(each) for each in found if each.severity == "error" and each.path}
+        return found + [each for each in self._of_model if _value_of(each) not in faulty]
+
+    @property
+    def diagnostics(self) -> list[Diagnostic]:
+        """The faults, and the settings that no later stage will find anything to do with."""
+        if is_glow_only(self.spec.backend):  # Its stages are Glow's, which only the rules know.
+            return self.faults
+        return self.faults + self.report(each for job in self.jobs for each in job.expected)[1]
+
+    def report(self, outcomes: Iterable[Outcome]) -> tuple[Report, list[Diagnostic]]:
+        """From the later stages' outcomes and those of the checks, with the warnings that no rule gave."""
+        spec, faults, found = self.spec, self.faults, [*outcomes, *self._outcomes]
+        found += (
+            Outcome(
+                parse_path(each.path),
+                None,
+                "ruled-out",
+                each.message.removeprefix("this has no effect").lstrip(", "),
+            )
+            for each in faults
+            if each.code == "no-effect"
+        )
+        if not self.jobs:
+            found += _unstarted(spec)
+        if self.purpose != "dump":
+            found += _unread_defaults(spec, None if self.jobs else "unfinished")
+        report, warnings = make_report(spec, found, self._why_unread)
+        return report, untold(warnings, faults)
+
+    def _rules_of(self, section: Settings) -> Iterable[Diagnostic]:
+        if section is not self.spec:
+            return section.check()
+        found = list(findings(RULES, self.purpose, section))
+        if type(section).check is not CompileSpec.check:  # A subclass has rules of its own.
+            inherited = set(CompileSpec.check(self.spec))
+            found += (each for each in section.check() if each not in inherited)
+        return found
+
+    def _supports(self, operator: Node) -> bool:
+        try:
+            return bool(optional(self.backend, "supports")(operator))
+        except Exception as exception:
+            message = (
+                f"{self.spec.backend} cannot tell whether it supports {operator.target}: {reason(exception)}"
+            )
+            raise SpecError(error("backend-unavailable", message, ("backend",))) from exception
+
+    def _make_jobs(self, model: Model, plan: Plan) -> None:
+        spec, is_dump = self.spec, self.purpose == "dump"
+        input_sets = list(input_sets_of(spec, model))
+        idle = set() if is_dump else set(unreachable(input_sets, model))  # a dump names its input set
+        forecast = functools.cache(functools.partial(foresee, model))
+
+        @functools.cache
+        def of_profile(index: int | None) -> tuple[CompileSpec, list[Outcome]]:
+            in_force = spec.for_profile(index)
+            expected = [*COMPILE.unfinished(spec, index), *SERVE.unfinished(spec, index)]
+            return in_force, [] if is_dump else list(
+                as_written(spec, index, [*expected, *forecast(in_force.precision)])
+            )
+
+        self.jobs, self._outcomes = [], [] if is_dump else list(_planned(PLAN.of(spec).fusion, plan))
+        for input_set in input_sets:
+            in_force, expected = of_profile(input_set.profile)
+            devices = resolve_devices(
+                in_force.devices, self._present, self.backend.devices if self.backend else ()
+            )
+            job = Job(in_force, input_set, devices, plan, expected)
+            if input_set in idle:
+                self._outcomes.append(job.outcome(None, "every call that fits it goes to another input set"))
+            else:
+                self.jobs.append(dataclasses.replace(job, expected=[*expected, job.outcome("unfinished")]))
+        self._outcomes += _labels(spec, {job.input_set.profile for job in self.jobs})
+
+    def _why_unread(self, path: KeyPath) -> str:
+        setting = tuple(map(str, path[2:] if path[0] == "profiles" else path))
+        if setting[:1] == ("glow",):
+            counterpart = COUNTERPARTS.get(setting[-1])
+            return "it is Glow's, and only Glow applies it" + (f"; {counterpart}" if counterpart else "")
+        if not any(setting in stage.paths for stage in STAGES):
+            return "nothing applies it"
+        if all(self.spec.path_in_force(index, *setting) != path for index in launched_scopes(self.spec)):
+            return "every profile overrides it"
+        if self.purpose == "dump":
+            return AT_LAUNCH
+        return "it took effect for no call"
+
+
+def _value_of(diagnostic: Diagnostic) -> str:
+    return re.sub(r"\]\.(op|module|module_class|node)$", "]", diagnostic.path)
+
+
+def _unstarted(spec: CompileSpec) -> Iterator[Outcome]:
+    """With no model, all that is known of a setting is whether some stage will read it."""
+    for index in launched_scopes(spec):
+        yield from as_written(
+            spec, index, (each for stage in STAGES for each in stage.unfinished(spec, index))
+        )
+    for _, path, entries in input_set_places(spec):
+        yield Outcome(path, None, "unfinished", request=(None,) if entries is None else ())
+    yield from (
+        dataclasses.replace(each, evidence="unfinished") for each in _labels(spec, launched_scopes(spec))
+    )
+
+
+def _labels(spec: CompileSpec, profiles: Iterable[int | None]) -> Iterator[Outcome]:
+    for index in profiles:
+        if index is not None and (name := spec.profiles[index].name):
+            yield Outcome(("profiles", index, "name"), name, "handed-over", "a label")
+
+
+def _unread_defaults(spec: CompileSpec, evidence: Evidence | None) -> Iterator[Outcome]:
+    """A key that no stage reads, and that is left at its default, is one row however many settings it has."""
+    read = {"profiles", *(path[0] for stage in STAGES for path in stage.paths)}
+    for name, field in spec._fields.items():
+        if name not in read and getattr(spec, name) == field.default:
+            yield Outcome((name,), None, evidence, request=(plain(field.default, "changed"),))
+
+
+def _planned(fusion: Fusion, plan: Plan) -> Iterator[Outcome]:
+    def left_out(key: str) -> str:
+        count = sum(reason.path[:2] == ("fusion", key) for reason in plan.left_out.values())
+        return f"{count_of(count, 'operator')} left to torch" if count else ""
+
+    matching, idle = matcher(fusion.blocklist), "it selects no operator of this model"
+    blocking = (
+        {entry for _, node in plan.graph.walk() for entry in matching(node)} if fusion.blocklist else ()
+    )
+    entries = [fusion.blocklist[entry] for entry in sorted(blocking)]
+    note = left_out("blocklist") or idle
+    yield Outcome(
+        ("fusion", "blocklist"),
+        entries,
+        "changed" if entries else None,
+        note,
+        idle if fusion.blocklist else "",
+    )
+
+    sizes = [len(plan.operators_in(names)) for names in plan.groups]
+    compiled = [index for index, node in enumerate(plan.graph.operators) if node.name not in plan.left_out]
+    has_end = (fusion.end_index or 0) <= len(plan.graph.operators)
+    for key, measured in (
+        ("min_group_size", sizes and f"the smallest group has {count_of(min(sizes), 'operator')}"),
+        ("max_group_size", sizes and f"the largest group has {count_of(max(sizes), 'operator')}"),
+        ("start_index", compiled and f"the first compiled is operator {compiled[0]}"),
+        ("end_index", compiled and has_end and f"the last compiled is operator {compiled[-1]}"),
+    ):
+        bound = getattr(fusion, key)
+        if bound is not None and (left_out(key) or measured):
+            yield Outcome(
+                ("fusion", key),
+                bound,
+                "changed" if left_out(key) else "measured",
+                left_out(key) or str(measured),
+            )
+        else:
+            yield Outcome(("fusion", key), note="there is no compiled operator for it to bound")

@@ -1,0 +1,174 @@
+"""Judging a result: the inputs to judge it on, and its distance from the reference. All in NumPy."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, raise_or_warn, warning
+from compilespec.model.graph import TensorType
+from compilespec.model.input_sets import InputSet
+from compilespec.runtime import calls
+from compilespec.runtime.arrays import is_array, read_arrays, to_numpy
+from compilespec.runtime.formats import Program
+from compilespec.runtime.noise import reason
+
+
+def relative_error(outputs: Sequence[Any], expected: Sequence[Any]) -> float:
+    """The largest relative L2 distance of any output. Infinite if a shape or a non-finite value differs."""
+    pairs = zip(outputs, expected, strict=True)
+    comparable = [pair for pair in pairs if is_array(pair[1]) or isinstance(pair[1], int | float)]
+    return max((_distance(_widened(found), _widened(wanted)) for found, wanted in comparable), default=0.0)
+
+
+def _widened(value: Any) -> Any:
+    array = np.asarray(to_numpy(value))
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def _distance(found: Any, wanted: Any) -> float:
+    if found.shape != wanted.shape:
+        return math.inf
+    finite = np.isfinite(wanted)
+    if not np.array_equal(found[~finite], wanted[~finite], equal_nan=True):
+        return math.inf
+    found, wanted = found[finite], wanted[finite]
+    scale = np.abs(wanted).max(initial=0.0) or 1.0  # the squares of large values would overflow
+    with np.errstate(all="ignore"):
+        distance = np.linalg.norm((found - wanted) / scale) / (np.linalg.norm(wanted / scale) or 1.0)
+    return float(distance) if np.isfinite(distance) else math.inf
+
+
+def sample_inputs(program: Program, input_set: InputSet) -> tuple[list[Any], bool]:
+    """The model's own samples where they fit the input set, else seeded ones, and whether any is seeded."""
+    generator = np.random.default_rng(0)
+    values, is_seeded = [], False
+    for port, sample in zip(program.model.inputs, program.samples(), strict=True):
+        if port.type is None:
+            values.append(port.value)
+        elif not isinstance(port.type, TensorType):
+            values += input_set.example_sizes("", [port.type])
+        elif (shape := input_set.example_sizes(str(port.name), port.type.shape)) == getattr(
+            sample, "shape", None
+        ):
+            values.append(sample)
+        else:
+            is_seeded = True
+            values.append(_seeded(shape, port.type.dtype, sample, generator))
+    return program.as_traced(values), is_seeded
+
+
+def _seeded(shape: tuple[int, ...], dtype: str, sample: Any, generator: np.random.Generator) -> Any:
+    if "float" in dtype or "complex" in dtype:
+        return generator.standard_normal(shape, np.float32)
+    # Integers are often indices or masks, so only values that the model has seen are safe.
+    seen = to_numpy(sample).ravel() if is_array(sample) and math.prod(sample.shape) else np.arange(2)
+    return np.asarray(generator.choice(seen, shape))
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """A batch as it was given."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    is_file: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    name: str  # its file, or "batches[2]"
+    input_set: InputSet
+    inputs: list[Any]  # flat, in the types that the model was traced with
+    expected: list[Any]
+
+    @property
+    def profile(self) -> int | None:
+        return self.input_set.profile
+
+
+def read_calls(batches: Any) -> list[Call]:
+    if isinstance(batches, str | os.PathLike | Mapping) or is_array(batches):
+        batches = [batches]
+    found, faults = [], []
+    for index, batch in enumerate(batches if isinstance(batches, Iterable) else ()):
+        try:
+            found.append(_read_call(batch, f"batches[{index}]"))
+        except SpecError as refusal:
+            faults += refusal.diagnostics
+    if faults or not found:
+        raise SpecError(faults or error("bad-batch", "at least one batch of sample inputs is needed"))
+    return found
+
+
+def _read_call(batch: Any, name: str) -> Call:
+    if isinstance(batch, str | os.PathLike):
+        return Call(os.fspath(batch), (), read_arrays(os.fspath(batch)), is_file=True)
+    if isinstance(batch, Mapping) and all(isinstance(key, str) for key in batch):
+        return Call(name, (), dict(batch))
+    if isinstance(batch, tuple | list) or is_array(batch):
+        return Call(name, (batch,) if is_array(batch) else tuple(batch), {})
+    message = f"a batch is a mapping by input name, a sequence or an .npz file, not {quoted(batch)}"
+    raise SpecError(error("bad-batch", message, file=name))
+
+
+def bind_batches(given: Sequence[Call], input_sets: Sequence[InputSet], program: Program) -> list[Batch]:
+    """Each distinct batch, in the input set that `launch` would send it to, with the reference's outputs."""
+    batches: list[Batch] = []
+    found: list[Diagnostic] = []
+    for call in given:
+        try:
+            batch = _bind(call, input_sets, program)
+        except SpecError as refusal:
+            found += [dataclasses.replace(each, file=call.name, path="") for each in refusal.diagnostics]
+            continue
+        if twin := next((each for each in batches if _are_equal(each.inputs, batch.inputs)), None):
+            message = f"this is the same batch as {twin.name}, and counts once"
+            found.append(warning("bad-batch", message, file=call.name))
+        else:
+            found += _non_finite_outputs(batch)
+            batches.append(batch)
+    raise_or_warn(found)
+    return batches
+
+
+def _bind(call: Call, input_sets: Sequence[InputSet], program: Program) -> Batch:
+    ports = program.model.inputs
+    kwargs = calls.by_input(call.kwargs, ports) if call.is_file else call.kwargs
+    values = program.interface.flatten(ports, call.args, kwargs)
+    input_set, inputs = calls.choose(input_sets, values), program.as_traced(values)
+    try:
+        return Batch(call.name, input_set, inputs, program.run(inputs))
+    except Exception as exception:
+        message = f"the model fails on this batch, even in float32: {reason(exception)}"
+        raise SpecError(error("call-failed", message)) from exception
+
+
+def _are_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    return all(map(np.array_equal, map(to_numpy, first), map(to_numpy, second)))
+
+
+def _non_finite_outputs(batch: Batch) -> Iterator[Diagnostic]:
+    """Some infinities are healthy, as in masked logits. NaN is not, though it leaves the rest to compare."""
+    hint = "check the inputs; no choice of precision repairs a model that fails in float32"
+    try:
+        arrays = {index: _widened(value) for index, value in enumerate(batch.expected) if is_array(value)}
+    except TypeError as fault:  # a tensor subclass, or a sparse tensor
+        yield error(
+            "bad-reference", f"the model's outputs cannot be compared: {fault}", hint="return plain tensors"
+        )
+        return
+    if not any(np.isfinite(array).any() for array in arrays.values()):
+        message = "even in float32 the model gives no finite value for this batch"
+        yield error("bad-reference", message, hint=hint, file=batch.name)
+        return
+    for index, array in arrays.items():
+        if count := int(np.isnan(array).sum()):
+            message = f"even in float32, output {index} is NaN in {count:,} of its {array.size:,} values"
+            report = error if count == array.size else warning
+            yield report("bad-reference", message, hint=hint, file=batch.name)

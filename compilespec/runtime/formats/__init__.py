@@ -1,0 +1,118 @@
+"""The formats that a model comes in. Graphs are edited here, and nowhere else."""
+
+import hashlib
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol, Self
+
+from compilespec.core.diagnostics import SpecError, error
+from compilespec.core.files import StrPath
+from compilespec.model.graph import Model
+from compilespec.model.input_sets import InputSet
+from compilespec.model.plan import Plan
+from compilespec.model.reader import read_model
+from compilespec.runtime.arrays import imported
+from compilespec.runtime.calls import Interface
+from compilespec.runtime.formats.names import Names
+from compilespec.runtime.formats.readings import Distance, Survey
+from compilespec.runtime.formats.torch.program import TorchProgram
+from compilespec.runtime.formats.weights import Redrawn
+from compilespec.runtime.manifest import Manifest
+from compilespec.runtime.report import Outcome
+from compilespec.spec.sections import Precision
+
+
+class Program(Protocol):
+    """The editable model. Its framework is imported by the first member that needs it. None changes it."""
+
+    model: Model
+
+    @property
+    def is_loaded(self) -> bool: ...
+
+    @property
+    def digest(self) -> str | None:
+        """Of the content, if that can be had."""
+
+    @property
+    def interface(self) -> Interface: ...
+
+    def weights(self) -> dict[str, Any]:
+        """By the name of the graph's input that carries each."""
+
+    def samples(self) -> list[Any]:
+        """For each input, what it was traced with, or None."""
+
+    def as_traced(self, values: Sequence[Any]) -> list[Any]:
+        """A call's values as the framework's own, in the types that the model was traced with."""
+
+    def run(self, inputs: Sequence[Any], state: Mapping[str, Any] | None = None) -> list[Any]:
+        """From flat inputs to flat outputs, with no backend. `state` stands in for some of the weights."""
+
+    def lower(self, precision: Precision, sizes: Mapping[str, int]) -> tuple[Self, list[Outcome]]:
+        """With the precision applied, and these of the model's symbols fixed."""
+
+    def cut(self, plan: Plan) -> tuple[Manifest, Callable[[int], Any]]:
+        """How the plan's groups are wired, and a function from a group's position to its own graph."""
+
+    def pruned(self, randomize: bool) -> tuple[Self, Redrawn | None]:
+        """Without what no output needs, and perhaps with its weights redrawn."""
+
+    def save(
+        self, path: StrPath, input_set: InputSet, names: Names, spec: str, samples: Sequence[Any] | None
+    ) -> Path | None:
+        """As a dump. Without `samples` it holds nothing of its author's. Gives any file of external data."""
+
+    def survey(self, distance: Distance) -> Survey: ...
+
+
+def is_module(model: object) -> bool:
+    """Whether this is a `torch.nn.Module`, which has no graph until it is traced."""
+    return isinstance(model, imported("torch.nn", "Module"))
+
+
+def open_program(model: Any, *, own_copy: bool = False) -> Program:
+    """From the path of a `.pt2` archive, or an ExportedProgram, whose weights are copied on request."""
+    if isinstance(model, str | os.PathLike):
+        described, file = read_model(model), _File(Path(model))
+        return TorchProgram(
+            described, lambda: file.read(TorchProgram.loader(described)), lambda: file.read(_digest)
+        )
+    if isinstance(model, imported("torch.export", "ExportedProgram")):
+        return TorchProgram.of(model, own_copy)
+    if is_module(model):
+        message = "a model to check is a path or an ExportedProgram, not an nn.Module"
+        raise SpecError(error("not-a-model", message, hint="export a module with torch.export.export"))
+    message = f"a model is a path, an ExportedProgram or an nn.Module, not a {type(model).__name__}"
+    raise SpecError(error("not-a-model", message))
+
+
+class _File:
+    """A model's file, which must stay as it was. Otherwise one model could be cached under another's name."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path.absolute()
+        self._stamp = self._read_stamp()
+
+    def read(self, reader: Callable[[Path], Any]) -> Any:
+        try:
+            return reader(self._path)
+        finally:
+            if self._read_stamp() != self._stamp:
+                message = "the model's file was changed or removed after the launch began"
+                raise SpecError(
+                    error("model-not-loadable", message, hint="launch again", file=str(self._path))
+                )
+
+    def _read_stamp(self) -> tuple[int, ...] | None:
+        try:
+            status = self._path.stat()
+        except OSError:
+            return None
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -1,0 +1,77 @@
+"""Tidies an exported ONNX graph, for a backend or for a dump.
+
+The exporter's own optimiser is not used, since some of its rules take the epsilon of `x + 1e-9` for zero.
+"""
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+from onnxscript import optimizer, rewriter
+from onnxscript.rewriter.rules import common as rules
+
+_SIXTEEN_BIT = {ir.DataType.FLOAT16: "tensor(float16)", ir.DataType.BFLOAT16: "tensor(bfloat16)"}
+_REWRITES = """
+    two_reshapes_matmul_reshape one_reshape_matmul_reshape cast_constant_of_shape
+    cast_constant_of_shape_without_value collapse_slice collapse_slice2 materialize_reshape_shape min_min
+    max_max min_max max_min successive_clip_relu successive_relu_clip successive_relu successive_clip
+    cast_cast no_op_cast no_op_expand flatten_to_reshape reshape_reshape slice_split no_op_transpose
+    transpose_transpose unsqueeze_unsqueeze squeeze_reshape_1d no_op_dynamic_scatter_nd
+    no_op_static_scatter_nd normalize_pad_format_conv fuse_pad_into_conv fuse_batchnorm_into_conv
+    fuse_batchnorm_into_conv_transpose fuse_batchnorm_into_gemm remove_optional_bias_from_conv
+    remove_optional_bias_from_conv_transpose remove_optional_bias_from_gemm
+""".split()  # noqa: SIM905
+
+
+def tidy(model: ir.Model, *, for_backend: bool) -> None:
+    """A dump stays as near to the traced graph as it can, and must be valid for any runtime."""
+    passes.InlinePass()(model)
+    for _ in range(2 if for_backend else 1):
+        optimizer.fold_constants(model, onnx_shape_inference=True)
+        if for_backend:
+            rewriter.RewritePass([getattr(rules, f"{name}_rule") for name in _REWRITES])(model)
+        else:
+            _widen_undefined_operators(model)
+        passes.RemoveUnusedNodesPass()(model)
+    ir.passes.Sequential(
+        passes.RemoveUnusedOpsetsPass(),
+        passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        passes.LiftSubgraphInitializersToMainGraphPass(),
+        passes.DeduplicateInitializersPass(),
+        *([passes.CommonSubexpressionEliminationPass()] if for_backend else []),
+        passes.OutputFixPass(),
+        passes.NameFixPass(),
+    )(model)
+
+
+def _widen_undefined_operators(model: ir.Model) -> None:
+    """One that ONNX does not define for its 16-bit type computes in float32, and its result is rounded."""
+    for node in list(model.graph.all_nodes()):
+        low = [value.dtype for value in node.inputs if value is not None and value.dtype in _SIXTEEN_BIT]
+        if low and not node.domain:
+            _widen(node, onnx.defs.get_schema(node.op_type, model.opset_imports[""]))
+
+
+def _widen(node: ir.Node, schema: onnx.defs.OpSchema) -> None:
+    widened: dict[str, ir.DataType] = {}  # by the schema's type variable, such as "T"
+    for index, value in enumerate(node.inputs):
+        if value is None or value.dtype not in _SIXTEEN_BIT:
+            continue
+        parameter = schema.inputs[min(index, len(schema.inputs) - 1)]  # the last may repeat
+        if _SIXTEEN_BIT[value.dtype] not in parameter.types and "tensor(float)" in parameter.types:
+            widened[parameter.type_str] = value.dtype
+            cast = _cast(value, ir.DataType.FLOAT)
+            node.prepend(cast)
+            node.replace_input_with(index, cast.outputs[0])
+    for index, value in enumerate(node.outputs):
+        dtype = widened.get(schema.outputs[min(index, len(schema.outputs) - 1)].type_str)
+        if dtype is not None:
+            cast = _cast(value, dtype)
+            node.append(cast)
+            value.replace_all_uses_with(cast.outputs[0], replace_graph_outputs=True)
+            cast.replace_input_with(0, value)
+            value.type = ir.TensorType(ir.DataType.FLOAT)
+
+
+def _cast(value: ir.Value, dtype: ir.DataType) -> ir.Node:
+    result = ir.Value(name=f"{value.name}_{dtype.name.lower()}", type=ir.TensorType(dtype), shape=value.shape)
+    return ir.node("Cast", [value], {"to": dtype}, outputs=[result])

@@ -1,0 +1,210 @@
+"""A `torch.export` program as a `Program`. Each member imports what it needs: opening needs no torch."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from compilespec.core.diagnostics import SpecError, error, raise_or_warn
+from compilespec.core.files import StrPath
+from compilespec.model.checks.uses import Use, convertible, kept_by
+from compilespec.model.graph import Model, TensorType, Weight
+from compilespec.model.input_sets import InputSet
+from compilespec.model.plan import Plan
+from compilespec.runtime.arrays import as_type, is_tensor, to_torch
+from compilespec.runtime.calls import Interface
+from compilespec.runtime.formats.lowering import outcomes_of
+from compilespec.runtime.formats.names import Names
+from compilespec.runtime.formats.readings import Distance, Survey
+from compilespec.runtime.formats.weights import Redrawn, without_values
+from compilespec.runtime.manifest import Manifest
+from compilespec.runtime.noise import quietly, reason
+from compilespec.runtime.report import Outcome
+from compilespec.spec.sections import Precision
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+log = logging.getLogger(__name__)
+
+
+class TorchProgram:
+    def __init__(
+        self,
+        model: Model,
+        load: Callable[[], ExportedProgram],
+        digest: Callable[[], str | None] = lambda: None,
+    ) -> None:
+        """`load` gives the program as `prepare` leaves it."""
+        self.model, self._load, self._digest = model, load, digest
+
+    @classmethod
+    def of(cls, given: ExportedProgram, own_copy: bool) -> Self:
+        from compilespec.runtime.formats.torch.describing import describe
+        from compilespec.runtime.formats.torch.graph import Draft
+        from compilespec.runtime.formats.torch.preparing import prepare
+
+        if own_copy:  # so that what its owner does later changes nothing
+            with _editing("copy", "model-not-loadable"):
+                draft = Draft(given)
+                draft.replace_weights(
+                    lambda weight: weight.detach().to("cpu", copy=True) if not weight.is_meta else weight
+                )
+                given = draft.finish()
+        model = describe(given)
+        return cls(model, lambda: prepare(given, model), lambda: _digest_of(model, given))
+
+    @staticmethod
+    def loader(model: Model) -> Callable[[Path], ExportedProgram]:
+        def load(path: Path) -> ExportedProgram:
+            log.info("Loading %s", path.name)
+            try:  # torch makes a cache folder as its tracer is imported
+                from compilespec.runtime.formats.torch.loading import load_archive
+                from compilespec.runtime.formats.torch.preparing import prepare
+            except OSError as fault:
+                hint = "set TORCHINDUCTOR_CACHE_DIR to a folder that can be written"
+                raise SpecError(error("cannot-write", f"torch cannot start: {fault}", hint=hint)) from fault
+            return prepare(load_archive(path, model.producer), model)
+
+        return load
+
+    @cached_property
+    def exported(self) -> ExportedProgram:
+        return self._load()
+
+    @property
+    def is_loaded(self) -> bool:
+        return "exported" in vars(self)
+
+    @cached_property
+    def digest(self) -> str | None:
+        return self._digest()
+
+    @cached_property
+    def interface(self) -> Interface:
+        exported = self.exported
+        from compilespec.runtime.formats.torch.describing import interface_of
+
+        return interface_of(exported)
+
+    def weights(self) -> dict[str, Any]:
+        exported = self.exported
+        from compilespec.runtime.formats.torch.graph import weights_of
+
+        return weights_of(exported)
+
+    def samples(self) -> list[Any]:
+        if self.exported.example_inputs is None:
+            return [None] * len(self.model.inputs)
+        stored = self.exported.call_spec.in_spec.flatten_up_to(self.exported.example_inputs)
+        return [value.detach().clone() if is_tensor(value) else value for value in stored]  # a call may write
+
+    def as_traced(self, values: Sequence[Any]) -> list[Any]:
+        return [
+            as_type(to_torch(value), port.type.dtype) if isinstance(port.type, TensorType) else value
+            for port, value in zip(self.model.inputs, values, strict=True)
+        ]
+
+    def run(self, inputs: Sequence[Any], state: Mapping[str, Any] | None = None) -> list[Any]:
+        exported = self.exported
+        from compilespec.runtime.formats.torch.graph import run_flat
+
+        return run_flat(exported, inputs, state)
+
+    def lower(self, precision: Precision, sizes: Mapping[str, int]) -> tuple[Self, list[Outcome]]:
+        exported = self._with_values
+        from compilespec.runtime.formats.torch.graph import all_nodes
+        from compilespec.runtime.formats.torch.operators import float_types
+        from compilespec.runtime.formats.torch.precision import apply_precision
+        from compilespec.runtime.formats.torch.shapes import specialise
+
+        with _editing("apply the precision and the shapes to", "model-not-loadable"):
+            kept = kept_by(precision.keep_fp32, self._convertible) if precision.keep_fp32 else {}
+            lowered, changes = apply_precision(exported, precision, kept)
+            types = [] if changes.lowered else float_types(all_nodes(exported.graph_module))
+            return self._edited(specialise(lowered, sizes)), list(outcomes_of(precision, changes, types))
+
+    def cut(self, plan: Plan) -> tuple[Manifest, Callable[[int], ExportedProgram]]:
+        from compilespec.runtime.formats.torch.partition import Partition
+
+        with quietly():
+            partition = Partition(self.exported, plan, self.interface.state)
+        return partition.manifest, quietly()(partition.program)
+
+    def pruned(self, randomize: bool) -> tuple[Self, Redrawn | None]:
+        exported = self._with_values
+        from compilespec.runtime.formats.torch.saving import prune_program
+
+        with _editing("dump", "export-failed"):
+            pruned, redrawn = prune_program(exported, randomize)
+        return self._edited(pruned), redrawn
+
+    def save(
+        self, path: StrPath, input_set: InputSet, names: Names, spec: str, samples: Sequence[Any] | None
+    ) -> Path | None:
+        from compilespec.runtime.formats.torch.saving import save_program
+
+        with _editing("dump", "export-failed"):
+            return save_program(self.exported, path, input_set, names, spec, samples)
+
+    def survey(self, distance: Distance) -> Survey:
+        exported = self.exported
+        from compilespec.runtime.formats.torch.ranges.survey import TorchSurvey
+
+        return TorchSurvey(exported, distance)
+
+    def _edited(self, exported: ExportedProgram) -> Self:
+        edited = type(self)(self.model, lambda: exported)
+        edited._with_values = exported
+        return edited
+
+    @cached_property
+    def _convertible(self) -> list[Use]:
+        return convertible(self.model)
+
+    @cached_property
+    def _with_values(self) -> ExportedProgram:
+        """A weight exported as a fake tensor is saved without values, and torch loads it as zeros."""
+        weights = self.weights()
+        from compilespec.runtime.formats.torch.graph import as_bytes, is_dense
+        from compilespec.runtime.formats.torch.private import FakeTensor
+
+        def is_empty(weight: Weight) -> bool:
+            tensor = weights.get(weight.input)
+            if not is_dense(tensor):
+                return isinstance(tensor, FakeTensor)
+            return not as_bytes(tensor).any() and weight.load() is None
+
+        raise_or_warn(without_values(self.model, is_empty))
+        return self.exported
+
+
+def _digest_of(model: Model, exported: ExportedProgram) -> str | None:
+    # Not of the serialised program, which holds object ids that differ from one process to the next.
+    content = hashlib.sha256(repr((model.graph, model.inputs, model.weights, model.ranges)).encode())
+    content.update(str(exported.graph_signature).encode())
+    for weight in model.weights:
+        values = weight.load()
+        if values is None:
+            return None
+        content.update(values.tobytes())
+    return content.hexdigest()
+
+
+@contextlib.contextmanager
+def _editing(verb: str, code: str) -> Iterator[None]:
+    try:
+        with quietly():
+            yield
+    except SpecError:
+        raise
+    except Exception as exception:  # torch's passes and its serialiser raise every type there is
+        import torch
+
+        message = f"torch {torch.__version__} cannot {verb} this model: {reason(exception)}"
+        raise SpecError(error(code, message)) from exception

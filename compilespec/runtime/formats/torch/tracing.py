@@ -1,0 +1,121 @@
+"""Exports an nn.Module, for a spec's input sets or for the calls that it is to take."""
+
+import inspect
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export import Dim, ExportedProgram
+
+from compilespec.core.diagnostics import SpecError, error
+from compilespec.runtime.arrays import is_array, to_torch
+from compilespec.runtime.formats.torch.private import pytree
+from compilespec.runtime.noise import quietly, reason
+from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.sections import Input
+
+log = logging.getLogger(__name__)
+
+_DYNAMIC_EXAMPLE_SIZE = 4  # torch would fix a size of 0 or 1
+
+
+_Call = tuple[Sequence[Any], Mapping[str, Any]]
+
+
+def trace(module: torch.nn.Module, spec: CompileSpec, calls: Sequence[_Call] = ()) -> ExportedProgram:
+    """With no input sets, the axes in which the calls differ are dynamic."""
+    if not calls or any(profile.input_sets for profile in spec.profiles):
+        return _trace_input_sets(module, spec)
+    # torch fixes an axis that it sees at size 1.
+    example = max(calls, key=lambda call: sum(size > 1 for shape in _shapes(call).values() for size in shape))
+    others = [_shapes(call) for call in calls]
+    dynamic_axes = [
+        [
+            axis
+            for axis, size in enumerate(shape)
+            if any(len(other.get(key, ())) == len(shape) and other[key][axis] != size for other in others)
+        ]
+        for key, shape in _shapes(example).items()
+    ]
+    try:
+        args, kwargs = pytree.tree_map(to_torch, tuple(example))
+    except TypeError as fault:
+        raise SpecError(error("call-mismatch", reason(fault))) from fault
+    is_flat = all(map(is_array, (*args, *kwargs.values())))
+    return _export(module, args, kwargs, dynamic_axes if is_flat and any(dynamic_axes) else ())
+
+
+def _shapes(call: _Call) -> dict[int | str, tuple[int, ...]]:
+    values: dict[int | str, Any] = {**dict(enumerate(call[0])), **call[1]}  # type: ignore[dict-item]
+    return {key: tuple(value.shape) if is_array(value) else () for key, value in values.items()}
+
+
+def _export(
+    module: torch.nn.Module,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    dynamic_axes: Sequence[Sequence[int]] = (),
+) -> ExportedProgram:
+    """`dynamic_axes` has an entry for each input, in order."""
+    log.info("Tracing %s", type(module).__name__)
+    device = next(
+        (weight.device for weight in module.state_dict().values() if torch.is_tensor(weight)), "cpu"
+    )
+    # Copies, because tracing takes one tensor that is passed twice for one input.
+    args, kwargs = pytree.tree_map_only(
+        torch.Tensor, lambda tensor: tensor.detach().to(device, copy=True), (tuple(args), dict(kwargs))
+    )
+    dynamic: Any = torch.export.ShapesCollection()
+    for tensor, axes in zip((*args, *kwargs.values()), dynamic_axes, strict=False):
+        dynamic[tensor] = dict.fromkeys(axes, Dim.AUTO)
+    try:
+        with quietly():
+            return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic if dynamic_axes else None)
+    except Exception as exception:
+        message = f"torch cannot export this {type(module).__name__}: {reason(exception)}"
+        hint = "check the inputs, or call torch.export.export yourself and pass its result"
+        raise SpecError(error("export-failed", message, hint=hint)) from exception
+
+
+def _trace_input_sets(module: torch.nn.Module, spec: CompileSpec) -> ExportedProgram:
+    """Export for all the spec's input sets: an axis is dynamic if it has a name, or differs among them."""
+    parameters = inspect.signature(module.forward).parameters.values()
+    names = [each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+    input_sets = [_by_parameter(inputs, names) for profile in spec.profiles for inputs in profile.input_sets]
+    if not input_sets:
+        message = "an nn.Module has no signature of its own, and the spec has no input set to export it with"
+        raise SpecError(error("export-failed", message, ("profiles",), hint="add a profile with input_sets"))
+    examples, dynamic_axes = {}, []
+    for key, first in input_sets[0].items():
+        shapes = [inputs[key].shape for inputs in input_sets if key in inputs]
+        axes = list(zip(*(shape for shape in shapes if len(shape) == len(first.shape)), strict=True))
+        sizes = [[_DYNAMIC_EXAMPLE_SIZE if isinstance(size, str) else size for size in axis] for axis in axes]
+        examples[key] = _zeros([max(axis) for axis in sizes], first)
+        dynamic_axes.append(
+            [i for i, axis in enumerate(axes) if len(set(axis)) > 1 or isinstance(axis[0], str)]
+        )
+    args = [example for key, example in examples.items() if isinstance(key, int)]
+    kwargs = {key: example for key, example in examples.items() if isinstance(key, str)}
+    return _export(module, args, kwargs, dynamic_axes)
+
+
+def _by_parameter(inputs: Sequence[Input], names: Sequence[str]) -> dict[int | str, Input]:
+    """Keyed by position where `forward` can take them so, and by keyword from the first gap on."""
+    named = {entry.name: entry for entry in inputs if entry.name in names}
+    others = [entry for entry in inputs if entry.name not in names]
+    keyed: dict[int | str, Input] = {}
+    for name in names:
+        if name not in named and not others:
+            break
+        keyed[len(keyed)] = named.pop(name) if name in named else others.pop(0)
+    keyed.update(enumerate(others, len(keyed)))
+    return keyed | {str(name): entry for name, entry in named.items()}
+
+
+def _zeros(shape: list[int], entry: Input) -> torch.Tensor:
+    try:
+        return torch.zeros(shape, dtype=getattr(torch, entry.dtype))
+    except (RuntimeError, AttributeError) as exception:
+        message = f"torch cannot make an input of type {entry.dtype} and shape {shape}: {reason(exception)}"
+        raise SpecError(error("export-failed", message, ("profiles",))) from exception

@@ -1,0 +1,77 @@
+"""A job, and what a stage may read of its settings."""
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from typing import Any, cast
+
+from compilespec.core.declare.dynamic import plain, unordered
+from compilespec.model.input_sets import InputSet
+from compilespec.model.plan import Plan
+from compilespec.runtime.report import Evidence, Outcome
+from compilespec.spec.compile_spec import CompileSpec
+
+
+class Reads:
+    """The settings that one stage reads. It is given no others, so they are all that its cache key needs."""
+
+    def __init__(self, *paths: str) -> None:
+        self.paths = [tuple(path.split(".")) for path in paths]
+
+    def of(self, spec: CompileSpec) -> CompileSpec:
+        """The spec with these settings alone. To read another is an AttributeError."""
+        view = SimpleNamespace()
+        for path in self.paths:
+            section = view
+            for name in path[:-1]:
+                section = vars(section).setdefault(name, SimpleNamespace())
+            setattr(section, path[-1], spec.value_in_force(None, *path))
+        return cast(CompileSpec, view)
+
+    def key(self, spec: CompileSpec) -> dict[str, Any]:
+        found = {}
+        for *sections, name in self.paths:
+            section = functools.reduce(getattr, sections, spec)
+            value = plain(getattr(section, name))
+            found[".".join((*sections, name))] = value if section._fields[name].ordered else unordered(value)
+        return found
+
+    def unfinished(self, spec: CompileSpec, profile: int | None) -> Iterator[Outcome]:
+        """The outcomes of a stage that has yet to run."""
+        for path in self.paths:
+            value = spec.value_in_force(profile, *path)
+            entries = [(*path, key) for key in value] if isinstance(value, Mapping) else []
+            yield from (Outcome(each, None, "unfinished") for each in entries or [path])
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """One input set, with the settings, the devices and the plan that are in force for it."""
+
+    spec: CompileSpec  # with its profile's overrides applied
+    input_set: InputSet
+    devices: tuple[str, ...]  # with `any` resolved, where the host was checked
+    plan: Plan
+    expected: list[Outcome]  # what can be said before it is built, at the paths where they are written
+
+    def outcome(self, evidence: Evidence | None, note: str = "") -> Outcome:
+        """Of the input set itself."""
+        input_set, names = self.input_set, [profile.name for profile in self.spec.profiles]
+        notes = [f"profile {name}" for name in names if name]
+        notes += [] if input_set.entries else ["the model's own signature"]
+        request = (str(input_set) if input_set.entries else None,)
+        actual = None if evidence is None else str(input_set)
+        return Outcome(input_set.path, actual, evidence, note or ", ".join(notes), request=request)
+
+
+def as_written(spec: CompileSpec, profile: int | None, outcomes: Iterable[Outcome]) -> Iterator[Outcome]:
+    """A stage's outcomes for one profile, each at the path where its setting is written."""
+    for outcome in outcomes:
+        path = cast(tuple[str, ...], outcome.path)
+        written = spec.path_in_force(profile, *path)
+        yield replace(outcome, path=written)
+        if written != path:  # A value that the profile merely repeats is in force as much as the repeat is.
+            setting = path[:2] if path[:2] in spec.profiles[profile or 0]._overrides else path[:1]
+            if spec.value_in_force(profile, *setting) == spec.value_in_force(None, *setting):
+                yield outcome

@@ -1,0 +1,51 @@
+"""What building a job gives, but for its files. It is plain data, so serving it needs no framework."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from typing import Any, Self
+
+from compilespec.core.declare.dynamic import plain
+from compilespec.runtime.report import Outcome
+
+
+@dataclass(frozen=True)
+class GroupEntry:
+    """One step of the plan: what it takes and gives."""
+
+    compiled: bool  # by the spec's backend; if not, by the one that runs what is left out
+    inputs: list[str]
+    outputs: list[str]
+    numbers: list[str]  # the outputs that are Python numbers, which a backend may return as arrays
+    operators: list[str]  # their names in the plan
+    float_types: list[str]  # the floating-point types that its operators compute in
+
+
+@dataclass(frozen=True)
+class Manifest:
+    groups: list[GroupEntry]
+    results: list[str]
+    literals: dict[str, Any]  # the results that are constants
+    outcomes: list[Outcome] = dataclasses.field(default_factory=list)
+
+    def to_json(self) -> str:
+        return json.dumps(self, default=lambda part: vars(part) if type(part) in _PARTS else plain(part))
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        data = json.loads(text)
+        outcomes = [Outcome(**each | {"path": tuple(each["path"])}) for each in data["outcomes"]]
+        return cls(
+            [GroupEntry(**each) for each in data["groups"]], data["results"], data["literals"], outcomes
+        )
+
+    def last_uses(self) -> list[list[str]]:
+        """For each group, the values that nothing needs after it."""
+        last = {name: index for index, group in enumerate(self.groups) for name in group.inputs}
+        freed: list[list[str]] = [[] for _ in self.groups]
+        for name in last.keys() - set(self.results):
+            freed[last[name]].append(name)
+        return freed
+
+
+_PARTS = (Manifest, GroupEntry, Outcome)
