@@ -7,6 +7,7 @@ Each figure is set against a hand-written launcher for the same backend, in the 
 
 import argparse
 import compileall
+import dataclasses
 import os
 import statistics
 import subprocess
@@ -112,7 +113,7 @@ def measure(name, backend, path, scratch):
         for each in (runner, compilespec.launch(blocked, path, strict=True))
     ]
 
-    launches = ["-"] * 3
+    launches = ["-"] * 4
     if backend in BY_HAND:
         np.savez(scratch / "inputs.npz", **inputs)
         compilespec.save(spec, scratch / "spec.yaml")
@@ -122,6 +123,12 @@ def measure(name, backend, path, scratch):
             process_time(WARM, *common, scratch / "spec.yaml") for _ in range(WARM_LAUNCHES)
         )
         launches = [f"{by_hand:.1f} s", f"{warm:.2f} s", f"{by_hand / warm:.1f}"]
+        # Settings that the cache has not seen, and that need no new export.
+        threads = dict.fromkeys(ONE_THREAD[backend], 2)
+        compilespec.save(
+            dataclasses.replace(spec, backend_options=threads, replicas=2), scratch / "other.yaml"
+        )
+        launches.append(f"{process_time(WARM, *common, scratch / 'other.yaml') / warm:.2f}")
 
     theirs = hand_written(backend, program, inputs, scratch / "model.onnx")
     ratio, milliseconds = call_ratio(lambda: runner(**inputs), theirs)
@@ -136,8 +143,12 @@ def main():
     arguments = parser.parse_args()
     compileall.compile_dir(Path(compilespec.__file__).parent, quiet=1)  # as pip does for the others
     torch.set_num_threads(1)
-    print("| Model | Backend | Error | Blocked | Call | Call / by hand | By hand | Warm | By hand / warm |")
-    print("|---" * 9 + "|")
+    print(
+        "| Model | Backend | Error | Blocked | Call | Call / by hand | By hand | Warm | By hand / warm ",
+        end="",
+    )
+    print("| Other threads and replicas / warm |")
+    print("|---" * 10 + "|")
     for name in arguments.models:
         for backend in arguments.backends:
             with tempfile.TemporaryDirectory() as scratch:

@@ -18,7 +18,8 @@ import time
 from pathlib import Path
 
 import compilespec
-from compilespec.model.graph import Argument, Graph, Node, Ref
+from compilespec.model.checks import check_model
+from compilespec.model.graph import Argument, Graph, Model, Node, Ref
 from compilespec.model.plan import make_plan
 from compilespec.spec.sections import Fusion
 
@@ -80,6 +81,28 @@ def time_planning(size: int) -> float:
     return time.process_time() - start
 
 
+def time_selectors(count: int) -> float:
+    """Each selector picks one operator of a model that has twice as many."""
+    names = ["x", *(f"n{index}" for index in range(2 * count))]
+    nodes = [
+        Node(
+            name,
+            "aten::relu",
+            (Argument("self", Ref(names[index])),),
+            ((f"{index // 2}.{index % 2}", "ReLU"),),
+        )
+        for index, name in enumerate(names[1:])
+    ]
+    model = Model(Graph(tuple(nodes), ("x",), (Ref(names[-1]),)))
+    spec = compilespec.CompileSpec(
+        backend="eager", fusion={"blocklist": [{"module": f"{i}.0"} for i in range(count)]}
+    )
+    gc.collect()
+    start = time.process_time()
+    check_model(spec, model)
+    return time.process_time() - start
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time model checks and planning.")
     parser.add_argument("folder", nargs="?", type=Path, default=Path(__file__).parent / ".models")
@@ -97,6 +120,9 @@ def main() -> None:
     rounds = [(time_planning(5_000), time_planning(50_000)) for _ in range(ROUNDS)]
     small, large = map(statistics.median, zip(*rounds, strict=True))
     print(f"\nPlanning: 5,000 nodes in {small:.3f} s, 50,000 in {large:.3f} s ({large / small:.1f}x)")
+    rounds = [(time_selectors(70), time_selectors(700)) for _ in range(ROUNDS)]
+    small, large = map(statistics.median, zip(*rounds, strict=True))
+    print(f"Selectors: 70 in {small:.3f} s, 700 in {large:.3f} s ({large / small:.1f}x)")
 
 
 if __name__ == "__main__":

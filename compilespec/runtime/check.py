@@ -165,10 +165,11 @@ class Checked:
         @functools.cache
         def of_profile(index: int | None) -> tuple[CompileSpec, list[Outcome]]:
             in_force = spec.for_profile(index)
-            expected = [*COMPILE.unfinished(spec, index), *SERVE.unfinished(spec, index)]
-            return in_force, [] if is_dump else list(
-                as_written(spec, index, [*expected, *forecast(in_force.precision)])
-            )
+            later = [*COMPILE.unfinished(spec, index), *SERVE.unfinished(spec, index)]
+            expected = {
+                each.path: each for each in (*later, *(() if is_dump else forecast(in_force.precision)))
+            }
+            return in_force, list(as_written(spec, index, expected.values()))
 
         self.jobs, self._outcomes = [], [] if is_dump else list(_planned(PLAN.of(spec).fusion, plan))
         for input_set in input_sets:

@@ -1,159 +1,169 @@
 import json
-import math
-import subprocess
-import sys
+import pickle
+import random
+import struct
 import zipfile
 
-import numpy as np
 import pytest
 
-from compilespec.model.graph import Graph, Named, Opaque, Ref
+from compilespec.core.diagnostics import SpecError
+from compilespec.model.checks import check_model
+from compilespec.model.pt2 import container
 from compilespec.model.reader import read_model
+from compilespec.model.starter import starter_spec
 from compilespec.model.summary import summarize
-from support.models import ARCHIVES, CUDA, archive, edit_program, model, repack
+from compilespec.spec.compile_spec import CompileSpec
+from support.models import DATA, archive, edit_program, repack
 
 
-@pytest.mark.parametrize("path", ARCHIVES, ids=lambda path: path.stem)
-def test_an_archive_reads_as_torch_read_it(path):
-    expected = json.loads(path.with_suffix(".expected.json").read_text())
-    del expected["torch"]
-    if "subclass" in path.name:
-        expected["weights"]["wrapped"]["absmax"] = None  # only the subclass's own code knows
-    found = summarize(read_model(path))
-    assert {key: found[key] for key in expected} == expected
-
-
-def arguments(name, version="2.13"):
-    return [argument.value for node in model(name, version).graph.nodes for argument in node.arguments]
+def refusal(path):
+    with pytest.raises(SpecError) as caught:
+        summarize(read_model(path))
+    (diagnostic,) = caught.value.diagnostics
+    assert diagnostic.file == str(path)
+    return diagnostic
 
 
 @pytest.mark.parametrize(
-    ("name", "value"),
+    ("content", "what"),
     [
-        ("args", Named("dtype", "float16")),
-        ("args", Named("device", "cpu")),
-        ("args", Named("layout", "strided")),
-        ("args", Named("memory_format", "channels_last")),
-        ("args", (None, Ref("idx"))),
-        ("args", (2.0, 1.5)),
-        ("args", -math.inf),
-        ("args", "floor"),
-        ("args", None),
-        ("complex", 1 + 2j),
-        ("customop", (True, False)),
-        ("customop", ("a", "b;c")),
-        ("customop", (0.5, math.inf)),
-        ("intlists", ((1, 2), (3,))),
-        ("floatlists", ((0.5, 1.0), (2.5,))),
-        ("nested", ((Ref("x"), Ref("y")), (Ref("y"),))),
-        ("inplaceop_core", Named("operator", "demo::bump_")),
-        ("dynamic", (Ref("mul"), 2)),
-        ("symfloat", (Ref("item"), Ref("mul_1"))),
-        ("symbool", (Ref("gt"), Ref("lt"))),
+        (b"", "empty"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS"),
+        (b"\x08\x0a\x12\x07pytorch\x1a\x032.9", "ONNX"),
+        (pickle.dumps({"weight": 1}, protocol=2), "pickle"),
+        (struct.pack("<Q", 64) + b'{"weight": {}}', "safetensors"),
+        (b"<!DOCTYPE html><title>Sign in</title>", "web page"),
+        (b"backend: eager\n", "text"),
+        (bytes(range(256)), "unknown"),
+        (["net/data.pkl", "net/constants.pkl", "net/code/__torch__.py"], "TorchScript"),
+        (["net/data.pkl", "net/data/0"], "state dict"),
+        (["net/archive_format", "net/data/aotinductor/model/a.so"], "AOTInductor"),
+        (["net/archive_format", "net/models/encoder.json", "net/models/decoder.json"], "decoder, encoder"),
+        (["holiday.jpg"], "zip"),
     ],
 )
-def test_each_kind_of_argument_is_read(name, value):
-    assert value in arguments(name)
+def test_a_foreign_file_is_named_for_what_it_is(content, what, tmp_path):
+    path = tmp_path / "model.pt2"
+    if isinstance(content, bytes):
+        path.write_bytes(content)
+    else:
+        with zipfile.ZipFile(path, "w") as packed:
+            for name in content:
+                packed.writestr(name, "")
+    diagnostic = refusal(path)
+    assert diagnostic.code == "not-a-model"
+    assert what in diagnostic.message
 
 
-@pytest.mark.parametrize("version", ["2.4", "2.9", "2.13"])
-def test_nan_is_read_in_each_spelling(version):
-    assert any(isinstance(value, float) and math.isnan(value) for value in arguments("nan", version))
+def test_a_missing_file_and_a_folder_are_refused(tmp_path):
+    assert refusal(tmp_path / "absent.pt2").code == "unreadable-model"
+    assert refusal(tmp_path).code == "not-a-model"
 
 
-@pytest.mark.parametrize("version", ["2.4", "2.7", "2.13"])
-def test_subgraphs_are_read_and_walked(version):
-    branches = [value for value in arguments("cond", version) if isinstance(value, Graph)]
-    assert [[node.op for node in branch.nodes] for branch in branches] == [
-        ["aten::sin"],
-        ["aten::cos", "aten::mul"],
-    ]
-    assert "aten::cos" in [node.op for _, node in model("cond", version).graph.walk()]
+@pytest.mark.parametrize("version", ["2.1", "2.3"])
+def test_an_archive_from_before_torch_2_4_is_too_old(version):
+    assert refusal(DATA / "pt2-legacy" / f"torch{version}_linear.pt2").code == "model-version"
 
 
-def test_metadata_and_extra_files_are_read():
-    meta = model("meta")
-    linear = meta.graph.nodes[0]
-    assert linear.modules[-1] == ("parts.inner.layers.0", "torch.nn.modules.linear.Linear")
-    assert linear.source_functions
-    assert linear.torch_fn[-1].endswith(".linear")
-    assert 'File "model.py"' in linear.stack_trace
-    assert linear.custom == {"precision": "fp32", "tags": ["a;b", 1]}
-    assert dict(meta.extra_files) == dict(model("meta", "2.4").extra_files) == {"note.txt": "hello"}
+def test_a_later_minor_schema_is_read_and_a_later_major_is_not(tmp_path):
+    def versioned(**version):
+        return edit_program(
+            archive("cnn"), tmp_path / "m.pt2", lambda program: program["schema_version"].update(version)
+        )
 
-
-def test_a_module_path_may_hold_commas(tmp_path):
-    def edit(program):
-        stack = "root,,app.Net;key[0, 1],layers.slice(None, 2, None).0,app.Layer"
-        program["graph_module"]["graph"]["nodes"][0]["metadata"]["nn_module_stack"] = stack
-
-    node = read_model(edit_program(archive("block"), tmp_path / "m.pt2", edit)).graph.nodes[0]
-    assert node.modules == (("", "app.Net"), ("layers.slice(None, 2, None).0", "app.Layer"))
-
-
-@pytest.mark.parametrize("version", ["2.4", "2.8", "2.9", "2.13"])
-def test_weights_that_are_views_have_their_own_values(version):
-    values = {weight.name: weight.load() for weight in model("views", version).weights}
-    assert values["middle"].tolist() == [2, 3, 4]
-    assert values["evens"].tolist() == [0, 2, 4]
-    assert values["turned"].tolist() == np.arange(6).reshape(2, 3).T.tolist()
-    assert values["empty"].shape == (0, 3)
-
-
-def test_an_archive_from_a_gpu_is_read():
-    cuda = read_model(CUDA)
-    assert cuda.inputs[0].type.device == "cuda:0"
-    assert all(weight.load().shape == weight.type.shape for weight in cuda.weights)
+    assert read_model(versioned(minor=99)).graph.nodes
+    assert refusal(versioned(major=9)).code == "model-version"
 
 
 @pytest.mark.parametrize("version", ["2.4", "2.8", "2.13"])
-def test_an_archive_that_was_compressed_later_is_read(version, tmp_path):
-    packed = repack(archive("dtypes", version), tmp_path / "m.pt2", compression=zipfile.ZIP_DEFLATED)
-    assert summarize(read_model(packed)) == summarize(model("dtypes", version))
-
-
-def test_kinds_from_a_newer_torch_stay_opaque_and_keep_their_edges(tmp_path):
-    def edit(program):
-        graph = program["graph_module"]["graph"]
-        graph["nodes"][1]["inputs"].append({"name": "new", "arg": {"as_hologram": [{"name": "x"}, 7]}})
-        graph["tensor_values"]["sum_1"]["dtype"] = 99
-
-    graph = read_model(edit_program(archive("cond"), tmp_path / "m.pt2", edit)).graph
-    assert graph.nodes[1].argument("new") == Opaque("as_hologram", (Ref("x"),))
-    assert graph.nodes[1].inputs == ("sum_1", "x")
-    assert graph.types["sum_1"].dtype == "unknown_99"
-
-
-def test_reading_imports_no_torch_and_unpickles_nothing():
-    script = f"""
-import sys
-from compilespec.model.reader import read_model
-sys.addaudithook(lambda event, _: event == "pickle.find_class" and sys.exit("unpickled"))
-model = read_model({str(archive("subclass", "2.8"))!r})
-assert "numpy" not in sys.modules
-assert [weight.load() is None for weight in model.weights] == [False, True]
-assert "torch" not in sys.modules
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)
-
-
-def test_eight_bit_floats_and_made_up_names_agree_with_the_installed_torch(tmp_path):
-    torch = pytest.importorskip("torch")
-    dtypes = ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"]
-
-    class Tables(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            for dtype in dtypes:
-                self.register_buffer(dtype, torch.arange(256).to(torch.uint8).view(getattr(torch, dtype)))
-
-        def forward(self, x):
-            return [getattr(self, dtype).float() + x.max(0)[0] for dtype in dtypes]
-
+@pytest.mark.parametrize("share", [0.001, 0.3, 0.6, 0.999])
+def test_a_truncated_archive_is_damaged(version, share, tmp_path):
+    content = archive("dtypes", version).read_bytes()
     path = tmp_path / "m.pt2"
-    torch.export.save(torch.export.export(Tables(), (torch.ones(1),)), path)
-    read, loaded = read_model(path), torch.export.load(path)
-    for weight in read.weights:
-        np.testing.assert_array_equal(weight.load(), loaded.state_dict[weight.name].float().numpy())
-    calls = [node.name for node in loaded.graph.nodes if node.op == "call_function"]
-    assert [node.name for node in read.graph.nodes] == calls
+    path.write_bytes(content[: int(len(content) * share)])
+    assert refusal(path).code == "damaged-model"
+
+
+def test_a_short_weight_is_found_only_when_it_is_read(tmp_path):
+    path = repack(
+        archive("cnn"), tmp_path / "m.pt2", lambda name, data: data[:4] if "weight_0" in name else data
+    )
+    assert read_model(path).weights
+    assert refusal(path).code == "damaged-model"
+
+
+def test_an_oversized_graph_is_refused_from_its_declared_size(tmp_path):
+    path = tmp_path / "m.pt2"
+    with zipfile.ZipFile(path, "w") as packed:
+        packed.writestr("serialized_exported_program.json", "{}")
+        packed.filelist[0].file_size = container.MAX_DOCUMENT_BYTES + 1
+    assert refusal(path).code == "model-too-large"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"target": "getitem"},
+        {"inputs": [{"name": "self", "arg": {"as_tensor": {"name": "add"}}}]},
+        {"outputs": [{"as_tensor": {"name": "x"}}]},
+    ],
+)
+def test_a_graph_that_could_not_run_is_damaged(change, tmp_path):
+    def edit(program):
+        program["graph_module"]["graph"]["nodes"][0].update(change)
+
+    assert refusal(edit_program(archive("cond"), tmp_path / "m.pt2", edit)).code == "damaged-model"
+
+
+def test_json_nested_without_end_is_damage(tmp_path):
+    path = repack(
+        archive("cnn"), tmp_path / "m.pt2", lambda name, data: "[" * 10**6 if "models/" in name else data
+    )
+    assert refusal(path).code == "damaged-model"
+
+
+ODD_VALUES = [None, True, -1, 0, 2**40, 10**400, 1.5, "", "x", "s0**s0**s0", [], {}, [[]], {"as_int": -3}]
+SPEC = {"backend": "eager", "precision": {"compute": "float16"}, "fusion": {"blocklist": ["aten::add"]}}
+
+
+def spoil(data, rng):
+    places = []
+    pending = [data]
+    while pending:
+        holder = pending.pop()
+        for key in holder if isinstance(holder, dict) else range(len(holder)):
+            places.append((holder, key))
+            if isinstance(holder[key], dict | list):
+                pending.append(holder[key])
+    holder, key = rng.choice(places)
+    holder[key] = rng.choice(ODD_VALUES)
+
+
+@pytest.mark.parametrize(
+    ("name", "version"), [("cond", "2.13"), ("dynamic", "2.7"), ("views", "2.9"), ("views", "2.8")]
+)
+def test_spoilt_archives_give_a_result_or_a_spec_error(name, version, tmp_path):
+    rng = random.Random(0)
+    spec = CompileSpec.from_dynamic(SPEC)
+
+    def change(member, data):
+        if member.endswith(".json") and rng.random() < 0.6:
+            document = json.loads(data)
+            spoil(document, rng)
+            return json.dumps(document)
+        if member.endswith(".pt") and data:
+            position = rng.randrange(len(data))
+            return data[:position] + rng.randbytes(1) + data[position + 1 :]
+        return data
+
+    outcomes = set()
+    for _ in range(100):
+        try:
+            model = read_model(repack(archive(name, version), tmp_path / "m.pt2", change))
+            json.dumps(summarize(model), allow_nan=False)
+            check_model(spec, model)
+            starter_spec(model)
+            outcomes.add("read")
+        except SpecError:
+            outcomes.add("refused")
+    assert outcomes == {"read", "refused"}

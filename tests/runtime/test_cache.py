@@ -150,3 +150,43 @@ def test_clear_deletes_only_its_own_entries(cli, cache_folder, tmp_path):
     assert sorted(path.name for path in cache_folder.iterdir()) == ["compilespec-notes", "thesis.txt"]
     assert (tmp_path / "elsewhere" / "file").exists()
     assert cli("cache", "info").stdout.startswith("0 entries")
+
+
+@pytest.mark.filterwarnings("ignore::compilespec.SpecWarning")
+@pytest.mark.parametrize(
+    ("change", "exports"),
+    [
+        ({"backend_options": {"intra_op_num_threads": 1}}, 1),
+        ({"replicas": 2, "tolerance": 0.1, "lazy": True}, 1),
+        ({"backend": "openvino"}, 1),
+        ({"fusion": {"max_group_size": 900}}, 1),
+        ({"precision": {"compute": "float16"}}, 2),
+        ({"fusion": {"blocklist": ["aten::relu"]}}, 2),
+    ],
+)
+def test_only_a_setting_that_shapes_the_graph_exports_it_again(cache_folder, change, exports):
+    program = export(lambda self, x: (x + 1).relu(), torch.ones(2, 3))
+    for settings in ({}, change):
+        assert_close(launch(program, **{"backend": "onnxruntime", **settings})(X), X + 1)
+    assert len(list(cache_folder.glob("*/model.onnx"))) == exports
+
+
+@pytest.mark.parametrize(
+    ("backend", "options"), [("onnxruntime", "intra_op_num_threads"), ("openvino", "INFERENCE_NUM_THREADS")]
+)
+def test_other_threads_and_replicas_need_no_torch(backend, options):
+    script = f"""
+import sys, compilespec
+spec = compilespec.CompileSpec(backend={backend!r}, backend_options={{{options!r}: 1}}, replicas=2)
+report = compilespec.launch(spec, {str(SMALL)!r}, strict=True).report
+print(report["backend_options.{options}"].actual, report["replicas"].actual, "torch" in sys.modules)
+"""
+    launch(SMALL, backend)
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1 2 False\n"
+
+
+@pytest.mark.parametrize("change", [{"backend_options": {"level": 1}}, {"devices": ["npu:0"]}])
+def test_a_backends_own_file_is_made_again_for_another_target(recorder, change):
+    launch(SMALL, "recorder")
+    assert came_from_cache(launch(SMALL, "recorder", replicas=2))
+    assert not came_from_cache(launch(SMALL, "recorder", **change))

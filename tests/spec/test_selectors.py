@@ -1,7 +1,10 @@
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from compilespec import Selector
 from compilespec.model.graph import Argument, Named, Node
+from compilespec.spec.selectors import matcher
 
 OPERATOR = Node(
     name="add_12",
@@ -63,3 +66,27 @@ def test_an_op_is_selected_inside_the_wrapper_that_makes_it_functional():
 def test_a_glob_of_many_stars_does_not_backtrack():
     deep = Node(name="x", target="aten::relu", modules=(("a" * 200, "A"),))
     assert not Selector(module="**a" * 100 + "b").matches(deep)
+
+
+_PATHS = st.lists(st.sampled_from(["a", "ab", "10", "1"]), max_size=3).map(".".join)
+_GLOBS = st.lists(st.sampled_from(["a", "ab", "1", "*", "**", "a*", "*0", "1*"]), min_size=1, max_size=3).map(
+    ".".join
+)
+_SELECTORS = st.fixed_dictionaries(
+    {},
+    optional={
+        "op": st.sampled_from(["aten::add", "aten::add.Tensor", "aten::mul"]),
+        "module": _GLOBS,
+        "module_class": st.sampled_from(["Linear", "nn.Linear", "app.Net"]),
+        "node": st.sampled_from(["add_1", "add*", "*_12", "*"]),
+    },
+).filter(bool)
+
+
+@settings(max_examples=300)
+@given(st.lists(_SELECTORS, max_size=8), _PATHS, st.sampled_from(["add_1", "add_12", "mul"]))
+def test_a_list_selects_what_its_entries_do(conditions, path, name):
+    selectors = [Selector(**each) for each in conditions]
+    modules = (("", "app.Net"), (path, "torch.nn.modules.linear.Linear")) if path else ()
+    operator = Node(name, "aten::add.Tensor", modules=modules)
+    assert matcher(selectors)(operator) == [i for i, each in enumerate(selectors) if each.matches(operator)]

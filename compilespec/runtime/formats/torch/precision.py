@@ -68,7 +68,9 @@ def apply_precision(
     ]
     ports = [(node, io_type) for node in placeholders(draft.module.graph) if node.name not in draft.weights]
     ports += zip(results(draft.module.graph), output_types, strict=True)
-    changes.ports = sum(is_float32(value_of(value)) and dtype is low for value, dtype in ports)
+    changes.lowered = changes.ports = sum(
+        is_float32(value_of(value)) and dtype is low for value, dtype in ports
+    )
     rewriter.rewrite(lambda node: input_types[node.name], output_types)
     draft.example_inputs = pytree.tree_map(lambda value: _retyped(value, io_type), draft.example_inputs)
     return draft.finish(), changes

@@ -63,3 +63,15 @@ def test_views_and_writes_give_the_same_result_however_the_graph_is_cut(recorder
     blocklist = [{"node": name} for index, name in enumerate(names) if index in blocked]
     runner = launch(program, "recorder", fusion={"blocklist": blocklist}, precision={"compute": compute})
     assert_close((runner(ours), ours), (function(None, theirs), theirs))
+
+
+@pytest.mark.parametrize("size", [2, 3, 4, 5])
+def test_a_view_that_is_read_again_after_a_write_runs_however_the_plan_cuts_it(size):
+    def function(self, y):
+        doubled, view = y * 2, y[:]
+        view[0] = 0
+        return doubled, view * 3, (doubled + 1).sin().cos()
+
+    ours, theirs = torch.arange(4.0).view(2, 2), torch.arange(4.0).view(2, 2)
+    runner = launch(export(function, ours.clone()), fusion={"max_group_size": size})
+    assert_close((runner(ours), ours), (function(None, theirs), theirs))

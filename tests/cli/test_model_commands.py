@@ -132,3 +132,10 @@ def test_the_picture_of_500_operators_is_about_square_and_fits_a_large_screen():
     picture = render(500, "block")
     width, height = (float(picture.get(side).removesuffix("pt")) for side in ("width", "height"))
     assert max(width, height) < min(2000, 3 * min(width, height))
+
+
+def test_inspect_shows_what_tracing_and_the_author_noted(cli):
+    assert 'precision: "fp32"' in cli("inspect", archive("meta")).stdout
+    noted = json.loads(cli("inspect", archive("meta"), "--format", "json").stdout)["metadata"]["linear"]
+    assert noted["custom"] == {"precision": "fp32", "tags": ["a;b", 1]}
+    assert "linear" in noted["source_functions"][-1].lower()

@@ -290,3 +290,19 @@ def test_a_query_that_may_see_no_key_gets_zeros_as_in_torch(backend):
     left_padded = torch.ones(4, 4, dtype=torch.bool).tril() & torch.tensor([False, False, True, True])
     inputs = (torch.linspace(-1, 1, 64).reshape(1, 2, 4, 8), left_padded)
     assert_close(launch(torch.export.export(Attention(), inputs), backend)(*inputs), Attention()(*inputs))
+
+
+@quiet
+def test_a_profile_that_cannot_be_written_is_not_confirmed(tmp_path):
+    options = {"enable_profiling": True, "profile_file_prefix": str(tmp_path / "absent" / "profile")}
+    report = launch(SMALL, "onnxruntime", backend_options=options).report
+    assert [report[f"backend_options.{name}"].status for name in options] == ["no-effect"] * 2
+
+
+def test_openvino_takes_an_open_ended_slice_and_refuses_a_constant_beyond_32_bits():
+    x = torch.arange(4)
+    runner = launch(export(lambda self, x: x[1:], x, dynamic=({0: Dim("n", min=3)},)), "openvino")
+    assert runner(x).tolist() == [1, 2, 3]
+    assert faults(refusal(launch, export(lambda self, x: x + 2**41, x), "openvino")) == [
+        ("compile-failed", "backend")
+    ]

@@ -212,3 +212,23 @@ def test_the_catalogue_is_what_the_script_makes_from_torch():
     if f"torch {torch.__version__.partition('+')[0]}," not in shipped.splitlines()[0]:
         pytest.skip("the catalogue is of another torch")
     assert runpy.run_path(str(ROOT / "scripts/generate_op_catalogue.py"))["catalogue_text"]() == shipped
+
+
+@pytest.mark.parametrize(
+    ("text", "paths"),
+    [
+        (
+            "glow: {apl_num_parallel_chunks: 2, apl_parallelization_alg: X}",
+            ["glow.apl_parallelization_alg", "glow.apl_num_parallel_chunks"],
+        ),
+        ("glow: {apl_num_parallel_chunks: 2, use_dag_optimizer: true}", []),
+        ("glow: {backend_options_file: a.yaml}\nbackend_options: {a: b}", ["backend_options"]),
+        (
+            "glow: {backend_options_file: a.yaml}\nbackend_options: {a: b}\nprofiles: [{}]",
+            ["glow.backend_options_file"],
+        ),
+        ("glow: {backend_options_file: a.yaml}", []),
+    ],
+)
+def test_glow_reads_one_source_of_options_and_apl_settings_only_with_its_optimiser(found, text, paths):
+    assert found(f"backend: NNPI\n{text}") == [f"warning no-effect {path}" for path in paths]

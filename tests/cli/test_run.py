@@ -5,6 +5,8 @@ import sys
 import numpy as np
 import pytest
 
+pytest.importorskip("torch")
+
 from support.launching import assert_close, launch
 from support.models import EXAMPLE, archive
 

@@ -157,3 +157,11 @@ def test_a_narrow_terminal_encoding_loses_no_diagnostic(write):
     path = write("backend: eager\n日本語: 1")
     result = process("validate", path, capture_output=True, env={**os.environ, "PYTHONIOENCODING": "cp1252"})
     assert (result.returncode, result.stderr, b"unknown-key" in result.stdout) == (1, b"", True)
+
+
+def test_an_unknown_code_to_ignore_gets_the_nearest_and_leaves_the_status_alone(cli):
+    for flags, status in (([], 0), (["--strict"], 1)):
+        result = cli("validate", "-", "--ignore", "no-efect", "--format", "json", *flags, input=WARNS)
+        assert (result.exit_code, len(json.loads(result.stdout))) == (status, 1)
+        assert "no-effect" in result.stderr
+    assert cli("validate", "-", "--ignore", "no-effect", input=WARNS).stderr == ""
