@@ -46,13 +46,11 @@ AT_LAUNCH = "a file can only record it, for a later launch"
 _Call = tuple[Sequence[Any], Mapping[str, Any]]
 
 
-def check(
-    spec: CompileSpec, model: Any, purpose: Purpose, *, host: bool = False, calls: Sequence[_Call] = ()
-) -> "Checked":
-    """Bad input raises nothing. `model` may be None, and `calls` are those that a module is traced for."""
+def check(spec: CompileSpec, model: Any, purpose: Purpose, *, host: bool = False) -> "Checked":
+    """Bad input raises nothing. `model` may be None."""
     checked = Checked(spec, purpose, host or purpose == "launch")
     if model is not None:
-        checked.add_model(model, calls)
+        checked.add_model(model)
     return checked
 
 
@@ -82,6 +80,7 @@ class Checked:
             self._of_spec += lacking
 
     def add_model(self, model: Any, calls: Sequence[_Call] = ()) -> None:
+        """`calls` are those that a module is traced for."""
         spec, purpose = self.spec, self.purpose
         try:
             if is_module(model) and purpose != "validate":

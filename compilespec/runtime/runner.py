@@ -1,11 +1,13 @@
 """The `serve` stage: takes each call to its job, and holds the first to the tolerance."""
 
+from __future__ import annotations
+
 import contextlib
 import itertools
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn
 from compilespec.core.settings import locate, located
@@ -14,12 +16,14 @@ from compilespec.runtime import calls
 from compilespec.runtime.arrays import to_torch
 from compilespec.runtime.backends.compiling import COMPILE, CompiledJob, Groups
 from compilespec.runtime.backends.protocol import Backend
-from compilespec.runtime.cache import Cache
 from compilespec.runtime.jobs import Job, Reads, as_written
-from compilespec.runtime.manifest import Manifest
 from compilespec.runtime.noise import tracing_lock
 from compilespec.runtime.report import Outcome, Report, untold
 from compilespec.spec.compile_spec import CompileSpec
+
+if TYPE_CHECKING:  # Checking a spec has no need of these.
+    from compilespec.runtime.cache import Cache
+    from compilespec.runtime.manifest import Manifest
 
 SERVE = Reads("replicas", "lazy", "tolerance")
 _MOST_SIGNATURES = 4096  # remembered; a server with dynamic shapes may see many more

@@ -15,6 +15,7 @@ from compilespec.core.settings import Settings
 from compilespec.spec.ops import canonical_op, split_op
 
 _LONGEST = 1000
+_FEW = 4  # selectors, which are quicker to try than to look up
 
 
 class Operator(Protocol):
@@ -82,6 +83,10 @@ def matcher(selectors: Sequence[Selector]) -> Callable[[Operator], list[int]]:
     Trying every selector on every operator would take the square of the time. So each is filed under the
     rarest of the marks that its operators must bear, and is tried only on those that bear it.
     """
+    if len(selectors) <= _FEW:
+        return lambda operator: [
+            position for position, each in enumerate(selectors) if each.matches(operator)
+        ]
     marks = [_required_marks(selector) for selector in selectors]
     counts = Counter(mark for each in marks for mark in each)
     filed: dict[tuple[str, str], list[int]] = defaultdict(list)

@@ -1,10 +1,12 @@
 """The formats that a model comes in. Graphs are edited here, and nowhere else."""
 
+from __future__ import annotations
+
 import hashlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.core.files import StrPath
@@ -13,14 +15,16 @@ from compilespec.model.input_sets import InputSet
 from compilespec.model.plan import Plan
 from compilespec.model.reader import read_model
 from compilespec.runtime.arrays import imported
-from compilespec.runtime.calls import Interface
-from compilespec.runtime.formats.names import Names
-from compilespec.runtime.formats.readings import Distance, Survey
 from compilespec.runtime.formats.torch.program import TorchProgram
-from compilespec.runtime.formats.weights import Redrawn
-from compilespec.runtime.manifest import Manifest
 from compilespec.runtime.report import Outcome
 from compilespec.spec.sections import Precision
+
+if TYPE_CHECKING:  # Checking a spec has no need of these.
+    from compilespec.runtime.calls import Interface
+    from compilespec.runtime.formats.names import Names
+    from compilespec.runtime.formats.readings import Distance, Survey
+    from compilespec.runtime.formats.weights import Redrawn
+    from compilespec.runtime.manifest import Manifest
 
 
 class Program(Protocol):

@@ -17,18 +17,19 @@ from compilespec.model.graph import Model, TensorType, Weight
 from compilespec.model.input_sets import InputSet
 from compilespec.model.plan import Plan
 from compilespec.runtime.arrays import as_type, is_tensor, to_torch
-from compilespec.runtime.calls import Interface
 from compilespec.runtime.formats.lowering import outcomes_of
-from compilespec.runtime.formats.names import Names
-from compilespec.runtime.formats.readings import Distance, Survey
 from compilespec.runtime.formats.weights import Redrawn, without_values
-from compilespec.runtime.manifest import Manifest
 from compilespec.runtime.noise import quietly, reason
 from compilespec.runtime.report import Outcome
 from compilespec.spec.sections import Precision
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
+
+    from compilespec.runtime.calls import Interface
+    from compilespec.runtime.formats.names import Names
+    from compilespec.runtime.formats.readings import Distance, Survey
+    from compilespec.runtime.manifest import Manifest
 
 log = logging.getLogger(__name__)
 
