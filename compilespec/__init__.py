@@ -9,12 +9,24 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from compilespec import glow as glow
-    from compilespec.api import add_arguments, compat, dump, launch, load, save, to_glow, tune, validate
+    from compilespec.api import (
+        add_arguments,
+        compat,
+        dump,
+        launch,
+        load,
+        save,
+        to_glow,
+        tune,
+        upgrade,
+        validate,
+    )
     from compilespec.core.compat import Change
     from compilespec.core.declare.fields import setting
+    from compilespec.core.declare.types import RelativePath
     from compilespec.core.diagnostics import Diagnostic, SpecError, SpecWarning, error, warning
     from compilespec.core.effective import Difference, Effective, diff, show
-    from compilespec.core.load.migration import Document
+    from compilespec.core.load.document import Document
     from compilespec.core.settings import Settings
     from compilespec.runtime.backends.protocol import Backend, Compiled, Group, Target
     from compilespec.runtime.report import Report
@@ -31,19 +43,20 @@ __version__ = "0.1.0"
 __all__ = [
     "Backend", "Change", "CompileSpec", "Compiled", "Diagnostic", "Difference", "Document", "Effective",
     "Fusion", "GlowOverrides", "GlowSettings", "Group", "Input", "Precision", "PrecisionOverrides", "Profile",
-    "Report", "Runner", "Selector", "Settings", "SpecError", "SpecWarning", "Target", "Tuning",
-    "add_arguments", "compat", "diff", "dump", "error", "launch", "load", "save", "setting", "show",
-    "to_glow", "tune", "validate", "warning",
+    "RelativePath", "Report", "Runner", "Selector", "Settings", "SpecError", "SpecWarning", "Target",
+    "Tuning", "add_arguments", "compat", "diff", "dump", "error", "launch", "load", "save", "setting", "show",
+    "to_glow", "tune", "upgrade", "validate", "warning",
 ]
 # fmt: on
 
 _HOMES = {
-    "api": "add_arguments compat dump launch load save to_glow tune validate",
+    "api": "add_arguments compat dump launch load save to_glow tune upgrade validate",
     "core.compat": "Change",
     "core.diagnostics": "Diagnostic SpecError SpecWarning error warning",
     "core.effective": "Difference Effective diff show",
     "core.declare.fields": "setting",
-    "core.load.migration": "Document",
+    "core.declare.types": "RelativePath",
+    "core.load.document": "Document",
     "core.settings": "Settings",
     "runtime.backends.protocol": "Backend Compiled Group Target",
     "runtime.report": "Report",

@@ -4,11 +4,11 @@ import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from compilespec.core.declare.dynamic import changed_settings
-from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn
+from compilespec.core.diagnostics import Diagnostic, SpecError, raise_or_warn
 from compilespec.core.files import StrPath
-from compilespec.core.load.building import build_from_data, run_rules
-from compilespec.core.load.layers import read_settings
+from compilespec.core.limits import until_too_many
+from compilespec.core.load.building import run_rules
+from compilespec.core.load.layers import Overrides, read_settings
 from compilespec.core.settings import Settings, locate
 from compilespec.core.text.text_file import TextFile, is_json_name
 from compilespec.spec.compile_spec import CompileSpec
@@ -16,6 +16,7 @@ from compilespec.spec.file_names import is_model_name, require_spec_name
 
 if TYPE_CHECKING:
     import argparse
+    from pathlib import Path
 
     from compilespec.core.compat import Change
     from compilespec.glow import CompilationSpec, LoaderSettings
@@ -29,22 +30,22 @@ G = TypeVar("G", "LoaderSettings", "CompilationSpec")
 
 @overload
 def load(
-    path: StrPath | None, *, overrides: Iterable[str] = (), env_prefix: str | None = None
+    path: StrPath | None, *, overrides: Overrides = (), env_prefix: str | None = None
 ) -> CompileSpec: ...
 @overload
 def load(
-    path: StrPath | None, *, cls: type[S], overrides: Iterable[str] = (), env_prefix: str | None = None
+    path: StrPath | None, *, cls: type[S], overrides: Overrides = (), env_prefix: str | None = None
 ) -> S: ...
 def load(
     path: StrPath | None,
     *,
     cls: type[Settings] = CompileSpec,
-    overrides: Iterable[str] = (),
+    overrides: Overrides = (),
     env_prefix: str | None = None,
 ) -> Any:
     """Read a YAML or JSON file with its layers, and check its rules.
 
-    `-` is standard input, and None is no file.
+    `-` is standard input, and None is no file. `overrides` are `KEY=VALUE` texts, or a mapping of values.
     Raises SpecError on errors, and passes warnings to `warnings.warn`.
     """
     settings, diagnostics = read_settings(cls, _spec_file(path), overrides=overrides, env_prefix=env_prefix)
@@ -54,38 +55,44 @@ def load(
 
 def save(settings: Settings, path: StrPath) -> None:
     """Write `bc_version` and what differs from the defaults, atomically: JSON to `*.json`, else YAML."""
+    from compilespec.core.load.saving import saved_data
     from compilespec.core.text.writing import to_json, to_yaml, write_text
 
     require_spec_name(path)
-    data = changed_settings(settings)
-    twin, faults = build_from_data(type(settings), data)
-    if (
-        twin != settings
-    ):  # As with a subclass in a section's place, or a validator that changes its own result.
-        message = "these settings would not load back equal"
-        raise SpecError([error("cannot-write", message, file=os.fspath(path)), *faults])
+    data = saved_data(settings, path)
     write_text(path, to_json(data) if is_json_name(path) else to_yaml(data))
 
 
 def validate(
-    spec: Settings | StrPath, model: Any = None, *, host: bool = False, overrides: Iterable[str] = ()
+    spec: Settings | StrPath,
+    model: Any = None,
+    *,
+    host: bool = False,
+    overrides: Overrides = (),
+    cls: type[Settings] = CompileSpec,
 ) -> list[Diagnostic]:
     """Everything that is wrong with a spec, or a spec file: alone, for its backend, and for `model`.
 
     `model` is a .pt2 file or an ExportedProgram. `host` also checks this machine's packages and devices.
-    `overrides` apply to a file. Bad input raises nothing.
+    `overrides` and `cls` apply to a file. Bad input raises nothing.
     """
-
-    return validate_ignoring((), spec, model, host, overrides)
+    return validate_ignoring((), spec, model, host, overrides, cls)
 
 
 def validate_ignoring(
-    codes: Collection[str], spec: Settings | StrPath, model: Any, host: bool, overrides: Iterable[str]
+    codes: Collection[str],
+    spec: Settings | StrPath,
+    model: Any,
+    host: bool,
+    overrides: Overrides,
+    cls: type[Settings],
 ) -> list[Diagnostic]:
     """Not public. An error that leaves no settings to check is never ignored, or any file would pass."""
 
     def rules(settings: Settings) -> Iterable[Diagnostic]:
-        return dict.fromkeys(each for each in run_rules(settings, rules_of) if each.code not in codes)
+        return dict.fromkeys(
+            until_too_many(each for each in run_rules(settings, rules_of) if each.code not in codes)
+        )
 
     def rules_of(section: Settings) -> Iterable[Diagnostic]:
         if not isinstance(section, CompileSpec):
@@ -99,7 +106,7 @@ def validate_ignoring(
             raise TypeError("overrides apply to a file; pass them to load()")
         return [*spec._source.warnings, *locate(spec, rules(spec))]
     try:
-        found = read_settings(CompileSpec, _spec_file(spec), overrides=overrides, rules=rules)[1]
+        found = read_settings(cls, _spec_file(spec), overrides=overrides, rules=rules)[1]
     except SpecError as refused:
         return refused.diagnostics
     return [each for each in found if each.severity == "error" or each.code not in codes]
@@ -120,25 +127,39 @@ def to_glow(spec: CompileSpec, cls: type[G]) -> G:
 def compat(
     old: type[Settings] | Mapping[str, Any] | StrPath, new: type[Settings] | Mapping[str, Any] | StrPath
 ) -> "list[Change]":
-    """Each change between two formats, given as classes, schemas or schema files."""
-    from compilespec.core.compat import compare_schemas, read_schema
+    """Each change between two formats, given as classes, schemas or schema files.
 
-    return compare_schemas(read_schema(old), read_schema(new))
+    Where `new` is a class, its migrations are run on files made from `old`, to see which breaks they cover.
+    """
+    from compilespec.core.compat import compare
+
+    return compare(old, new)
 
 
-def add_arguments(parser: "argparse.ArgumentParser") -> None:
-    """Add `--spec` and `--set` to a parser, for `load(args.spec, overrides=args.overrides)`."""
-    parser.add_argument(
-        "--spec", metavar="FILE", help="a YAML or JSON settings file, or - for standard input"
-    )
-    parser.add_argument(
-        "--set",
-        dest="overrides",
-        metavar="KEY=VALUE",
-        action="append",
-        default=[],
-        help="override a setting; KEY+=VALUE appends to a list, and KEY=null resets",
-    )
+def upgrade(
+    path: StrPath | Iterable[StrPath], *, cls: type[Settings] = CompileSpec, check: bool = False
+) -> "list[Path]":
+    """Rewrite a file, or several, at the current version and in place. Returns those that were out of date.
+
+    Give a base together with the files that extend it. If any file would lose its meaning, none is written.
+    With `check`, nothing is written.
+    """
+    from compilespec.core.load.upgrading import upgrade_files
+
+    paths = [path] if isinstance(path, str | os.PathLike) else list(path)
+    for each in paths:
+        require_spec_name(each)
+    return upgrade_files(cls, paths, check)
+
+
+def add_arguments(parser: "argparse.ArgumentParser", *, cls: type[Settings] | None = None) -> None:
+    """Add `--spec` and `--set` to a parser, for `load(args.spec, overrides=args.overrides)`.
+
+    With `cls`, each of its settings also gets a flag, such as `--pool.size 4`, that adds to `args.overrides`.
+    """
+    from compilespec.core.arguments import add_flags
+
+    add_flags(parser, cls)
 
 
 def launch(spec: CompileSpec | StrPath, model: Any, *, strict: bool = False, cache: bool = True) -> "Runner":
@@ -199,7 +220,7 @@ def _loaded(spec: CompileSpec | StrPath) -> CompileSpec:
     return spec if isinstance(spec, CompileSpec) else read_spec(spec)
 
 
-def read_spec(path: StrPath, overrides: Iterable[str] = ()) -> CompileSpec:
+def read_spec(path: StrPath, overrides: Overrides = ()) -> CompileSpec:
     """Not public. `load`, for a step that runs the rules itself, in one pass with its other checks."""
     spec, diagnostics = read_settings(CompileSpec, _spec_file(path), overrides=overrides, defer_rules=True)
     if spec is None:

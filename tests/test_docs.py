@@ -16,6 +16,7 @@ import types
 import pytest
 
 import compilespec
+from compilespec.spec.glow_table import HOMES
 from support.faults import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -76,8 +77,22 @@ def test_the_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 
+def test_the_reference_is_what_the_docs_command_prints(cli):
+    page = (ROOT / "docs/reference.md").read_text("utf-8")
+    assert page == cli("docs").stdout, "run: compilespec docs > docs/reference.md"
+
+
+def test_the_manual_maps_each_of_glows_keys():
+    page = (ROOT / "docs/glow.md").read_text("utf-8")
+    for home in HOMES:
+        keys = (home.path, home.loader_key, home.part and f"{home.part}.{home.spec_key}")
+        assert f"| {' | '.join(f'`{key}`' if key else '' for key in keys)} |" in page
+
+
 def test_the_manual_has_every_code_and_no_other():
-    emitted = (ROOT / "compilespec/cli/codes.txt").read_text("utf-8").split()
+    source = "".join(path.read_text("utf-8") for path in (ROOT / "compilespec").rglob("*.py"))
+    emitted = set(re.findall(r'\b(?:error|warning|report)\(\s*"([a-z0-9-]+)"', source))
+    assert (ROOT / "compilespec/cli/codes.txt").read_text("utf-8").split() == sorted(emitted)
     documented = re.findall(
         r"^\| `([a-z][a-z0-9-]+)` \|", (ROOT / "docs/diagnostics.md").read_text("utf-8"), re.MULTILINE
     )
@@ -89,9 +104,12 @@ def test_every_example_spec_is_sound_by_itself(path):
     assert compilespec.validate(path) == []
 
 
-@pytest.mark.parametrize(("spec", "batch"), [("app.yaml", 4), ("app-v1.yaml", 1)])
-def test_the_example_launcher_runs_from_both_versions_of_its_settings(spec, batch):
+@pytest.mark.parametrize(("spec", "batch"), [("app.yaml", 4), ("app-v2.yaml", 4), ("app-v1.yaml", 1)])
+def test_the_example_launcher_runs_from_each_version_of_its_settings(spec, batch):
     pytest.importorskip("torch")
-    arguments = [sys.executable, "launcher.py", "--spec", spec, "--set", "compile.lazy=true"]
-    output = subprocess.check_output(arguments, cwd=ROOT / "examples/launcher", text=True)
-    assert output.splitlines() == [f"request {number}: ({batch}, 8, 16)" for number in range(2)]
+    folder = ROOT / "examples/launcher"
+    arguments = [sys.executable, folder / "launcher.py", "--spec", folder / spec, "--compile.lazy"]
+    output = subprocess.check_output(arguments, env={**os.environ, "APP_SIGNING_KEY": "abc"}, text=True)
+    assert re.findall(r"(.*), signed", output) == [
+        f"request {number}: ({batch}, 8, 16)" for number in range(2)
+    ]

@@ -38,7 +38,10 @@ def python_surface():
         for name in module.__all__:
             value, label = getattr(module, name), f"{module.__name__}.{name}"
             yield label
-            yield from parameters(label, value) if inspect.isfunction(value) else class_surface(label, value)
+            if inspect.isfunction(value):
+                yield from parameters(label, value)
+            elif inspect.isclass(value):
+                yield from class_surface(label, value)
     for returned in (Origin, Row, Finding, Peak):  # Not exported, but handed out.
         yield from class_surface(returned.__name__, returned)
 

@@ -1,9 +1,10 @@
 """What the commands that read a spec share."""
 
 import os
+import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -11,7 +12,7 @@ from compilespec.core.diagnostics import printable, quoted
 from compilespec.core.suggest import nearest
 
 if TYPE_CHECKING:
-    from compilespec.spec.compile_spec import CompileSpec
+    from compilespec.core.settings import Settings
 
 set_option = click.option(
     "--set",
@@ -72,7 +73,48 @@ def require_own_file(option: str, path: str, others: Iterable[str]) -> None:
         raise click.BadParameter("this command needs that file for something else", param_hint=option)
 
 
-def load_spec(path: str, overrides: Iterable[str]) -> "CompileSpec":
+def _imported_class(context: click.Context, parameter: click.Parameter, names: tuple[str, ...]) -> Any:
+    if (name := once(context, parameter, names)) is None:
+        return None
+    import importlib
+    import pkgutil
+
+    from compilespec.core.settings import Settings
+
+    home, _, attribute = name.rpartition(":")
+    if not home or not attribute:
+        raise click.BadParameter("write MODULE:CLASS, as in my_launcher.settings:App")
+    is_file = home.endswith(".py")
+    # As `python -m` would. A script's own folder is searched, as when it runs.
+    sys.path.insert(0, str(Path(home).parent.resolve() if is_file else Path.cwd()))
+    importlib.invalidate_caches()
+    try:
+        cls = pkgutil.resolve_name(f"{Path(home).stem if is_file else home}:{attribute}")
+    except Exception as fault:  # The user's module may raise anything.
+        raise click.BadParameter(printable(f"{type(fault).__name__}: {fault}")) from None
+    if not (isinstance(cls, type) and issubclass(cls, Settings)) or cls is Settings:
+        raise click.BadParameter(printable(f"{attribute} is no subclass of compilespec.Settings"))
+    if cls.bc_version == 0:
+        raise click.BadParameter("Glow's documents are read as specs: leave this option out")
+    return cls
+
+
+cls_option = click.option(
+    "--cls",
+    multiple=True,
+    callback=_imported_class,
+    metavar="MODULE:CLASS",
+    help="A launcher's own settings class, in place of the spec. MODULE is imported, and may be a .py file.",
+)
+
+
+def class_or_spec(cls: "type[Settings] | None") -> "type[Settings]":
+    from compilespec.spec.compile_spec import CompileSpec
+
+    return cls or CompileSpec
+
+
+def load_spec(path: str, overrides: Iterable[str], cls: "type[Settings] | None" = None) -> Any:
     from compilespec.api import load
 
-    return load(path, overrides=overrides)
+    return load(path, overrides=overrides, cls=class_or_spec(cls))

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from compilespec.core.keypath import KeyPath, format_path, parse_path
 
+MASK = "**********"  # what stands for a secret
 _EXCERPT_WIDTH = 100
 _QUOTED_WIDTH = 60
 

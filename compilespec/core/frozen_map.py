@@ -1,4 +1,4 @@
-"""The value of a `Mapping` setting."""
+"""The values of `Mapping` and `Sequence` settings."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -32,6 +32,19 @@ class FrozenMap(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return repr(self._entries)
+
+
+class FrozenList(list[Any]):
+    """A list that can be hashed, and that equals a tuple, as a `Sequence`'s default may be either."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, list | tuple) and tuple(self) == tuple(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(tuple(self))
 
 
 def freeze(value: Any, depth: int = 0) -> Any:

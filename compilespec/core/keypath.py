@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 KeyPath = tuple[str | int, ...]
 
+GONE: Any = object()
 _PLAIN_KEY = r"[\w-]+"
 _STEP = re.compile(rf'(?:^|\.)({_PLAIN_KEY})|\[([0-9]{{1,9}})\]|\[("(?:[^"\\]|\\.)*")\]')
 
@@ -54,3 +55,25 @@ def value_at(data: Any, path: KeyPath, default: Any = None) -> Any:
             return default
         data = data[step]
     return data
+
+
+def entries(container: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(container, Mapping):
+        return container.items()
+    return enumerate(container) if isinstance(container, list | tuple) else ()
+
+
+def edited(data: Any, changes: Mapping[KeyPath, Any]) -> Any:
+    """A copy with these values put in, or taken out where they are GONE. What is unchanged is shared."""
+    below: dict[str | int, dict[KeyPath, Any]] = {}
+    for path, value in changes.items():
+        if path:
+            below.setdefault(path[0], {})[path[1:]] = value
+        else:
+            data = value
+    if not below or data is GONE:
+        return data
+    copy = dict(entries(data))
+    copy.update({step: edited(copy.get(step), inner) for step, inner in below.items()})
+    kept = {step: value for step, value in copy.items() if value is not GONE}
+    return list(kept.values()) if isinstance(data, list | tuple) else kept

@@ -1,8 +1,11 @@
 """How large a document may be."""
 
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from compilespec.core.diagnostics import SpecError, error
+from compilespec.core.diagnostics import Diagnostic, SpecError, error
+from compilespec.core.keypath import entries
 
 MAX_BYTES = 16 * 2**20
 MAX_DEPTH = 64
@@ -11,6 +14,7 @@ MAX_NUMBER_LENGTH = 100
 MAX_FILES = 16
 MAX_DIAGNOSTICS = 1000
 MAX_FAULTS_EXPLAINED = 50_000  # pydantic can only list all of its errors, at 2 KB each.
+_LONG = 100
 
 TOO_DEEP = error("over-limit", f"values are nested more than {MAX_DEPTH} deep")
 TOO_MANY_VALUES = error("over-limit", f"there are more than {MAX_VALUES:,} values, with aliases expanded")
@@ -20,13 +24,48 @@ NUMBER_TOO_LONG = error("over-limit", f"a number has more than {MAX_NUMBER_LENGT
 
 def check_size(data: Any) -> None:
     """Refuse plain data that is too deep or too large, which includes data that contains itself."""
+    for depth, count in enumerate(_running_counts(data)):
+        if count > MAX_VALUES or depth >= MAX_DEPTH:
+            raise SpecError(TOO_MANY_VALUES if count > MAX_VALUES else TOO_DEEP)
+
+
+def size_of(data: Any) -> int:
+    return max(_running_counts(data), default=1)
+
+
+def window_of(data: Any, start: float, values: int) -> Any:
+    """About this many of the values, from that share of the way into the first long container."""
+    budget = itertools.repeat(None, values)
+
+    def cut(value: Any) -> Any:
+        nonlocal start
+        if type(value) not in (dict, list):
+            return value
+        skipped, start = (int(start * len(value)), 0) if len(value) > _LONG else (0, start)
+        kept = zip(itertools.islice(entries(value), skipped, None), budget, strict=False)
+        pairs = {step: cut(item) for (step, item), _ in kept}
+        return pairs if type(value) is dict else list(pairs.values())
+
+    return cut(data)
+
+
+def until_too_many(diagnostics: Iterable[Diagnostic]) -> Iterator[Diagnostic]:
+    """Stops at the thousandth error. Warnings go on, as an error may follow them."""
+    errors = 0
+    for diagnostic in diagnostics:
+        errors += diagnostic.severity == "error"
+        yield diagnostic if errors <= MAX_DIAGNOSTICS else MORE_FAULTS
+        if errors > MAX_DIAGNOSTICS:
+            return
+
+
+def _running_counts(data: Any) -> Iterator[int]:
+    """The number of values down to each level."""
     level, count = [data], 1
-    for _ in range(MAX_DEPTH + 1):
+    while True:
         containers = [value for value in level if isinstance(value, dict | list | tuple)]
         if not containers:
             return
         count += sum(map(len, containers))
-        if count > MAX_VALUES:
-            raise SpecError(TOO_MANY_VALUES)
+        yield count
         level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
-    raise SpecError(TOO_DEEP)

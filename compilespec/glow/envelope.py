@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
-from compilespec.core.declare.fields import Nesting, Section
+from compilespec.core.declare.forms import Form, Section
 from compilespec.core.diagnostics import Diagnostic, at, error, has_errors, quoted, warning
 from compilespec.core.keypath import KeyPath, parse_path
 from compilespec.core.load.building import validate_types
@@ -35,7 +35,7 @@ class GlowDocument(Settings):
     @classmethod
     def _decode(cls, data: Any) -> tuple[Self | None, list[Diagnostic]]:
         reader = _Unwrapper()
-        bare = reader.unwrap(data, Nesting("section", section=cls), ())
+        bare = reader.unwrap(data, cls._form, ())
         document, faults = validate_types(cls, bare, Source(()))
         for fault in faults:
             path = wire_path(parse_path(fault.path))
@@ -54,16 +54,14 @@ class _Unwrapper:
         self.diagnostics: list[Diagnostic] = []
         self.refused: set[KeyPath] = set()
 
-    def unwrap(self, value: Any, nesting: Nesting, path: KeyPath) -> Any:
-        if nesting.section is not None:
-            return self._object(value, nesting.section, path)
-        if value is None or (nesting.kind in ("list", "map") and not isinstance(value, list | tuple)):
-            expected = {"list": "a list", "map": "a flat list of keys and values"}.get(
-                nesting.kind, "a value"
-            )
+    def unwrap(self, value: Any, form: Form, path: KeyPath) -> Any:
+        if form.section is not None:
+            return self._object(value, form.section, path)
+        if value is None or (form.kind in ("list", "map") and not isinstance(value, list | tuple)):
+            expected = {"list": "a list", "map": "a flat list of keys and values"}.get(form.kind, "a value")
             self._refuse(path, error("wrong-type", f"expected {expected}, got {quoted(value)}", path))
-        elif nesting.kind == "list" and nesting.item is not None:
-            return [self.unwrap(entry, nesting.item, (*path, index)) for index, entry in enumerate(value)]
+        elif form.kind == "list" and form.item is not None:
+            return [self.unwrap(entry, form.item, (*path, index)) for index, entry in enumerate(value)]
         return value
 
     def _object(self, envelope: Any, cls: type[Section], path: KeyPath) -> Any:
@@ -75,7 +73,7 @@ class _Unwrapper:
         content, path = envelope["_object"], (*path, "_object")
         self._warn_of_unknown(content, tuple(cls._fields), path)
         known = (key for key in content if key in cls._fields)
-        return {key: self.unwrap(content[key], cls._fields[key].nesting, (*path, key)) for key in known}
+        return {key: self.unwrap(content[key], cls._fields[key].form, (*path, key)) for key in known}
 
     def _warn_of_unknown(self, mapping: Mapping[Any, Any], keys: tuple[str, ...], path: KeyPath) -> None:
         for key in (str(key) for key in mapping if key not in keys):

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, SupportsIndex, overload
 
 from compilespec.core.declare.dynamic import plain
-from compilespec.core.declare.fields import REQUIRED
+from compilespec.core.declare.forms import REQUIRED
 from compilespec.core.diagnostics import Diagnostic, warning
 from compilespec.core.effective import Leaf, leaves
 from compilespec.core.keypath import KeyPath, format_path

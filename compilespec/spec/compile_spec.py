@@ -10,7 +10,7 @@ from pydantic import AfterValidator
 from compilespec.core.declare.fields import setting
 from compilespec.core.diagnostics import Diagnostic
 from compilespec.core.keypath import KeyPath
-from compilespec.core.load.migration import Document
+from compilespec.core.load.document import Document
 from compilespec.core.settings import Settings
 from compilespec.spec.backend_names import canonical_backend
 from compilespec.spec.glow_section import GlowSettings

@@ -127,7 +127,7 @@ def test_compat_exits_1_only_on_a_breaking_change(cli, write):
 
 
 def test_the_pre_commit_hook_runs_validate(cli, write):
-    [hook] = yaml.safe_load((ROOT / ".pre-commit-hooks.yaml").read_text())
+    hook, _ = yaml.safe_load((ROOT / ".pre-commit-hooks.yaml").read_text())
     assert cli(*hook["entry"].split()[1:], write("backend: eager\nlazy: 2")).exit_code == 1
 
 

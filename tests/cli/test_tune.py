@@ -11,7 +11,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import compilespec  # noqa: E402
-from compilespec import Selector, SpecWarning  # noqa: E402
+from compilespec import Selector  # noqa: E402
 from compilespec.core.load.rewriting import write_edited  # noqa: E402
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -94,7 +94,8 @@ def test_odd_names_stay_text_in_the_spec_and_the_plot(cli, write, tmp_path):
     files = ["--model", tmp_path / "odd.pt2", "--inputs", tmp_path / "x.npz", "-o", output, "--plot", plot]
     assert cli("tune", write(HALF), *files).exit_code == 0
     assert not compilespec.load(output).lazy
-    assert compilespec.validate(output, model=tmp_path / "odd.pt2") == []
+    found = compilespec.validate(output, model=tmp_path / "odd.pt2")
+    assert [each.path for each in found] == ["precision.compute"]  # Both operators had to stay in float32.
     assert "# net.py:3: y = f(x)" in output.read_text()
     assert ElementTree.parse(plot).getroot().tag.endswith("svg")
     assert "float16 limit" in plot.read_text()
@@ -144,8 +145,8 @@ def test_a_profiles_own_list_is_extended_where_it_is_written(write, tmp_path):
 
 def test_a_list_that_an_alias_shares_is_not_changed_for_both(write, tmp_path):
     given = compilespec.load(write(HALF + "  keep_fp32: &ops\n  - aten::mul\nfusion: {blocklist: *ops}\n"))
-    with pytest.warns(SpecWarning, match="layout-lost"):
-        assert "# why" in saved(given, tmp_path / "tuned.yaml")
+    assert "# why" in saved(given, tmp_path / "tuned.yaml")
+    assert compilespec.load(tmp_path / "tuned.yaml").fusion == given.fusion
 
 
 def test_a_spec_from_json_or_from_code_is_written_whole(write, tmp_path):

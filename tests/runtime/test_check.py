@@ -102,3 +102,24 @@ def test_what_a_backend_does_not_support_is_left_to_torch(recorder, run, monkeyp
 def test_a_supports_that_fails_is_the_backends_fault(recorder, monkeypatch):
     monkeypatch.setattr(recorder.Recorder, "supports", lambda self, op: 1 / 0, raising=False)
     assert faults(compilespec.validate(spec("recorder"), EXAMPLE)) == [("backend-unavailable", "backend")]
+
+
+def test_an_option_that_a_backend_requires_is_missed_when_there_are_none(recorder, monkeypatch):
+    monkeypatch.setattr(recorder.Recorder, "options_schema", {"required": ["level"]})
+    [fault] = compilespec.validate(compilespec.CompileSpec(backend="recorder"))
+    assert (fault.code, fault.path) == ("bad-option", "backend_options") and "level" in fault.message
+    in_profile = compilespec.Profile(backend_options={"level": 1})
+    assert compilespec.validate(compilespec.CompileSpec(backend="recorder", profiles=[in_profile])) == []
+
+
+def test_a_backend_that_returns_a_bare_array_is_named(recorder, monkeypatch):
+    compile_group = recorder.Recorder.compile
+
+    def forgetful(self, group, target):
+        run = compile_group(self, group, target).run
+        return compilespec.Compiled(run=lambda inputs: run(inputs)[0])
+
+    monkeypatch.setattr(recorder.Recorder, "compile", forgetful)
+    runner = compilespec.launch(compilespec.CompileSpec(backend="recorder"), ROOT / "examples/model.pt2")
+    with pytest.raises(compilespec.SpecError, match=r"recorder failed.*sequence of outputs"):
+        runner(torch.zeros((1, 8), dtype=torch.int64))

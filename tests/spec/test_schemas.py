@@ -1,5 +1,4 @@
 import json
-import runpy
 
 import jsonschema
 import pytest
@@ -15,10 +14,12 @@ def validator(name):
     return jsonschema.Draft202012Validator(schema)
 
 
-def test_the_schemas_and_the_reference_are_up_to_date():
-    generated = runpy.run_path(str(ROOT / "scripts/generate_reference.py"))["generated_files"]()
-    stale = [path.name for path, text in generated.items() if path.read_text("utf-8") != text]
-    assert not stale, "run scripts/generate_reference.py"
+@pytest.mark.parametrize("name", ["spec", "glow-loader", "glow-spec"])
+def test_the_schemas_are_up_to_date(cli, name):
+    path = f"schemas/{name}.schema.json"
+    assert (ROOT / path).read_text("utf-8") == cli("schema", name).stdout, (
+        f"run: compilespec schema {name} > {path}"
+    )
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)

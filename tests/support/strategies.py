@@ -120,9 +120,9 @@ def any_glow(cls):
     for name, field in cls._fields.items():
         if name in ("opBlocklistStrVec", "op_blacklist"):
             fields[name] = st.lists(ops, max_size=3)
-        elif field.nesting.kind in ("map", "list", "text"):
+        elif field.form.kind in ("map", "list", "text"):
             kinds = {"map": st.dictionaries(text, text, max_size=2), "list": st.lists(small), "text": names}
-            fields[name] = kinds[field.nesting.kind]
+            fields[name] = kinds[field.form.kind]
         elif isinstance(field.default, bool):
             fields[name] = st.booleans()
         else:

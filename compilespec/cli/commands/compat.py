@@ -1,33 +1,42 @@
 import dataclasses
+from typing import Any
 
 import click
 
-from compilespec.cli.options import format_option
-from compilespec.cli.terminal import print_json, print_table
+from compilespec.cli.options import cls_option, format_option
+from compilespec.cli.terminal import print_json, print_table, printable
 
 
 @click.command()
 @click.argument("old", metavar="OLD_SCHEMA")
-@click.argument("new", metavar="NEW_SCHEMA")
+@click.argument("new", metavar="[NEW_SCHEMA]", required=False)
+@cls_option
 @format_option
-def command(old: str, new: str, output_format: str) -> None:
-    """Classify each change between two schemas.
+def command(old: str, new: str | None, cls: Any, output_format: str) -> None:
+    """Classify each change from a released schema to another, or to a class.
 
-    Exits with 1 when a file that was valid could break or change its meaning.
+    Exits with 1 when a file that was valid could break or change its meaning. With --cls, the class's
+    migrations are run, and a break that they cover does not count.
     """
     from compilespec.api import compat
+    from compilespec.core.text.writing import flow_yaml
 
-    changes = compat(old, new)
-    is_breaking = any(change.breaking for change in changes)
+    if (new is None) == (cls is None):
+        raise click.UsageError("give either NEW_SCHEMA or --cls")
+    changes = compat(old, new or cls)
+    uncovered = [each for each in changes if each.breaking and not each.covered]
     if output_format == "json":
         print_json([dataclasses.asdict(change) for change in changes])
     elif changes:
-        rows = [
-            ("breaking" if each.breaking else "safe", each.path, each.kind, each.message) for each in changes
-        ]
+        verdicts = (
+            "covered" if each.covered else "breaking" if each.breaking else "safe" for each in changes
+        )
+        rows = [(verdict, c.path, c.kind, c.message) for verdict, c in zip(verdicts, changes, strict=True)]
         print_table(("verdict", "path", "kind", "change"), rows)
-        if is_breaking:
+        for each in (each for each in uncovered if each.example is not None):
+            click.echo(printable(f"A file that shows {each.path}: {flow_yaml(each.example)}"))
+        if uncovered:
             click.echo("A breaking change needs a new bc_version, with a migration that covers it.")
     else:
         click.echo("no changes")
-    click.get_current_context().exit(int(is_breaking))
+    click.get_current_context().exit(int(bool(uncovered)))

@@ -1,6 +1,8 @@
+from typing import Any
+
 import click
 
-from compilespec.cli.options import load_spec, set_option
+from compilespec.cli.options import cls_option, load_spec, set_option
 
 
 @click.command()
@@ -10,10 +12,11 @@ from compilespec.cli.options import load_spec, set_option
 )
 @click.option("-o", "--output", metavar="OUT", default="-", help="Write here, and not to standard output.")
 @set_option
-def command(spec: str, target: str, output: str, overrides: tuple[str, ...]) -> None:
+@cls_option
+def command(spec: str, target: str, output: str, overrides: tuple[str, ...], cls: Any) -> None:
     """Migrate SPEC, merge its layers, and write it in another format."""
     from compilespec.api import to_glow
-    from compilespec.core.declare.dynamic import changed_settings
+    from compilespec.core.load.saving import saved_data
     from compilespec.core.text.text_file import is_json_name
     from compilespec.core.text.writing import to_json, to_yaml, write_text
     from compilespec.glow import CompilationSpec, LoaderSettings
@@ -21,14 +24,16 @@ def command(spec: str, target: str, output: str, overrides: tuple[str, ...]) -> 
 
     if target == "yaml" and is_json_name(output):
         raise click.UsageError("YAML in a .json file could not be read back")
+    if cls is not None and target.startswith("glow"):
+        raise click.UsageError("only a spec can be written as Glow's documents")
     require_spec_name(output)
-    loaded = load_spec(spec, overrides)
+    loaded = load_spec(spec, overrides, cls)
     if target == "glow-loader":
         text = to_json(to_glow(loaded, LoaderSettings).to_dynamic(), sort_keys=True)
     elif target == "glow-spec":
         text = to_json(to_glow(loaded, CompilationSpec).to_dynamic(), sort_keys=True)
     else:
-        text = (to_json if target == "json" else to_yaml)(changed_settings(loaded))
+        text = (to_json if target == "json" else to_yaml)(saved_data(loaded, output))
     if output == "-":
         click.echo(text.encode(), nl=False)
     else:

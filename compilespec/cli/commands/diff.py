@@ -1,8 +1,9 @@
 import dataclasses
+from typing import Any
 
 import click
 
-from compilespec.cli.options import format_option, load_spec, set_option
+from compilespec.cli.options import cls_option, format_option, load_spec, set_option
 from compilespec.cli.terminal import print_json, print_table
 
 
@@ -12,7 +13,10 @@ from compilespec.cli.terminal import print_json, print_table
 @format_option
 @click.option("--exit-code", is_flag=True, help="Exit with 1 when they differ.")
 @set_option
-def command(old: str, new: str, output_format: str, exit_code: bool, overrides: tuple[str, ...]) -> None:
+@cls_option
+def command(
+    old: str, new: str, output_format: str, exit_code: bool, overrides: tuple[str, ...], cls: Any
+) -> None:
     """List what differs in meaning between two specs.
 
     They may be of any format and version. --set applies to both.
@@ -20,7 +24,7 @@ def command(old: str, new: str, output_format: str, exit_code: bool, overrides: 
     from compilespec.core.effective import diff
     from compilespec.core.text.writing import flow_yaml
 
-    differences = diff(load_spec(old, overrides), load_spec(new, overrides))
+    differences = diff(load_spec(old, overrides, cls), load_spec(new, overrides, cls))
     if output_format == "json":
         print_json([dataclasses.asdict(each) for each in differences])
     elif differences:

@@ -1,18 +1,24 @@
+from typing import Any
+
 import click
 
+from compilespec.cli.options import cls_option
 from compilespec.cli.terminal import print_json
 
 
 @click.command()
 @click.argument("name", type=click.Choice(["spec", "glow-loader", "glow-spec"]), default="spec")
-def command(name: str) -> None:
-    """Print the JSON Schema of a spec, or of one of Glow's documents."""
+@cls_option
+def command(name: str, cls: Any) -> None:
+    """Print the JSON Schema of a spec, of one of Glow's documents, or of a class."""
     from compilespec.core.settings import Settings
     from compilespec.glow import CompilationSpec, LoaderSettings
     from compilespec.spec.compile_spec import CompileSpec
 
+    if cls is not None and name != "spec":
+        raise click.UsageError(f"give {name} or --cls, and not both")
     classes: dict[str, type[Settings]] = {
-        "spec": CompileSpec,
+        "spec": cls or CompileSpec,
         "glow-loader": LoaderSettings,
         "glow-spec": CompilationSpec,
     }

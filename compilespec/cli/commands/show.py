@@ -1,8 +1,9 @@
 import dataclasses
+from typing import Any
 
 import click
 
-from compilespec.cli.options import format_option, load_spec, set_option
+from compilespec.cli.options import cls_option, format_option, load_spec, set_option
 from compilespec.cli.terminal import print_json, print_table
 
 
@@ -10,7 +11,8 @@ from compilespec.cli.terminal import print_json, print_table
 @click.argument("spec")
 @format_option
 @set_option
-def command(spec: str, output_format: str, overrides: tuple[str, ...]) -> None:
+@cls_option
+def command(spec: str, output_format: str, overrides: tuple[str, ...], cls: Any) -> None:
     """List every setting in force, and where it came from.
 
     SPEC may be a model that `dump` wrote.
@@ -18,7 +20,7 @@ def command(spec: str, output_format: str, overrides: tuple[str, ...]) -> None:
     from compilespec.core.effective import show
     from compilespec.core.text.writing import flow_yaml
 
-    rows = show(load_spec(spec, overrides))
+    rows = show(load_spec(spec, overrides, cls))
     if output_format == "json":
         print_json([dataclasses.asdict(row) for row in rows])
         return

@@ -1,6 +1,8 @@
+from typing import Any
+
 import click
 
-from compilespec.cli.options import ignore_option, once, set_option, strict_option
+from compilespec.cli.options import class_or_spec, cls_option, ignore_option, once, set_option, strict_option
 from compilespec.cli.terminal import print_diagnostics, print_json, printable
 from compilespec.core.diagnostics import Diagnostic, as_errors, has_errors
 
@@ -21,6 +23,7 @@ from compilespec.core.diagnostics import Diagnostic, as_errors, has_errors
     show_default=True,
 )
 @set_option
+@cls_option
 def command(
     specs: tuple[str, ...],
     model: str | None,
@@ -29,13 +32,14 @@ def command(
     ignore: tuple[str, ...],
     output_format: str,
     overrides: tuple[str, ...],
+    cls: Any,
 ) -> None:
     """Report every fault in each SPEC."""
     from compilespec.api import validate_ignoring
 
     reported: dict[Diagnostic, None] = {}  # Specs that share a base or a model share its faults.
     for spec in specs:
-        found = validate_ignoring(ignore, spec, model, host, overrides)
+        found = validate_ignoring(ignore, spec, model, host, overrides, class_or_spec(cls))
         found = _in_reading_order(as_errors(found) if strict else found)
         if output_format == "text":
             print_diagnostics(each for each in found if each not in reported)

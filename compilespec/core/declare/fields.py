@@ -1,24 +1,56 @@
-"""Declaring a setting."""
+"""Declaring a setting: its default, its range and its documentation."""
 
 import copy
 import dataclasses
-import functools
-from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar, cast
+import enum
+import inspect
+import os
+import types
+from collections.abc import Hashable, Mapping
+from typing import Any, TypedDict, TypeVar, Unpack, overload
 
-from compilespec.core.diagnostics import Diagnostic
+from compilespec.core.declare.forms import REQUIRED, Section
 
-REQUIRED: Any = dataclasses.MISSING
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+T = TypeVar("T")
+_CONSTANT_CALLS = (dict, list, set, frozenset, tuple, range, sorted, copy, copy.copy, copy.deepcopy)
+_CONSTANT_METHODS = {"copy", "deepcopy", "fromkeys"}
 
 
+class _Constraints(TypedDict, total=False):
+    ge: Any
+    gt: Any
+    le: Any
+    lt: Any
+    multiple_of: float
+    min_length: int
+    max_length: int
+    pattern: Any
+
+
+@overload
+def setting(
+    default: T,
+    *,
+    doc: str | None = None,
+    fingerprint: bool = True,
+    ordered: bool = True,
+    **constraints: Unpack[_Constraints],
+) -> T: ...
+@overload
+def setting(
+    *,
+    doc: str | None = None,
+    fingerprint: bool = True,
+    ordered: bool = True,
+    **constraints: Unpack[_Constraints],
+) -> Any: ...
 def setting(
     default: Any = REQUIRED,
     *,
     doc: str | None = None,
     fingerprint: bool = True,
     ordered: bool = True,
-    **constraints: Any,
+    **constraints: Unpack[_Constraints],
 ) -> Any:
     """Declare a field of a `Settings` class. Leave `default` out for a required one.
 
@@ -26,76 +58,61 @@ def setting(
     and `ordered=False` marks a list whose order and repeats carry no meaning. `constraints` are pydantic's:
     `ge`, `gt`, `le`, `lt`, `multiple_of`, `min_length`, `max_length` and `pattern`.
     """
-    unknown = constraints.keys() - {
-        "ge",
-        "gt",
-        "le",
-        "lt",
-        "multiple_of",
-        "min_length",
-        "max_length",
-        "pattern",
-    }
-    if unknown:
+    if unknown := constraints.keys() - _Constraints.__optional_keys__:
         raise TypeError(f"setting() does not take {', '.join(sorted(unknown))}")
     metadata = {"description": doc, "fingerprint": fingerprint, "ordered": ordered, **constraints}
-    if isinstance(default, Mapping | list | set):
-        return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
+    if isinstance(default, Mapping) or not isinstance(default, Hashable):
+        return dataclasses.field(default_factory=_Copy(default), metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
 
 
-@dataclasses.dataclass(frozen=True)
-class Nesting:
-    """As much of a type as is needed to walk its data."""
+class _Copy:
+    def __init__(self, value: Any) -> None:
+        self._value = value
 
-    kind: Literal["section", "list", "map", "text", "free", "scalar"]
-    nullable: bool = False
-    section: "type[Section] | None" = None
-    item: "Nesting | None" = None
-
-    def child(self, step: str | int) -> "Nesting | None":
-        if self.section is not None:
-            field = self.section._fields.get(step) if isinstance(step, str) else None
-            return field.nesting if field else None
-        if self.kind == "free":
-            return self
-        return self.item if isinstance(step, int if self.kind == "list" else str) else None
-
-    @property
-    def innermost_section(self) -> "type[Section] | None":
-        return self.item.innermost_section if self.item else self.section
+    def __call__(self) -> Any:
+        return copy.deepcopy(self._value)
 
 
-@dataclasses.dataclass(frozen=True)
-class Field:
-    """A declared setting, as the rest of the core sees it."""
-
-    nesting: Nesting
-    default: Any
-    in_fingerprint: bool
-    ordered: bool
-
-
-class Section:
-    """The base of `Settings`: what the modules below that class may ask of one."""
-
-    if TYPE_CHECKING:
-        bc_version: ClassVar[int | None]
-        migrations: ClassVar[Mapping[int, Callable[[Any], Any]]]
-        deprecated: ClassVar[Mapping[str, str]]
-        known_as: ClassVar[Mapping[str, str]]
-        shorthand: ClassVar[str | None]
-        _fields: ClassVar[Mapping[str, Field]]
-
-        def check(self) -> Iterable[Diagnostic]: ...
-        def to_dynamic(self) -> dict[str, Any]: ...
-        def __getstate__(self) -> dict[str, Any]: ...
-        @classmethod
-        def version_of(cls, data: Mapping[str, Any]) -> Any: ...
-        @classmethod
-        def _decode(cls, data: Any) -> tuple[Self | None, list[Diagnostic]]: ...
+def is_constant(factory: Any, callers: tuple[Any, ...] = ()) -> bool:
+    """Whether a default's factory gives the same in every process. In doubt it does not, which is safe."""
+    if isinstance(factory, types.FunctionType) and factory.__module__ != "copy":
+        used = inspect.getclosurevars(factory)
+        values = [*used.globals.values(), *used.nonlocals.values(), *used.builtins.values()]
+        values += factory.__defaults__ or ()
+        members = {name for value in values if isinstance(value, enum.EnumType) for name in value.__members__}
+        inner_code = (each for each in factory.__code__.co_consts if isinstance(each, types.CodeType))
+        return (
+            factory not in callers
+            and used.unbound <= members | _CONSTANT_METHODS
+            and not any(code.co_names for code in inner_code)
+            and all(is_constant(value, (*callers, factory)) for value in values)
+        )
+    if isinstance(factory, type):
+        if hasattr(factory, "__pydantic_fields__"):  # A section's own varying defaults are marked on it.
+            factories = (info.default_factory for info in factory.__pydantic_fields__.values())
+            return issubclass(factory, Section) or all(is_constant(each, callers) for each in factories)
+        homes = ("builtins", "collections", "pathlib", "decimal", "datetime")
+        return issubclass(factory, enum.Enum) or factory.__module__.partition(".")[0] in homes
+    data = (str, bytes, int, float, tuple, list, dict, set, frozenset, enum.Enum, os.PathLike, Section, _Copy)
+    return factory is None or isinstance(factory, data) or any(factory is each for each in _CONSTANT_CALLS)
 
 
-def per_class(function: _Function) -> _Function:
-    """`functools.cache`, whose own signature makes mypy think that a class is not hashable."""
-    return cast(_Function, functools.cache(function))
+def attribute_docstrings(cls: type) -> dict[str, str]:
+    """The text that stands under each field. Reading the source is slow, so only the schema asks."""
+    import ast
+    import itertools
+    import textwrap
+
+    found = {}
+    for base in (each for each in reversed(cls.__mro__) if dataclasses.is_dataclass(each)):
+        try:
+            source = textwrap.indent(inspect.getsource(base), " ")
+            body = ast.parse(f"if True:\n{source}").body[0].body[0].body  # type: ignore[attr-defined]
+        except (OSError, TypeError, SyntaxError):  # It was made at run time.
+            continue
+        for statement in itertools.pairwise(body):
+            match statement:
+                case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                    found[name] = inspect.cleandoc(text)
+    return found

@@ -1,4 +1,8 @@
-"""The JSON Schema of a settings file."""
+"""The JSON Schema of a settings file.
+
+Keywords that start with `x-` say how a value is read, where JSON Schema can only say that it is taken.
+They are for the compatibility gate.
+"""
 
 import copy
 import inspect
@@ -7,20 +11,27 @@ from typing import Any
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 
-from compilespec.core.declare.dynamic import plain
-from compilespec.core.declare.fields import REQUIRED, Section
+from compilespec.core.declare.dynamic import key_text, plain
+from compilespec.core.declare.fields import attribute_docstrings
+from compilespec.core.declare.forms import REQUIRED, Field, Section
+from compilespec.core.declare.spellings import written
+from compilespec.core.diagnostics import SpecError
 from compilespec.core.keypath import parse_path
 
 Schema = dict[str, Any]
 
 # `null` in a list of types stands for a reset. A value that really is None has an alternative of its own.
 _RESET = {"type": ["null"]}
+_OF_THE_FIELD = ("description", "default", "x-varies", "x-unordered")
 
 
 def schema_of(cls: type[Section]) -> Schema:
     # A copy, as pydantic hands out the very schemas that annotations hold.
     schema = copy.deepcopy(pydantic.TypeAdapter(cls).json_schema(schema_generator=_Generator))
-    if cls.bc_version != 0:
+    if "$ref" in schema:  # The class contains itself.
+        schema.update(copy.deepcopy(schema["$defs"][schema.pop("$ref").rpartition("/")[2]]))
+    if cls.bc_version != 0 and "properties" in schema:
+        schema["x-compilespec"] = 1
         schema["properties"]["extends"] = {
             "description": "Files to start from, relative to this one. Later ones win.",
             "type": ["string", "array", "null"],
@@ -40,7 +51,43 @@ class _Generator(GenerateJsonSchema):
         return value
 
     def encode_default(self, dft: Any) -> Any:
-        return plain(dft, "changed")
+        try:
+            return plain(dft, "declared")
+        except SpecError:  # `_describe` knows the field's form, and how it is written.
+            return None
+
+    def generate_inner(self, schema: Any) -> Schema:
+        result = super().generate_inner(schema)
+        if schema["type"] not in ("int", "float"):  # JSON Schema has no words for other types' bounds.
+            result.update({key: plain(schema[key]) for key in ("ge", "gt", "le", "lt") if key in schema})
+        return result
+
+    def timedelta_schema(self, schema: Any) -> Schema:
+        return {"anyOf": [{"type": "string"}, {"type": "number"}]}
+
+    def literal_schema(self, schema: Any) -> Schema:
+        spelt: Any = {**schema, "expected": list(map(written, schema["expected"]))}
+        return super().literal_schema(spelt)
+
+    def enum_schema(self, schema: Any) -> Schema:
+        cls = schema["cls"]
+        members = {name: written(member) for name, member in cls.__members__.items()}
+        values = list(dict.fromkeys(members.values()))
+        names = [name for name in members if name.lower() not in (str(value).lower() for value in values)]
+        doc = {"description": inspect.cleandoc(cls.__doc__)} if vars(cls).get("__doc__") else {}
+        return {"title": cls.__name__, **doc, "enum": values + names, "x-members": members}
+
+    def dict_schema(self, schema: Any) -> Schema:
+        result = super().dict_schema(schema)
+        keys = self.resolve_ref_schema(self.generate_inner(schema.get("keys_schema", {"type": "any"})))
+        if "enum" in keys or "const" in keys:
+            spelt = [key_text(each) for each in keys.get("enum", [keys.get("const")])]
+            result["propertyNames"] = {"enum": spelt}
+        elif keys.get("type") == "integer":
+            result["propertyNames"] = {"type": "string", "pattern": "^-?[0-9]+$"}
+        return (
+            {**result, "x-keys": keys} if keys.get("type", "string") != "string" or "enum" in keys else result
+        )
 
     def dataclass_schema(self, schema: Any) -> Schema:
         result, cls = super().dataclass_schema(schema), schema["cls"]
@@ -49,16 +96,17 @@ class _Generator(GenerateJsonSchema):
         result.pop("description", None)
         if cls.__doc__ and not cls.__doc__.startswith(f"{cls.__name__}("):  # Dataclasses make one up.
             result["description"] = inspect.cleandoc(cls.__doc__)
-        properties = result["properties"]
-        for name, field in cls._fields.items():
-            if doc := cls.__dataclass_fields__[name].metadata.get("description"):
-                properties[name]["description"] = doc  # pydantic drops one that repeats the section's own.
-            if field.default is not REQUIRED:
-                properties[name]["default"] = self.encode_default(field.default)
-                if cls.bc_version != 0 and not field.nesting.nullable:
-                    _allow_reset(properties[name])
-            if field.nesting.kind == "map" and isinstance(properties[name].get("additionalProperties"), dict):
-                _allow_reset(properties[name]["additionalProperties"])
+        properties, docstrings = result["properties"], attribute_docstrings(cls)
+        for key, field in cls._fields.items():
+            # pydantic drops a description that repeats the section's own.
+            given = cls.__dataclass_fields__[field.attribute].metadata.get("description")
+            if key in properties:
+                if doc := given or docstrings.get(field.attribute):
+                    properties[key]["description"] = doc
+                _describe(properties[key], field, can_reset=cls.bc_version != 0)
+            if field.form.is_or_lists("secret") and key in result.get("required", ()):
+                result["required"].remove(key)  # It is never saved, and may come from a variable.
+                properties[key]["x-required"] = True
         for old, new in cls.deprecated.items():
             properties[old] = {
                 **self._property(result, new),
@@ -69,19 +117,89 @@ class _Generator(GenerateJsonSchema):
             version = {"description": "The version of the format. Absent means 1.", "const": cls.bc_version}
             result["properties"] = {"bc_version": version, **properties}
         if cls.shorthand:
-            return {"anyOf": [{"type": "string"}, {**result, "minProperties": 1}]}
+            return {
+                "anyOf": [
+                    {"type": "string", "x-reads": f"short for {cls.shorthand}"},
+                    {**result, "minProperties": 1},
+                ]
+            }
         return result
 
     def _property(self, schema: Schema, path: str) -> Schema:
         for step in parse_path(path):
-            schema = self.resolve_ref_schema(schema.get("anyOf", [schema])[0])
+            schema = self.resolve_ref_schema(next(filter(_has_keys, schema.get("anyOf", ())), schema))
             schema = schema["properties"][step] if "properties" in schema else {}
         return {key: copy.deepcopy(value) for key, value in schema.items() if key != "default"}
 
 
+def _has_keys(schema: Schema) -> bool:
+    return "$ref" in schema or "properties" in schema
+
+
+def _describe(schema: Schema, field: Field, can_reset: bool) -> None:
+    form = field.form
+    if field.varies:
+        schema.pop("default", None)
+        schema["x-varies"] = True
+    elif field.default is not REQUIRED:
+        schema["default"] = plain(field.default, "declared", form)
+    if form.variants and (usual := form.variants.named_by(field.default)):
+        tagged = [each for each in schema["anyOf"] if "x-tag" in each]
+        del tagged[form.variants.classes.index(usual)]["required"]  # The default supplies its own tag.
+    if not field.ordered:
+        schema["x-unordered"] = True
+    if field.default is not REQUIRED and can_reset and not form.nullable:
+        _allow_reset(schema)
+    if (
+        form.kind == "map"
+        and isinstance(schema.get("additionalProperties"), dict)
+        and "nulls" not in form.marks
+    ):
+        _allow_reset(schema["additionalProperties"])
+
+
 def _allow_reset(schema: Schema) -> None:
-    rules = {key: schema.pop(key) for key in list(schema) if key not in ("description", "default")}
+    rules = {key: schema.pop(key) for key in list(schema) if key not in _OF_THE_FIELD}
     if isinstance(rules.get("type"), str) and not rules.keys() & {"enum", "const"}:
         schema.update(rules, type=[rules["type"], "null"])
     elif rules:
         schema["anyOf"] = [*(rules["anyOf"] if rules.keys() == {"anyOf"} else [rules]), dict(_RESET)]
+
+
+def alternatives(schema: Any, root: Schema) -> list[Schema]:
+    """One of our schemas as a union, where each member has one `type`, or an `enum`."""
+    if schema is True:
+        schema = {}
+    if "$ref" in schema:
+        target = root["$defs"][schema["$ref"].removeprefix("#/$defs/")]
+        merged = {**target, **{key: value for key, value in schema.items() if key != "$ref"}}
+        if "required" in schema:
+            merged["required"] = [*schema["required"], *target.get("required", ())]
+        return alternatives(merged, root)
+    for union in ("anyOf", "oneOf"):
+        if union in schema:
+            shared = {key: value for key, value in schema.items() if key != union}
+            return [each for member in schema[union] for each in alternatives({**shared, **member}, root)]
+    if "const" in schema or "enum" in schema:
+        marks = {key: value for key, value in schema.items() if key in ("x-members", "doNotSuggest")}
+        return [{"enum": schema["enum"] if "enum" in schema else [schema["const"]], "type": "enum", **marks}]
+    kinds = schema.get("type", "value")
+    # Among several types, null only resets the setting.
+    listed = [kind for kind in kinds if kind != "null"] if isinstance(kinds, list) else [kinds]
+    return [{**schema, "type": kind} for kind in listed]
+
+
+def required_keys(section: Schema) -> set[str]:
+    secrets = (key for key, each in section.get("properties", {}).items() if each.get("x-required"))
+    return {*section.get("required", ()), *section.get("else", {}).get("required", ()), *secrets}
+
+
+def tags_of(section: Schema, root: Schema) -> list[Any]:
+    """The values that choose this member of a union, if it is one."""
+    tag = section.get("properties", {}).get(section.get("x-tag"))
+    return [value for each in alternatives(tag, root) for value in each["enum"]] if tag else []
+
+
+def replacement(setting: Schema) -> str | None:
+    is_ours = setting.get("deprecated") and setting.get("description", "").startswith("Use ")
+    return setting["description"].removeprefix("Use ").removesuffix(".") if is_ours else None

@@ -2,18 +2,31 @@
 
 import dataclasses
 import functools
+import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import pydantic
 
 from compilespec.core import limits
-from compilespec.core.declare.fields import REQUIRED, Field, Nesting, Section, per_class
+from compilespec.core.declare.dynamic import key_text
+from compilespec.core.declare.forms import (
+    REQUIRED,
+    Field,
+    Form,
+    Mark,
+    Section,
+    fields_holding,
+    marks_of,
+    per_class,
+)
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, under
-from compilespec.core.keypath import KeyPath, value_at
+from compilespec.core.keypath import KeyPath, edited, parse_path, value_at
 from compilespec.core.load.merging import Merger
-from compilespec.core.load.migration import upgrade
+from compilespec.core.load.migration import migrated
 from compilespec.core.load.origins import Layer, Source
 from compilespec.core.load.salvage import independent_faults
 from compilespec.core.text.parsed import BLANK
@@ -31,21 +44,43 @@ def build_from_data(cls: type[S], data: Any) -> tuple[S | None, list[Diagnostic]
         return cls._decode(data)
     if not isinstance(data, Mapping):
         return None, [error("wrong-type", f"expected a mapping of settings, got {quoted(data)}")]
-    layer, warnings = upgraded_layer(cls, dict(data), None)
+    layer, warnings = migrated_layer(cls, as_data(data), None)
     merger = Merger(cls)
     merger.add(layer)
     settings, faults = build(cls, merger.source(warnings))
     return settings, warnings + faults
 
 
-def upgraded_layer(
+def as_data(value: Any, depth: int = 0) -> Any:
+    """Any mapping as a dict, and another library's sequence as a list."""
+    if depth > limits.MAX_DEPTH:
+        raise SpecError(limits.TOO_DEEP)
+    if isinstance(value, Mapping) and value is not BLANK:
+        return {key: as_data(item, depth + 1) for key, item in value.items()}
+    if type(value) is tuple or (isinstance(value, Sequence) and not isinstance(value, tuple | str | bytes)):
+        items = [as_data(item, depth + 1) for item in value]
+        return tuple(items) if type(value) is tuple else items
+    return value
+
+
+def migrated_layer(
     cls: type[Section], data: dict[str, Any], file: "TextFile | None"
 ) -> tuple[Layer, list[Diagnostic]]:
     as_written = Layer(file.name if file else None, file=file)
     try:
-        document = upgrade(cls, data)
+        document = migrated(cls, data)
     except SpecError as refused:
         raise SpecError(as_written.place_all(refused.diagnostics)) from refused.__cause__
+    if file is not None and file.public_words is not None:
+        from compilespec.core.load.secrecy import public_words
+
+        file.public_words = public_words(cls, document.data, data)
+    if (
+        len(document.data) > limits.MAX_FAULTS_EXPLAINED
+    ):  # No class has so many keys, and a few say so as well.
+        document = dataclasses.replace(
+            document, data=limits.window_of(document.data, 0, limits.MAX_FAULTS_EXPLAINED // 2)
+        )
     version = None if cls.bc_version is None else cls.version_of(data)
     layer = dataclasses.replace(as_written, document=document, bc_version=version)
     return layer, as_written.place_all(document._warnings)
@@ -58,12 +93,17 @@ def build(
 
     With `defer_rules` the caller runs them, unless there are no settings to run them on.
     """
-    data = _with_defaults(source.data, Nesting("section", section=cls), REQUIRED)
-    settings, faults = validate_types(cls, data, source)
+    settings, faults = None, _mass_faults(cls, source)
+    if not faults:
+        data = resolved(cls, source)
+        settings, faults = validate_types(cls, data, source)
     if settings is not None:
-        _remember(settings, source)
-        faults = list(rules(settings)) if rules and not defer_rules else []
-    elif rules is not None and faults[0].code != "over-limit":
+        faults = source.locate(
+            itertools.islice(lenient_readings(cls, data, source), limits.MAX_DIAGNOSTICS + 1)
+        )
+        _remember(settings, dataclasses.replace(source, warnings=(*source.warnings, *faults)))
+        faults += limits.until_too_many(rules(settings)) if rules and not defer_rules else ()
+    elif rules is not None and faults[-1].code != "over-limit" and len(faults) <= limits.MAX_DIAGNOSTICS:
         faults += independent_faults(data, faults, functools.partial(_rules_on_data, cls, rules))
     if len(faults) > limits.MAX_DIAGNOSTICS:
         worst_first = sorted(faults, key=lambda fault: fault.severity)
@@ -72,25 +112,80 @@ def build(
     return settings, source.locate(faults)
 
 
+def resolved(cls: type[Section], source: Source) -> Any:
+    """The merged data, with no key that is blank or reset, and with each relative path made whole."""
+    data = _with_defaults(source.data, cls._form, REQUIRED)
+    whole = {}
+    for path, form, value in cls._form.places(data, "path"):
+        layer = source.giver(path)
+        if layer and layer.file and isinstance(value, str) and reads_as_path(form, value):
+            # A file written on Windows must still find its neighbours elsewhere.
+            given = os.path.expanduser(value.replace("\\", "/"))  # noqa: PTH111
+            whole[path] = os.path.normpath(Path(layer.file.name).parent.resolve() / given)
+    return edited(data, whole)
+
+
+def reads_as_path(form: Form, text: str) -> bool:
+    try:
+        return "path" in form.marks and isinstance(form.adapter.validate_python([text])[0], Path)
+    except pydantic.ValidationError:  # A validator may want the file to exist.
+        return True
+
+
 def validate_types(cls: type[S], data: Any, source: Source) -> tuple[S | None, list[Diagnostic]]:
     try:
         return _typed(cls, data), []
     except pydantic.ValidationError as failure:
         from compilespec.core.load.type_faults import explain
 
-        return None, explain(failure, cls, data, source)
+        return None, explain(failure, cls._form, data, source)
+
+
+def lenient_readings(cls: type[Section], data: Any, source: Source) -> Iterator[Diagnostic]:
+    """A warning for each value in valid data that a lax type took, and that an exact one would refuse."""
+    if cls._form.holds("lax"):
+        from compilespec.core.load.leniency import coercions
+
+        yield from coercions(cls._form, data, source)
 
 
 def run_rules(
     settings: Section, rules_of: Callable[[Any], Iterable[Diagnostic]] = operator.methodcaller("check")
 ) -> Iterator[Diagnostic]:
-    for path, section in sections(settings, _has_rules):
+    for path, section in sections(settings, "rules"):
         yield from (under(path, diagnostic) for diagnostic in rules_of(section))
+
+
+def _mass_faults(cls: type[Section], source: Source) -> list[Diagnostic]:
+    """pydantic cannot stop at the thousandth fault, so windows of a huge document are tried first."""
+    files = [layer.file for layer in source.layers if layer.file]
+    if files and sum(len(file.text) for file in files) < 4 * limits.MAX_FAULTS_EXPLAINED:
+        return []
+    windows = limits.size_of(source.data) // limits.MAX_FAULTS_EXPLAINED
+    for index in range(windows):
+        window = limits.window_of(source.data, index / windows, 4 * limits.MAX_DIAGNOSTICS)
+        window = resolved(cls, dataclasses.replace(source, data=window))
+        faults = validate_types(cls, window, Source(()) if index else source)[1]
+        faults = [each for each in faults if each.code != "missing-key" or _is_absent(source.data, each)]
+        if len(faults) > limits.MAX_DIAGNOSTICS // 2:
+            if not index:
+                return [*faults, limits.MORE_FAULTS]
+            where = faults[0].path.partition("[")[0]  # A later window has its own numbering.
+            return [
+                error(
+                    "over-limit", f"too many values are at fault to list, as in: {faults[0].message}", where
+                )
+            ]
+    return []
+
+
+def _is_absent(data: Any, fault: Diagnostic) -> bool:
+    return value_at(data, parse_path(fault.path)) is None
 
 
 def _rules_on_data(cls: type[S], rules: Rules[S], data: Any) -> Iterable[Diagnostic]:
     try:
-        return rules(_typed(cls, data))
+        return list(limits.until_too_many(rules(_typed(cls, data))))
     except pydantic.ValidationError:
         return ()
 
@@ -100,75 +195,78 @@ def _typed(cls: type[S], data: Any) -> S:
     return settings
 
 
-def _with_defaults(value: Any, nesting: Nesting, default: Any) -> Any:
+def _with_defaults(value: Any, form: Form, default: Any) -> Any:
     """Drop the keys that are blank or reset, so that their defaults apply."""
-    section, item = nesting.section, nesting.item
+    if form.members or form.variants:
+        form = form.of(value, default)
+    section, item = form.section, form.item
     if section is not None and isinstance(value, dict):
         # A section's default may be an instance with values of its own, which the absent keys keep.
-        baseline = default.__getstate__() if default is not REQUIRED and isinstance(default, section) else {}
+        baseline = _by_key(default) if default is not REQUIRED and isinstance(default, section) else {}
         result = baseline | value
         for key, entry in value.items():
             if entry is None or entry is BLANK:
                 field = section._fields.get(key)
-                if field is not None and (entry is BLANK or not field.nesting.nullable):
+                if field is not None and (entry is BLANK or not field.form.nullable):
                     del result[key]
                     result.update({key: baseline[key]} if baseline else {})
         for key, field in _containers(section):
             if value.get(key) is not None and value[key] is not BLANK:
-                result[key] = _with_defaults(value[key], field.nesting, baseline.get(key, field.default))
+                result[key] = _with_defaults(value[key], field.form, baseline.get(key, field.default))
         return result
-    if nesting.kind == "map" and item is not None and isinstance(value, dict):
-        given = ((key, entry) for key, entry in value.items() if entry is not None and entry is not BLANK)
+    if form.kind == "map" and item is not None and isinstance(value, dict):
+        keeps_nulls = "nulls" in form.marks
+        given = (
+            (k, entry)
+            for k, entry in value.items()
+            if entry is not BLANK and (entry is not None or keeps_nulls)
+        )
         return {key: _with_defaults(entry, item, REQUIRED) for key, entry in given}
-    if item is not None and isinstance(value, list | tuple):
-        return [_with_defaults(entry, item, REQUIRED) for entry in value]
+    if form.kind == "list" and isinstance(value, list | tuple):
+        if item is not None:
+            return [_with_defaults(entry, item, REQUIRED) for entry in value]
+        return [_with_defaults(*pair, REQUIRED) for pair in zip(value, form.items, strict=False)] + [
+            *value[len(form.items) :]
+        ]
     return value
+
+
+def _by_key(settings: Section) -> dict[str, Any]:
+    return {key: getattr(settings, field.attribute) for key, field in settings._fields.items()}
 
 
 @per_class
 def _containers(cls: type[Section]) -> list[tuple[str, Field]]:
     """The fields whose values can have keys somewhere inside."""
-
-    def has_keys(nesting: Nesting) -> bool:
-        return nesting.kind in ("section", "map") or (nesting.item is not None and has_keys(nesting.item))
-
-    return [(name, field) for name, field in cls._fields.items() if has_keys(field.nesting)]
+    fields = cls._fields.items()
+    return [
+        (key, field)
+        for key, field in fields
+        if any(part.kind in ("section", "map") for part in field.form.parts())
+    ]
 
 
 def _remember(settings: Section, source: Source) -> None:
     """Give the source to the root, and to each versioned object in it, which may be checked alone."""
-    for path, section in sections(settings, _is_versioned):
+    for path, section in sections(settings, "versioned"):
         if not path:
             object.__setattr__(section, "_source", source)
         elif value_at(source.data, path):  # Otherwise it is a default, which others share.
             object.__setattr__(section, "_source", dataclasses.replace(source, prefix=path, warnings=()))
 
 
-def _has_rules(cls: type) -> bool:
-    return sum("check" in vars(base) for base in cls.__mro__) > 1
-
-
-def _is_versioned(cls: type[Section]) -> bool:
-    return cls.bc_version is not None
-
-
-def sections(
-    value: Any, wanted: Callable[[type[Section]], bool], path: KeyPath = ()
-) -> Iterator[tuple[KeyPath, Section]]:
-    """The root and the sections in it, skipping the fields that cannot hold a wanted one."""
-    if isinstance(value, Mapping | tuple | list):
-        for step, entry in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from sections(entry, wanted, (*path, step))
-    elif isinstance(value, Section):
-        if not path or wanted(type(value)):
+def sections(value: Any, mark: Mark, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Section]]:
+    """The root, and the sections in it that have the mark."""
+    if isinstance(value, Section):
+        if not path or mark in marks_of(type(value)):
             yield path, value
-        for name in _fields_holding(type(value), wanted):
-            yield from sections(getattr(value, name), wanted, (*path, name))
-
-
-@per_class
-def _fields_holding(cls: type[Section], wanted: Callable[[type[Section]], bool]) -> tuple[str, ...]:
-    inner = {name: field.nesting.innermost_section for name, field in cls._fields.items()}
-    return tuple(
-        name for name, each in inner.items() if each and (wanted(each) or _fields_holding(each, wanted))
-    )
+        for key, field in fields_holding(type(value), mark).items():
+            yield from sections(getattr(value, field.attribute), mark, (*path, key))
+    elif isinstance(value, Mapping):
+        for key, entry in value.items():
+            yield from sections(entry, mark, (*path, key_text(key)))
+    elif isinstance(value, set | frozenset):  # The file's order is lost, so a fault is the whole set's.
+        yield from (found for entry in value for found in sections(entry, mark, path))
+    elif isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        for index, entry in enumerate(value):
+            yield from sections(entry, mark, (*path, index))

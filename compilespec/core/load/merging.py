@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
-from compilespec.core.declare.dynamic import plain
-from compilespec.core.declare.fields import REQUIRED, Nesting, Section
+from compilespec.core.declare.dynamic import unmasked
+from compilespec.core.declare.forms import REQUIRED, Form, Section
 from compilespec.core.diagnostics import Diagnostic, SpecError, error
-from compilespec.core.keypath import KeyPath, has_step, value_at
-from compilespec.core.load.origins import Layer, Source
+from compilespec.core.keypath import GONE, KeyPath, edited, entries, format_path, has_step, value_at
+from compilespec.core.load.origins import DEFAULTS, Layer, Source
 from compilespec.core.text.parsed import BLANK
 
 
@@ -15,21 +15,36 @@ class Merger:
     """Mappings merge, and everything else replaces. Nulls stay in the data until it is built."""
 
     def __init__(self, cls: type[Section]) -> None:
-        self._cls = cls
+        self._root = cls._form
         self._layers: list[Layer] = []
         self._writers: dict[KeyPath, Layer] = {}
-        self._data: dict[str, Any] = {}
+        self.data: dict[str, Any] = {}
 
     def add(self, layer: Layer) -> None:
+        document, so_far = layer.document, Source(tuple(self._layers), self._writers, self.data)
+        for path in document._noted("partial"):
+            if (below := so_far.origin(path)) is not None:
+                message = f"this is one of the parts of {format_path(path)}, and {below} gives others"
+                fault = error("cannot-migrate", message, path, hint="give every part in this file")
+                raise SpecError(layer.place(fault, document._written_at(path) or ()))
+        cleared = [path for path in document._noted("cleared") if so_far.giver(path)]
+        for path in cleared:
+            self._forget(value_at(self.data, path), path)
         self._layers.append(layer)
-        self._data = self._merged(self._data, layer.document.data, (), layer)
+        self.data = self._merged(
+            edited(self.data, dict.fromkeys(cleared, GONE)), document.data, (), layer, self._root
+        )
 
     def assign(self, layer: Layer, path: KeyPath, value: Any) -> None:
+        *_, holder, form = self._root.along(path, self.data)
+        if holder and holder.variants and path[-1] == holder.variants.tag:
+            self.assign(layer, path[:-1], {path[-1]: value})
+            return
         parent = self._own_parent(layer, path)
         if isinstance(value, dict) and isinstance(parent, dict) and path[-1] not in parent:
             parent[path[-1]] = self._default_at(path)
         below = parent[path[-1]] if has_step(parent, path[-1]) else BLANK
-        parent[path[-1]] = self._merged(below, value, path, layer)
+        parent[path[-1]] = self._merged(below, value, path, layer, form)
 
     def append(self, layer: Layer, path: KeyPath, items: list[Any]) -> None:
         parent = self._own_parent(layer, path)
@@ -44,30 +59,69 @@ class Merger:
             self._writers[*path, index] = layer
 
     def source(self, warnings: Iterable[Diagnostic] = ()) -> Source:
-        return Source(tuple(self._layers), self._writers, self._data, tuple(warnings))
+        source = Source(tuple(self._layers), self._writers, self.data, tuple(warnings))
+        supplied = {path for layer in self._layers for path in layer.document._noted("supplied")}
+        # An old default does not switch on an optional section that no layer gives.
+        holders = {path[:depth] for path in supplied for depth in range(1, len(path))} - supplied
+        off = [
+            p for p in holders if source.giver(p) and not source.origin(p) and self._default_object(p) is None
+        ]
+        return Source(
+            source.layers, self._writers, edited(self.data, dict.fromkeys(off, GONE)), source.warnings
+        )
 
-    def _merged(self, below: Any, above: Any, path: KeyPath, layer: Layer) -> Any:
-        if isinstance(below, dict) and isinstance(above, dict) and below is not BLANK:
+    def _merged(self, below: Any, above: Any, path: KeyPath, layer: Layer, form: Form | None) -> Any:
+        is_given = layer.document._written_at(path) is not None
+        if isinstance(below, dict) and isinstance(above, dict) and below is not BLANK and above is not BLANK:
+            if form and form.variants and is_given:
+                below = self._kept_for_variant(form, below, above, path)
+            if path and is_given:
+                self._claim(below, path, layer)
+            form = form and form.of(below | above)
             laid = {
-                key: self._merged(below.get(key, BLANK), above[key], (*path, key), layer) for key in above
+                key: self._merged(below.get(key, BLANK), entry, (*path, key), layer, form and form.child(key))
+                for key, entry in above.items()
             }
             return below | laid
-        is_old_default = layer.document._origin(path) is None
-        if below is not BLANK and (above is BLANK or is_old_default):
+        is_reset_section = (
+            below is None and isinstance(above, dict) and form and form.section and not form.nullable
+        )
+        if below is not BLANK and (above is BLANK or not (is_given or is_reset_section)):
             return below
         self._forget(below, path)
         self._writers[path] = layer
         return above
 
+    def _kept_for_variant(
+        self, form: Form, below: dict[str, Any], above: Any, path: KeyPath
+    ) -> dict[str, Any]:
+        """What a lower file says of another variant does not carry over."""
+        was, now = (form.variants and form.variants.named_by(each) for each in (below, above))
+        if not was or not now or was is now:
+            return below
+        writers = Source(tuple(self._layers), self._writers)
+        kept = {
+            key: entry for key, entry in below.items() if writers._writer((*path, key)) not in self._layers
+        }
+        for key in below.keys() - kept.keys():
+            self._forget(below[key], (*path, key))
+        return kept
+
+    def _claim(self, mapping: dict[str, Any], path: KeyPath, layer: Layer) -> None:
+        """A mapping is the highest layer's that gives any of it, and each entry stays its own writer's."""
+        if (earlier := Source((), self._writers)._writer(path)) is not None:
+            for key in mapping:
+                self._writers.setdefault((*path, key), earlier)
+        self._writers[path] = layer
+
     def _forget(self, value: Any, path: KeyPath) -> None:
         self._writers.pop(path, None)
-        if isinstance(value, dict | list):
-            for step, entry in value.items() if isinstance(value, dict) else enumerate(value):
-                self._forget(entry, (*path, step))
+        for step, entry in entries(value):
+            self._forget(entry, (*path, step))
 
     def _own_parent(self, layer: Layer, path: KeyPath) -> Any:
         """The container of `path`, copied on the way down, as YAML aliases share their values."""
-        parent: Any = self._data
+        parent: Any = self.data
         for depth, step in enumerate(path[:-1]):
             here, following = path[: depth + 1], path[depth + 1]
             given = parent[step] if has_step(parent, step) else None
@@ -79,22 +133,40 @@ class Merger:
                 raise SpecError(
                     error("bad-override", "cannot set a key, as the value so far is no mapping", here)
                 )
-            if child is not given:
+            if isinstance(child, dict) and isinstance(step, str):
+                self._claim(child, here, layer)
+            elif child is not given:
                 self._writers[here] = layer
-            parent[step] = child.copy()
+            parent[step] = dict(child) if isinstance(child, dict) else list(child)
             parent = parent[step]
         return parent
 
+    def _default_object(self, path: KeyPath) -> Any:
+        default = None
+        for form, step in zip(self._root.along(path, self.data), path, strict=False):
+            default = (
+                form.default_at(step, default)
+                if form and form.field(step)
+                else value_at(default, (step,), REQUIRED)
+            )
+        return default
+
     def _default_at(self, path: KeyPath) -> Any:
         """The default list or map that an assignment at or below `path` starts from."""
-        nesting: Nesting | None = Nesting("section", section=self._cls)
-        default = None
-        for step in path:
-            field = nesting.section._fields.get(str(step)) if nesting and nesting.section else None
-            if hasattr(default, "_fields"):
-                default = getattr(default, str(step), None)
-            else:
-                default = field.default if field else value_at(default, (step,))
-            nesting = nesting and nesting.child(step)
-        is_collection = nesting is not None and nesting.kind in ("list", "map")
-        return plain(default) if is_collection and default not in (None, REQUIRED) else BLANK
+        form, default = self._root.along(path, self.data)[-1], self._default_object(path)
+        if form is None or form.kind not in ("list", "map") or default is None or default is REQUIRED:
+            return BLANK
+        data = unmasked(default, "all", form)
+        if isinstance(data, dict):
+            self._writers.update({(*path, key): DEFAULTS for key in data})
+        return _without_versions(form, data)
+
+
+def _without_versions(form: Form, data: Any) -> Any:
+    """Layers have lost theirs by the time that they are merged."""
+    sections = (
+        path
+        for path, each, value in form.places(data, "versioned")
+        if each.section and isinstance(value, dict)
+    )
+    return edited(data, {(*path, "bc_version"): GONE for path in sections})

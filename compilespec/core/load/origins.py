@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from compilespec.core.diagnostics import Diagnostic
 from compilespec.core.keypath import KeyPath, parse_path, value_at
-from compilespec.core.load.migration import Document
+from compilespec.core.load.document import Document
 from compilespec.core.text.parsed import BLANK, Position
 
 if TYPE_CHECKING:
@@ -32,6 +32,10 @@ class Layer:
     def place_all(self, diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
         """Place diagnostics whose paths are those of this layer as it was written."""
         return [self.place(diagnostic, parse_path(diagnostic.path)) for diagnostic in diagnostics]
+
+
+# The writer of a default's own entries, in a map that a flag added to.
+DEFAULTS = Layer(None, Document({}, ({(): None},)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,14 +79,18 @@ class Source:
     prefix: KeyPath = ()
 
     def origin(self, path: KeyPath) -> Origin | None:
-        path = self.prefix + path
-        layer = None if value_at(self.data, path, BLANK) is BLANK else self._writer(path)
-        written_path = layer.document._origin(path) if layer else None
+        layer, path = self.giver(path), self.prefix + path
+        written_path = layer.document._written_at(path) if layer else None
         if layer is None or written_path is None:
             return None
         return Origin(
             layer, written_path, self.layers.index(layer) if layer in self.layers else len(self.layers)
         )
+
+    def giver(self, path: KeyPath) -> Layer | None:
+        """The layer that has a value at `path`, whether its author wrote it or a migration did."""
+        path = self.prefix + path
+        return None if value_at(self.data, path, BLANK) is BLANK else self._writer(path)
 
     def locate(self, diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
         return [each if each.file is not None else self._locate(each) for each in diagnostics]
@@ -90,7 +98,7 @@ class Source:
     def _locate(self, diagnostic: Diagnostic) -> Diagnostic:
         path = self.prefix + parse_path(diagnostic.path)
         layer = self._writer(path)
-        return layer.place(diagnostic, layer.document._origin(path) or ()) if layer else diagnostic
+        return layer.place(diagnostic, layer.document._written_at(path) or ()) if layer else diagnostic
 
     def _writer(self, path: KeyPath) -> Layer | None:
         for length in range(len(path), 0, -1):

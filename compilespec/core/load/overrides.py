@@ -1,13 +1,16 @@
-"""Single settings from `--set KEY=VALUE` flags and environment variables."""
+"""Single settings from `--set KEY=VALUE` flags, mappings and environment variables."""
 
 import dataclasses
+import functools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from compilespec.core.declare.fields import Nesting, Section
-from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, warning
+from compilespec.core.declare.dynamic import key_text
+from compilespec.core.declare.forms import Form, Section
+from compilespec.core.diagnostics import MASK, Diagnostic, SpecError, error, quoted, warning
 from compilespec.core.keypath import KeyPath, format_path, parse_path
+from compilespec.core.load.building import as_data
 from compilespec.core.load.merging import Merger
 from compilespec.core.load.migration import deprecation
 from compilespec.core.load.origins import Layer
@@ -19,15 +22,51 @@ from compilespec.core.text.yaml_reader import parse_yaml
 _ASSIGNMENT = re.compile(r'((?:"(?:[^"\\]|\\.)*"|[^="+])+?)\s*(\+?=)(.*)', re.DOTALL)
 
 
-def apply_flag(merger: Merger, cls: type[Section], text: str) -> list[Diagnostic]:
-    layer = Layer(f"--set {text}")
-    match = _ASSIGNMENT.fullmatch(text.strip())
+def apply_overrides(
+    merger: Merger, cls: type[Section], overrides: Iterable[str] | Mapping[str, Any]
+) -> Iterator[Diagnostic]:
+    if not isinstance(overrides, Mapping):
+        for text in overrides:
+            yield from _apply_flag(merger, cls, text)
+        return
     try:
-        path = parse_path(match[1] if match else "?")
-    except ValueError:
+        for key, value in as_data(overrides).items():
+            if (key, value) != ("bc_version", cls.bc_version):
+                yield from _apply_data(merger, cls, _path_or_none(str(key)) or (str(key),), value)
+    except SpecError as refused:
+        yield from refused.diagnostics
+
+
+def _apply_flag(merger: Merger, cls: type[Section], text: str) -> list[Diagnostic]:
+    match = _ASSIGNMENT.fullmatch(text.strip())
+    path = _path_or_none(match[1]) if match else None
+    if cls._form.holds("secret"):
+        form = cls._form.along(path, merger.data)[-1] if path else None
+        if form is None or form.holds("secret"):
+            text = f"{match[1]}{match[2]}{MASK}" if match else MASK
+    layer = Layer(f"--set {text}")
+    if match is None or path is None:
         hint = 'as in section.key=1, list[0].key=text, list+=item or map["dotted.key"]=null'
         return [error("bad-override", "expected KEY=VALUE", hint=hint, file=layer.name)]
-    return _apply(merger, cls, layer, path, match[3].strip(), append=match[2] == "+=") if match else []
+    return _apply(merger, cls, layer, path, functools.partial(_value, match[3].strip()), match[2] == "+=")
+
+
+def _apply_data(merger: Merger, cls: type[Section], path: KeyPath, value: Any) -> Iterator[Diagnostic]:
+    form = cls._form.along(path, merger.data)[-1]
+    if form is None or form.kind != "section" or not isinstance(value, dict) or not value:
+        yield from _apply(merger, cls, Layer(f"overrides[{format_path(path)!r}]"), path, lambda *_: value)
+        return
+    tag = form.variants and form.variants.tag
+    for key in sorted(value, key=lambda key: key != tag):
+        if (key, value[key]) != ("bc_version", form.section and form.section.bc_version):
+            yield from _apply_data(merger, cls, (*path, key), value[key])
+
+
+def _path_or_none(text: str) -> KeyPath | None:
+    try:
+        return parse_path(text)
+    except ValueError:
+        return None
 
 
 def apply_environment(
@@ -35,7 +74,7 @@ def apply_environment(
 ) -> Iterator[Diagnostic]:
     """`APP_PRECISION__COMPUTE` sets `precision.compute`; one underscore will do where it is unambiguous."""
     prefix = prefix.removesuffix("_") + "_"
-    names = {"__".join(map(str, path)).upper(): path for path in setting_paths(cls)}
+    names = {"__".join(map(str, path)).upper(): path for path in setting_paths(cls._form)}
     setters: dict[KeyPath, str] = {}
     for variable, text in sorted(environment.items()):
         if not variable.upper().startswith(prefix.upper()) or not text.strip():
@@ -46,7 +85,7 @@ def apply_environment(
         if path is not None and setters.setdefault(path, variable) != variable:
             yield error("duplicate-key", f"${setters[path]} sets this too", path, file=layer.name)
         elif path is not None:
-            yield from _apply(merger, cls, layer, path, text.strip(), append=False)
+            yield from _apply(merger, cls, layer, path, functools.partial(_variable_value, text.strip()))
         elif meant := nearest(name, names, cutoff=0.8):
             yield error(
                 "unknown-key", "this is no setting", hint=f"did you mean {prefix}{meant}?", file=layer.name
@@ -60,32 +99,37 @@ def _variable_path(cls: type[Section], name: str, names: Mapping[str, KeyPath]) 
     flat = [path for known, path in names.items() if known.replace("__", "_") == name.upper()]
     if name.upper() not in names and len(flat) == 1:
         return flat[0]
-    nesting: Nesting | None = Nesting("section", section=cls)
+    form: Form | None = cls._form
     path: list[str | int] = []
     for part in name.split("__"):
-        if nesting is None:
+        if form is None:
             return None
-        if nesting.section is not None:
-            keys = {key.upper(): key for key in (*nesting.section._fields, *nesting.section.deprecated)}
+        if form.kind == "section":
+            keys = {key.upper(): key for each in form.sections for key in (*each._fields, *each.deprecated)}
             if part.upper() not in keys:
                 return None
             path.append(keys[part.upper()])
         else:
-            path.append(int(part) if nesting.kind == "list" and re.fullmatch("[0-9]{1,9}", part) else part)
-        nesting = nesting.child(path[-1])
+            path.append(int(part) if form.kind == "list" and re.fullmatch("[0-9]{1,9}", part) else part)
+        form = form.child(path[-1])
     return tuple(path)
 
 
 def _apply(
-    merger: Merger, cls: type[Section], layer: Layer, path: KeyPath, text: str, append: bool
+    merger: Merger,
+    cls: type[Section],
+    layer: Layer,
+    path: KeyPath,
+    read: Callable[[Form, KeyPath], Any],
+    append: bool = False,
 ) -> list[Diagnostic]:
     found: list[Diagnostic] = []
     try:
-        path, nesting = _resolve(cls, path, found)
-        value = _value(text, nesting, path)
+        path, form = _resolve(cls._form, merger.data, path, found)
+        value = read(form, path)
         if not append:
             merger.assign(layer, path, value)
-        elif nesting.kind in ("list", "free"):
+        elif form.kind in ("list", "free"):
             merger.append(layer, path, value if isinstance(value, list) else [value])
         else:
             found.append(error("bad-override", "'+=' appends to a list, and this is none", path))
@@ -94,40 +138,51 @@ def _apply(
     return [dataclasses.replace(each, file=layer.name, line=None, column=None) for each in found]
 
 
-def _resolve(cls: type[Section], path: KeyPath, warnings: list[Diagnostic]) -> tuple[KeyPath, Nesting]:
+def _resolve(root: Form, data: Any, path: KeyPath, warnings: list[Diagnostic]) -> tuple[KeyPath, Form]:
     """The path with deprecated keys replaced, and the type that it leads to."""
-    nesting = Nesting("section", section=cls)
+    form = root
     done: KeyPath = ()
     while path:
-        step, path = path[0], path[1:]
-        if nesting.section is not None and step in nesting.section.deprecated:
-            replacement = nesting.section.deprecated[str(step)]
+        step, path = key_text(path[0]) if form.kind == "map" else path[0], path[1:]
+        chosen = root.along(done, data)[-1] or form
+        if replacement := next(
+            (each.deprecated[str(step)] for each in chosen.sections if step in each.deprecated), None
+        ):
             warnings.append(deprecation((*done, step), replacement))
             path = parse_path(replacement) + path
             continue
-        child = nesting.child(step)
-        if child is None and nesting.section is not None:
-            raise SpecError(unknown_key(cls, (*done, step)))
+        child = chosen.child(step) or form.child(step)  # A later flag may choose another variant.
+        if child is None and form.kind == "section":
+            raise SpecError(unknown_key(root, data, (*done, step)))
         if child is None:
-            hint = f"name an entry, as in {format_path((*done, 0))}" if nesting.kind == "list" else None
+            hint = f"name an entry, as in {format_path((*done, 0))}" if form.kind == "list" else None
             raise SpecError(error("bad-override", f"this has no entry {quoted(step)}", done, hint=hint))
-        nesting, done = child, (*done, step)
-    return done, nesting
+        form, done = child, (*done, step)
+    return done, form
 
 
-def _value(text: str, nesting: Nesting, path: KeyPath) -> Any:
+def _variable_value(text: str, form: Form, path: KeyPath) -> Any:
+    return text == "1" if "boolean" in form.marks and text in ("0", "1") else _value(text, form, path)
+
+
+def _value(text: str, form: Form, path: KeyPath) -> Any:
     """The value as YAML, except that text needs no quotes and a list no brackets."""
     if re.search("[\ud800-\udfff]", text):
         raise SpecError(error("bad-override", "the value is not valid text in this locale", path))
     if text in ("null", "~"):
         return None
-    if nesting.kind == "text" and not text.startswith(("'", '"')):
+    if form.kind == "text" and not text.startswith(("'", '"')):
         return text
-    if nesting.kind == "list" and text and not text.startswith("["):
-        if nesting.item is not None and nesting.item.kind == "text" and not re.search("['\"]", text):
+    if form.kind == "list" and text and not text.startswith("["):
+        if form.item is not None and form.item.kind == "text" and not re.search("['\"]", text):
             return [item.strip() for item in text.split(",")]
         text = f"[{text}]"
-    value, duplicates = parse_yaml(text)
+    try:
+        value, duplicates = parse_yaml(text, any_keys=form.holds("keyed"))
+    except SpecError:
+        if form.holds("secret"):  # The parser's own words would quote it.
+            raise SpecError(error("syntax", "the value is not valid YAML", path)) from None
+        raise
     if duplicates:
         raise SpecError(error("duplicate-key", "this key is given twice", path + duplicates[0].path))
     if value is BLANK:

@@ -5,15 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from compilespec.core.declare.dynamic import canonical, changed_settings
-from compilespec.core.declare.fields import Section
+from compilespec.core.declare.dynamic import same
+from compilespec.core.declare.forms import Section
 from compilespec.core.diagnostics import raise_or_warn, warning
 from compilespec.core.files import StrPath
-from compilespec.core.keypath import KeyPath, value_at
+from compilespec.core.keypath import KeyPath, edited, entries, value_at
 from compilespec.core.load.layers import read_settings
-from compilespec.core.text.editing import assigned, commented, rebased
+from compilespec.core.load.saving import saved_data, seen_from
 from compilespec.core.text.text_file import TextFile, is_json_name
 from compilespec.core.text.writing import to_json, to_yaml, write_text
 
@@ -22,20 +20,24 @@ def write_edited(
     changed: Section, given: Section, comments: Mapping[KeyPath, Sequence[str]], path: StrPath
 ) -> None:
     """`comments` has the lines to put above each new entry."""
+    from compilespec.core.text.editing import with_data
+
+    whole, name = saved_data(changed, path), os.fspath(path)
     if is_json_name(path):
-        write_text(path, to_json(changed_settings(changed)))
+        write_text(path, to_json(whole))
         return
-    text = to_yaml(changed_settings(changed))
-    if file := _yaml_file(given):
-        edited = _edited(file, changed, path)
-        # Anchors and merge keys can make an edit reach further than it seems to, so it is read back.
-        if edited is not None and _read(type(changed), TextFile(os.fspath(path), edited)) == changed:
-            text = edited
-        else:
-            message = f"{file.name} cannot be edited as it is written, so this has its settings alone"
-            hint = "copy over any comments that you need"
-            raise_or_warn([warning("layout-lost", message, hint=hint, file=os.fspath(path))])
-    write_text(path, commented(text, comments))
+    if (file := _yaml_file(given)) and (written := _read(type(changed), file)):
+        data = _rebased(_with_changes(file.parse()[0], written, changed, whole), file, path)
+        text = with_data(file, data, comments=comments)
+        if text is not None and _read(type(changed), TextFile(name, text)) == changed:
+            write_text(path, text)
+            return
+    if file:
+        message = f"{file.name} cannot be edited as it is written, so this has its settings alone"
+        raise_or_warn(
+            [warning("layout-lost", message, hint="copy over any comments that you need", file=name)]
+        )
+    write_text(path, with_data(TextFile(name, to_yaml(whole)), whole, comments=comments) or to_yaml(whole))
 
 
 def _yaml_file(spec: Any) -> TextFile | None:
@@ -47,23 +49,40 @@ def _yaml_file(spec: Any) -> TextFile | None:
 
 
 def _read(cls: type[Section], file: TextFile) -> Section | None:
+    """Without what flags and variables added."""
     return read_settings(cls, file, defer_rules=True)[0]
 
 
-def _edited(file: TextFile, changed: Section, path: StrPath) -> str | None:
-    written = _read(type(changed), file)  # without what --set and the environment added
-    if written is None:
-        return None
-    is_windows = "\r\n" in file.text
-    text = file.text.replace("\r\n", "\n").removeprefix("\ufeff").removesuffix("\n") + "\n"
-    old, new = written.to_dynamic(), changed.to_dynamic()
-    try:
-        text = rebased(text, Path(file.name).parent, Path(path).parent)
-        for here in _differences(old, new, ()):
-            text = assigned(text, here, value_at(old, here), new, changed_settings(changed))
-    except (yaml.YAMLError, LookupError):
-        return None
-    return text.replace("\n", "\r\n") if is_windows else text
+def _with_changes(data: Any, written: Section, changed: Section, whole: Any) -> Any:
+    old, new, changes = written.to_dynamic(), changed.to_dynamic(), {}
+    for path in _differences(old, new, ()):
+        # A list replaces a base's, so one that the file does not have is written whole.
+        lists = (path[:n] for n, step in enumerate(path) if isinstance(step, int))
+        here = next((each for each in lists if not isinstance(value_at(data, each), list)), path)
+        own, before, value = value_at(data, here), value_at(old, here), value_at(new, here)
+        value = value_at(whole, here, value) if here != path or isinstance(value, list) else value
+        if isinstance(own, list) and before and same(value_at(new, here)[: len(own)], before):
+            value = own + value[len(own) :]  # The entries that were there keep their spelling.
+        if isinstance(own, dict) and isinstance(before, dict) and isinstance(value, dict):
+            value = dict.fromkeys(before.keys() - value.keys() - own.keys()) | value
+        changes[here] = value
+    return edited(data, changes)
+
+
+def _rebased(data: Any, file: TextFile, path: StrPath) -> Any:
+    """`extends` is relative to the file that says it."""
+    old_folder, new_folder = Path(file.name).parent.resolve(), Path(path).parent.resolve()
+    bases = data.get("extends")
+    named: dict[KeyPath, Any] = {("extends",): bases, **{("extends", n): base for n, base in entries(bases)}}
+    targets = {
+        here: old_folder / base.replace("\\", "/") for here, base in named.items() if isinstance(base, str)
+    }
+    moved = {
+        here: seen_from(new_folder, target.parent.resolve() / target.name)
+        for here, target in targets.items()
+        if old_folder != new_folder and not Path(value_at(data, here)).is_absolute()
+    }
+    return edited(data, moved)
 
 
 def _differences(old: Any, new: Any, path: KeyPath) -> Iterator[KeyPath]:
@@ -79,5 +98,5 @@ def _differences(old: Any, new: Any, path: KeyPath) -> Iterator[KeyPath]:
     ):
         for index in range(len(new)):
             yield from _differences(old[index], new[index], (*path, index))
-    elif canonical(old) != canonical(new):
+    elif not same(old, new):
         yield path

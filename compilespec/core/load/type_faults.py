@@ -8,8 +8,8 @@ import pydantic
 from pydantic_core import ErrorDetails
 
 from compilespec.core import limits
-from compilespec.core.declare.fields import Nesting, Section
-from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, under
+from compilespec.core.declare.forms import FREE, Form, Section, Variants
+from compilespec.core.diagnostics import MASK, Diagnostic, SpecError, error, quoted, under
 from compilespec.core.keypath import KeyPath, format_path, has_step
 from compilespec.core.load.origins import Source
 from compilespec.core.suggest import did_you_mean, nearest
@@ -21,6 +21,7 @@ _EXPECTED_TYPE = {
     "string_type": "text",
     "dataclass_type": "a mapping",
     "dict_type": "a mapping",
+    "model_type": "a mapping",
     **dict.fromkeys(("tuple_type", "list_type", "set_type", "frozen_set_type"), "a list"),
 }
 _EXPECTED_VALUE = {
@@ -30,6 +31,10 @@ _EXPECTED_VALUE = {
     "less_than_equal": "at most {le}",
     "multiple_of": "a multiple of {multiple_of}",
     "finite_number": "a finite number",
+    "time_delta_parsing": "a duration, such as 90s or 1h30m",
+    "time_delta_type": "a duration, such as 90s or 1h30m",
+    "byte_size": "a size, such as 512MiB or 2GB",
+    "byte_size_unit": "a size, such as 512MiB or 2GB",
     "string_pattern_mismatch": "text that matches {pattern}",
     "string_too_short": "text of length {min_length} or more",
     "string_too_long": "text of length {max_length} or less",
@@ -39,18 +44,19 @@ _MOST_CHOICES_LISTED = 8
 
 
 def explain(
-    failure: pydantic.ValidationError, cls: type[Section], data: Any, source: Source
+    failure: pydantic.ValidationError, root: Form, data: Any, source: Source, skipped_steps: int = 0
 ) -> list[Diagnostic]:
     if failure.error_count() > limits.MAX_FAULTS_EXPLAINED:
         return [error("over-limit", f"{failure.error_count():,} values are at fault, too many to list")]
     by_path: dict[KeyPath, list[ErrorDetails]] = {}
     for details in failure.errors(include_url=False):
-        by_path.setdefault(_path_in(cls, data, details), []).append(details)
+        details["loc"] = details["loc"][skipped_steps:]
+        by_path.setdefault(_path_in(root, data, details), []).append(details)
         if len(by_path) > limits.MAX_DIAGNOSTICS:
             break
     parents = {path[:length] for path in by_path for length in range(len(path))}
     meant = {
-        (*path[:-1], _nearest_key(cls, path))
+        (*path[:-1], _nearest_key(_forms(root, data, path), path))
         for path, found in by_path.items()
         if found[0]["type"] in _UNKNOWN_KEY
     }
@@ -59,34 +65,37 @@ def explain(
         diagnostic
         for path, found in by_path.items()
         if path not in parents and not (found[0]["type"] == "missing" and path in meant)
-        for diagnostic in _diagnostics(cls, path, found, source)
+        for diagnostic in _diagnostics(_forms(root, data, path), path, found, source)
     ]
 
 
-def unknown_key(cls: type[Section], path: KeyPath) -> Diagnostic:
-    return error("unknown-key", "there is no such setting", path, hint=_key_hint(cls, path))
+def unknown_key(root: Form, data: Any, path: KeyPath) -> Diagnostic:
+    return _unknown_key(_forms(root, data, path), path)
 
 
-def setting_paths(cls: type[Section]) -> Iterator[KeyPath]:
+def setting_paths(form: Form, outer: tuple[type[Section], ...] = ()) -> Iterator[KeyPath]:
     """Every field's path, through sections but not through lists or maps."""
-    for name, field in cls._fields.items():
-        yield (name,)
-        if field.nesting.section is not None:
-            yield from ((name, *inner) for inner in setting_paths(field.nesting.section))
+    for cls in (each for each in form.sections if each not in outer):
+        for key, field in cls._fields.items():
+            yield (key,)
+            yield from ((key, *inner) for inner in setting_paths(field.form, (*outer, cls)))
 
 
-def _path_in(cls: type[Section], data: Any, details: ErrorDetails) -> KeyPath:
+def _unknown_key(forms: list[Form], path: KeyPath) -> Diagnostic:
+    return error("unknown-key", "there is no such setting", path, hint=_key_hint(forms[:-1], path))
+
+
+def _path_in(root: Form, data: Any, details: ErrorDetails) -> KeyPath:
     """The error's location, less the names of union branches that pydantic puts in it."""
     path: list[str | int] = []
+    value = data
     for depth, step in enumerate(details["loc"], start=1):
-        if has_step(data, step):
-            data = data[step]
-        elif (
-            isinstance(data, dict)
-            and (section := _nestings(cls, tuple(path))[-1].section)
-            and step in section._fields
-        ):
-            data = None  # It is absent, or its default is at fault.
+        if step == "[key]":
+            break
+        if has_step(value, step):
+            value = value[step]
+        elif isinstance(value, dict) and _forms(root, data, tuple(path))[-1].field(step):
+            value = None  # It is absent, or its default is at fault.
         elif depth < len(details["loc"]) or details["type"] not in ("missing", *_UNKNOWN_KEY):
             continue
         path.append(step)
@@ -94,44 +103,63 @@ def _path_in(cls: type[Section], data: Any, details: ErrorDetails) -> KeyPath:
 
 
 def _diagnostics(
-    cls: type[Section], path: KeyPath, found: list[ErrorDetails], source: Source
+    forms: list[Form], path: KeyPath, found: list[ErrorDetails], source: Source
 ) -> list[Diagnostic]:
+    form = forms[-1]
+    for each in found:
+        if each["type"] == "union_tag_not_found" and not isinstance(each["input"], dict):
+            each["type"] = "dict_type"
     # A union gives one error for each branch. The one that got past the type says the most.
     details = next((each for each in found if each["type"] not in _EXPECTED_TYPE), None)
     if details is None:
-        return [_wrong_type(cls, path, found, source)]
+        return [_wrong_type(form, path, found, source)]
     kind, value, context = details["type"], details["input"], details.get("ctx", {})
+    shown = MASK if form.holds("secret") and isinstance(value, str | int | float) else quoted(value)
     if kind in _UNKNOWN_KEY:
-        return [unknown_key(cls, path)]
+        return [_unknown_key(forms, path)]
     if kind == "missing":
         return [error("missing-key", "this required setting is missing", path)]
+    if form.variants and kind.startswith("union_tag"):
+        return [_bad_tag(form.variants, value, path)]
     if isinstance(context.get("error"), SpecError):
         return [under(path, inner) for inner in context["error"].diagnostics]
     hint = None
     if kind in ("literal_error", "enum"):
-        choices = re.findall(r"'([^']*)'", context["expected"])
-        listed = context["expected"] if len(choices) <= _MOST_CHOICES_LISTED else "a known name"
-        message = f"expected {listed}, got {quoted(value)}"
+        choices, listed = re.findall(r"'([^']*)'", context["expected"]), context["expected"]
+        if names := [name for name in form.names if name.lower() not in map(str.lower, choices)]:
+            choices, listed = [*names, *choices], " or ".join(map(quoted, names))
+        listed = listed if len(names or choices) <= _MOST_CHOICES_LISTED else "a known name"
+        message = f"expected {listed}, got {shown}"
         hint = did_you_mean(value, choices) if isinstance(value, str) else None
     elif kind in _EXPECTED_VALUE:
-        message = f"expected {_EXPECTED_VALUE[kind].format_map(context)}, got {quoted(value)}"
-    elif kind == "too_short":
+        message = f"expected {_EXPECTED_VALUE[kind].format_map(context)}, got {shown}"
+    elif kind == "too_short" and isinstance(value, list | tuple):
         message = f"expected a list of {context['min_length']} or more, got {context['actual_length']}"
     else:
         message = str(context.get("error", details["msg"]))
     return [error("bad-value", message, path, hint=hint)]
 
 
-def _wrong_type(cls: type[Section], path: KeyPath, found: list[ErrorDetails], source: Source) -> Diagnostic:
+def _bad_tag(variants: Variants, data: Any, path: KeyPath) -> Diagnostic:
+    tag, listed = variants.tag_in(data), " or ".join(map(quoted, variants.by_tag))
+    if tag is None or tag == {}:
+        return error("missing-key", f"this says which it is: {listed}", (*path, variants.tag))
+    hint = did_you_mean(tag, map(str, variants.by_tag)) if isinstance(tag, str) else None
+    where = path if isinstance(data, str) else (*path, variants.tag)
+    return error("bad-value", f"expected {listed}, got {quoted(tag)}", where, hint=hint)
+
+
+def _wrong_type(form: Form, path: KeyPath, found: list[ErrorDetails], source: Source) -> Diagnostic:
     value = found[0]["input"]
     expected = list(dict.fromkeys(_EXPECTED_TYPE[details["type"]] for details in found))
-    section = _nestings(cls, path)[-1].section
-    if section is not None and section.shorthand and expected == ["a mapping"]:
+    if form.section is not None and form.section.shorthand and expected == ["a mapping"]:
         expected.insert(0, "text")
     origin = source.origin(path)
     position = origin._position() if origin else None
     typed = position.spelling if position and position.spelling else quoted(value)
     shown = typed if isinstance(value, int | float) else quoted(value)
+    if form.holds("secret") and isinstance(value, str | int | float):
+        typed = shown = MASK
     message = f"expected {' or '.join(expected)}, got {shown}"
     return error("wrong-type", message, path, hint=_type_hint(expected, value, typed))
 
@@ -152,23 +180,17 @@ def _type_hint(expected: list[str], value: Any, typed: str) -> str | None:
     return None
 
 
-def _nestings(cls: type[Section], path: KeyPath) -> list[Nesting]:
-    """The type at the root and after each step of `path`."""
-    nestings = [Nesting("section", section=cls)]
-    for step in path:
-        nestings.append(nestings[-1].child(step) or Nesting("free"))
-    return nestings
+def _forms(root: Form, data: Any, path: KeyPath) -> list[Form]:
+    return [form or FREE for form in root.along(path, data)]
 
 
-def _nearest_key(cls: type[Section], path: KeyPath) -> str:
-    section = _nestings(cls, path)[-2].section
+def _nearest_key(forms: list[Form], path: KeyPath) -> str:
+    section = forms[-2].section
     return (section and nearest(str(path[-1]), section._fields)) or ""
 
 
-def _key_hint(cls: type[Section], path: KeyPath) -> str | None:
-    key = str(path[-1])
-    nestings = _nestings(cls, path)[:-1]
-    section = nestings[-1].section
+def _key_hint(holders: list[Form], path: KeyPath) -> str | None:
+    key, section, variants = str(path[-1]), holders[-1].section, holders[-1].variants
     if section is None:
         return None
     own = [
@@ -181,12 +203,15 @@ def _key_hint(cls: type[Section], path: KeyPath) -> str | None:
     if match := nearest(key, own, cutoff=1):
         return f"did you mean {match!r}?"
 
+    if variants and (tags := [tag for tag, cls in variants.by_tag.items() if key in cls._fields]):
+        return f"that is a setting for {variants.tag}: {tags[0]}"
+
     elsewhere: dict[str, KeyPath | str] = {}
-    for depth, nesting in enumerate(nestings):  # The innermost section has the last word.
-        if nesting.section is not None:
+    for depth, holder in enumerate(holders):  # The innermost section has the last word.
+        if holder.section is not None:
             prefix = format_path(path[:depth])
-            homes = {str(home[-1]): format_path(home) for home in setting_paths(nesting.section)}
-            for name, home in {**nesting.section.known_as, **homes}.items():
+            homes = {str(home[-1]): format_path(home) for home in setting_paths(holder)}
+            for name, home in {**holder.section.known_as, **homes}.items():
                 elsewhere[name] = f"{prefix}.{home}" if prefix else home
     for cutoff in (1, 0.85, 0.7):
         if match := nearest(key, own, cutoff):

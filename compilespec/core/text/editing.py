@@ -1,111 +1,271 @@
-"""Edits YAML text in place."""
+"""Gives a YAML text new data, and keeps what its author wrote: comments, order, anchors and spellings.
 
-import os
-import textwrap
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+ruamel.yaml reads and writes the nodes. It ties a comment to the value before it, which strands the comment
+when a key moves. So comments are taken out by line, and put back where that line's key has gone.
+"""
+
+import copy
+import json
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from io import StringIO
 from typing import Any
 
-import yaml
+from ruamel.yaml import YAML
+from ruamel.yaml.anchor import Anchor
+from ruamel.yaml.error import YAMLError
+from ruamel.yaml.nodes import MappingNode, ScalarNode, SequenceNode
 
-from compilespec.core.diagnostics import printable
-from compilespec.core.keypath import KeyPath, value_at
-from compilespec.core.text.writing import flow_yaml, to_yaml
-from compilespec.core.text.yaml_reader import Loader
+from compilespec.core.diagnostics import SpecError
+from compilespec.core.keypath import KeyPath, entries, value_at
+from compilespec.core.text.comments import Remarks
+from compilespec.core.text.parsed import BLANK
+from compilespec.core.text.text_file import TextFile
+from compilespec.core.text.writing import to_yaml
 
-
-def rebased(text: str, old_folder: Path, new_folder: Path) -> str:
-    """`extends` is relative to the file that says it."""
-    old_folder, new_folder = old_folder.resolve(), new_folder.resolve()
-    _, bases = _child(yaml.compose(text, Loader), "extends")
-    if bases is None or old_folder == new_folder:
-        return text
-    for base in reversed(bases.value if isinstance(bases, yaml.SequenceNode) else [bases]):
-        target = old_folder / base.value.replace("\\", "/")
-        if target.is_file() and not Path(base.value).is_absolute():
-            moved = Path(os.path.relpath(target.parent.resolve() / target.name, new_folder)).as_posix()
-            text = text[: base.start_mark.index] + flow_yaml(moved) + text[base.end_mark.index :]
-    return text
+# Where a path of the new data stood in the old, or None if it is new.
+Origins = Callable[[KeyPath], KeyPath | None]
+_ABSENT: Any = object()
 
 
-def assigned(text: str, path: KeyPath, old: Any, settings: Any, changed: Any) -> str:
-    """The text with the value at `path` taken from `settings`. `changed` is those without the defaults."""
-    # Only block collections are edited from within, as a flow collection has no room for comments.
-    node, holder, depth = yaml.compose(text, Loader), None, 0
-    for index, step in enumerate(path):
-        if not _is_block(node):
-            break
-        if isinstance(node, yaml.MappingNode):
-            holder, depth = node, index
-        node = _child(node, step)[1]
-    if holder is None:
-        raise LookupError("the document is no block mapping")
-    key, written = _child(holder, path[depth])
-    here, new = path[: depth + 1], value_at(settings, path)
-
-    is_list = here == path and _is_block(written) and isinstance(written, yaml.SequenceNode)
-    if is_list and old and new[: len(old)] == old:
-        dash = _line_at(text, written.value[0].start_mark.index)
-        return _inserted(text, written, to_yaml(new[len(old) :]), len(dash) - len(dash.lstrip()))
-
-    value = new if here == path else value_at(changed, here, {})
-    if key is None and all(isinstance(step, str) for step in path[depth:]):
-        value = new  # The rest of that section may come from a base, and is left there.
-        for step in reversed(path[depth + 1 :]):
-            value = {step: value}
-    entry, column = to_yaml({path[depth]: value}), holder.value[0][0].start_mark.column
-    if key is None:
-        return _inserted(text, holder, entry, column)
-    start, end = key.start_mark.index, _end(written)
-    line_end = text.index("\n", end)
-    first, _, rest = entry.partition("\n")
-    return f"{text[:start]}{first}{text[end:line_end]}\n{_indented(rest, column)}{text[line_end + 1 :]}"
+def with_data(
+    file: TextFile,
+    data: dict[str, Any],
+    origins: Origins = lambda path: path,
+    comments: Mapping[KeyPath, Sequence[str]] | None = None,
+) -> str | None:
+    """The file's text with this data in it, or None if that cannot be done. `comments` go above entries."""
+    old, text = file.parse(any_keys=True)[0], file.text.replace("\r\n", "\n")
+    try:
+        edited = _edited(text, old, data, origins, file.is_json, comments or {})
+        edited = edited.replace("\n", "\r\n") if "\r\n" in file.text else edited
+        return edited if _is_spelt_alike(TextFile(file.name, edited).parse(any_keys=True)[0], data) else None
+    except (YAMLError, SpecError):  # The two libraries do not take quite the same YAML.
+        return None
 
 
-def commented(text: str, comments: Mapping[KeyPath, Sequence[str]]) -> str:
-    root, newline = yaml.compose(text, Loader), "\r\n" if "\r\n" in text else "\n"
-    above = {}
-    for path, lines in comments.items():
-        node: Any = root
+def _edited(
+    text: str, old: Any, data: Any, origins: Origins, is_json: bool, comments: Mapping[KeyPath, Sequence[str]]
+) -> str:
+    if is_json:
+        indent = re.search(r"\n([ \t]+)", text)
+        ordered = _in_old_order(data, old, origins, ())
+        return json.dumps(ordered, indent=indent[1] if indent else None, ensure_ascii=False) + "\n"
+    root = _composed(text)
+    tree = _Tree(root, old, origins)
+    new_root = tree.unshared(tree.node_for((), _in_old_order(data, old, origins, ())), {})
+    yaml, stream = YAML(), StringIO()
+    yaml.width = 2**30
+    yaml.indent(*_indentation(root))
+    yaml.serialize(new_root, stream)
+    written = _composed(stream.getvalue())
+    lines: dict[int, list[int]] = {}
+    tree.trace(new_root, written, lines, set())
+    above = {_line_of(written, path): remarks for path, remarks in comments.items()}
+    return Remarks(text).put_into(stream.getvalue(), lines, above)
+
+
+def _in_old_order(value: Any, old: Any, origins: Origins, path: KeyPath) -> Any:
+    """A key stands where its value stood. A new one goes last, except that the version goes first."""
+
+    def place(key: str) -> list[float]:
+        origin, holder, ranks = origins((*path, key)), old, []
+        if origin is None or value_at(old, origin, _ABSENT) is _ABSENT:
+            return [-1 if key == "bc_version" else math.inf]
+        for step in origin:
+            if id(holder) not in indices:
+                indices[id(holder)] = (
+                    {each: n for n, each in enumerate(holder)} if isinstance(holder, dict) else {}
+                )
+            ranks.append(indices[id(holder)].get(step, step))
+            holder = holder[step]
+        return ranks
+
+    indices: dict[int, dict[Any, Any]] = {}
+    if isinstance(value, list | tuple):
+        return [_in_old_order(item, old, origins, (*path, index)) for index, item in enumerate(value)]
+    if not isinstance(value, dict) or value is BLANK:
+        return value
+    return {key: _in_old_order(value[key], old, origins, (*path, key)) for key in sorted(value, key=place)}
+
+
+class _Tree:
+    """New nodes, which are the old ones wherever the data is unchanged."""
+
+    def __init__(self, root: Any, old: Any, origins: Origins) -> None:
+        self._root, self._old, self._origins = root, old, origins
+        self._lines: dict[Any, int] = {}  # in the old text
+        self._remade: dict[Any, tuple[Any, Any]] = {}  # for an old node, its new data and node
+        self._indexed: dict[Any, dict[Any, tuple[Any, Any]]] = {}
+        self._tidy(root)
+
+    def node_for(self, path: KeyPath, value: Any) -> Any:
+        origin = self._origins(path)
+        old: Any = None if origin is None else self._entry(origin)[1]
+        if origin is not None and old is not None and _is_spelt_alike(value_at(self._old, origin), value):
+            self._keep(old, value)
+            return old
+        if old in self._remade and _is_spelt_alike(self._remade[old][0], value):
+            return self._remade[old][1]  # An alias follows its anchor.
+        if isinstance(value, dict) and value is not BLANK:
+            node: Any = MappingNode("tag:yaml.org,2002:map", self._pairs(path, value, old))
+        elif isinstance(value, list) and isinstance(old, SequenceNode):
+            items = [self.node_for((*path, index), item) for index, item in enumerate(value)]
+            node = SequenceNode("tag:yaml.org,2002:seq", items)
+        else:
+            node = _fresh(value)
+        if type(old) is type(node) and old not in self._remade:
+            node.anchor, self._lines[node] = old.anchor, self._lines[old]
+            self._remade[old] = value, node
+        if type(old) is type(node) and not isinstance(node, ScalarNode):
+            node.flow_style = bool(old.flow_style and old.value) and not any(
+                each is BLANK for _, each in entries(value)
+            )
+        return node
+
+    def trace(self, node: Any, written: Any, lines: dict[int, list[int]], seen: set[Any]) -> None:
+        """Fill `lines` with the new lines that each old one has become."""
+        if node in seen:
+            return
+        seen.add(node)
+        if node in self._lines and (node.value if isinstance(node, ScalarNode) else node.flow_style):
+            lines.setdefault(self._lines[node], []).append(written.start_mark.line)
+        for child, twin in zip(_children(node), _children(written), strict=True):
+            self.trace(child, twin, lines, seen)
+
+    def unshared(self, node: Any, anchored: dict[str, Any]) -> Any:
+        """A node may stand twice only as an alias, and an anchor belongs to the first node that has it."""
+        name = getattr(node.anchor, "value", None)
+        if name is not None and anchored.get(name) is not None and anchored[name][0] is node:
+            return anchored[name][1]
+        twin = copy.copy(node)
+        if name is None or anchored.setdefault(name, (node, twin))[0] is not node:
+            twin.anchor = None
+        if node in self._lines:
+            self._lines[twin] = self._lines.pop(node)
+        if isinstance(node, MappingNode):
+            twin.value = [tuple(self.unshared(each, anchored) for each in pair) for pair in node.value]
+        elif isinstance(node, SequenceNode):
+            twin.value = [self.unshared(each, anchored) for each in node.value]
+        return twin
+
+    def _keep(self, node: Any, value: Any) -> None:
+        if node not in self._remade:
+            self._remade[node] = value, node
+            for step, (_, child) in self._index(node).items():
+                self._keep(child, value_at(value, (step,)))
+
+    def _pairs(self, path: KeyPath, value: dict[str, Any], old: Any) -> list[tuple[Any, Any]]:
+        pairs, inherited = [], {}
+        own = {key.value: (key, node) for key, node in old.value} if isinstance(old, MappingNode) else {}
+        if "<<" in own:
+            key_node, given = own["<<"]
+            sources = [
+                self._remade.get(each)
+                for each in (given.value if isinstance(given, SequenceNode) else [given])
+            ]
+            merged = [
+                each
+                for each in sources
+                if each and isinstance(each[0], dict) and each[0].keys() <= value.keys()
+            ]
+            if len(merged) == len(sources):
+                nodes = [node for _, node in merged]
+                pairs.append(
+                    (key_node, SequenceNode(given.tag, nodes, flow_style=True) if nodes[1:] else nodes[0])
+                )
+                inherited = {key: item for data, _ in reversed(merged) for key, item in data.items()}
+        for key, item in value.items():
+            origin = self._origins((*path, key))
+            old_key: Any = None if origin is None else self._entry(origin)[0]
+            is_own = old_key is not None and own.get(old_key.value, (None,))[0] is old_key
+            if is_own or not _is_spelt_alike(inherited.get(key, _ABSENT), item):
+                is_same = old_key is not None and old_key.value == key
+                node = ScalarNode(old_key.tag, key, style=old_key.style) if is_same else _fresh(key)
+                # A mapping made around a value leaves the comments to that value's own key.
+                is_wrapper = isinstance(item, dict) and any(
+                    self._origins((*path, key, k)) == origin for k in item
+                )
+                if old_key is not None and (is_same or not is_wrapper) and (is_own or not inherited):
+                    self._lines[node] = self._lines[old_key]
+                pairs.append((node, self.node_for((*path, key), item)))
+        return pairs
+
+    def _entry(self, path: KeyPath) -> tuple[Any, Any]:
+        key, node = None, self._root
         for step in path:
-            node = _child(node, step)[1]
-        above[text.rfind("\n", 0, node.start_mark.index) + 1] = lines
-    for start in sorted(above, reverse=True):
-        entry = _line_at(text, start)
-        block = "".join(f"# {printable(line)}{newline}" for line in above[start] if line)
-        text = text[:start] + _indented(block, len(entry) - len(entry.lstrip())) + text[start:]
-    return text
+            key, node = self._index(node).get(step, (None, None))
+        return key, node
+
+    def _index(self, node: Any) -> dict[Any, tuple[Any, Any]]:
+        if node not in self._indexed:
+            found: dict[Any, tuple[Any, Any]] = {}
+            if isinstance(node, SequenceNode):
+                found = {index: (None, item) for index, item in enumerate(node.value)}
+            elif isinstance(node, MappingNode):
+                found = {key.value: (key, value) for key, value in node.value}
+                _, merged = found.pop("<<", (None, None))
+                for source in merged.value if isinstance(merged, SequenceNode) else filter(None, [merged]):
+                    found = self._index(source) | found
+            self._indexed[node] = found
+        return self._indexed[node]
+
+    def _tidy(self, node: Any, is_in_flow: bool = False) -> None:
+        if node in self._lines:
+            return
+        self._lines[node], node.comment = node.start_mark.line, None
+        name = getattr(node.anchor, "value", node.anchor)
+        node.anchor = Anchor()
+        node.anchor.value, node.anchor.always_dump = name, name is not None
+        if not isinstance(node, ScalarNode) and not is_in_flow and node.start_mark.line != node.end_mark.line:
+            node.flow_style = False  # It would be written on one line, with no room for its comments.
+        for child in _children(node):
+            self._tidy(child, is_in_flow or bool(node.flow_style))
 
 
-def _child(node: Any, step: str | int) -> tuple[Any, Any]:
-    """The key, which an item of a list lacks, and the value. Both are None for a step that is absent."""
-    if isinstance(node, yaml.MappingNode):
-        return next(((key, value) for key, value in node.value if key.value == step), (None, None))
-    if isinstance(node, yaml.SequenceNode) and isinstance(step, int) and step < len(node.value):
-        return None, node.value[step]
-    return None, None
+def _composed(text: str) -> Any:
+    return YAML().compose(text)
 
 
-def _is_block(node: Any) -> bool:
-    return isinstance(node, yaml.CollectionNode) and not node.flow_style
+def _fresh(value: Any) -> Any:
+    if value is BLANK:
+        return ScalarNode("tag:yaml.org,2002:null", "")
+    return _composed(to_yaml({"key": value})).value[0][1]
 
 
-def _end(node: Any) -> int:
-    """Where the node's own text ends. Its mark would take in the comments and blank lines after it."""
-    if _is_block(node):
-        return _end(node.value[-1][1] if isinstance(node, yaml.MappingNode) else node.value[-1])
-    end: int = node.end_mark.index
-    return end - 1 if node.end_mark.column == 0 else end  # a block scalar ends on the next line
+def _children(node: Any) -> list[Any]:
+    if isinstance(node, MappingNode):
+        return [each for pair in node.value for each in pair]
+    return node.value if isinstance(node, SequenceNode) else []
 
 
-def _inserted(text: str, after: Any, lines: str, column: int) -> str:
-    position = text.index("\n", _end(after)) + 1
-    return text[:position] + _indented(lines, column) + text[position:]
+def _line_of(node: Any, path: KeyPath) -> int:
+    for step in path:
+        node = (
+            node.value[step] if isinstance(step, int) else next(v for k, v in node.value if k.value == step)
+        )
+    return int(node.start_mark.line)
 
 
-def _indented(lines: str, column: int) -> str:
-    return textwrap.indent(lines, " " * column)
+def _indentation(root: Any) -> tuple[int, int, int]:
+    """Of a mapping, of a list's entry and of its dash, as the file first has them."""
+    steps: dict[type, int] = {}
+    pending, seen = [root], {root}
+    for node in pending:
+        for key, value in node.value if isinstance(node, MappingNode) else ():
+            is_plain_block = not isinstance(value, ScalarNode) and not value.flow_style
+            if is_plain_block and value not in seen and value.start_mark.line > key.start_mark.line:
+                steps.setdefault(type(value), value.start_mark.column - key.start_mark.column)
+        pending += (child for child in _children(node) if child not in seen)
+        seen.update(_children(node))
+    dash = max(steps.get(SequenceNode, 0), 0)
+    return max(steps.get(MappingNode, 2), 2), dash + 2, dash
 
 
-def _line_at(text: str, index: int) -> str:
-    return text[text.rfind("\n", 0, index) + 1 : text.index("\n", index)]
+def _is_spelt_alike(one: Any, other: Any) -> bool:
+    if isinstance(one, dict) and isinstance(other, dict) and BLANK is not one and BLANK is not other:
+        return one.keys() == other.keys() and all(_is_spelt_alike(one[key], other[key]) for key in one)
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(_is_spelt_alike, one, other))
+    return type(one) is type(other) and one == other

@@ -1,7 +1,8 @@
-"""Where a key path stands in a file. Only a file with something to report is read this second time."""
+"""Where a key path stands in a file. A file is read this second time only as far as its faults."""
 
 import abc
 import bisect
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -20,27 +21,27 @@ _Entry = tuple[str | int, Any, Any]
 class Positions(abc.ABC):
     def __init__(self, root: Any) -> None:
         self._root = root
-        self._indexed: dict[Any, dict[str | int, tuple[Any, Any]]] = {}
+        self._indexed: dict[Any, tuple[dict[str | int, tuple[Any, Any]], Iterator[_Entry]]] = {}
 
     def find(self, path: KeyPath, at_key: bool) -> Position:
         """Follow `path` as far as the file goes. What is absent is placed at its parent's key."""
         key, value = None, self._root
         for step in path:
-            children = self._children(value)
-            if step not in children:
+            if (child := self._child(value, step)) is None:
                 at_key = True
                 break
-            key, value = children[step]
+            key, value = child
         if key is not None and (at_key or self._is_block(value)):
             return self._position(key)
         return self._position(value)
 
-    def _children(self, node: Any) -> dict[str | int, tuple[Any, Any]]:
+    def _child(self, node: Any, step: str | int) -> tuple[Any, Any] | None:
         if node not in self._indexed:
-            children = self._indexed[node] = {}
-            for step, key, value in self._entries(node):
-                children.setdefault(step, (key, value))
-        return self._indexed[node]
+            self._indexed[node] = {}, self._entries(node)
+        seen, rest = self._indexed[node]
+        while step not in seen and (entry := next(rest, None)):
+            seen.setdefault(entry[0], entry[1:])
+        return seen.get(step)
 
     @abc.abstractmethod
     def _entries(self, node: Any) -> Iterator[_Entry]: ...
@@ -53,27 +54,65 @@ class Positions(abc.ABC):
         return False
 
 
+class _Node:
+    __slots__ = ("children", "column", "is_block", "is_list", "is_plain", "line", "text")
+
+    def __init__(self, event: Any) -> None:
+        self.line, self.column = event.start_mark.line + 1, event.start_mark.column + 1
+        self.text: Any = getattr(event, "value", None)
+        self.is_plain = self.text is not None and not event.style
+        self.is_block = self.text is None and not event.flow_style
+        self.is_list = isinstance(event, yaml.SequenceStartEvent)
+        self.children: Any = [] if self.text is None else ()
+
+
 class YamlPositions(Positions):
     def __init__(self, text: str) -> None:
-        super().__init__(yaml.compose(text, Loader))
+        self._events = iter(Loader(text).get_event, None)
+        self._anchors: dict[str | None, _Node] = {}
+        self._open: list[_Node] = []
+        super().__init__(next(filter(None, map(self._take, self._events))))
 
-    def _entries(self, node: Any) -> Iterator[_Entry]:
-        if isinstance(node, yaml.SequenceNode):
-            yield from ((index, None, item) for index, item in enumerate(node.value))
-        elif isinstance(node, yaml.MappingNode):
-            yield from ((key.value, key, value) for key, value in node.value)
-            for merged in (value for key, value in node.value if key.value == "<<"):
-                for source in merged.value if isinstance(merged, yaml.SequenceNode) else [merged]:
-                    yield from ((step, *entry) for step, entry in self._children(source).items())
+    def _take(self, event: Any) -> _Node | None:
+        if isinstance(event, yaml.CollectionEndEvent):
+            self._open.pop()
+        if not isinstance(event, yaml.NodeEvent):
+            return None
+        node = self._anchors[event.anchor] if isinstance(event, yaml.AliasEvent) else _Node(event)
+        if event.anchor:
+            self._anchors[event.anchor] = node
+        if self._open:
+            self._open[-1].children.append(node)
+        if isinstance(event, yaml.CollectionStartEvent):
+            self._open.append(node)
+        return node
 
-    def _position(self, node: Any) -> Position:
-        is_plain = isinstance(node, yaml.ScalarNode) and not node.style
-        return Position(
-            node.start_mark.line + 1, node.start_mark.column + 1, node.value if is_plain else None
-        )
+    def _children(self, node: _Node) -> Iterator[_Node]:
+        for index in itertools.count():
+            while index >= len(node.children) and node in self._open:
+                self._take(next(self._events))
+            if index >= len(node.children):
+                return
+            yield node.children[index]
 
-    def _is_block(self, node: Any) -> bool:
-        return isinstance(node, yaml.CollectionNode) and not node.flow_style
+    def _entries(self, node: _Node) -> Iterator[_Entry]:
+        children = self._children(node)
+        if node.is_list:
+            yield from ((index, None, item) for index, item in enumerate(children))
+            return
+        merged: list[_Node] = []
+        for key, value in zip(children, children, strict=True):
+            if key.text == "<<":
+                merged += self._children(value) if value.is_list else [value]
+            yield key.text, key, value
+        for source in dict.fromkeys(merged):
+            yield from self._entries(source)
+
+    def _position(self, node: _Node) -> Position:
+        return Position(node.line, node.column, node.text if node.is_plain else None)
+
+    def _is_block(self, node: _Node) -> bool:
+        return node.is_block
 
 
 class JsonPositions(Positions):

@@ -32,13 +32,17 @@ _PASTED = {
 
 
 class TextFile:
-    def __init__(self, name: str, text: str) -> None:
+    def __init__(self, name: str, text: str, encoding: str = "utf-8") -> None:
         self.name = name
         self.text = text
+        self.encoding = encoding
+        self.public_words: set[str] | None = None  # If it may hold secrets, the words that can be shown.
         self.is_json = is_json_name(name)
+        self._lines: list[str] = []
+        self._unsplit: str | None = text
 
     @classmethod
-    def read(cls, path: StrPath) -> "TextFile":
+    def read(cls, path: StrPath, public_words: set[str] | None = None) -> "TextFile":
         name = "<stdin>" if path == STANDARD_INPUT else os.fspath(path)
         try:
             if path == STANDARD_INPUT:
@@ -54,17 +58,19 @@ class TextFile:
         if content.startswith(b"PK\x03\x04"):
             raise _refuse_whole(name, error("syntax", "this is a zip archive, such as a model, and no spec"))
         try:
-            return cls(name, content.decode(json.detect_encoding(content)))
+            encoding = json.detect_encoding(content)
+            return cls(name, content.decode(encoding), encoding)
         except UnicodeDecodeError as fault:
             file = cls(name, fault.object.decode(fault.encoding, "replace"))
+            file.public_words = public_words
             readable = fault.object[: fault.start].decode(fault.encoding)
             problem = error("syntax", f"this is not {fault.encoding.upper()} text", hint="save it as UTF-8")
             raise SpecError(file.place(problem, position_of(readable, len(readable)))) from None
 
-    def parse(self) -> tuple[dict[str, Any], list[Diagnostic]]:
+    def parse(self, any_keys: bool = False) -> tuple[dict[str, Any], list[Diagnostic]]:
         """The file's mapping, and the faults that did not stop it from being read."""
         try:
-            data, duplicates = self._parse()
+            data, duplicates = self._parse(any_keys)
         except SpecError as refused:
             raise SpecError(map(self._place_refusal, refused.diagnostics)) from None
         if data is BLANK:
@@ -84,16 +90,20 @@ class TextFile:
 
     def place(self, diagnostic: Diagnostic, position: Position) -> Diagnostic:
         line, column, _ = position
-        source_line = self._lines[line - 1] if line <= len(self._lines) else ""
-        return dataclasses.replace(
-            diagnostic, file=self.name, line=line, column=column, source_line=source_line
+        placed = dataclasses.replace(
+            diagnostic, file=self.name, line=line, column=column, source_line=self._line(line)
         )
+        if self.public_words is None:
+            return placed
+        from compilespec.core.text.masking import with_masks
 
-    def _parse(self) -> Parsed:
+        return with_masks(placed, self.public_words)
+
+    def _parse(self, any_keys: bool) -> Parsed:
         # Standard input has no extension to go by, and the YAML parser refuses some valid JSON.
         if self.name == "<stdin>" and re.match(r'\s*\{\s*"', self.text):
             self.is_json = True
-        return parse_json(self.text) if self.is_json else parse_yaml(self.text)
+        return parse_json(self.text) if self.is_json else parse_yaml(self.text, any_keys)
 
     def _place_refusal(self, refusal: Diagnostic) -> Diagnostic:
         placed = self.place(refusal, Position(refusal.line or 1, refusal.column or 1))
@@ -122,9 +132,13 @@ class TextFile:
 
         return JsonPositions(self.text) if self.is_json else YamlPositions(self.text)
 
-    @functools.cached_property
-    def _lines(self) -> list[str]:
-        return re.split(r"\r?\n" if self.is_json else "\r\n|[\r\n\x85\u2028\u2029]", self.text)
+    def _line(self, number: int) -> str:
+        if len(self._lines) < number and self._unsplit is not None:  # A huge file is split as far as needed.
+            breaks = r"\r?\n" if self.is_json else "\r\n|[\r\n\x85\u2028\u2029]"
+            pieces = re.split(breaks, self._unsplit, maxsplit=2 * number)
+            self._unsplit = pieces.pop() if len(pieces) > 2 * number else None
+            self._lines += pieces
+        return self._lines[number - 1] if number <= len(self._lines) else ""
 
 
 def is_json_name(path: StrPath) -> bool:

@@ -35,9 +35,12 @@ _EXPECT_KEY = object()
 _IN_LIST = object()
 
 
-def parse_yaml(text: str) -> Parsed:
+def parse_yaml(text: str, any_keys: bool = False) -> Parsed:
+    """With `any_keys`, a key such as 1 is read as the text that spells it."""
+    if len(text) > 2 * limits.MAX_VALUES and _has_too_many_keys(text):
+        raise refusal(limits.TOO_MANY_VALUES, Position(1, 1))
     try:
-        return _build(iter(Loader(text).get_event, None))
+        return _build(iter(Loader(text).get_event, None), any_keys)
     except yaml.MarkedYAMLError as fault:
         raise _syntax_error(fault) from None
     except UnicodeDecodeError:
@@ -48,7 +51,23 @@ def parse_yaml(text: str) -> Parsed:
         raise refusal(error("syntax", message), position_of(text, max(text.find(character), 0))) from None
 
 
-def _build(events: Iterator[Any]) -> Parsed:
+def plain_scalar(text: str) -> Any:
+    """What text means when it stands without quotes."""
+    is_number = len(text) <= limits.MAX_NUMBER_LENGTH and NUMBER.match(text)
+    return parse_yaml(text).data if is_number else _WORDS.get(text, text)
+
+
+def _has_too_many_keys(text: str) -> bool:
+    """A key and its value are two events, which makes these the slowest files to count by parsing."""
+
+    def keys(text: str) -> int:
+        return sum(map(text.count, (": ", ":\n", ":\r")))
+
+    quoted_or_comment = r""""[^"\n]*"|'[^'\n]*'|#.*"""
+    return keys(text) > limits.MAX_VALUES and keys(re.sub(quoted_or_comment, "", text)) > limits.MAX_VALUES
+
+
+def _build(events: Iterator[Any], any_keys: bool) -> Parsed:
     """One loop with its state in locals, as it runs for every token of the file."""
     scalar, alias = yaml.ScalarEvent, yaml.AliasEvent
     mapping_start, list_start = yaml.MappingStartEvent, yaml.SequenceStartEvent
@@ -116,7 +135,9 @@ def _build(events: Iterator[Any]) -> Parsed:
 
         if key is expect_key:
             if type(value) is not str and value is not _MERGE:
-                raise _refuse(_key_is_not_text(value), event)
+                if not (any_keys and kind is scalar and isinstance(value, int | float)):
+                    raise _refuse(_key_is_not_text(value), event)
+                value = event.value
             if value in container and len(duplicates) < limits.MAX_DIAGNOSTICS:
                 duplicates.append(Duplicate(_path(stack, value), _position(event.start_mark)))
             key = value

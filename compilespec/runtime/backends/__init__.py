@@ -51,6 +51,8 @@ def _load_entry_point(name: str, entry: "EntryPoint") -> Backend:
         backend: Backend = entry.load()()
         if lacking := [member for member in REQUIRED_MEMBERS if member not in dir(backend)]:
             raise TypeError(f"it lacks {', '.join(lacking)}")
+        if backend.arrays not in ("numpy", "torch"):
+            raise TypeError(f'its arrays must be "numpy" or "torch", not {quoted(backend.arrays)}')
     except Exception as exception:
         message = f"cannot load the backend {name} from {entry.value}: {reason(exception)}"
         raise SpecError(error("backend-unavailable", message, ("backend",))) from exception

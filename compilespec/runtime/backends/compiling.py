@@ -113,6 +113,10 @@ class CompiledJob:
             for entry, target, compiled, convert, freed in self._links:
                 try:
                     outputs = compiled.run([convert(values[name]) for name in entry.inputs])
+                    if is_array(outputs):  # Its rows would pass for the outputs.
+                        raise TypeError(
+                            "the backend's `run` must return a sequence of outputs, not one array"
+                        )
                     values.update(zip(entry.outputs, outputs, strict=True))
                 except Exception as exception:
                     raise SpecError(self._call_fault(entry, target, exception)) from exception

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -84,8 +84,8 @@ class Backend(Protocol):
         """The top-level modules that must be installed."""
 
     @property
-    def arrays(self) -> Literal["numpy", "torch"]:
-        """What `Compiled.run` takes and returns."""
+    def arrays(self) -> str:
+        """What `Compiled.run` takes and returns: "numpy" or "torch"."""
 
     @property
     def devices(self) -> Sequence[str]:

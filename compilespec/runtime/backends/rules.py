@@ -51,7 +51,7 @@ def _unsupported(spec: CompileSpec, backend: Backend) -> Iterator[Diagnostic]:
         for index, device in enumerate(devices):
             kind = split_device(device)[0]
             # The spec's own rules report a kind that no built-in backend has.
-            is_reported = kind not in KINDS and type(backend).__module__.startswith("compilespec.")
+            is_reported = kind not in KINDS and _is_built_in(backend)
             if kind not in (*backend.devices, ANY) and not is_reported:
                 hint = f"it runs on {', '.join(backend.devices)}"
                 yield error("unsupported", f"{spec.backend} cannot run on {kind}", (*path, index), hint=hint)
@@ -63,7 +63,10 @@ def _unsupported(spec: CompileSpec, backend: Backend) -> Iterator[Diagnostic]:
 
 def _option_faults(spec: CompileSpec, backend: Backend) -> Iterator[Diagnostic]:
     places = [(path, options) for path, options in written(spec, "backend_options") if options]
-    if not places:  # spares importing jsonschema, and for some backends their library
+    in_force = (spec.path_in_force(index, "backend_options") for index in launched_scopes(spec))
+    bare = [path for path in dict.fromkeys(in_force) if path not in dict(places)]
+    # Ours require no option, which spares importing jsonschema, and for some backends their library.
+    if not places and _is_built_in(backend):
         return
     from compilespec.runtime.backends.options import check_options
 
@@ -74,5 +77,9 @@ def _option_faults(spec: CompileSpec, backend: Backend) -> Iterator[Diagnostic]:
         message = f"these options cannot be checked without {missing or spec.backend}"
         yield from (warning("options-unchecked", message, path) for path, _ in places)
         return
-    for path, options in places:
-        yield from check_options(spec.backend, schema, plain(options), path)
+    for path, options in [*places, *((path, None) for path in bare)]:
+        yield from check_options(spec.backend, schema, plain(options or {}), path)
+
+
+def _is_built_in(backend: Backend) -> bool:
+    return type(backend).__module__.startswith("compilespec.")

@@ -92,8 +92,8 @@ def without_effect(spec: Spec) -> Iterator[Diagnostic]:
 
 def _is_glows_default(spec: Spec, path: KeyPath, value: Any) -> bool:
     """A CompilationSpec has other defaults than ours for some settings, and Glow writes them all out."""
-    origin = spec.origin_of(path) or spec.origin_of(path[:1])
-    if origin is None or origin.bc_version != 0:
+    layer = spec._source.giver(path)
+    if layer is None or layer.bc_version != 0:
         return False
     from compilespec.glow import CompilationSpecSettings
 

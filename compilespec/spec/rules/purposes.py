@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, TypeVar
 
 from compilespec.core.diagnostics import Diagnostic
+from compilespec.core.limits import until_too_many
 
 Purpose = Literal["validate", "plan", "launch", "dump", "tune"]
 Rule = Callable[..., Iterable[Diagnostic]]
@@ -25,5 +26,5 @@ def findings(rules: Iterable[Rule], purpose: Purpose, *subject: Any) -> Iterator
     for rule in rules:
         treatment = vars(rule).get("treatments", {}).get(purpose)
         if treatment != "skip":
-            for found in rule(*subject):
+            for found in until_too_many(rule(*subject)):
                 yield dataclasses.replace(found, severity=treatment) if treatment else found

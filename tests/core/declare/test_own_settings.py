@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 import jsonschema
-import pydantic
 import pytest
 
 import compilespec
@@ -153,7 +152,7 @@ def test_a_deprecated_key_sets_its_replacement_in_any_layer(write, monkeypatch):
         {"__annotations__": {"extends": str}},
         {"size": 2},
         {"__annotations__": {"either": Pool | App}},
-        {"__annotations__": {"password": pydantic.SecretStr | None}},
+        {"__annotations__": {"either": Pool | Mapping[str, int]}},
         {"__annotations__": {"later": "Undefined"}},
     ],
 )

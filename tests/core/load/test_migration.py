@@ -1,4 +1,5 @@
 import copy
+from collections.abc import Mapping
 from typing import ClassVar
 
 import pytest
@@ -6,6 +7,7 @@ import pytest
 import compilespec
 from compilespec import Settings, SpecWarning, setting
 from support.faults import brief, faults, refusal
+from support.formats import format_with, section_with
 
 
 class Log(Settings):
@@ -106,7 +108,102 @@ def test_an_old_default_never_beats_an_explicit_value(write, base, top, attempts
     assert compilespec.load(write(f"extends: base.yaml\n{top}"), cls=Job).attempts == attempts
 
 
-def test_an_old_default_is_shown_as_a_default(write):
+def test_an_old_default_is_shown_as_the_migrations(write):
     path = write("log: debug")
     origins = {row.path: row.origin for row in compilespec.show(compilespec.load(path, cls=Job))}
-    assert (origins["attempts"], origins["log.level"]) == ("default", f"{path}:1")
+    assert origins["attempts"] == f"the migration of {path} from an older version"
+    assert (origins["timeout_ms"], origins["log.level"]) == ("default", f"{path}:1")
+
+
+def second_version(fields, migration):
+    return format_with(fields, bc_version=2, migrations={1: migration})
+
+
+Tls = section_with({"verify": (bool, True), "ca": (str, "")}, "Tls")
+Graph = section_with({"size": (int, 1), "warmups": (int, 1)}, "Graph")
+Step = section_with({"kind": (str, ""), "opset": (int, 20)}, "Step")
+
+
+def layered(write, cls, base, child, *overrides):
+    write(base, "base.yaml")
+    return compilespec.load(write(f"extends: base.yaml\n{child}"), cls=cls, overrides=overrides)
+
+
+def test_an_old_default_does_not_switch_on_a_section(write):
+    cls = second_version(
+        {"tls": (Tls | None, None)}, lambda old: old.drop("tls.old", "-").default("tls.verify", False)
+    )
+    assert cls.from_dynamic({}).tls is cls.from_dynamic({"tls": None}).tls is None
+    assert cls.from_dynamic({"tls": {}}).tls == Tls(verify=False)
+    with pytest.warns(SpecWarning, match="removed-key"):
+        assert cls.from_dynamic({"tls": {"old": 1}}).tls == Tls(verify=False)
+    assert layered(write, cls, "tls: {ca: x}", "").tls == Tls(verify=False, ca="x")
+    assert layered(write, cls, "{}", "", "tls.ca=x").tls == Tls(verify=False, ca="x")
+    assert layered(write, cls, "tls: null", "").tls is None
+
+
+def test_a_reset_in_an_old_file_gives_the_old_default(write):
+    cls = second_version(
+        {"warmups": (int, 1), "graph": (Graph, Graph()), "limit": (int | None, 1)},
+        lambda old: (
+            old.default("warm", 0).move("warm", "warmups").default("graph.warmups", 0).default("limit", 0)
+        ),
+    )
+    resets = "warm: null\ngraph: null\nlimit: null"
+    expected = cls(warmups=0, graph=Graph(warmups=0), limit=None)
+    assert compilespec.load(write(resets), cls=cls) == expected
+    assert layered(write, cls, "warm: 7\ngraph: {size: 7, warmups: 7}", resets) == expected
+
+
+@pytest.mark.parametrize("rest", [{"graph": (section_with({"size": (int, 1)}) | None, None)}, {}])
+def test_a_reset_section_resets_what_has_moved_out_of_it(write, rest):
+    cls = second_version({"warmups": (int, 1), **rest}, lambda old: old.move("graph.warmups", "warmups"))
+    assert layered(write, cls, "graph: {warmups: 7}", "").warmups == 7
+    assert layered(write, cls, "graph: {warmups: 7}", "graph: null").warmups == 1
+
+
+def test_a_path_that_misses_a_list_says_how_to_reach_it(write):
+    cls = second_version({"steps": (tuple[Step, ...], ())}, lambda old: old.default("steps.opset", 17))
+    for text in ("steps: [{}]", "{}"):
+        [found] = faults(write(text), cls)
+        assert (found.severity, found.code) == ("warning", "bad-migration") and "steps[].opset" in found.hint
+
+
+def test_a_file_with_no_version_over_a_newer_base_is_warned(write):
+    with pytest.warns(SpecWarning, match="assumed-version"):
+        assert layered(write, Job, "bc_version: 3", "").attempts == 3
+    assert faults(write("bc_version: 1\nextends: base.yaml"), Job) == []
+
+
+def test_paths_reach_into_lists_and_maps(write):
+    def migration(old):
+        old = old.move("steps[]", "steps[]", lambda step: {"kind": step} if isinstance(step, str) else step)
+        old = old.drop("steps[kind=noop]", "it did nothing").move("steps[].version", "steps[].opset")
+        return (
+            old.default("steps[kind=export].opset", 17).drop("named.*.old", "-").default("named.*.opset", 9)
+        )
+
+    cls = second_version({"steps": (tuple[Step, ...], ()), "named": (Mapping[str, Step], {})}, migration)
+    with pytest.warns(SpecWarning):
+        loaded = cls.from_dynamic(
+            {"steps": ["noop", "export", {"version": 11}, {}], "named": {"x": {"old": 1}}}
+        )
+    assert loaded == cls(
+        steps=(Step(kind="export", opset=17), Step(opset=11), Step()), named={"x": Step(opset=9)}
+    )
+    found = faults(write("steps:\n- noop\n- kind: a\n  version: x"), cls)
+    assert [(each.path, each.line) for each in found] == [("steps[0]", 2), ("steps[0].opset", 4)]
+
+
+def test_values_are_split_and_joined(write):
+    def migration(old):
+        old = old.split("size", ["width", "height"], lambda size: [int(each) for each in size.split("x")])
+        return old.default("host", "h").default("port", 80).join(["host", "port"], "address", "{}:{}".format)
+
+    cls = second_version({"width": (int, 1), "height": (int, 1), "address": (str, "")}, migration)
+    assert cls.from_dynamic({"size": "3x4", "port": 1}) == cls(width=3, height=4, address="h:1")
+    assert layered(write, cls, "host: a\nport: 2\nsize: 3x4", "size: null") == cls(address="a:2")
+    assert brief(refusal(cls.from_dynamic, {"size": "3x4x5"})) == [("cannot-migrate", "size")]
+    # Neither layer has the whole address, so none can be made.
+    [fault] = refusal(layered, write, cls, "host: a", "port: 2")
+    assert (fault.code, fault.line) == ("cannot-migrate", 2)

@@ -224,6 +224,7 @@ OVERSIZED = {
     "just-too-deep.json": lambda: '{"a":' + "[" * 64 + "]" * 64 + "}",
     "many.json": lambda: '{"a": [' + "{}," * 5_000_000 + "0]}",
     "many.yaml": lambda: "a: [" + "0," * 1_000_001 + "]",
+    "many-keys.yaml": lambda: "".join(f"k{n}: 0\n" for n in range(1_000_001)),
     "large.yaml": lambda: "#" * (16 * 2**20 + 1),
 }
 
@@ -253,3 +254,17 @@ def test_a_flood_of_faults_is_cut_short(write):
     assert (len(found), found[-1].code) == (1001, "over-limit")
     found = faults(write("backend: x\nfusion: {blocklist: [" + "1," * 60_000 + "]}"))
     assert brief(found) == [("over-limit", "")]
+
+
+def test_a_huge_file_stops_at_its_thousandth_fault_and_is_not_refused_when_sound(write):
+    def found(sound, faulty):
+        return faults(
+            write("backend: x\nglow:\n  available_devices:\n" + "  - 1\n" * sound + "  - x\n" * faulty)
+        )
+
+    assert [(each.code, each.line) for each in found(0, 200_000)[999:]] == [
+        ("wrong-type", 1003),
+        ("over-limit", 1),
+    ]
+    assert brief(found(20_000, 180_000)) == [("over-limit", "glow.available_devices")]
+    assert [each.line for each in found(120_000, 1) if each.code == "wrong-type"] == [120_004]

@@ -232,3 +232,10 @@ def test_the_catalogue_is_what_the_script_makes_from_torch():
 )
 def test_glow_reads_one_source_of_options_and_apl_settings_only_with_its_optimiser(found, text, paths):
     assert found(f"backend: NNPI\n{text}") == [f"warning no-effect {path}" for path in paths]
+
+
+def test_options_over_a_glow_spec_whose_profiles_all_replace_them_have_no_effect(write):
+    write((ROOT / "tests/data/released/v0/compilation_spec.json").read_bytes(), "glow.json")
+    path = write("extends: glow.json\nbackend_options:\n  mine: '1'")
+    found = [each for each in faults(path) if each.path == "backend_options"]
+    assert [(each.code, each.file, each.line) for each in found] == [("no-effect", str(path), 2)]

@@ -1,0 +1,44 @@
+"""Whether files written for one schema keep working, and keep their meaning, under another."""
+
+from collections.abc import Mapping
+
+from compilespec.core.compat.changes import Change, Comparison
+from compilespec.core.declare.schema import Schema
+from compilespec.core.diagnostics import SpecError, error
+from compilespec.core.files import StrPath
+from compilespec.core.settings import Settings
+from compilespec.core.text.text_file import TextFile
+
+__all__ = ["Change", "compare"]
+
+Format = type[Settings] | Mapping[str, object] | StrPath
+
+
+def compare(old: Format, new: Format) -> list[Change]:
+    """Where `new` is a class, its migrations are tried on each break."""
+    before, after = _read_schema(old), _read_schema(new)
+    try:
+        comparison = Comparison(before, after)
+        found = list(comparison.of_roots())
+    except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as fault:
+        message = f"these are not two schemas as compilespec generates them ({fault!r})"
+        raise SpecError(error("bad-schema", message)) from None
+    if not isinstance(new, type) or new.bc_version == 0:
+        return list(dict.fromkeys(change for change, _ in found))
+    from compilespec.core.compat.trials import Trials
+
+    return list(dict.fromkeys(Trials(new, before, after).judged(found, comparison.kept)))
+
+
+def _read_schema(source: Format) -> Schema:
+    if isinstance(source, type):
+        return source.json_schema()
+    schema, name = (
+        (dict(source), None)
+        if isinstance(source, Mapping)
+        else (TextFile.read(source).parse()[0], str(source))
+    )
+    if "properties" not in schema or schema.get("type") != "object":
+        hint = "`compilespec schema` and `json_schema()` make one; `compilespec diff` compares specs"
+        raise SpecError(error("bad-schema", "this is no schema of a settings class", hint=hint, file=name))
+    return schema

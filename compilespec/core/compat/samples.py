@@ -1,0 +1,112 @@
+"""Values and files that an old schema takes."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from compilespec.core.compat.changes import Place
+from compilespec.core.compat.values import BOUNDS, amount, takes
+from compilespec.core.declare.schema import Schema, alternatives, replacement, required_keys
+from compilespec.core.keypath import GONE, edited
+
+_NUMBERS = (1, 2, 3, 7, 0, -1, 64, 10**6, 10**12, -(10**6), 0.5, 1.25, -0.5)
+_TEXTS = ("a", "b1", "1", "Two words", "", "x" * 300, "a/b.c", "http://a", "PT1S", "2000-01-01")
+_MOST_SIZE = 300
+_DEEPEST = 3
+
+
+class Samples:
+    def __init__(self, root: Schema) -> None:
+        self._root = root
+
+    def of(self, schema: Any, depth: int = 0) -> Iterator[Any]:
+        """The plainest come first."""
+        if isinstance(schema, dict):
+            yield from schema.get("examples", ())
+        for each in alternatives(schema, self._root):
+            if each["type"] == "object":
+                yield from self._mappings(each, depth)
+            elif each["type"] == "array":
+                yield from self._lists(each, depth)
+            else:
+                yield from (value for value in _scalars(each) if takes(each, value))
+
+    def file_with(self, place: Place, value: Any) -> dict[str, Any]:
+        """The least file that has the value at the place, or that lacks it if it is GONE."""
+        for holder, step in reversed(place.route):
+            if holder["type"] == "array":
+                least: Any = next(self._lists(holder, _DEEPEST), [])
+                value = [value] * max(len(least), 1) if "items" in holder else edited(least, {(step,): value})
+            else:
+                key = self._keys(holder)[0] if step == "*" and "properties" not in holder else step
+                least = self._least(holder, _DEEPEST)
+                least.pop(replacement(holder.get("properties", {}).get(step, {})) or "", None)
+                value = edited(least, {(key,): value})
+        return dict(value) if value is not GONE else {}
+
+    def _first(self, schema: Any, depth: int) -> Any:
+        found = (value for value in self.of(schema, depth) if value is not None)
+        return next(found, None) if depth < 4 * _DEEPEST else None
+
+    def _least(self, section: Schema, depth: int) -> dict[str, Any]:
+        needed = required_keys(section) | {"bc_version", section.get("x-tag")}
+        settings = section.get("properties", {})
+        if section.get("minProperties") and not needed & settings.keys():
+            needed.update(list(settings)[:1])
+        return {key: self._first(each, depth + 1) for key, each in settings.items() if key in needed}
+
+    def _mappings(self, schema: Schema, depth: int) -> Iterator[dict[str, Any]]:
+        if "properties" not in schema:
+            entries = schema.get("additionalProperties", True)
+            yield from (
+                {key: self._first(entries, depth + 1)} for key in self._keys(schema) if depth < _DEEPEST
+            )
+            yield {}
+            return
+        least = self._least(schema, depth)
+        yield least
+        for key, setting in schema["properties"].items() if depth < _DEEPEST else ():
+            if key not in ("bc_version", "extends", schema.get("x-tag")) and not replacement(setting):
+                others = (each for each in self.of(setting, depth + 1) if each != setting.get("default"))
+                yield from ({**least, key: value} for value, _ in zip(others, range(2), strict=False))
+
+    def _keys(self, mapping: Schema) -> list[str]:
+        keys = mapping.get("x-keys") or {"type": "string", **mapping.get("propertyNames", {})}
+        return [str(key) for key in self.of(keys) if key != ""][:8] or ["a"]
+
+    def _lists(self, schema: Schema, depth: int) -> Iterator[list[Any]]:
+        if "prefixItems" in schema:
+            yield [self._first(each, depth + 1) for each in schema["prefixItems"]]
+            return
+        least, most = schema.get("minItems", 0), min(schema.get("maxItems", _MOST_SIZE), _MOST_SIZE)
+        if depth >= _DEEPEST and not least:
+            yield []
+            return
+        items = [
+            each for each, _ in zip(self.of(schema.get("items", {}), depth + 1), range(20), strict=False)
+        ]
+        if not schema.get("uniqueItems"):
+            yield from ([item] * max(least, 1) for item in items if most)
+            yield from (items[:1] * size for size in (least, 2, most) if least <= size <= most)
+        yield from (items[:size] for size in (least, 1, 2, len(items)) if least <= size <= most)
+
+
+def _scalars(schema: Schema) -> Iterator[Any]:
+    kind = schema["type"]
+    if schema.get("default") is not None and not isinstance(schema["default"], dict | list):
+        yield schema["default"]
+    yield from () if schema.get("doNotSuggest") else schema.get("enum", ())
+    yield from {"boolean": (True, False), "null": (None,), "value": (1, "a")}.get(kind, ())
+    bounds = [schema[name] for names in BOUNDS.values() for name in names if name in schema]
+    if kind in ("integer", "number"):
+        step = schema.get("multipleOf") or schema.get("multiple_of") or 1
+        edges = [amount(bound) for bound in bounds]
+        near = [(math.floor(edge / step) + offset) * step for edge in edges for offset in (0, 1, -1)]
+        middle = [sum(edges) / len(edges)] if edges else []
+        numbers = (*(each * step for each in _NUMBERS), *edges, *near, *middle)
+        yield from (int(each) if each == int(each) else each for each in numbers)
+    if kind == "string" and schema.get("x-reads") not in ("duration", "size", "import"):
+        sizes = (min(schema[name], _MOST_SIZE) for name in ("minLength", "maxLength") if name in schema)
+        yield from (*_TEXTS, *("a" * size for size in sizes), *bounds)
+    if kind == "string" and schema.get("x-reads") == "import":
+        yield from ("math.cos", "math.sin")

@@ -1,0 +1,209 @@
+"""Tries a class's migrations on files of the old schema.
+
+Nothing says what a migration should give. But files that meant the same must still mean the same, files
+that differed must still differ, and all must load.
+"""
+
+import dataclasses
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from compilespec.core.compat.changes import Change, Found, Place, is_nullable
+from compilespec.core.compat.samples import Samples
+from compilespec.core.compat.values import takes
+from compilespec.core.declare.dynamic import canonical, plain
+from compilespec.core.declare.schema import Schema, alternatives, replacement, required_keys
+from compilespec.core.declare.spellings import boolean_word
+from compilespec.core.diagnostics import SpecError
+from compilespec.core.effective import meaning_of
+from compilespec.core.keypath import GONE, edited, entries, parse_path, value_at
+from compilespec.core.load.building import build_from_data
+from compilespec.core.load.migration import migrated
+from compilespec.core.settings import Settings
+
+_MOST_SAMPLES = 60
+
+
+class _Outcome(NamedTuple):
+    meaning: str | None
+    fault: str | None = None  # With neither, a validator that no schema shows has refused the sample.
+    has_warning: bool = False
+
+
+class _Failure(NamedTuple):
+    example: dict[str, Any]
+    reason: str
+
+
+class Trials:
+    def __init__(self, cls: type[Settings], old_root: Schema, new_root: Schema) -> None:
+        self._cls, self._old_root, self._new_root = cls, old_root, new_root
+        self._samples = Samples(old_root)
+
+    def judged(self, found: list[Found], kept: Iterable[Place]) -> Iterator[Change]:
+        for change, place in found:
+            yield self._judged(change, place) if change.breaking and place.route else change
+        # A migration can also do harm where the schemas agree, as by changing a unit and not its default.
+        broken = {change.path for change, _ in found if change.breaking}
+        is_bumped = any(change.kind == "new-version" for change, _ in found)
+        for place in (each for each in kept if is_bumped and each.path not in broken):
+            if failure := next(self._unlike(self._default_spellings(place)), None):
+                yield Change(
+                    path=place.path,
+                    kind="changed-meaning",
+                    breaking=True,
+                    message=failure.reason,
+                    example=failure.example,
+                )
+
+    def _judged(self, change: Change, place: Place) -> Change:
+        values = list(itertools.islice(self._samples.of(place.old), _MOST_SAMPLES))
+        is_narrowed = change.kind.startswith("narrowed")
+        if is_narrowed:  # Those that show the break come first.
+            values.sort(key=lambda value: self._fits(place.new, value))
+        files = [self._samples.file_with(place, value) for value in values]
+        holder, step = place.route[-1]
+        is_optional = "default" in place.old and step != holder.get("x-tag")
+        if not values or is_optional or change.kind == "new-required-key":
+            first = change.kind in ("changed-default", "new-required-key")
+            files.insert(0 if first else len(files), self._samples.file_with(place, GONE))
+        failure = next(self._failures(change, place, files), None)
+        if failure is None and is_narrowed and all(self._fits(place.new, value) for value in values):
+            failure = _Failure(
+                files[0], "no file could be made that shows it: add `examples` to the old schema"
+            )
+        if failure is None:
+            return dataclasses.replace(change, covered=place.is_migrated, example=files[0])
+        message = f"{change.message}; {failure.reason}" if place.is_migrated else change.message
+        return dataclasses.replace(change, message=message, example=failure.example)
+
+    def _failures(self, change: Change, place: Place, files: list[dict[str, Any]]) -> Iterator[_Failure]:
+        outcomes = [self._outcome(file) for file in files]
+        yield from (
+            _Failure(file, each.fault) for file, each in zip(files, outcomes, strict=True) if each.fault
+        )
+        loaded = [(canonical(file), each) for file, each in zip(files, outcomes, strict=True) if each.meaning]
+        if not loaded:
+            yield _Failure(files[0], "no file could be made that loads: add `examples` to the old schema")
+        pairs = [*self._default_spellings(place), *self._other_spellings(place)]
+        yield from self._unlike(pairs)
+        is_deaf = len({each.meaning for _, each in loaded}) == 1 and not any(e.has_warning for _, e in loaded)
+        if change.kind in ("removed-key", "renamed-key") and is_deaf and len(dict(loaded)) > 2:
+            yield _Failure(files[-1], "its value is lost without a warning: move or drop it")
+        if change.kind == "changed-meaning" and not any(
+            map(self._is_rewritten, files + [a for a, _ in pairs])
+        ):
+            yield _Failure(files[0], "no migration touches it")
+
+    def _default_spellings(self, place: Place) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+        """Leaving a setting out, resetting it and giving its default all meant the same."""
+        if "default" not in place.old or place.old.get("writeOnly") or self._has_other_default(place):
+            return
+        explicit = self._samples.file_with(place, place.old["default"])
+        yield self._samples.file_with(place, GONE), explicit
+        if not is_nullable(place.old, self._old_root) and place.route[-1][1] != place.route[-1][0].get(
+            "x-tag"
+        ):
+            yield self._samples.file_with(place, None), explicit
+
+    def _has_other_default(self, place: Place) -> bool:
+        """A section's default may be an instance with values of its own."""
+        holder, step = place.route[-1]
+        return step == holder.get("x-tag") or (
+            isinstance(holder.get("default"), dict) and step in holder["default"]
+        )
+
+    def _other_spellings(self, place: Place) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+        choices = alternatives(place.old, self._old_root)
+        takes_text = any(each["type"] in ("string", "value") for each in choices)
+        listed = [value for each in choices for value in each.get("enum", ())]
+        pairs: list[tuple[Any, Any]] = [
+            (value, name)
+            for each in choices
+            for name, value in each.get("x-members", {}).items()
+            if name in listed
+        ]
+        for each in choices:
+            if (reads := each.get("x-reads", "")).startswith("short for "):
+                pairs.append(("a", {reads.removeprefix("short for "): "a"}))
+        if not takes_text:
+            pairs += (
+                (word, boolean_word(word))
+                for word in ("on", "no")
+                if any(each["type"] == "boolean" for each in choices)
+            )
+            if any(each["type"] in ("string", "value") for each in alternatives(place.new, self._new_root)):
+                pairs += (
+                    (value.swapcase(), value)
+                    for value in listed
+                    if isinstance(value, str) and value.swapcase() not in listed
+                )
+        for one, other in pairs:
+            yield self._samples.file_with(place, one), self._samples.file_with(place, other)
+        if target := replacement(place.old):
+            holder = place._replace(route=place.route[:-1])
+            least = self._samples.file_with(Place("", place.route[-1:], {}, {}, False), GONE)
+            for value in itertools.islice(self._samples.of(place.old), 3):
+                spelt_out = edited(least, {parse_path(target): value})
+                yield self._samples.file_with(place, value), self._samples.file_with(holder, spelt_out)
+
+    def _unlike(self, pairs: Iterable[tuple[dict[str, Any], dict[str, Any]]]) -> Iterator[_Failure]:
+        for one, other in pairs:
+            first, second = self._outcome(one), self._outcome(other)
+            if second.meaning and first.fault:
+                yield _Failure(one, first.fault)
+            elif first.meaning and second.fault:
+                yield _Failure(other, second.fault)
+            elif first.meaning and second.meaning and first.meaning != second.meaning:
+                yield _Failure(one, f"this meant the same as {json.dumps(other)}, and no longer does")
+
+    def _outcome(self, file: dict[str, Any]) -> _Outcome:
+        try:
+            settings, found = build_from_data(self._cls, file)
+        except SpecError as refused:
+            settings, found = None, refused.diagnostics
+        if settings is not None:
+            return _Outcome(meaning_of(settings), has_warning=bool(found))
+        first = next(each for each in found if each.severity == "error")
+        if first.code != "cannot-migrate" and self._is_valid_by_schema(file):
+            return _Outcome(None)
+        return _Outcome(None, f"{first.path or 'the file'}: {first.message}")
+
+    def _is_valid_by_schema(self, file: dict[str, Any]) -> bool:
+        try:
+            return self._fits(self._new_root, plain(migrated(self._cls, file).data))
+        except SpecError:
+            return False
+
+    def _is_rewritten(self, file: dict[str, Any]) -> bool:
+        try:
+            document = migrated(self._cls, file)
+        except SpecError:
+            return False
+        return bool(document._history) or canonical({"bc_version": 0, **document.data}) != canonical(
+            {**file, "bc_version": 0}
+        )
+
+    def _fits(self, schema: Any, value: Any) -> bool:
+        """As a validator of JSON Schema would say, but with the bounds that it has no words for."""
+        from jsonschema import Draft202012Validator
+
+        choices = alternatives(schema, self._new_root)
+        if not isinstance(value, dict | list):
+            return any(takes(each, value) for each in choices)
+        validator = Draft202012Validator(self._new_root)
+        return any(
+            validator.evolve(schema=each).is_valid(value)
+            and required_keys(each) <= set(value if isinstance(value, dict) else ())
+            and all(entry is None or self._fits(_inner(each, step), entry) for step, entry in entries(value))
+            for each in choices
+            if each["type"] in ("object", "array")
+        ) or any(each["type"] == "value" for each in choices)
+
+
+def _inner(holder: Schema, step: str | int) -> Any:
+    if isinstance(step, int):
+        return value_at(holder, ("prefixItems", step), holder.get("items", True))
+    return value_at(holder, ("properties", step), holder.get("additionalProperties") or True)

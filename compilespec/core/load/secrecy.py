@@ -1,0 +1,41 @@
+"""Which words of a file are certainly no secret."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from compilespec.core.declare.forms import Form, Section
+from compilespec.core.keypath import entries
+from compilespec.core.text.masking import words_in
+
+
+def public_words(cls: type[Section], current: Any = None, as_written: Any = None) -> set[str]:
+    """The names of settings, and if the file could be read, its keys and the values of harmless settings."""
+    public = {"bc_version", "extends", *_names(cls._form, set()), *_keys(as_written)}
+    words: dict[bool, set[str]] = {True: set(), False: set()}
+    for text, is_harmless in _values(cls._form, current):
+        words[is_harmless].update(words_in(text))
+    version = cls.version_of(as_written) if as_written and cls.bc_version else ""
+    return (public | words[True] | {str(version)}) - words[False]
+
+
+def _names(form: Form, seen: set[type[Section]]) -> Iterator[str]:
+    for cls in (cls for part in form.parts() for cls in part.sections if cls not in seen):
+        seen.add(cls)
+        yield from (*cls._fields, *cls.deprecated)
+        for field in cls._fields.values():
+            yield from _names(field.form, seen)
+
+
+def _keys(data: Any) -> Iterator[str]:
+    for step, entry in entries(data):
+        if isinstance(step, str) and len(words_in(step)) == 1:
+            yield step
+        yield from _keys(entry)
+
+
+def _values(form: Form | None, data: Any) -> Iterator[tuple[str, bool]]:
+    form = form and form.of(data)
+    if not isinstance(data, dict | list):
+        yield str(data), form is not None and not form.holds("secret")
+    for step, entry in entries(data):
+        yield from _values(form and form.child(step), entry)

@@ -1,0 +1,212 @@
+"""Rewrites files at the current version, each layer by itself, if the merged meaning is kept."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from compilespec.core.declare.dynamic import plain, same
+from compilespec.core.declare.forms import Section
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, has_errors, raise_or_warn, warning
+from compilespec.core.files import StrPath, write_atomic
+from compilespec.core.keypath import GONE, KeyPath, edited, entries, format_path, value_at
+from compilespec.core.load.building import build, resolved
+from compilespec.core.load.layers import Files
+from compilespec.core.load.origins import Layer, Source
+from compilespec.core.text.parsed import BLANK
+from compilespec.core.text.text_file import STANDARD_INPUT, TextFile
+
+
+class _Stack(NamedTuple):
+    """A file on top of its bases."""
+
+    file: TextFile
+    layer: Layer
+    source: Source
+
+
+def upgrade_files(cls: type[Section], paths: Iterable[StrPath], check: bool) -> list[Path]:
+    stacks, found = _read_all(cls, paths)
+    texts: dict[str, TextFile] = {}
+    if not has_errors(found):
+        withheld = _withheld(stacks)
+        # Bases come first, so that a run that is cut short leaves every file with its meaning.
+        for real, stack in sorted(stacks.items(), key=lambda each: len(each[1].source.layers)):
+            try:
+                if (text := _upgraded(cls, stack.file, texts, withheld.get(real, {}), found)) is not None:
+                    texts[real] = TextFile(stack.file.name, text, stack.file.encoding)
+                if not withheld.get(real):
+                    _require_same_meaning(cls, stack, _stack(cls, stack.file.name, texts))
+            except SpecError as refused:
+                found += refused.diagnostics
+    raise_or_warn(dict.fromkeys(found))
+    for real, file in () if check else texts.items():
+        if TextFile.read(real).text != stacks[real].file.text:
+            raise SpecError(error("cannot-write", "this file changed meanwhile; run again", file=file.name))
+        write_atomic(file.name, file.text.encode(file.encoding))
+    return [Path(stack.file.name) for real, stack in stacks.items() if real in texts]
+
+
+def _read_all(cls: type[Section], paths: Iterable[StrPath]) -> tuple[dict[str, _Stack], list[Diagnostic]]:
+    stacks: dict[str, _Stack] = {}
+    found: list[Diagnostic] = []
+    for path in paths:
+        try:
+            if path == STANDARD_INPUT:
+                raise SpecError(
+                    error("cannot-write", "name a file: it is rewritten in place", file="<stdin>")
+                )
+            stack = stacks[os.path.realpath(path)] = _stack(cls, path, {})
+        except SpecError as refused:
+            found += refused.diagnostics
+            continue
+        found += stack.source.warnings
+        if _versions(cls, stack)[1]:
+            # A fragment lacks keys that the files above it give. Any other fault would be stamped as current.
+            found += (each for each in build(cls, stack.source)[1] if each.code != "missing-key")
+    return stacks, [each for each in found if each.code not in ("deprecated-key", "assumed-version")]
+
+
+def _stack(cls: type[Section], path: StrPath, texts: dict[str, TextFile]) -> _Stack:
+    files = Files(cls, texts)
+    file = files.read(path)
+    layer = files.add(file)
+    return _Stack(file, layer, files.merger.source(files.diagnostics))
+
+
+def _withheld(stacks: dict[str, _Stack]) -> dict[str, dict[KeyPath, str]]:
+    """Old defaults that must stay out of a file, as another lays it over a base that gives a value."""
+    found: dict[str, dict[KeyPath, str]] = {}
+    for stack in stacks.values():
+        for level, layer in enumerate(stack.source.layers[:-1]):
+            own = stacks.get(real := os.path.realpath(layer.name or ""))
+            for path in own.layer.document._noted("supplied") if own else ():
+                lower = (value_at(each.document.data, path, BLANK) for each in stack.source.layers[:level])
+                usual = value_at(layer.document.data, path)
+                if (
+                    own
+                    and own.source.giver(path) is own.layer
+                    and any(v is not BLANK and not same(v, usual) for v in lower)
+                ):
+                    found.setdefault(real, {})[path] = stack.file.name
+    return found
+
+
+def _upgraded(
+    cls: type[Section],
+    file: TextFile,
+    texts: dict[str, TextFile],
+    withheld: dict[KeyPath, str],
+    found: list[Diagnostic],
+) -> str | None:
+    stack = _stack(cls, file.name, texts)
+    versions, is_outdated = _versions(cls, stack)
+    if stack.layer.bc_version == 0:
+        message, hint = (
+            "this is Glow's document, and is left as it is",
+            "`compilespec convert` writes it as a spec",
+        )
+        found.append(warning("not-upgraded", message, hint=hint, file=file.name))
+    if not is_outdated:
+        return None
+    from compilespec.core.text.editing import with_data
+
+    document, written = stack.layer.document, file.parse(any_keys=True)[0]
+    for path, child in withheld.items():
+        message = f"the old default is left out, as it would beat another base of {child}"
+        hint = "by itself, this file now has the new default"
+        found.append(warning("default-withheld", message, path, hint=hint, file=file.name))
+    data = _without_unused_defaults(stack, withheld)
+    data = edited(
+        data, {path: value for path, value in versions.items() if value_at(data, path[:-1]) is not None}
+    )
+    data = edited(data, dict(_resets(stack, data)))
+    data.update({"extends": written["extends"]} if "extends" in written else {})
+    text = with_data(file, _as_written(data), document._written_at)
+    if text is None:
+        raise SpecError(
+            error("cannot-write", "this file's YAML cannot be edited as it is written", file=file.name)
+        )
+    return text
+
+
+def _versions(cls: type[Section], stack: _Stack) -> tuple[dict[KeyPath, Any], bool]:
+    """The version to write at each level, and whether any is new. Glow's documents stay as they are."""
+    document, written = stack.layer.document, stack.file.parse(any_keys=True)[0]
+    changes: dict[KeyPath, Any] = {}
+    is_outdated = False
+    for path, form, value in cls._form.places(document.data, "versioned"):
+        if (
+            form.section is None
+            or form.section.bc_version is None
+            or not isinstance(value, dict)
+            or value is BLANK
+        ):
+            continue
+        origin, current = document._origin(path), form.section.bc_version
+        given = {} if origin is None else value_at(written, origin)
+        given = given if isinstance(given, dict) else {}
+        version = form.section.version_of(given)
+        if version == 0 and not path:
+            break
+        if version == 0:
+            changes[path] = given
+        elif version != current or "bc_version" in given:
+            changes[*path, "bc_version"] = current
+            is_outdated |= version != current
+    return changes, is_outdated
+
+
+def _without_unused_defaults(stack: _Stack, withheld: Iterable[KeyPath]) -> Any:
+    document = stack.layer.document
+
+    def kept(value: Any, path: KeyPath) -> Any:
+        if not path or document._origin(path) is not None:
+            return edited(value, {(step,): kept(entry, (*path, step)) for step, entry in entries(value)})
+        if isinstance(value, dict) and value:
+            return edited(value, {(key,): kept(entry, (*path, key)) for key, entry in value.items()}) or GONE
+        return value if stack.source.giver(path) is stack.layer and path not in withheld else GONE
+
+    return dict(kept(document.data, ()))
+
+
+def _resets(stack: _Stack, data: Any) -> Iterator[tuple[KeyPath, Any]]:
+    """Nulls, for what the file reset in its bases."""
+
+    def over(lower: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
+        own = value_at(data, path, BLANK)
+        if own is BLANK and lower is not BLANK and lower is not None:
+            yield path, None
+        elif isinstance(own, dict):
+            for key, entry in entries(lower):
+                yield from over(entry, (*path, key))
+
+    for path in sorted(stack.layer.document._noted("cleared"), key=format_path):
+        if not any(isinstance(step, int) for step in path):
+            for layer in stack.source.layers[:-1]:
+                yield from over(value_at(layer.document.data, path, BLANK), path)
+
+
+def _as_written(value: Any) -> Any:
+    """A migration may hand over any value that the field takes, such as a tuple or an enum's member."""
+    if isinstance(value, dict) and value is not BLANK:
+        return {str(plain(key)): _as_written(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_written(entry) for entry in value]
+    return value if value is BLANK else plain(value, "changed")
+
+
+def _require_same_meaning(cls: type[Section], before: _Stack, after: _Stack) -> None:
+    old, new = (_as_written(resolved(cls, each.source)) for each in (before, after))
+    if same(old, new):
+        return
+    was, now = (build(cls, each.source)[0] for each in (before, after))
+    if was is not None and was == now:
+        return
+    path: KeyPath = ()
+    while isinstance(old, dict) and isinstance(new, dict):
+        step = next(key for key in old | new if not same(old.get(key, GONE), new.get(key, GONE)))
+        path, old, new = (*path, step), old.get(step), new.get(step)
+    message = "upgrading would change what this file means here, so no file is written"
+    hint = "write the value that you mean into this file, and run again"
+    raise SpecError(error("cannot-migrate", message, path, hint=hint, file=before.file.name))

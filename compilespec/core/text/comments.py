@@ -1,0 +1,116 @@
+"""A YAML text's comments and blank lines, by the line that each belongs to."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+import yaml
+
+from compilespec.core.diagnostics import printable
+from compilespec.core.text.yaml_reader import Loader
+
+_NO_DATA = re.compile(r"\s*|%.*|---\s*|\.\.\.\s*")
+_OF_THE_FILE = re.compile(r"\s*|%.*|---.*|#!.*|#\s*yaml-language-server.*")
+
+
+class Remarks:
+    def __init__(self, text: str) -> None:
+        self._lines = text.removesuffix("\n").split("\n")
+        self._aliases = _alias_lines(text)
+        self._beside: dict[int, str] = {}
+        self._above: dict[int, list[str]] = {}
+        waiting: list[str] = []
+        inside = _scalar_spans(text)
+        for number, line in enumerate(self._lines):
+            spans = inside.get(number, ())
+            marks = re.finditer(r"(?:^|\s+)(#)", line)
+            mark = next(
+                (m for m in marks if not any(start <= m.start(1) < end for start, end in spans)), None
+            )
+            code = line[: mark.start()] if mark else line
+            if not spans and _NO_DATA.fullmatch(code):
+                waiting.append(line)
+                continue
+            self._above[number], waiting = waiting, []
+            self._beside[number] = line[len(code) :]
+        self._footer = waiting
+        first = self._above[min(self._above)]
+        end = max((index + 1 for index, line in enumerate(first) if _OF_THE_FILE.fullmatch(line)), default=0)
+        self._header, first[:] = first[:end], first[end:]
+
+    def put_into(
+        self, text: str, moved: Mapping[int, Sequence[int]], added: Mapping[int, Sequence[str]]
+    ) -> str:
+        """`moved` has the lines of `text` that each old line became. `added` has new comments, by line."""
+        lines, inside = text.removesuffix("\n").split("\n"), _scalar_spans(text)
+        for name, new in _alias_lines(text).items():  # An alias is no node, so it cannot be traced.
+            if len(new) == len(self._aliases.get(name, ())):
+                moved = {**{was: [now] for was, now in zip(self._aliases[name], new, strict=True)}, **moved}
+        above: dict[int, list[str]] = {}
+        waiting: list[str] = []  # What stood by a line that is gone goes to the next.
+        taken: set[int] = set()
+        for old, beside in self._beside.items():
+            waiting += self._above[old]
+            if old not in moved:
+                waiting += [_indent(self._lines[old]) + beside.lstrip()] if beside else []
+                continue
+            first, last = min(moved[old]), max(moved[old])
+            was, now = _indent(self._lines[old]), _indent(lines[first])
+            is_open = any(end > len(lines[last]) for _, end in inside.get(last, ()))
+            if beside and (is_open or last in taken):
+                waiting.append(was + beside.lstrip())
+            elif _bare(lines[last] + beside) == _bare(self._lines[old]) and not is_open:
+                lines[last] = self._lines[old]
+            else:
+                lines[last] += beside
+            taken.update([last] if beside else ())
+            shifted = (now + line[len(was) :] if line.startswith(f"{was}#") else line for line in waiting)
+            above.setdefault(first, []).extend(shifted)
+            waiting = []
+        for number, comments in added.items():
+            above.setdefault(number, []).extend(
+                f"{_indent(lines[number])}# {printable(c)}" for c in comments if c
+            )
+        body = (each for number, line in enumerate(lines) for each in (*above.get(number, ()), line))
+        return "".join(f"{line}\n" for line in (*self._header, *body, *waiting, *self._footer))
+
+
+def _scalar_spans(text: str) -> dict[int, list[tuple[int, int]]]:
+    """For each line, the columns that are inside a scalar, where `#` starts no comment."""
+    spans: dict[int, list[tuple[int, int]]] = {}
+    lines, far = text.split("\n"), len(text) + 1
+    for token in yaml.scan(text, Loader):
+        if isinstance(token, yaml.ScalarToken):
+            start, end = token.start_mark, token.end_mark
+            is_block = token.style in ("|", ">")
+            last = min(end.line - (is_block and end.column == 0), len(lines) - 1)
+            while (
+                is_block
+                and last > start.line
+                and not lines[last].strip()
+                and not token.value.endswith("\n\n")
+            ):
+                last -= 1
+            for number in range(start.line + is_block, last + 1):
+                columns = (
+                    start.column if number == start.line else 0,
+                    end.column if number == end.line else far,
+                )
+                spans.setdefault(number, []).append(columns)
+    return spans
+
+
+def _alias_lines(text: str) -> dict[str, list[int]]:
+    lines: dict[str, list[int]] = {}
+    for token in yaml.scan(text, Loader):
+        if isinstance(token, yaml.AliasToken):
+            lines.setdefault(token.value, []).append(token.start_mark.line)
+    return lines
+
+
+def _indent(line: str) -> str:
+    return line[: len(line) - len(line.lstrip(" "))]
+
+
+def _bare(line: str) -> tuple[str, str]:
+    """Less the spaces that an author may add or leave out around a value."""
+    return _indent(line), re.sub(r"(?<=[:,\[{]) +| +(?=[,\]}]|$)", "", line)
