@@ -175,12 +175,25 @@ def time_refusals(folder: Path) -> None:
         "alias bomb.yaml": f"a0: &a0 x\n{aliases}",
         "five million values.json": "[" + "{}," * 5_000_000 + "0]",
         "a million items.yaml": "[" + "0," * 1_000_001 + "]",
-        "a million keys.yaml": "".join(f"k{n}: {n}\n" for n in range(1_000_001)),
+        "900,000 bad values.yaml": "backend: eager\ndevices:\n" + "- 1\n" * 900_000,
+        "900,000 unknown keys.yaml": "".join(f"k{n}: {n}\n" for n in range(900_000)),
+        "a million keys.yaml": "backend_options:\n" + "".join(f" k{n}: 0\n" for n in range(1_000_001)),
     }
     for name, text in files.items():
         (folder / name).write_text(text)
         [seconds] = medians(3, functools.partial(compilespec.validate, folder / name))
         print(f"refusing {name}: {seconds:.3f} s (target at most 2)")
+
+
+def time_upgrade(folder: Path) -> None:
+    """The whole command, on copies of the example launcher's file of an older version."""
+    launcher = Path(__file__).parents[1] / "examples/launcher"
+    paths = [folder / f"app-{number}.yaml" for number in range(200)]
+    for path in paths:
+        path.write_text((launcher / "app-v2.yaml").read_text())
+    command = [sys.executable, "-m", "compilespec", "upgrade", "--cls", "settings:App", *paths]
+    [seconds] = medians(1, lambda: subprocess.run(command, cwd=launcher, check=True, capture_output=True))
+    print(f"upgrading 200 files: {seconds:.2f} s (target at most 5)")
 
 
 def main(folder: Path) -> None:
@@ -232,3 +245,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch))
         time_refusals(Path(scratch))
+        time_upgrade(Path(scratch))

@@ -10,6 +10,7 @@ from compilespec.core.keypath import entries
 MAX_BYTES = 16 * 2**20
 MAX_DEPTH = 64
 MAX_VALUES = 1_000_000
+MAX_TOP_KEYS = 10_000
 MAX_NUMBER_LENGTH = 100
 MAX_FILES = 16
 MAX_DIAGNOSTICS = 1000
@@ -18,6 +19,7 @@ _LONG = 100
 
 TOO_DEEP = error("over-limit", f"values are nested more than {MAX_DEPTH} deep")
 TOO_MANY_VALUES = error("over-limit", f"there are more than {MAX_VALUES:,} values, with aliases expanded")
+TOO_MANY_KEYS = error("over-limit", f"there are more than {MAX_TOP_KEYS:,} keys at the top")
 MORE_FAULTS = error("over-limit", f"only the first {MAX_DIAGNOSTICS:,} faults are shown")
 NUMBER_TOO_LONG = error("over-limit", f"a number has more than {MAX_NUMBER_LENGTH} characters")
 

@@ -32,7 +32,7 @@ Mark = Literal[
 ]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False, repr=False)  # Freezing would slow down every start.
 class Form:
     kind: Literal["section", "list", "map", "text", "free", "scalar"]
     annotation: Any = Any  # as pydantic should check it
@@ -142,7 +142,7 @@ class Form:
 FREE = Form("free")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False, repr=False)
 class Field:
     """A declared setting, as the rest of the core sees it."""
 

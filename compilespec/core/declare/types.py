@@ -55,7 +55,7 @@ RelativePath = Annotated[Path, AfterValidator(spellings.absolute), _FROM_ITS_FIL
 """A path that is relative to the file that gives it. In Python it is an absolute `Path`."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False, repr=False)
 class Describer:
     names: abc.Mapping[str, Any]  # what a quoted annotation may refer to
     # Inside some types, a release let pydantic coerce. They still do, and an exact twin finds out where.

@@ -5,6 +5,7 @@ import functools
 import itertools
 import operator
 import os
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -75,12 +76,6 @@ def migrated_layer(
         from compilespec.core.load.secrecy import public_words
 
         file.public_words = public_words(cls, document.data, data)
-    if (
-        len(document.data) > limits.MAX_FAULTS_EXPLAINED
-    ):  # No class has so many keys, and a few say so as well.
-        document = dataclasses.replace(
-            document, data=limits.window_of(document.data, 0, limits.MAX_FAULTS_EXPLAINED // 2)
-        )
     version = None if cls.bc_version is None else cls.version_of(data)
     layer = dataclasses.replace(as_written, document=document, bc_version=version)
     return layer, as_written.place_all(document._warnings)
@@ -158,12 +153,11 @@ def run_rules(
 
 def _mass_faults(cls: type[Section], source: Source) -> list[Diagnostic]:
     """pydantic cannot stop at the thousandth fault, so windows of a huge document are tried first."""
-    files = [layer.file for layer in source.layers if layer.file]
-    if files and sum(len(file.text) for file in files) < 4 * limits.MAX_FAULTS_EXPLAINED:
-        return []
-    windows = limits.size_of(source.data) // limits.MAX_FAULTS_EXPLAINED
+    texts = [layer.file.text for layer in source.layers if layer.file]
+    size = sum(map(len, texts)) // 5 if texts else limits.size_of(source.data)  # roughly, in values
+    windows = size // limits.MAX_FAULTS_EXPLAINED
     for index in range(windows):
-        window = limits.window_of(source.data, index / windows, 4 * limits.MAX_DIAGNOSTICS)
+        window = limits.window_of(source.data, index / windows, 2 * limits.MAX_DIAGNOSTICS + limits.MAX_DEPTH)
         window = resolved(cls, dataclasses.replace(source, data=window))
         faults = validate_types(cls, window, Source(()) if index else source)[1]
         faults = [each for each in faults if each.code != "missing-key" or _is_absent(source.data, each)]
@@ -262,11 +256,11 @@ def sections(value: Any, mark: Mark, path: KeyPath = ()) -> Iterator[tuple[KeyPa
             yield path, value
         for key, field in fields_holding(type(value), mark).items():
             yield from sections(getattr(value, field.attribute), mark, (*path, key))
+    elif isinstance(value, tuple | list | deque):
+        for index, entry in enumerate(value):
+            yield from sections(entry, mark, (*path, index))
     elif isinstance(value, Mapping):
         for key, entry in value.items():
             yield from sections(entry, mark, (*path, key_text(key)))
     elif isinstance(value, set | frozenset):  # The file's order is lost, so a fault is the whole set's.
         yield from (found for entry in value for found in sections(entry, mark, path))
-    elif isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        for index, entry in enumerate(value):
-            yield from sections(entry, mark, (*path, index))

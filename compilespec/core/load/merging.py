@@ -21,6 +21,11 @@ class Merger:
         self.data: dict[str, Any] = {}
 
     def add(self, layer: Layer) -> None:
+        if not self._layers:
+            self._layers.append(layer)
+            self.data = dict(layer.document.data)
+            self._writers = {(key,): layer for key in self.data}
+            return
         document, so_far = layer.document, Source(tuple(self._layers), self._writers, self.data)
         for path in document._noted("partial"):
             if (below := so_far.origin(path)) is not None:
@@ -61,6 +66,8 @@ class Merger:
     def source(self, warnings: Iterable[Diagnostic] = ()) -> Source:
         source = Source(tuple(self._layers), self._writers, self.data, tuple(warnings))
         supplied = {path for layer in self._layers for path in layer.document._noted("supplied")}
+        if not supplied:
+            return source
         # An old default does not switch on an optional section that no layer gives.
         holders = {path[:depth] for path in supplied for depth in range(1, len(path))} - supplied
         off = [

@@ -36,6 +36,8 @@ def parse_json(text: str) -> Parsed:
         raise _syntax_error(fault) from None
     except (RecursionError, SpecError):
         raise refusal(limits.TOO_DEEP, position_of(text, _offset_of_excess_depth(text))) from None
+    if isinstance(data, dict) and len(data) > limits.MAX_TOP_KEYS:
+        raise refusal(limits.TOO_MANY_KEYS, position_of(text, 0))
     if not has_duplicates:
         return Parsed(data, [])
     from compilespec.core.text.positions import JsonPositions

@@ -80,7 +80,7 @@ def _build(events: Iterator[Any], any_keys: bool) -> Parsed:
     key: Any = _IN_LIST
     count = deepest = 0
     resolved = dict(_WORDS)
-    expect_key, in_list, max_values = _EXPECT_KEY, _IN_LIST, limits.MAX_VALUES
+    expect_key, in_list, next_check = _EXPECT_KEY, _IN_LIST, limits.MAX_TOP_KEYS
 
     for event in events:
         kind = type(event)
@@ -143,8 +143,12 @@ def _build(events: Iterator[Any], any_keys: bool) -> Parsed:
             key = value
             continue
         count += 1
-        if count > max_values:
-            raise _refuse(limits.TOO_MANY_VALUES, event)
+        if count > next_check:
+            if count > limits.MAX_VALUES:
+                raise _refuse(limits.TOO_MANY_VALUES, event)
+            if len(stack) == 1 and key is not in_list and len(container) >= limits.MAX_TOP_KEYS:
+                raise _refuse(limits.TOO_MANY_KEYS, event)
+            next_check = min(count + limits.MAX_TOP_KEYS, limits.MAX_VALUES)
         if key is in_list:
             container.append(None if value is BLANK and stack else value)
         else:

@@ -230,5 +230,6 @@ def test_any_two_layers_keep_their_meaning_and_every_comment(tmp_path_factory, b
 
 
 def test_merge_keys_stay_while_they_can(write):
-    text = "labels: &a {name: x}\npool: &unused {queue: 2}\nsteps:\n- &b {version: 9}\n- {<<: [*a, *b]}\n- {<<: *a, version: 1}\n"
+    text = "labels: &a {name: x}\npool: &unused {queue: 2}\n"
+    text += "steps:\n- &b {version: 9}\n- {<<: [*a, *b]}\n- {<<: *a, version: 1}\n"
     assert upgraded(write(text)) == [f"bc_version: 2\n{text.replace('version', 'opset')}warmups: 0\n"]

@@ -224,7 +224,8 @@ OVERSIZED = {
     "just-too-deep.json": lambda: '{"a":' + "[" * 64 + "]" * 64 + "}",
     "many.json": lambda: '{"a": [' + "{}," * 5_000_000 + "0]}",
     "many.yaml": lambda: "a: [" + "0," * 1_000_001 + "]",
-    "many-keys.yaml": lambda: "".join(f"k{n}: 0\n" for n in range(1_000_001)),
+    "many-keys.yaml": lambda: "a:\n" + "".join(f" k{n}: 0\n" for n in range(1_000_001)),
+    "top-keys.yaml": lambda: "".join(f"k{n}: 0\n" for n in range(10_001)),
     "large.yaml": lambda: "#" * (16 * 2**20 + 1),
 }
 
