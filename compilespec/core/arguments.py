@@ -1,6 +1,7 @@
 """Flags for a launcher's own argparse parser."""
 
 import argparse
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -51,6 +52,7 @@ def add_flags(parser: argparse.ArgumentParser, cls: type[Settings] | None) -> No
 def _add_settings(group: Any, root: dict[str, Any]) -> None:
     from compilespec.core.reference import default_text, type_text
 
+    negations = []
     for steps, setting in dict(_leaves(root, root, (), ())).items():
         path, kind = format_path(steps), type_text(setting, root)
         default = default_text(path, setting)
@@ -63,9 +65,7 @@ def _add_settings(group: Any, root: dict[str, Any]) -> None:
                 group.add_argument(
                     *(f"--{n}" for n in names), nargs="?", const="true", metavar="BOOL", help=text, **shared
                 )
-                group.add_argument(
-                    *(f"--no-{n}" for n in names), nargs=0, const="false", help=argparse.SUPPRESS, **shared
-                )
+                negations.append(([f"--no-{n}" for n in names], shared))
             else:
                 group.add_argument(
                     *(f"--{n}" for n in names), metavar=str(steps[-1]).upper(), help=text, **shared
@@ -74,6 +74,9 @@ def _add_settings(group: Any, root: dict[str, Any]) -> None:
             argparse.ArgumentError
         ):  # The parser has such a flag already. `--set` still reaches the setting.
             continue
+    for names, shared in negations:  # Last, as a setting may be called no_cache.
+        with contextlib.suppress(argparse.ArgumentError):
+            group.add_argument(*names, nargs=0, const="false", help=argparse.SUPPRESS, **shared)
 
 
 def _leaves(

@@ -266,3 +266,19 @@ def test_a_migration_that_converts_a_value_and_forgets_its_default_is_caught():
 def test_nothing_covers_a_break_without_a_new_version():
     [change] = compilespec.compat(holding(int, 1), holding(int, 2))
     assert (change.covered, change.example) == (False, {"bc_version": 1})
+
+
+@pytest.mark.parametrize("inner", [(int, 2), (int, setting(1, le=100))])
+def test_the_gate_looks_inside_what_has_moved(inner):
+    old, new = section_with({"size": (int, 1)}), section_with({"size": inner})
+    url = (str, setting(pattern="^s3://[a-z]{2}.+$"))
+    moved = format_with(
+        {"b": (new, new()), "url": url}, bc_version=2, migrations={1: lambda old: old.move("a", "b")}
+    )
+    found = compilespec.compat(format_with({"a": (old, old()), "url": url}), moved)
+    assert [each.path for each in found if each.breaking and not each.covered] == ["a.size"]
+
+
+def test_a_migration_under_which_nothing_loads_is_a_break():
+    new = format_with({"a": (int, 1)}, bc_version=2, migrations={1: lambda old: old.default("typo", 1)})
+    assert breaks(holding(int, 1), new) == [("a", "changed-meaning")]

@@ -18,8 +18,7 @@ def compare(old: Format, new: Format) -> list[Change]:
     """Where `new` is a class, its migrations are tried on each break."""
     before, after = _read_schema(old), _read_schema(new)
     try:
-        comparison = Comparison(before, after)
-        found = list(comparison.of_roots())
+        found = list(Comparison(before, after).of_roots())
     except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as fault:
         message = f"these are not two schemas as compilespec generates them ({fault!r})"
         raise SpecError(error("bad-schema", message)) from None
@@ -27,7 +26,7 @@ def compare(old: Format, new: Format) -> list[Change]:
         return list(dict.fromkeys(change for change, _ in found))
     from compilespec.core.compat.trials import Trials
 
-    return list(dict.fromkeys(Trials(new, before, after).judged(found, comparison.kept)))
+    return list(dict.fromkeys(Trials(new, before, after).judged(found)))
 
 
 def _read_schema(source: Format) -> Schema:

@@ -50,7 +50,6 @@ class Comparison:
         self._old_root, self._new_root = old_root, new_root
         self._is_marked = "x-compilespec" in old_root and "x-compilespec" in new_root
         self._open: list[tuple[int, int]] = []  # containers being compared, which may contain themselves
-        self.kept: list[Place] = []  # the settings that both have
 
     def of_roots(self) -> Iterator[Found]:
         return self._values(Place("", (), self._old_root, self._new_root, False))
@@ -195,7 +194,6 @@ class Comparison:
                 verdicts.append(Verdict("changed-meaning", True, f"was a setting apart from {heirs[key]}"))
             place = place._replace(new=_follow(new, heirs[key], self._new_root) or {})
         yield from _at(place, [*verdicts, *self._default(place)])
-        self.kept.append(place)
         yield from self._values(place)
 
     def _default(self, place: Place) -> Iterator[Verdict]:

@@ -1,16 +1,27 @@
 """Values and files that an old schema takes."""
 
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from compilespec.core.compat.changes import Place
 from compilespec.core.compat.values import BOUNDS, amount, takes
 from compilespec.core.declare.schema import Schema, alternatives, replacement, required_keys
-from compilespec.core.keypath import GONE, edited
+from compilespec.core.keypath import GONE, edited, format_path
 
 _NUMBERS = (1, 2, 3, 7, 0, -1, 64, 10**6, 10**12, -(10**6), 0.5, 1.25, -0.5)
-_TEXTS = ("a", "b1", "1", "Two words", "", "x" * 300, "a/b.c", "http://a", "PT1S", "2000-01-01")
+_TEXTS = ("a", "b1", "1", "Two words", "", "x" * 300, "a/b.c")
+_BY_FORMAT = {
+    "uri": "https://example.com/",
+    "uuid": "12345678-1234-4234-8234-123456789012",
+    "email": "a@example.com",
+    "ipv4": "192.0.2.1",
+    "date": "2000-01-01",
+    "time": "10:00:00",
+    "date-time": "2000-01-01T00:00:00Z",
+    "duration": "PT1S",
+}
 _MOST_SIZE = 300
 _DEEPEST = 3
 
@@ -18,6 +29,7 @@ _DEEPEST = 3
 class Samples:
     def __init__(self, root: Schema) -> None:
         self._root = root
+        self.lacking: set[str] = set()  # required keys for which no value could be made
 
     def of(self, schema: Any, depth: int = 0) -> Iterator[Any]:
         """The plainest come first."""
@@ -30,6 +42,19 @@ class Samples:
                 yield from self._lists(each, depth)
             else:
                 yield from (value for value in _scalars(each) if takes(each, value))
+
+    def places(self, place: Place, outer: tuple[int, ...] = ()) -> Iterator[Place]:
+        """Every setting below this one."""
+        for each in alternatives(place.old, self._root):
+            inner = [
+                (key, format_path((key,)), setting) for key, setting in each.get("properties", {}).items()
+            ]
+            inner += [(0, "[]", each["items"])] if "items" in each else []
+            inner += [("*", "*", each["additionalProperties"])] if each.get("additionalProperties") else []
+            for step, spelt, setting in inner:
+                if step not in ("bc_version", "extends") and id(setting) not in outer:
+                    yield (below := place.inside(each, step, spelt, setting, {}))
+                    yield from self.places(below, (*outer, id(setting)))
 
     def file_with(self, place: Place, value: Any) -> dict[str, Any]:
         """The least file that has the value at the place, or that lacks it if it is GONE."""
@@ -53,7 +78,9 @@ class Samples:
         settings = section.get("properties", {})
         if section.get("minProperties") and not needed & settings.keys():
             needed.update(list(settings)[:1])
-        return {key: self._first(each, depth + 1) for key, each in settings.items() if key in needed}
+        least = {key: self._first(each, depth + 1) for key, each in settings.items() if key in needed}
+        self.lacking.update(key for key, value in least.items() if value is None)
+        return least
 
     def _mappings(self, schema: Schema, depth: int) -> Iterator[dict[str, Any]]:
         if "properties" not in schema:
@@ -107,6 +134,25 @@ def _scalars(schema: Schema) -> Iterator[Any]:
         yield from (int(each) if each == int(each) else each for each in numbers)
     if kind == "string" and schema.get("x-reads") not in ("duration", "size", "import"):
         sizes = (min(schema[name], _MOST_SIZE) for name in ("minLength", "maxLength") if name in schema)
+        if text := _BY_FORMAT.get(re.sub("(?<=uuid).", "", schema.get("format", ""))):
+            yield from (text, *bounds)
+            return
+        yield from _matching(schema.get("pattern", "a"))
         yield from (*_TEXTS, *("a" * size for size in sizes), *bounds)
     if kind == "string" and schema.get("x-reads") == "import":
         yield from ("math.cos", "math.sin")
+
+
+def _matching(pattern: str) -> Iterator[str]:
+    """A guess, which does for the usual patterns."""
+    steps = {
+        r"^\^|\$$|\(\?:": lambda found: "(" * found[0].startswith("("),
+        r"\[(\\?.)[^\]]*\]": lambda found: "a" if found[1] == "^" else found[1],
+        r"\\[dwS]|(?<!\\)\.": lambda found: "1" if found[0] == r"\d" else "a",
+        r"\(([^|()]*)[^()]*\)|\|.*": lambda found: found[1] or "",
+        r"(.)\{(\d{1,2})[^}]*\}": lambda found: found[1] * int(found[2]),
+        r"(?<!\\)[+*?]|\\": lambda found: "",
+    }
+    for search, replacement_of in steps.items():
+        pattern = re.sub(search, replacement_of, pattern)
+    yield pattern

@@ -42,14 +42,28 @@ class Trials:
         self._cls, self._old_root, self._new_root = cls, old_root, new_root
         self._samples = Samples(old_root)
 
-    def judged(self, found: list[Found], kept: Iterable[Place]) -> Iterator[Change]:
-        for change, place in found:
-            yield self._judged(change, place) if change.breaking and place.route else change
-        # A migration can also do harm where the schemas agree, as by changing a unit and not its default.
-        broken = {change.path for change, _ in found if change.breaking}
-        is_bumped = any(change.kind == "new-version" for change, _ in found)
-        for place in (each for each in kept if is_bumped and each.path not in broken):
-            if failure := next(self._unlike(self._default_spellings(place)), None):
+    def judged(self, found: list[Found]) -> Iterator[Change]:
+        changes = [
+            self._judged(each, place) if each.breaking and place.route else each for each, place in found
+        ]
+        yield from changes
+        if any(change.kind == "new-version" for change in changes):
+            yield from self._swept([each for each in changes if each.breaking and not each.covered])
+
+    def _swept(self, uncovered: list[Change]) -> Iterator[Change]:
+        """A migration can do harm where the schemas agree, and a schema can change inside what has moved."""
+        told = [each.path for each in uncovered]
+        reasons = {each.message.rpartition("; ")[2] for each in uncovered}
+        for place in self._samples.places(Place("", (), self._old_root, {}, True)):
+            if any(place.path.startswith(path) or path.startswith(place.path) for path in told):
+                continue
+            values = itertools.islice(self._samples.of(place.old, depth=2), _MOST_SAMPLES)
+            files = (self._samples.file_with(place, value) for value in values)
+            faults = (_Failure(file, fault) for file in files if (fault := self._outcome(file).fault))
+            failure = next(itertools.chain(faults, self._unlike(self._default_spellings(place))), None)
+            if failure is not None and failure.reason not in reasons:
+                told.append(place.path)
+                reasons.add(failure.reason)
                 yield Change(
                     path=place.path,
                     kind="changed-meaning",
@@ -169,6 +183,10 @@ class Trials:
         first = next(each for each in found if each.severity == "error")
         if first.code != "cannot-migrate" and self._is_valid_by_schema(file):
             return _Outcome(None)
+        if first.path.rpartition(".")[2] in self._samples.lacking:
+            return _Outcome(
+                None, f"no value could be made for {first.path}: add `examples` to it in the old schema"
+            )
         return _Outcome(None, f"{first.path or 'the file'}: {first.message}")
 
     def _is_valid_by_schema(self, file: dict[str, Any]) -> bool:

@@ -102,6 +102,8 @@ def _by_its_class(value: Any, extent: _Extent, form: Form, default: Any) -> Any:
         return unordered(items) if isinstance(value, set | frozenset) else items
     if is_secret(value):
         return value
+    if hasattr(value, "model_dump") and form.holds("secret"):
+        return unmasked(value.model_dump(by_alias=True), extent, FREE)
     if isinstance(value, enum.Enum) and (extent != "meaning" or not isinstance(value.value, tuple)):
         value = written(value)
     try:

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import enum
+import functools
 import inspect
 import os
 import types
@@ -12,8 +13,24 @@ from typing import Any, TypedDict, TypeVar, Unpack, overload
 from compilespec.core.declare.forms import REQUIRED, Section
 
 T = TypeVar("T")
-_CONSTANT_CALLS = (dict, list, set, frozenset, tuple, range, sorted, copy, copy.copy, copy.deepcopy)
-_CONSTANT_METHODS = {"copy", "deepcopy", "fromkeys"}
+_CONSTANT_CALLS = (dict, list, set, frozenset, tuple, range, sorted, copy.copy, copy.deepcopy)
+_CONSTANT_MODULES = ("builtins", "collections", "copy", "datetime", "decimal", "math", "pathlib")
+_CONSTANT_ATTRIBUTES = {
+    *(name for kind in (str, list, dict, set) for name in dir(kind) if not name.startswith("_")),
+    *(
+        "deepcopy",
+        "timedelta",
+        "date",
+        "Path",
+        "Decimal",
+        "Counter",
+        "OrderedDict",
+        "defaultdict",
+        "deque",
+        "inf",
+        "pi",
+    ),
+}
 
 
 class _Constraints(TypedDict, total=False):
@@ -84,16 +101,23 @@ def is_constant(factory: Any, callers: tuple[Any, ...] = ()) -> bool:
         inner_code = (each for each in factory.__code__.co_consts if isinstance(each, types.CodeType))
         return (
             factory not in callers
-            and used.unbound <= members | _CONSTANT_METHODS
+            and used.unbound <= members | _CONSTANT_ATTRIBUTES
             and not any(code.co_names for code in inner_code)
             and all(is_constant(value, (*callers, factory)) for value in values)
         )
+    if isinstance(factory, functools.partial):
+        return all(
+            is_constant(each, callers) for each in (factory.func, *factory.args, *factory.keywords.values())
+        )
+    if isinstance(factory, types.ModuleType):
+        return factory.__name__ in _CONSTANT_MODULES
+    if isinstance(factory, types.BuiltinMethodType) and factory.__name__ in _CONSTANT_ATTRIBUTES:
+        return is_constant(factory.__self__, callers)
     if isinstance(factory, type):
         if hasattr(factory, "__pydantic_fields__"):  # A section's own varying defaults are marked on it.
             factories = (info.default_factory for info in factory.__pydantic_fields__.values())
             return issubclass(factory, Section) or all(is_constant(each, callers) for each in factories)
-        homes = ("builtins", "collections", "pathlib", "decimal", "datetime")
-        return issubclass(factory, enum.Enum) or factory.__module__.partition(".")[0] in homes
+        return issubclass(factory, enum.Enum) or factory.__module__.partition(".")[0] in _CONSTANT_MODULES
     data = (str, bytes, int, float, tuple, list, dict, set, frozenset, enum.Enum, os.PathLike, Section, _Copy)
     return factory is None or isinstance(factory, data) or any(factory is each for each in _CONSTANT_CALLS)
 

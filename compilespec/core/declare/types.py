@@ -279,7 +279,11 @@ class Describer:
                 extras += (_Reads("size"),)
             return Form("scalar", Annotated[annotation, *extras], marks=marks | {"lax"})
         if hasattr(origin, "model_fields"):
-            return Form("scalar", annotation, marks=marks | {"lax"})
+            return Form(
+                "scalar",
+                annotation,
+                marks=marks | ({"lax", "secret"} if _has_secret(origin, set()) else {"lax"}),
+            )
         is_text = isinstance(origin, type) and issubclass(origin, os.PathLike)
         return Form("text" if is_text else "scalar", annotation, marks=marks)
 
@@ -307,6 +311,13 @@ def without_discriminator(extras: tuple[Any, ...]) -> tuple[str | None, tuple[An
             extra._attributes_set = {k: v for k, v in extra._attributes_set.items() if k != "discriminator"}
         rest.append(extra)
     return tag, tuple(rest)
+
+
+def _has_secret(annotation: Any, seen: set[int]) -> bool:
+    seen.add(id(annotation))
+    fields = [info.annotation for info in getattr(annotation, "model_fields", {}).values()]
+    inner = (each for each in (*typing.get_args(annotation), *fields) if id(each) not in seen)
+    return hasattr(annotation, "get_secret_value") or any(_has_secret(each, seen) for each in inner)
 
 
 def _either(*annotations: Any) -> Any:

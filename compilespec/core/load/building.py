@@ -112,7 +112,7 @@ def resolved(cls: type[Section], source: Source) -> Any:
     data = _with_defaults(source.data, cls._form, REQUIRED)
     whole = {}
     for path, form, value in cls._form.places(data, "path"):
-        layer = source.giver(path)
+        layer = source.giver(path) if source.origin(path) else None  # An old default is still a default.
         if layer and layer.file and isinstance(value, str) and reads_as_path(form, value):
             # A file written on Windows must still find its neighbours elsewhere.
             given = os.path.expanduser(value.replace("\\", "/"))  # noqa: PTH111

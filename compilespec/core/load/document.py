@@ -32,7 +32,7 @@ class Note(NamedTuple):
         "fallback",  # the old default, which a null here or above stood for
         "cleared",  # what lower layers give here was reset
         "partial",  # joined from values of which this layer gave only some
-        "vacated",  # a mapping that was emptied, or a null that was read
+        "vacated",  # a mapping that is or has become empty, or a null in place of one
     ]
     path: KeyPath
     value: Any = None
@@ -81,7 +81,7 @@ class Document:
         message = f"this setting no longer has any effect: {reason}"
         warnings = [warning("removed-key", message, target) for _, target in given]
         data, notes = _without(self.data, given)
-        notes += (Note("vacated", null) for _, each in matches if (null := null_above(self.data, each[:-1])))
+        notes += (note for _, each in matches for note in _hollow_above(self.data, each))
         gone, moves = {target for _, target in given}, {}
         for parent in {target[:-1] for target in gone if isinstance(target[-1], int)}:
             kept = [
@@ -123,7 +123,7 @@ class Document:
                 null = null_above(self.data, sources[0])
                 if null is not None or any(sources[0][:depth] in cleared for depth in range(len(sources[0]))):
                     notes += (Note("cleared", target) for target in targets)
-                notes += [Note("vacated", null)] if null else []
+                notes += _hollow_above(self.data, sources[0])
                 continue
             given = [source for source in present if self._written_at(source) is not None]
             if any(value is not None and value is not BLANK and value is not _ABSENT for value in values):
@@ -143,6 +143,14 @@ class Document:
         # An entry that is itself moved keeps its place in the list.
         rest, vacated = _without(self.data, [(entry, source) for entry, source in taken if entry != source])
         rest = edited(rest, {source: BLANK for entry, source in taken if entry == source})
+        # An old default gives way to a value that is given, whichever of the two is moving.
+        for target in [
+            each for each in arrivals if self._at(each) is not _ABSENT and not is_free(rest, each)
+        ]:
+            if self._written_at(target) is None:
+                rest = edited(rest, {target: GONE})
+            elif self._written_at(arrivals[target][0]) is None:
+                del arrivals[target]
         kept |= {note.path for note in vacated}
         moves: dict[KeyPath, KeyPath | None] = {}
         for target, (source, _) in arrivals.items():
@@ -199,14 +207,22 @@ class Document:
         paths: list[KeyPath] = [()]
         for found in (each for each in _WILDCARD.finditer(head) if each.lastgroup):
             steps, start = parse_path(head[start : found.start()]), found.end()
-            paths = [
-                (*path, *steps, step)
-                for path in paths
-                for step, entry in entries(self._at(path + steps))
-                if isinstance(step, int) == bool(found["list"]) and entry is not None and entry is not BLANK
-                if not found[3] or str(value_at(entry, (found[3],))).lower() == found[4].lower()
-            ]
+            paths = [each for path in paths for each in self._matching(path + steps, found)]
         return ((path, [path + tail for tail in tails]) for path in paths)
+
+    def _matching(self, path: KeyPath, wildcard: re.Match[str]) -> Iterator[KeyPath]:
+        held, (key, wanted) = self._at(path), wildcard.group(3, 4)
+        inner = [
+            (*path, step) for step, _ in entries(held) if isinstance(step, int) == bool(wildcard["list"])
+        ]
+        for each in [path] if key and isinstance(held, dict) else inner:
+            entry = self._at(each)
+            if (
+                entry is not None
+                and entry is not BLANK
+                and (not key or str(value_at(entry, (key,))).lower() == wanted.lower())
+            ):
+                yield each
 
     def _misdirected(self, paths: Iterable[KeyPath]) -> Iterator[Diagnostic]:
         for path in paths:
@@ -263,6 +279,12 @@ def null_above(data: Any, path: KeyPath) -> KeyPath | None:
     return next(
         (path[:n] for n in range(1, len(path) + 1) if value_at(data, path[:n], _ABSENT) is None), None
     )
+
+
+def _hollow_above(data: Any, path: KeyPath) -> list[Note]:
+    """A section that is null or empty may be one that the new version no longer has."""
+    heads = (path[:depth] for depth in range(1, len(path)))
+    return [Note("vacated", head) for head in heads if value_at(data, head, _ABSENT) in (None, {})][:1]
 
 
 def _first_made(data: Any, path: KeyPath, kept: set[KeyPath]) -> KeyPath:

@@ -73,12 +73,34 @@ class Merger:
         off = [
             p for p in holders if source.giver(p) and not source.origin(p) and self._default_object(p) is None
         ]
-        return Source(
-            source.layers, self._writers, edited(self.data, dict.fromkeys(off, GONE)), source.warnings
-        )
+        for path in (each for each in supplied if source.giver(each) and not source.origin(each)):
+            *_, holder, form = self._root.along(path, self.data)
+            if holder and holder.variants and form is None:  # It was meant for another variant.
+                off.append(path)
+        data = edited(self.data, dict.fromkeys(off, GONE))
+        return Source(source.layers, self._writers, data, source.warnings)
 
     def _merged(self, below: Any, above: Any, path: KeyPath, layer: Layer, form: Form | None) -> Any:
         is_given = layer.document._written_at(path) is not None
+        if (
+            form
+            and form.kind == "map"
+            and layer in self._layers
+            and isinstance(below, dict)
+            and below is not BLANK
+        ):
+            # As a map in a file replaces the default, so it does an old default.
+            earlier = Source((), self._writers)._writer(path)
+            if self._is_old_default(layer, path):
+                return below
+            if (
+                isinstance(above, dict)
+                and above is not BLANK
+                and earlier
+                and self._is_old_default(earlier, path)
+            ):
+                self._forget(below, path)
+                below = BLANK
         if isinstance(below, dict) and isinstance(above, dict) and below is not BLANK and above is not BLANK:
             if form and form.variants and is_given:
                 below = self._kept_for_variant(form, below, above, path)
@@ -98,6 +120,9 @@ class Merger:
         self._forget(below, path)
         self._writers[path] = layer
         return above
+
+    def _is_old_default(self, layer: Layer, path: KeyPath) -> bool:
+        return layer.document._origin(path) is None and path in layer.document._noted("supplied")
 
     def _kept_for_variant(
         self, form: Form, below: dict[str, Any], above: Any, path: KeyPath

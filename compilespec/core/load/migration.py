@@ -14,6 +14,23 @@ from compilespec.core.text.parsed import BLANK
 
 def migrated(cls: type[Section], data: dict[str, Any]) -> Document:
     """The data in the current version. Faults carry the paths of the data as given."""
+    document = _stepped(cls, data)
+    if nulls := _nulls_for_old_defaults(cls._form, document):
+        # Without them, the old defaults go through the later steps as any value does.
+        notes = [
+            *(note for note in document._notes if note.kind == "cleared"),
+            *(Note("cleared", n) for n in nulls),
+        ]
+        written = filter(None, map(document._origin, nulls))
+        document = _stepped(cls, edited(data, dict.fromkeys(written, GONE)))._step(None, {}, (), notes)
+    if document._notes:
+        document = _settled(cls._form, document)
+    if fields_holding(cls, "outdated"):
+        document = _apply(functools.partial(_with_children_migrated, cls._form), document)
+    return document
+
+
+def _stepped(cls: type[Section], data: dict[str, Any]) -> Document:
     document = Document(data)
     if cls.bc_version is not None:
         version = _readable_version(cls, data)
@@ -24,11 +41,12 @@ def migrated(cls: type[Section], data: dict[str, Any]) -> Document:
         if old in document.data:
             document = document.replace(document.data, {}, [deprecation((old,), new)])
             document = _apply(functools.partial(_move, old=old, new=new), document)
-    if document._notes:
-        document = _settled(cls._form, document)
-    if fields_holding(cls, "outdated"):
-        document = _apply(functools.partial(_with_children_migrated, cls._form), document)
     return document
+
+
+def _nulls_for_old_defaults(root: Form, document: Document) -> set[KeyPath]:
+    nulls = filter(None, (null_above(document.data, path) for path in document._noted("fallback")))
+    return {null for null in nulls if not ((form := root.along(null, document.data)[-1]) and form.nullable)}
 
 
 def deprecation(path: KeyPath, replacement: str) -> Diagnostic:
@@ -97,6 +115,7 @@ def _settled(root: Form, document: Document) -> Document:
     changes: dict[KeyPath, Any] = {}
     fallbacks: dict[KeyPath, Any] = {}
     notes, warnings = [], []
+    given = {note.path for note in document._notes if value_at(document.data, note.path, GONE) is not GONE}
     for note in document._notes:
         path, forms = note.path, root.along(note.path, document.data)
         value, form, parent = value_at(document.data, path, BLANK), forms[-1], forms[max(len(path) - 1, 0)]
@@ -105,18 +124,12 @@ def _settled(root: Form, document: Document) -> Document:
             changes.update({path[:depth]: GONE} if note.kind == "supplied" else {})
             warnings.append(misdirected(path, depth))
         elif note.kind == "vacated":
-            if value is None and form is None:
+            if value in (None, {}) and form is None and path in given:
                 changes[path] = GONE
             elif form and parent and is_free(document.data, path) and _empty_is_not_absent(form, parent):
                 changes[path] = {}
         elif note.kind == "fallback":
-            null = null_above(document.data, path)
-            holder = forms[len(null)] if null else None
-            if not (holder and holder.nullable):
-                fallbacks.setdefault(path, note.value)
-                if null:
-                    changes[null] = GONE
-                    notes.append(Note("cleared", null))
+            fallbacks.setdefault(path, note.value)  # It has moved out of a section that was reset.
         else:
             notes.append(note)
     data = edited(document.data, changes)

@@ -43,7 +43,7 @@ def _apply_flag(merger: Merger, cls: type[Section], text: str) -> list[Diagnosti
     if cls._form.holds("secret"):
         form = cls._form.along(path, merger.data)[-1] if path else None
         if form is None or form.holds("secret"):
-            text = f"{match[1]}{match[2]}{MASK}" if match else MASK
+            text = f"{match[1]}{match[2]}{MASK}" if match and path else MASK
     layer = Layer(f"--set {text}")
     if match is None or path is None:
         hint = 'as in section.key=1, list[0].key=text, list+=item or map["dotted.key"]=null'
@@ -53,6 +53,8 @@ def _apply_flag(merger: Merger, cls: type[Section], text: str) -> list[Diagnosti
 
 def _apply_data(merger: Merger, cls: type[Section], path: KeyPath, value: Any) -> Iterator[Diagnostic]:
     form = cls._form.along(path, merger.data)[-1]
+    if form is not None and form.holds("keyed"):
+        value = _with_text_keys(value)
     if form is None or form.kind != "section" or not isinstance(value, dict) or not value:
         yield from _apply(merger, cls, Layer(f"overrides[{format_path(path)!r}]"), path, lambda *_: value)
         return
@@ -60,6 +62,12 @@ def _apply_data(merger: Merger, cls: type[Section], path: KeyPath, value: Any) -
     for key in sorted(value, key=lambda key: key != tag):
         if (key, value[key]) != ("bc_version", form.section and form.section.bc_version):
             yield from _apply_data(merger, cls, (*path, key), value[key])
+
+
+def _with_text_keys(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key_text(key): _with_text_keys(entry) for key, entry in value.items()}
+    return value
 
 
 def _path_or_none(text: str) -> KeyPath | None:

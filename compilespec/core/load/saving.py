@@ -27,7 +27,7 @@ def saved_data(settings: Section, path: StrPath) -> dict[str, Any]:
         for here, form, section in root.places(data, "secret")
         if form.section and isinstance(section, dict)
         for key, field in form.section._fields.items()
-        if section.get(key) and field.form.is_or_lists("secret")
+        if section.get(key) not in (None, [], {}) and field.form.is_or_lists("secret")
     ]
     hint = "give it again when you load the file, as with a variable"
     raise_or_warn(

@@ -38,4 +38,6 @@ def _values(form: Form | None, data: Any) -> Iterator[tuple[str, bool]]:
     if not isinstance(data, dict | list):
         yield str(data), form is not None and not form.holds("secret")
     for step, entry in entries(data):
+        if form is not None and form.kind in ("text", "scalar") and form.holds("secret"):
+            yield str(step), False
         yield from _values(form and form.child(step), entry)

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from compilespec.core.declare.dynamic import plain, same
-from compilespec.core.declare.forms import Section
+from compilespec.core.declare.dynamic import key_text, plain, same
+from compilespec.core.declare.forms import FREE, Form, Section
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, has_errors, raise_or_warn, warning
 from compilespec.core.files import StrPath, write_atomic
 from compilespec.core.keypath import GONE, KeyPath, edited, entries, format_path, value_at
@@ -61,9 +61,15 @@ def _read_all(cls: type[Section], paths: Iterable[StrPath]) -> tuple[dict[str, _
             found += refused.diagnostics
             continue
         found += stack.source.warnings
-        if _versions(cls, stack)[1]:
-            # A fragment lacks keys that the files above it give. Any other fault would be stamped as current.
-            found += (each for each in build(cls, stack.source)[1] if each.code != "missing-key")
+    outdated = {real for real, stack in stacks.items() if _versions(cls, stack)[1]}
+    layers = {
+        real: [os.path.realpath(each.name or "") for each in stack.source.layers]
+        for real, stack in stacks.items()
+    }
+    bases = {base for names in layers.values() for base in names[:-1]}
+    for real in (each for each in stacks if each not in bases and outdated.intersection(layers[each])):
+        # A base is judged through what extends it. A key that is missing may come from a variable.
+        found += (each for each in build(cls, stacks[real].source)[1] if each.code != "missing-key")
     return stacks, [each for each in found if each.code not in ("deprecated-key", "assumed-version")]
 
 
@@ -81,13 +87,14 @@ def _withheld(stacks: dict[str, _Stack]) -> dict[str, dict[KeyPath, str]]:
         for level, layer in enumerate(stack.source.layers[:-1]):
             own = stacks.get(real := os.path.realpath(layer.name or ""))
             for path in own.layer.document._noted("supplied") if own else ():
-                lower = (value_at(each.document.data, path, BLANK) for each in stack.source.layers[:level])
                 usual = value_at(layer.document.data, path)
-                if (
-                    own
-                    and own.source.giver(path) is own.layer
-                    and any(v is not BLANK and not same(v, usual) for v in lower)
-                ):
+                # Written out, a map would be merged with a higher layer's, which used to replace it.
+                others = (
+                    stack.source.layers if isinstance(usual, dict) and usual else stack.source.layers[:level]
+                )
+                values = (value_at(each.document.data, path, BLANK) for each in others)
+                is_beaten = any(value is not BLANK and not same(value, usual) for value in values)
+                if own and own.source.giver(path) is own.layer and is_beaten:
                     found.setdefault(real, {})[path] = stack.file.name
     return found
 
@@ -113,7 +120,7 @@ def _upgraded(
 
     document, written = stack.layer.document, file.parse(any_keys=True)[0]
     for path, child in withheld.items():
-        message = f"the old default is left out, as it would beat another base of {child}"
+        message = f"the old default is left out, as it would change the meaning of {child}"
         hint = "by itself, this file now has the new default"
         found.append(warning("default-withheld", message, path, hint=hint, file=file.name))
     data = _without_unused_defaults(stack, withheld)
@@ -122,7 +129,7 @@ def _upgraded(
     )
     data = edited(data, dict(_resets(stack, data)))
     data.update({"extends": written["extends"]} if "extends" in written else {})
-    text = with_data(file, _as_written(data), document._written_at)
+    text = with_data(file, _as_written(data, cls._form), document._written_at)
     if text is None:
         raise SpecError(
             error("cannot-write", "this file's YAML cannot be edited as it is written", file=file.name)
@@ -163,7 +170,7 @@ def _without_unused_defaults(stack: _Stack, withheld: Iterable[KeyPath]) -> Any:
     def kept(value: Any, path: KeyPath) -> Any:
         if not path or document._origin(path) is not None:
             return edited(value, {(step,): kept(entry, (*path, step)) for step, entry in entries(value)})
-        if isinstance(value, dict) and value:
+        if isinstance(value, dict) and value and path not in withheld:
             return edited(value, {(key,): kept(entry, (*path, key)) for key, entry in value.items()}) or GONE
         return value if stack.source.giver(path) is stack.layer and path not in withheld else GONE
 
@@ -187,17 +194,19 @@ def _resets(stack: _Stack, data: Any) -> Iterator[tuple[KeyPath, Any]]:
                 yield from over(value_at(layer.document.data, path, BLANK), path)
 
 
-def _as_written(value: Any) -> Any:
-    """A migration may hand over any value that the field takes, such as a tuple or an enum's member."""
+def _as_written(value: Any, form: Form) -> Any:
+    """A migration may hand over any value that the field takes, such as a section or an enum's member."""
+    member = form.of(value)
     if isinstance(value, dict) and value is not BLANK:
-        return {str(plain(key)): _as_written(entry) for key, entry in value.items()}
+        return {key_text(key): _as_written(entry, member.child(key) or FREE) for key, entry in value.items()}
     if isinstance(value, list | tuple):
-        return [_as_written(entry) for entry in value]
-    return value if value is BLANK else plain(value, "changed")
+        return [_as_written(entry, member.child(index) or FREE) for index, entry in enumerate(value)]
+    is_plain = value is BLANK or type(value) in (str, int, float, bool)
+    return value if is_plain else plain(value, "changed", form)
 
 
 def _require_same_meaning(cls: type[Section], before: _Stack, after: _Stack) -> None:
-    old, new = (_as_written(resolved(cls, each.source)) for each in (before, after))
+    old, new = (resolved(cls, each.source) for each in (before, after))
     if same(old, new):
         return
     was, now = (build(cls, each.source)[0] for each in (before, after))

@@ -1,5 +1,6 @@
 """A YAML text's comments and blank lines, by the line that each belongs to."""
 
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 
@@ -18,6 +19,7 @@ class Remarks:
         self._aliases = _alias_lines(text)
         self._beside: dict[int, str] = {}
         self._above: dict[int, list[str]] = {}
+        self._below: dict[int, list[str]] = {}
         waiting: list[str] = []
         inside = _scalar_spans(text)
         for number, line in enumerate(self._lines):
@@ -30,12 +32,20 @@ class Remarks:
             if not spans and _NO_DATA.fullmatch(code):
                 waiting.append(line)
                 continue
-            self._above[number], waiting = waiting, []
+            self._above[number], waiting = self._less_trailing(waiting, line), []
             self._beside[number] = line[len(code) :]
-        self._footer = waiting
+        self._footer = self._less_trailing(waiting, "")
         first = self._above[min(self._above)]
         end = max((index + 1 for index, line in enumerate(first) if _OF_THE_FILE.fullmatch(line)), default=0)
         self._header, first[:] = first[:end], first[end:]
+
+    def _less_trailing(self, comments: list[str], next_line: str) -> list[str]:
+        """Those that are indented further than what follows belong to what went before."""
+        trailing = list(itertools.takewhile(lambda each: _indent(each) > _indent(next_line), comments))
+        if not self._beside:
+            return comments
+        self._below[next(reversed(self._beside))] = trailing
+        return comments[len(trailing) :]
 
     def put_into(
         self, text: str, moved: Mapping[int, Sequence[int]], added: Mapping[int, Sequence[str]]
@@ -52,8 +62,11 @@ class Remarks:
             waiting += self._above[old]
             if old not in moved:
                 waiting += [_indent(self._lines[old]) + beside.lstrip()] if beside else []
+                waiting += self._below.get(old, ())
                 continue
-            first, last = min(moved[old]), max(moved[old])
+            first = last = min(moved[old])
+            while last + 1 in moved[old]:  # The others are copies that an alias has become.
+                last += 1
             was, now = _indent(self._lines[old]), _indent(lines[first])
             is_open = any(end > len(lines[last]) for _, end in inside.get(last, ()))
             if beside and (is_open or last in taken):
@@ -66,6 +79,10 @@ class Remarks:
             shifted = (now + line[len(was) :] if line.startswith(f"{was}#") else line for line in waiting)
             above.setdefault(first, []).extend(shifted)
             waiting = []
+            if is_open or any(not start and end > len(text) for start, end in inside.get(last + 1, ())):
+                waiting += self._below.get(old, ())
+            else:
+                lines[last] += "".join(f"\n{line}" for line in self._below.get(old, ()))
         for number, comments in added.items():
             above.setdefault(number, []).extend(
                 f"{_indent(lines[number])}# {printable(c)}" for c in comments if c
@@ -97,6 +114,21 @@ def _scalar_spans(text: str) -> dict[int, list[tuple[int, int]]]:
                 )
                 spans.setdefault(number, []).append(columns)
     return spans
+
+
+def without_comments(text: str) -> str:
+    """On the same lines. ruamel.yaml refuses a tab before a comment or at the end of a line."""
+    remarks, inside = Remarks(text), _scalar_spans(text)
+    lines = text.removesuffix("\n").split("\n")
+    for number, line in enumerate(lines):
+        if not any(end > len(line) for _, end in inside.get(number, ())):
+            code = (
+                line.removesuffix(remarks._beside[number])
+                if number in remarks._beside
+                else re.sub("#.*", "#", line.strip())
+            )
+            lines[number] = code.rstrip()
+    return "\n".join(lines) + "\n"
 
 
 def _alias_lines(text: str) -> dict[str, list[int]]:

@@ -19,7 +19,7 @@ from ruamel.yaml.nodes import MappingNode, ScalarNode, SequenceNode
 
 from compilespec.core.diagnostics import SpecError
 from compilespec.core.keypath import KeyPath, entries, value_at
-from compilespec.core.text.comments import Remarks
+from compilespec.core.text.comments import Remarks, without_comments
 from compilespec.core.text.parsed import BLANK
 from compilespec.core.text.text_file import TextFile
 from compilespec.core.text.writing import to_yaml
@@ -52,7 +52,7 @@ def _edited(
         indent = re.search(r"\n([ \t]+)", text)
         ordered = _in_old_order(data, old, origins, ())
         return json.dumps(ordered, indent=indent[1] if indent else None, ensure_ascii=False) + "\n"
-    root = _composed(text)
+    root = _composed(without_comments(text))
     tree = _Tree(root, old, origins)
     new_root = tree.unshared(tree.node_for((), _in_old_order(data, old, origins, ())), {})
     yaml, stream = YAML(), StringIO()
@@ -220,6 +220,14 @@ class _Tree:
         node.anchor.value, node.anchor.always_dump = name, name is not None
         if not isinstance(node, ScalarNode) and not is_in_flow and node.start_mark.line != node.end_mark.line:
             node.flow_style = False  # It would be written on one line, with no room for its comments.
+        if (
+            isinstance(node, MappingNode)
+            and not is_in_flow
+            and any(v.value == "" and not v.style for _, v in node.value)
+        ):
+            node.flow_style = False  # In brackets, a blank would be written as text.
+        if isinstance(node, ScalarNode) and node.style == ">" and "\n" in node.value.rstrip("\n"):
+            node.style, node.value = "|", node.value.replace("\a", "")  # ruamel.yaml would fold it wrongly.
         for child in _children(node):
             self._tidy(child, is_in_flow or bool(node.flow_style))
 

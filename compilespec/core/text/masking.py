@@ -29,6 +29,7 @@ def with_masks(diagnostic: Diagnostic, public: Collection[str]) -> Diagnostic:
     return dataclasses.replace(
         diagnostic,
         source_line=_WORD.sub(lambda word: "*" * len(word[0]) if word[0] in hidden else word[0], line),
+        path=re.sub('"[^"]*"', lambda key: f'"{without_echoes(key[0]).strip(chr(34))}"', diagnostic.path),
         message=without_echoes(diagnostic.message),
         hint=diagnostic.hint and without_echoes(diagnostic.hint),
     )

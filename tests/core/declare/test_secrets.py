@@ -3,12 +3,13 @@ from typing import ClassVar
 
 import jsonschema
 import pytest
-from pydantic import SecretStr
+from pydantic import BaseModel, SecretStr
 
 import compilespec
 from compilespec import Settings, SpecError, SpecWarning, setting
 from compilespec.core.text.text_file import TextFile
 from support.faults import brief, refusal
+from support.formats import holding
 
 
 class Hub(Settings):
@@ -62,6 +63,8 @@ def test_save_leaves_a_secret_out_and_says_so(tmp_path):
         "hub: {token: 77712345}",
         "hub: {token: [hunter2]}",
         "hub: hunter2",
+        "hub: {token:hunter2}",
+        "hub: {token: {hunter2}}",
         "hub:\n  token:hunter2",
         "hub: {token: *hunter2}",
         "hub: {token: !hunter2 x}",
@@ -82,7 +85,15 @@ def test_no_diagnostic_quotes_a_secret(write, text):
 
 
 @pytest.mark.parametrize(
-    "flag", ["hub.token=777", "hub.tokn=hunter2", "hunter2", "hub={token: *hunter2}", "hub=hunter2"]
+    "flag",
+    [
+        "hub.token=777",
+        "hub.tokn=hunter2",
+        "hunter2",
+        "hub.token:hunter2==",
+        "hub={token: *hunter2}",
+        "hub=hunter2",
+    ],
 )
 def test_no_diagnostic_quotes_a_secret_from_a_flag(flag):
     found = refusal(compilespec.load, None, cls=App, overrides=[flag])
@@ -95,3 +106,17 @@ def test_the_rest_of_the_line_is_still_quoted(write):
         "hub: {token: *******, retries: many}",
         "expected an integer, got 'many'",
     )
+
+
+def test_a_pydantic_model_with_a_secret_is_one(write, tmp_path):
+    class Login(BaseModel):
+        password: SecretStr
+        user: str = ""
+
+    cls = holding(Login | None, None)
+    assert "hunter" not in str(
+        SpecError(refusal(compilespec.load, write("a: {password: hunter2, user: 3}"), cls=cls))
+    )
+    assert cls(a=Login(password="")).fingerprint() != cls(a=Login(password="b")).fingerprint()
+    with pytest.warns(SpecWarning, match="secret-not-saved"):
+        compilespec.save(cls(a=Login(password="")), tmp_path / "out.yaml")

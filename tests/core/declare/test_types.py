@@ -290,6 +290,8 @@ def test_a_default_from_the_environment_is_saved_and_hashed_by_value(tmp_path):
         (Fold, lambda: Fold(depth=2)),
         (Mode, lambda: Mode.FULL),
         (Path, lambda: Path("x")),
+        (dict, {"a": 1}.copy),
+        (collections.deque, lambda: collections.deque(["a", "b"])),
     ],
 )
 def test_a_constant_factory_stays_out_of_the_fingerprint(annotation, factory):
@@ -382,3 +384,10 @@ def test_a_field_that_the_constructor_does_not_take_is_no_setting(tmp_path):
     compilespec.save(Derived(size=2), tmp_path / "out.yaml")
     assert compilespec.load(tmp_path / "out.yaml", cls=Derived).double == 4
     assert Derived().to_dynamic() == {"size": 1}
+
+
+def test_a_mapping_of_overrides_reaches_integer_keys(write):
+    cls = holding(Mapping[int, float], {})
+    assert compilespec.load(write("a: {1: 1, 2: 2}"), cls=cls, overrides={"a": {1: 0.5, 2: None}}).a == {
+        1: 0.5
+    }

@@ -1,6 +1,7 @@
 import copy
 from collections.abc import Mapping
-from typing import ClassVar
+from pathlib import Path
+from typing import ClassVar, Literal
 
 import pytest
 
@@ -207,3 +208,50 @@ def test_values_are_split_and_joined(write):
     # Neither layer has the whole address, so none can be made.
     [fault] = refusal(layered, write, cls, "host: a", "port: 2")
     assert (fault.code, fault.line) == ("cannot-migrate", 2)
+
+
+def test_a_map_in_any_file_replaces_an_old_default_and_a_flag_adds_to_it(write, tmp_path):
+    cls = second_version({"opts": (Mapping[str, int], {})}, lambda old: old.default("opts", {"a": 1}))
+    assert layered(write, cls, "opts: {b: 2}", "").opts == {"b": 2}
+    assert layered(write, cls, "{}", "", "opts.b=2").opts == {"a": 1, "b": 2}
+    assert layered(write, cls, "{}", "opts: {b: 2}").opts == {"b": 2}
+    with pytest.warns(SpecWarning, match="default-withheld"):
+        compilespec.upgrade([tmp_path / "base.yaml", tmp_path / "spec.yaml"], cls=cls)
+    assert compilespec.load(tmp_path / "spec.yaml", cls=cls).opts == {"b": 2}
+
+
+def test_an_old_default_gives_way_to_a_deprecated_key():
+    cls = format_with(
+        {"new": (int, 2)},
+        bc_version=2,
+        migrations={1: lambda old: old.default("new", 1)},
+        deprecated={"old": "new"},
+    )
+    with pytest.warns(SpecWarning, match="deprecated"):
+        assert cls.from_dynamic({"old": 7}).new == 7
+
+
+def test_an_old_default_stays_with_its_variant_and_goes_through_later_steps(write):
+    export = section_with({"kind": (Literal["export"], "export"), "opset": (int, 20)}, "Export")
+    prune = section_with({"kind": (Literal["prune"], "prune")}, "Prune")
+    cls = second_version(
+        {"one": (export | prune, export()), "all": (tuple[export | prune, ...], ())},
+        lambda old: (
+            old.default("one.opset", 17).default("all", [{"kind": "export"}]).default("all[].opset", 17)
+        ),
+    )
+    assert cls.from_dynamic({"all": None}) == cls(one=export(opset=17), all=(export(opset=17),))
+    assert layered(write, cls, "one: {kind: prune}", "all: [{kind: prune}]") == cls(
+        one=prune(), all=(prune(),)
+    )
+
+
+@pytest.mark.parametrize("text", ["graph: {}", "graph:\n  # warmups: 3"])
+def test_an_empty_section_that_is_gone_is_no_fault(write, text):
+    cls = second_version({"warmups": (int, 1)}, lambda old: old.move("graph.warmups", "warmups"))
+    assert faults(write(text), cls) == []
+
+
+def test_an_old_default_path_is_relative_to_the_working_folder(write):
+    cls = second_version({"data": (compilespec.RelativePath, "new")}, lambda old: old.default("data", "old"))
+    assert compilespec.load(write("{}"), cls=cls).data == Path("old").absolute()

@@ -191,7 +191,14 @@ def test_a_nested_format_is_upgraded_in_a_current_file(write):
 
 
 ENTRIES = [
-    ["name: x", "name: >-\n  folded\n  text", "name: 'two\n  lines'", "name:"],
+    [
+        "name: x",
+        "name: >-\n  folded\n  text",
+        "name: 'two\n  lines'",
+        "name:",
+        "name: >\n  a\n\n  b",
+        "name: x\t",
+    ],
     ["threads: 2", "threads: null", "threads:"],
     ["timeout: 0x10", "timeout: &t 3"],
     ["warmups: 7", "warmups: null", "warmups: ~"],
@@ -199,7 +206,7 @@ ENTRIES = [
     ["tls: null", "tls: {}", "tls:\n  ca: x", "tls: {verify: null}"],
     ["steps: []", "steps:\n- version: 9\n- {}", "steps: [\n  {version: 1},  # inner\n  {name: b}\n]"],
     ["colour: red", "colour:\n  - a  # inner\n  - b"],
-    ["labels: {a: b}", "labels:\n  a: |+\n    kept\n", "labels:\n  'a: b': \"#\""],
+    ["labels: {a: b}", "labels: {a: , b: c}", "labels:\n  a: |+\n    kept\n", "labels:\n  'a: b': \"#\""],
 ]
 
 
@@ -233,3 +240,8 @@ def test_merge_keys_stay_while_they_can(write):
     text = "labels: &a {name: x}\npool: &unused {queue: 2}\n"
     text += "steps:\n- &b {version: 9}\n- {<<: [*a, *b]}\n- {<<: *a, version: 1}\n"
     assert upgraded(write(text)) == [f"bc_version: 2\n{text.replace('version', 'opset')}warmups: 0\n"]
+
+
+def test_a_commented_out_entry_stays_with_its_list(write):
+    text = "steps:\n  - {}\n  # - {name: b}\n"
+    assert upgraded(write(text)) == [f"bc_version: 2\n{text}warmups: 0\n"]
