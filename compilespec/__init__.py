@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from compilespec import glow as glow
     from compilespec.api import (
         add_arguments,
+        bisect,
         compat,
         dump,
         launch,
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from compilespec.runtime.backends.protocol import Backend, Compiled, Group, Target
     from compilespec.runtime.report import Report
     from compilespec.runtime.runner import Runner
+    from compilespec.runtime.tune.bisect import Bisection
     from compilespec.runtime.tune.result import Tuning
     from compilespec.spec.compile_spec import CompileSpec
     from compilespec.spec.glow_section import GlowSettings
@@ -41,16 +43,16 @@ __version__ = "0.1.0"
 
 # fmt: off
 __all__ = [
-    "Backend", "Change", "CompileSpec", "Compiled", "Diagnostic", "Difference", "Document", "Effective",
-    "Fusion", "GlowOverrides", "GlowSettings", "Group", "Input", "Precision", "PrecisionOverrides", "Profile",
-    "RelativePath", "Report", "Runner", "Selector", "Settings", "SpecError", "SpecWarning", "Target",
-    "Tuning", "add_arguments", "compat", "diff", "dump", "error", "launch", "load", "save", "setting", "show",
-    "to_glow", "tune", "upgrade", "validate", "warning",
+    "Backend", "Bisection", "Change", "CompileSpec", "Compiled", "Diagnostic", "Difference", "Document",
+    "Effective", "Fusion", "GlowOverrides", "GlowSettings", "Group", "Input", "Precision",
+    "PrecisionOverrides", "Profile", "RelativePath", "Report", "Runner", "Selector", "Settings", "SpecError",
+    "SpecWarning", "Target", "Tuning", "add_arguments", "bisect", "compat", "diff", "dump", "error", "launch",
+    "load", "save", "setting", "show", "to_glow", "tune", "upgrade", "validate", "warning",
 ]
 # fmt: on
 
 _HOMES = {
-    "api": "add_arguments compat dump launch load save to_glow tune upgrade validate",
+    "api": "add_arguments bisect compat dump launch load save to_glow tune upgrade validate",
     "core.compat": "Change",
     "core.diagnostics": "Diagnostic SpecError SpecWarning error warning",
     "core.effective": "Difference Effective diff show",
@@ -61,6 +63,7 @@ _HOMES = {
     "runtime.backends.protocol": "Backend Compiled Group Target",
     "runtime.report": "Report",
     "runtime.runner": "Runner",
+    "runtime.tune.bisect": "Bisection",
     "runtime.tune.result": "Tuning",
     "spec.compile_spec": "CompileSpec",
     "spec.glow_section": "GlowSettings",

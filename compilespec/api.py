@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from compilespec.glow import CompilationSpec, LoaderSettings
     from compilespec.runtime.report import Report
     from compilespec.runtime.runner import Runner
+    from compilespec.runtime.tune.bisect import Bisection
     from compilespec.runtime.tune.result import Tuning
 
 S = TypeVar("S", bound=Settings)
@@ -167,9 +168,9 @@ def launch(spec: CompileSpec | StrPath, model: Any, *, strict: bool = False, cac
 
     Under `strict`, a setting that does not take full effect is an error and not a warning.
     """
-    from compilespec.runtime import build
+    from compilespec.runtime.builds import launching
 
-    return build.launch(_loaded(spec), model, strict=strict, cache=cache)
+    return launching.launch(_loaded(spec), model, strict=strict, cache=cache)
 
 
 def dump(
@@ -214,6 +215,17 @@ def tune(
     from compilespec.runtime.tune import steps
 
     return steps.tune(_loaded(spec), model, batches, tolerance)
+
+
+def bisect(spec: CompileSpec | StrPath, model: Any, batches: Iterable[Any] | None = None) -> "Bisection":
+    """Find the operators that the backend gets wrong, and add them to `fusion.blocklist`.
+
+    Batches are as for `tune`, and default to the model's sample inputs. Raises SpecError if the result is
+    wrong even with no operator on the backend, as when the precision is at fault.
+    """
+    from compilespec.runtime.tune.bisect import bisect
+
+    return bisect(_loaded(spec), model, batches)
 
 
 def _loaded(spec: CompileSpec | StrPath) -> CompileSpec:

@@ -118,3 +118,19 @@ def load_spec(path: str, overrides: Iterable[str], cls: "type[Settings] | None" 
     from compilespec.api import load
 
     return load(path, overrides=overrides, cls=class_or_spec(cls))
+
+
+def check_destination(option: str, path: str, others: list[str]) -> None:
+    """Before the search, which can take minutes."""
+    from compilespec.core.diagnostics import SpecError, error
+
+    require_own_file(option, path, others)
+    if Path(path).is_dir() or not os.access(Path(path).parent, os.W_OK):
+        why = "it is a folder" if Path(path).is_dir() else "its folder is missing or read-only"
+        raise SpecError(error("cannot-write", f"cannot write this file: {why}", file=path))
+
+
+def bases_of(spec: "Settings", path: str) -> set[str]:
+    """What an edited spec may not be written over. Naming the spec itself asks for an edit in place."""
+    files = {layer.file.name for layer in spec._source.layers if layer.file}
+    return files - {path} if path in files else files | {path}  # a dump that embeds its spec

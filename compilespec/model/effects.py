@@ -28,6 +28,12 @@ UNDECLARED_VIEWS = DROPOUTS | {
     *("unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"),
 }
 COPIES = frozenset({"clone", "_to_copy", "_unsafe_view", "lift_fresh_copy", "detach_"})
+RANDOM = frozenset(
+    """
+    _sample_dirichlet _standard_gamma bernoulli binomial cauchy exponential geometric log_normal multinomial
+    normal poisson rand rand_like randint randint_like randn randn_like random randperm uniform
+    """.split()  # noqa: SIM905
+)
 _IN_PLACE_DUNDERS = ("__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__")
 # Arguments that an op writes to, though its name does not say so.
 _WRITTEN_ARGUMENTS = ("out", "grad_input", "running_min", "running_max")
@@ -181,6 +187,13 @@ def only_moves_data(node: Node) -> bool:
     if name in DROPOUTS:
         return not node.argument("train")
     return namespace in _KNOWN_NAMESPACES and (name in _DECLARED_VIEWS or name in COPIES)
+
+
+def is_random(node: Node) -> bool:
+    if "dropout" in node.op or node.op == "aten::rrelu":
+        return bool((node.argument("train") and node.argument("p")) or node.argument("training"))
+    in_a_layer = node.argument("dropout_p") or (node.argument("train") and node.argument("dropout"))
+    return bool(in_a_layer) or node.op.removeprefix("aten::").removesuffix("_") in RANDOM
 
 
 def updates_statistics(node: Node) -> bool:

@@ -133,6 +133,10 @@ class Graph:
         """What fusion sizes and indices count: every node of this graph but the getitems."""
         return tuple(node for node in self.nodes if node.target != GETITEM)
 
+    @cached_property
+    def by_name(self) -> dict[str, Node]:
+        return {node.name: node for node in self.nodes}
+
     def walk(self) -> Iterator[tuple[Graph, Node]]:
         """Every operator with the graph that holds it, inside subgraphs too."""
         for node in self.operators:
@@ -163,6 +167,14 @@ class Weight:
 
 
 @dataclass(frozen=True)
+class Guard:
+    """Something that tracing assumed of the inputs' sizes, beyond their ranges."""
+
+    text: str  # in the user's names: "x.shape[1] % 4 == 0"
+    condition: Expression | None  # of the model's symbols; None if it cannot be understood
+
+
+@dataclass(frozen=True)
 class Model:
     graph: Graph
     inputs: tuple[Port, ...] = ()  # flattened, in call order, without the weights
@@ -171,6 +183,7 @@ class Model:
     ranges: Mapping[str, Range] = field(default_factory=dict)  # keyed by infix text: "s0", "2*s3"
     extra_files: Mapping[str, str] = field(default_factory=dict)  # the user's own, by name
     producer: str = ""  # what wrote it: "torch 2.13.0"
+    guards: tuple[Guard, ...] = ()
 
 
 def flatten(value: Value) -> Iterator[Value]:

@@ -1,13 +1,13 @@
 """The spec's input sets, bound to a model: the shapes that each takes, and those that no call reaches."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from compilespec.core.keypath import KeyPath
-from compilespec.model.graph import Model, TensorType
-from compilespec.model.signature import bind, example_symbols, match_shapes, size_range, tensor_inputs
+from compilespec.model.graph import Guard, Model, TensorType
+from compilespec.model.signature import bind, broken, example_symbols, match_shapes, size_range, tensor_inputs
 from compilespec.model.symbols import Expression, Size, as_linear, evaluate
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.rules.scopes import input_set_places
@@ -23,6 +23,7 @@ class InputSet:
     path: KeyPath
     entries: Mapping[str, Input]  # by traced name; empty for the model's own signature
     float_type: str  # of the inputs and outputs that were traced in float32, once the precision is applied
+    assumed: tuple[Guard, ...] = ()  # by the backend, beyond what the model assumes
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int | str, ...]]:
@@ -80,10 +81,20 @@ class InputSet:
                 if isinstance(size, str) and isinstance(traced_size, Expression):
                     yield size, traced_size
 
-    def mismatches(self, shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
-        """Why a call with these shapes does not fit. Empty if it does."""
-        beyond_model = (each for each in match_shapes(self.model, shapes).mismatches if not each.tolerated)
-        return list(self._shape_mismatches(shapes)) or [each.message for each in beyond_model]
+    def undecided(self, guards: Iterable[Guard]) -> list[Guard]:
+        """Those that depend on a size which this set leaves to the call."""
+        return [
+            each for each in guards if each.condition is None or evaluate(each.condition, self.sizes) is None
+        ]
+
+    def mismatches(self, shapes: Mapping[str, tuple[int, ...]], numbers: Mapping[str, int]) -> list[str]:
+        """Why a call with these shapes, and these symbols' values, does not fit. Empty if it does."""
+        match = match_shapes(self.model, shapes)
+        return (
+            list(self._shape_mismatches(shapes))
+            or [each.message for each in match.mismatches if not each.tolerated]
+            or list(broken((*self.model.guards, *self.undecided(self.assumed)), {**match.symbols, **numbers}))
+        )
 
     def _shape_mismatches(self, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[str]:
         named: dict[str, int] = {}
@@ -111,9 +122,10 @@ def _show(shape: Sequence[object]) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
 
-def input_sets_of(spec: CompileSpec, model: Model) -> Iterator[InputSet]:
+def input_sets_of(spec: CompileSpec, model_for: Callable[[KeyPath], Model]) -> Iterator[InputSet]:
     """The spec must have passed `check_model`. A profile without input sets has the model's own signature."""
     for index, path, entries in input_set_places(spec):
+        model = model_for(path)
         compute, keeps = (
             spec.value_in_force(index, "precision", key) for key in ("compute", "keep_io_types")
         )
@@ -145,7 +157,10 @@ def unreachable(input_sets: Sequence[InputSet], model: Model) -> Iterator[InputS
         return free is not None and all(is_taken(kind, {**sizes, free: size}) for size in bounded[free])
 
     for each in by_precedence(input_sets):
-        kinds = {(dtype, each.ties) for dtype in ("float32", each.float_type if has_floats else "float32")}
+        kinds = {
+            (dtype, each.ties, id(each.model))
+            for dtype in ("float32", each.float_type if has_floats else "float32")
+        }
         if all(is_taken(kind, each.sizes) for kind in kinds):
             yield each
         taken.update((kind, frozenset(each.sizes.items())) for kind in kinds)

@@ -7,13 +7,13 @@ one operator. Operators go by their index here, and planning takes time in propo
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Literal
 
 from compilespec.model.effects import find_effects
-from compilespec.model.graph import GETITEM, Graph, Model, Node, Ref, flatten
+from compilespec.model.graph import GETITEM, Graph, Model, Node, Ref, TensorType, flatten
 from compilespec.spec.selectors import matcher
 
 if TYPE_CHECKING:
@@ -62,16 +62,16 @@ class Plan:
         return {node.name: node for node in self.graph.operators}
 
 
-_UNSUPPORTED = Reason("unsupported", "not supported by the backend", ("backend",))
+Refusal = Callable[[Graph, Node], str | None]
 _SHARED_MEMORY = Reason("shared-memory", "shares memory with an in-place write that no one group can hold")
 _NO_TENSOR_WORK = Reason("no-tensor-work", "size arithmetic or an assertion, with no group to join")
 
 
-def make_plan(model: Model | Graph, fusion: Fusion, supports: Callable[[Node], bool] = bool) -> Plan:
-    """`supports` says whether the backend takes an operator."""
+def make_plan(model: Model | Graph, fusion: Fusion, refusal: Refusal = lambda graph, node: None) -> Plan:
+    """`refusal` says why the backend does not take an operator, if it does not."""
     graph = model.graph if isinstance(model, Model) else model
     flow = _Flow(graph)
-    excluded = dict(_exclusions(graph, fusion, supports))
+    excluded = dict(_exclusions(graph, fusion, refusal))
 
     def is_split(indices: Sequence[int]) -> bool:
         return len({None if index in left_out else step_of[index] for index in indices}) > 1
@@ -96,9 +96,38 @@ def make_plan(model: Model | Graph, fusion: Fusion, supports: Callable[[Node], b
     return Plan(graph, tuple(steps), reasons)
 
 
-def _exclusions(
-    graph: Graph, fusion: Fusion, supports: Callable[[Node], bool]
-) -> Iterator[tuple[int, Reason]]:
+def alike_operators(plan: Plan) -> dict[str, list[str]]:
+    """The compiled operators that differ only in their sizes, under the name of the first."""
+
+    def kind(value: object) -> object:
+        if isinstance(value, tuple):
+            return tuple(map(kind, value))
+        held = plan.graph.types.get(value.name) if isinstance(value, Ref) else value
+        return (
+            (held.dtype, [size if size in (0, 1) else 2 for size in held.shape])
+            if isinstance(held, TensorType)
+            else held
+        )
+
+    found: dict[str, list[str]] = {}
+    for node in plan.graph.operators:
+        if node.name not in plan.left_out and not node.is_bookkeeping:
+            found.setdefault(repr((node.target, [kind(each.value) for each in node.arguments])), []).append(
+                node.name
+            )
+    return {names[0]: names for names in found.values()}
+
+
+def each_alone(plan: Plan, compiled: Container[str]) -> Plan:
+    """A plan in which each of these operators is a group, and the others are left out."""
+    steps: dict[str, list[str]] = {}
+    for node in plan.graph.nodes:
+        owner = node.inputs[0] if node.target == GETITEM and node.inputs[0] in steps else node.name
+        steps.setdefault(owner, []).append(node.name)
+    return Plan(plan.graph, tuple(Step(tuple(names), name in compiled) for name, names in steps.items()), {})
+
+
+def _exclusions(graph: Graph, fusion: Fusion, refusal: Refusal) -> Iterator[tuple[int, Reason]]:
     start, end = fusion.start_index, fusion.end_index
     too_early = Reason("index-range", f"before start_index {start}", ("fusion", "start_index"))
     too_late = Reason("index-range", f"at or past end_index {end}", ("fusion", "end_index"))
@@ -110,20 +139,20 @@ def _exclusions(
             "blocklist", f"blocklisted by {fusion.blocklist[entry]}", ("fusion", "blocklist", entry)
         )
 
-    def find_blocker(node: Node) -> Reason | None:
+    def find_blocker(holder: Graph, node: Node) -> Reason | None:
         if entries := matching(node):
             return blocked_by(entries[0])
-        if not supports(node):
-            return _UNSUPPORTED
+        if why := refusal(holder, node):
+            return Reason("unsupported", why, ("backend",))
         for subgraph in node.subgraphs:
             for inner in subgraph.operators:
-                if found := find_blocker(inner):
+                if found := find_blocker(subgraph, inner):
                     message = f"its subgraph holds {inner.op}, {found.message}"
                     return Reason(found.code, message, found.path)
         return None
 
     for index, node in enumerate(graph.operators):
-        if blocker := find_blocker(node):
+        if blocker := find_blocker(graph, node):
             yield index, blocker
         elif start is not None and index < start:
             yield index, too_early

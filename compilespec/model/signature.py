@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from compilespec.model.graph import Model, TensorType
+from compilespec.model.graph import Guard, Model, TensorType
 from compilespec.model.symbols import Expression, Range, Size, as_linear, evaluate, parse_size
 
 _UNBOUNDED = 2**62  # torch 2.4 and 2.5 write a number near 2**63 for "no limit"
@@ -61,6 +61,12 @@ def match_shapes(model: Model, shapes: Mapping[str, Sequence[int | str]]) -> Sha
         for axis, (given, size) in enumerate(zip(shape, traced.shape, strict=True)):
             matcher.match(_Axis(name, axis, given, size))
     return matcher.result
+
+
+def broken(guards: Iterable[Guard], symbols: Mapping[str, int]) -> Iterator[str]:
+    for guard in guards:
+        if guard.condition is not None and evaluate(guard.condition, symbols) == 0:
+            yield f"the model was traced assuming {guard.text}"
 
 
 def size_range(model: Model, size: Size) -> Range:

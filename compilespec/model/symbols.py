@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 MAX_TEXT_LENGTH = 20_000
 MAX_DEPTH = 64
@@ -66,12 +66,15 @@ _BINARY = {
     ast.Pow: "Pow",
     ast.FloorDiv: "FloorDiv",
     ast.Mod: "Mod",
+    ast.Div: "TrueDiv",
 }
 _COMPARISONS = {
     ast.Lt: "StrictLessThan",
     ast.LtE: "LessThan",
     ast.Gt: "StrictGreaterThan",
     ast.GtE: "GreaterThan",
+    ast.Eq: "Equality",
+    ast.NotEq: "Unequality",
 }
 
 
@@ -96,6 +99,14 @@ def _convert(tree: ast.expr, depth: int) -> _Term:
             "Unknown",
         ):
             return _simplify(Expression(head, inner(*operands)))
+        case ast.Call(func=ast.Attribute(attr=head), args=[_, *_] as operands):  # math.ceil, torch.sym_max
+            return Expression(head.lstrip("_").removeprefix("sym_"), inner(*operands))
+        case ast.BoolOp(op=junction, values=operands):
+            return Expression(type(junction).__name__, inner(*operands))
+        case ast.UnaryOp(op=ast.Not(), operand=operand):
+            return Expression("Not", inner(operand))
+        case ast.IfExp(test=test, body=body, orelse=otherwise):
+            return Expression("ite", inner(test, body, otherwise))
         case ast.UnaryOp(op=ast.USub(), operand=operand):
             return _negate(*inner(operand))
         case ast.BinOp(left=left, op=ast.Sub(), right=right):
@@ -121,42 +132,67 @@ def _negate(term: _Term) -> _Term:
     return -term if isinstance(term, int | float) else Expression("Mul", (-1, term))
 
 
-def _power(base: int, exponent: int) -> int:
-    if exponent < 0 or exponent * base.bit_length() > _MAX_BITS:
+def _power(base: float, exponent: float) -> float:
+    if abs(exponent) * int(base).bit_length() > _MAX_BITS or base < 0 < exponent % 1:
         raise ArithmeticError
-    return int(base**exponent)
+    return base**exponent  # type: ignore[no-any-return]
 
 
-_FUNCTIONS: dict[str, Callable[..., int]] = {
+# By sympy's names and by Python's, as an archive has both.
+_SPELLINGS: dict[str, Callable[..., Any]] = {
     "Add": lambda *terms: sum(terms),
     "Mul": lambda *factors: math.prod(factors),
-    "Max": lambda *terms: max(terms),
-    "Min": lambda *terms: min(terms),
-    "Pow": _power,
-    "PowByNatural": _power,
-    "FloorDiv": operator.floordiv,
-    "CleanDiv": operator.floordiv,
+    "Max max": lambda *terms: max(terms),
+    "Min min": lambda *terms: min(terms),
+    "Pow PowByNatural FloatPow pow": _power,
+    "FloorDiv CleanDiv": operator.floordiv,
     "CeilDiv": lambda dividend, divisor: -(-dividend // divisor),
-    "Mod": operator.mod,
-    "PythonMod": operator.mod,
+    "Mod PythonMod": operator.mod,
+    "TrueDiv IntTrueDiv FloatTrueDiv": operator.truediv,
+    "FloorToInt floor": math.floor,
+    "CeilToInt ceil": math.ceil,
+    "TruncToInt trunc int": math.trunc,
+    "RoundToInt round": round,
+    "ToFloat float": float,
+    "Abs abs": abs,
+    "OpaqueUnaryFn_sqrt sqrt": math.sqrt,
+    "Equality Eq": operator.eq,
+    "Unequality Ne": operator.ne,
+    "StrictLessThan": operator.lt,
+    "LessThan": operator.le,
+    "StrictGreaterThan": operator.gt,
+    "GreaterThan": operator.ge,
+    "And": lambda *terms: all(terms),
+    "Or": lambda *terms: any(terms),
+    "Not not": operator.not_,
+    "ite": lambda test, chosen, otherwise: chosen if test else otherwise,
 }
+_FUNCTIONS = {name: function for names, function in _SPELLINGS.items() for name in names.split()}
 
 
 def evaluate(size: _Term, values: Mapping[str, int]) -> int | None:
-    """The size when its symbols have these values; None if a symbol or a function is not known."""
-    if not isinstance(size, Expression):
-        return size if isinstance(size, int) else None
-    if size.head == "Symbol":
-        return values.get(str(size.operands[0]))
-    operands = [evaluate(operand, values) for operand in size.operands]
-    if size.head not in _FUNCTIONS or None in operands:
+    """The size, or the truth, for these values of its symbols. None if a symbol or a function is unknown."""
+    value = _number(size, values)
+    return value if isinstance(value, int) else None
+
+
+def is_computable(term: _Term) -> bool:
+    if not isinstance(term, Expression) or term.head == "Symbol":
+        return True
+    return term.head in _FUNCTIONS and all(map(is_computable, term.operands))
+
+
+def _number(term: _Term, values: Mapping[str, int]) -> Any:
+    if not isinstance(term, Expression):
+        return None if isinstance(term, str) else term
+    if term.head == "Symbol":
+        return values.get(str(term.operands[0]))
+    operands = [_number(operand, values) for operand in term.operands]
+    if term.head not in _FUNCTIONS or None in operands:
         return None
     try:
-        return _FUNCTIONS[size.head](*operands)
-    except (
-        ArithmeticError,
-        TypeError,
-    ):  # a zero divisor, or the wrong number of operands
+        return _FUNCTIONS[term.head](*operands)
+    except (ArithmeticError, TypeError, ValueError):  # a zero divisor, or the wrong number of operands
         return None
 
 
@@ -185,6 +221,8 @@ _RELATIONS = {
     "LessThan": "<=",
     "StrictGreaterThan": ">",
     "GreaterThan": ">=",
+    "Equality": "==",
+    "Unequality": "!=",
 }
 
 

@@ -63,8 +63,8 @@ def selectors_for(nodes: Iterable[Node]) -> list[dict[str, str]]:
 
 
 def list_selectors(selectors: Iterable[Mapping[str, str]]) -> str:
-    """As they are written in a spec."""
-    return list_some(map(_as_written, selectors))
+    """As they are written in a spec, and all of them, so that they can be pasted."""
+    return ", ".join(dict.fromkeys(map(_as_written, selectors)))
 
 
 def _as_written(conditions: Mapping[str, str]) -> str:

@@ -6,11 +6,23 @@ Numbers pass unchanged. Neither library is imported until an array needs it, as 
 import sys
 import zipfile
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.core.files import atomic_path
 from compilespec.model.pt2.weights import numpy_dtype as numpy_dtype
+
+
+class Results(NamedTuple):
+    """All that a call does."""
+
+    outputs: list[Any]
+    written: dict[str, Any]  # the new values of inputs and weights, by their names in the graph
+
+
+class Distance(NamedTuple):
+    error: float
+    where: str  # "the output logits"
 
 
 def imported(module: str, name: str) -> Any:
@@ -70,6 +82,38 @@ def to_torch(value: Any, device: Any = "cpu") -> Any:
             return torch.from_numpy(value.view("int16")).view(torch.bfloat16).to(device)
         return torch.from_numpy(value).to(device)
     return value.detach().to(device) if is_tensor(value) else value
+
+
+def are_equal(first: Any, second: Any) -> bool:
+    return bool(sys.modules["numpy"].array_equal(to_numpy(first), to_numpy(second)))
+
+
+def share_memory(first: Any, second: Any) -> bool:
+    if not is_array(first) or not is_array(second):
+        return False
+    if any(is_tensor(each) and not each.is_cpu for each in (first, second)):
+        storages = [each.untyped_storage().data_ptr() for each in (first, second) if is_tensor(each)]
+        return len(storages) == 2 and storages[0] == storages[1]
+    torch = sys.modules.get("torch")
+    raw = (
+        each.view(torch.int16) if torch and each.dtype is torch.bfloat16 else each for each in (first, second)
+    )
+    return bool(
+        sys.modules["numpy"].shares_memory(
+            *(each.numpy(force=True) if is_tensor(each) else each for each in raw)
+        )
+    )
+
+
+def numeric(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are arrays or numbers, as NumPy arrays."""
+    import numpy as np
+
+    return {
+        name: np.asarray(to_numpy(each))
+        for name, each in values.items()
+        if is_array(each) or isinstance(each, int | float)
+    }
 
 
 def read_arrays(path: str) -> dict[str, Any]:

@@ -47,6 +47,7 @@ class Cache:
         self.is_enabled = is_enabled
         self.folder = cache_folder() if is_shared else None
         self.warnings: list[Diagnostic] = []
+        self.use = ""  # for the report: "from the cache", or "compiled anew"
         self._is_writable = True
         self._found: dict[str, Path] = {}
         self._scratch: Path | None = None
@@ -56,6 +57,11 @@ class Cache:
         if key not in self._found or not (self._found[key] / name).exists():
             self._found[key] = self._shared(key, name, write) or self._private(key, name, write)
         return self._found[key] / name
+
+    def has(self, key: str) -> bool:
+        return key in self._found or (
+            self.folder is not None and (self.folder / f"compilespec-{key}").exists()
+        )
 
     def _shared(self, key: str, name: str, write: Callable[[Path], object]) -> Path | None:
         if self.folder is None:

@@ -10,13 +10,24 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
-from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, warning
 from compilespec.core.keypath import format_path
 from compilespec.core.suggest import did_you_mean
 from compilespec.model.graph import Port, TensorType
 from compilespec.model.input_sets import InputSet, by_precedence
 from compilespec.model.signature import size_range
-from compilespec.runtime.arrays import as_type, dtype_name, is_array, is_numpy, is_tensor, to_numpy, to_torch
+from compilespec.model.symbols import as_linear
+from compilespec.runtime.arrays import (
+    are_equal,
+    as_type,
+    dtype_name,
+    is_array,
+    is_numpy,
+    is_tensor,
+    share_memory,
+    to_numpy,
+    to_torch,
+)
 from compilespec.runtime.trees import Tree
 
 _MISSING = object()
@@ -31,6 +42,9 @@ class Interface:
     inputs: list[str]  # the placeholders of the flattened arguments
     state: list[str]  # the placeholders of the weights that a call changes
     writes: list[str]  # the placeholder that each extra result, ahead of the real ones, is written to
+    positional: list[str]  # the parameters that are known to take positional arguments, in order
+    merged: list[list[str]]  # pairs of inputs that were one tensor in tracing; the second is never read
+    is_order_known: bool = False  # so that no further argument can be positional
 
     @property
     def is_portable(self) -> bool:
@@ -38,13 +52,28 @@ class Interface:
 
     def to_dynamic(self) -> list[Any]:
         parameters = [[name, tree.to_dynamic()] for name, tree in self.parameters.items()]
-        return [parameters, self.result.to_dynamic(), self.inputs, self.state, self.writes]
+        return [
+            parameters,
+            self.result.to_dynamic(),
+            self.inputs,
+            self.state,
+            self.writes,
+            self.positional,
+            self.merged,
+        ]
 
     @classmethod
     def from_dynamic(cls, data: list[Any]) -> Interface:
         parameters, result, *names = data
         trees = {name: Tree.from_dynamic(tree) for name, tree in parameters}
         return cls(trees, Tree.from_dynamic(result), *names)
+
+    @property
+    def output_names(self) -> list[str]:
+        tree = self.result
+        if len(tree.keys) == tree.size and all(child.kind == "leaf" for child in tree.children):
+            return [str(key) for key in tree.keys]
+        return [f"output_{index}" for index in range(tree.size)]
 
     @cached_property
     def _starts(self) -> dict[str, int]:
@@ -57,12 +86,13 @@ class Interface:
         A keyword is a parameter's name, or the traced name of one tensor inside a container. An argument that
         was frozen in tracing may be left out.
         """
-        if len(args) > len(self.parameters):
-            raise self._refusal(
-                f"the call has {len(args)} inputs, but the model takes {len(self.parameters)}"
-            )
+        order = self.positional if self.is_order_known else list(self.parameters)
+        if len(args) > len(order):
+            raise self._refusal(f"the call has {len(args)} inputs, but the model takes {len(order)}")
         values = [_MISSING] * len(ports)
-        for name, value in (*zip(self.parameters, args, strict=False), *kwargs.items()):
+        for name, value in (*zip(order, args, strict=False), *kwargs.items()):
+            if value is None and name not in self.parameters and name in self.positional:
+                continue  # It stands in for an optional argument that was not traced.
             start, leaves = self._place(ports, name, value)
             for index, leaf in enumerate(leaves, start):
                 if values[index] is not _MISSING:
@@ -77,6 +107,29 @@ class Interface:
         if missing:
             raise self._refusal(f"the call lacks {', '.join(missing)}")
         return _checked(ports, values)
+
+    def guessed_order(self, positional: int) -> Iterator[Diagnostic]:
+        if len(self.positional) < positional <= len(self.parameters) and not self.is_order_known:
+            message = (
+                f"positional arguments are taken as {', '.join(self.parameters)}: the model was exported "
+                "with keywords, so the order of its `forward` is not known"
+            )
+            yield warning("argument-order", message, hint="pass them by name")
+
+    def aliasing_faults(self, given: Mapping[str, Any]) -> Iterator[Diagnostic]:
+        for written in (name for name in self.writes if name in given):
+            for name in (
+                each for each in given if each != written and share_memory(given[written], given[each])
+            ):
+                message = (
+                    f"the model writes to {written}, which shares memory with {name}; in tracing it did not"
+                )
+                if [written, name] not in self.merged:
+                    yield error("call-mismatch", message, hint="pass a copy")
+        for read, unread in self.merged:
+            if given[read] is not given[unread] and not are_equal(given[read], given[unread]):
+                message = f"{unread} is never read: in tracing it was the same tensor as {read}"
+                yield warning("merged-inputs", message, hint="export the model with a tensor for each input")
 
     def _place(self, ports: Sequence[Port], name: str, value: Any) -> tuple[int, list[Any]]:
         if name in self.parameters:
@@ -143,6 +196,10 @@ def by_input(arrays: Mapping[str, Any], ports: Sequence[Port]) -> dict[str, Any]
     return named
 
 
+def by_position(arrays: Mapping[str, Any]) -> int:
+    return sum(bool(re.fullmatch("arr_[0-9]+", key)) for key in arrays)
+
+
 def choose(input_sets: Sequence[InputSet], values: Sequence[Any]) -> InputSet:
     misfits = {}
     for input_set in by_precedence(input_sets):
@@ -152,14 +209,15 @@ def choose(input_sets: Sequence[InputSet], values: Sequence[Any]) -> InputSet:
     nearest = min(misfits, key=lambda each: len(misfits[each]))
     if len(misfits) == 1:
         message, path = f"the call does not fit: {misfits[nearest]}", nearest.path if nearest.entries else ()
-        raise SpecError(error("call-mismatch", message, path, hint=f"expected {nearest}"))
+        hint = f"expected {nearest}"
+        raise SpecError(error("call-mismatch", message, path, hint=hint))
     message = f"the call fits none of the {len(misfits)} input sets; for {format_path(nearest.path)}, "
     hint = "add an input set for these shapes"
     raise SpecError(error("call-mismatch", message + misfits[nearest], ("profiles",), hint=hint))
 
 
 def _mismatches(input_set: InputSet, values: Sequence[Any]) -> Iterator[str]:
-    shapes = {}
+    shapes, symbols = {}, {}
     for port, value in zip(input_set.model.inputs, values, strict=True):
         if isinstance(port.type, TensorType):
             shapes[str(port.name)] = tuple(value.shape)
@@ -170,7 +228,9 @@ def _mismatches(input_set: InputSet, values: Sequence[Any]) -> Iterator[str]:
             low, high = size_range(input_set.model, port.type)
             if (low is not None and value < low) or (high is not None and value > high):
                 yield f"{port.name} is {value}, outside the range that the model was exported for"
-    yield from input_set.mismatches(shapes)
+            if linear := as_linear(port.type):
+                symbols[linear[0]] = (value - linear[2]) // linear[1]
+    yield from input_set.mismatches(shapes, symbols)
 
 
 def lowered(input_set: InputSet, values: Sequence[Any]) -> Sequence[Any]:

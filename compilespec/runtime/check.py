@@ -4,18 +4,19 @@ import dataclasses
 import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from compilespec.core.declare.dynamic import plain
-from compilespec.core.diagnostics import Diagnostic, SpecError, error, has_errors
-from compilespec.core.keypath import KeyPath, parse_path
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, has_errors, warning
+from compilespec.core.keypath import KeyPath, is_within, parse_path
 from compilespec.core.load.building import run_rules
 from compilespec.core.settings import Settings
 from compilespec.model.checks import check_model
-from compilespec.model.graph import Model, Node
+from compilespec.model.graph import Graph, Model, Node
+from compilespec.model.guards import fixed_ranks
 from compilespec.model.input_sets import input_sets_of, unreachable
 from compilespec.model.plan import Plan, make_plan
-from compilespec.model.wording import count_of
+from compilespec.model.wording import count_of, list_nodes, list_selectors, list_some, selectors_for
 from compilespec.runtime.backends import find_backend, is_glow_only
 from compilespec.runtime.backends.compiling import COMPILE
 from compilespec.runtime.backends.devices import resolve_devices
@@ -23,6 +24,8 @@ from compilespec.runtime.backends.protocol import Backend, optional
 from compilespec.runtime.backends.rules import check_host, fit
 from compilespec.runtime.formats import Program, is_module, open_program
 from compilespec.runtime.formats.lowering import LOWER, foresee
+from compilespec.runtime.gaps import EXPORTER, gaps_of
+from compilespec.runtime.gaps.table import BOTH
 from compilespec.runtime.jobs import Job, Reads, as_written
 from compilespec.runtime.noise import reason
 from compilespec.runtime.report import Evidence, Outcome, Report, make_report, untold
@@ -32,7 +35,7 @@ from compilespec.spec.glow_table import COUNTERPARTS
 from compilespec.spec.rules import GUESSES, RULES
 from compilespec.spec.rules.purposes import Purpose, findings
 from compilespec.spec.rules.scopes import input_set_places, launched_scopes
-from compilespec.spec.sections import Fusion
+from compilespec.spec.sections import Fusion, Input
 from compilespec.spec.selectors import matcher
 
 PLAN = Reads(
@@ -43,7 +46,14 @@ PLAN = Reads(
 )
 STAGES = (PLAN, LOWER, COMPILE, SERVE)
 AT_LAUNCH = "a file can only record it, for a later launch"
+_DECLINED = "not supported by the backend"
 _Call = tuple[Sequence[Any], Mapping[str, Any]]
+
+
+class _Trace(NamedTuple):
+    program: Program
+    plan: Plan
+    faults: list[Diagnostic]
 
 
 def check(spec: CompileSpec, model: Any, purpose: Purpose, *, host: bool = False) -> "Checked":
@@ -81,26 +91,60 @@ class Checked:
 
     def add_model(self, model: Any, calls: Sequence[_Call] = ()) -> None:
         """`calls` are those that a module is traced for."""
-        spec, purpose = self.spec, self.purpose
         try:
-            if is_module(model) and purpose != "validate":
+            if is_module(model) and self.purpose != "validate":
                 if has_errors(self._of_spec + self._guesses):
                     return  # before tracing, which is slow
-                from compilespec.runtime.formats.torch.tracing import trace
-
-                model = trace(model, spec, calls)
-            self.program = open_program(model, own_copy=purpose == "launch")
-            described = self.program.model
-            self.plan = make_plan(described, PLAN.of(spec).fusion, self._supports)
-            self._of_model = check_model(spec, described, purpose, self.plan)
+                traces = self._traces(model, calls)
+            else:
+                traces = {(): self._trace_of(open_program(model, own_copy=self.purpose == "launch"))}
+            self.program, self.plan, _ = traces[()]
+            self._of_model = _joined(traces)
         except SpecError as refusal:
             self._of_model = [
                 each if each.path or each.file else dataclasses.replace(each, file="the model")
                 for each in refusal.diagnostics
             ]
             return
-        if purpose != "plan" and not has_errors(self.faults):
-            self._make_jobs(described, self.plan)
+        if self.purpose != "plan" and not has_errors(self.faults):
+            self._make_jobs(traces)
+
+    def notes(self, job: Job) -> list[str]:
+        """What the backend gets wrong only when it is given a NaN or an infinity."""
+        graph = job.plan.graph
+        by_fault: dict[str, list[str]] = {}
+        for node in (each for each in graph.operators if each.name not in job.plan.left_out):
+            for gap in (each for each in gaps_of(self.spec.backend, graph, node) if each.remedy == "note"):
+                by_fault.setdefault(gap.fault, []).append(node.op)
+        return [f"it {fault} in {list_some(ops)}" for fault, ops in by_fault.items()]
+
+    def _trace_of(self, program: Program) -> _Trace:
+        plan = make_plan(program.model, PLAN.of(self.spec).fusion, self._refusal)
+        return _Trace(
+            program, plan, [*check_model(self.spec, program.model, self.purpose, plan), *_left_to_torch(plan)]
+        )
+
+    def _traces(self, module: Any, calls: Sequence[_Call]) -> dict[KeyPath, _Trace]:
+        """One for all input sets, and one for each that it does not fit, as when `forward` branches."""
+        from compilespec.runtime.formats.torch.tracing import trace
+
+        def traced(input_sets: list[Sequence[Input]]) -> _Trace:
+            exported = trace(module, input_sets, calls)
+            return self._trace_of(open_program(exported, own_copy=self.purpose == "launch", module=module))
+
+        given = {path: entries for _, path, entries in input_set_places(self.spec) if entries is not None}
+        traces: dict[KeyPath, _Trace] = {(): traced(list(given.values()))}
+        for path, entries in given.items() if len(given) > 1 and self.purpose != "tune" else ():
+            about_it = (
+                parse_path(each.path)[len(path) :]
+                for each in traces[()].faults
+                if is_within(parse_path(each.path), path)
+            )
+            if any(rest[1:2] in ((), ("shape",)) for rest in about_it):
+                again = traced([entries])
+                if again.program.interface.inputs == traces[()].program.interface.inputs:
+                    traces[path] = again
+        return traces
 
     @property
     def faults(self) -> list[Diagnostic]:
@@ -146,20 +190,40 @@ class Checked:
             found += (each for each in section.check() if each not in inherited)
         return found
 
-    def _supports(self, operator: Node) -> bool:
+    def leave_out(self, job: Job, refused: Mapping[str, str]) -> None:
+        """Plan the job again, without the operators that its backend has refused for these reasons."""
+        job.plan = self.plan_without(job.input_set.model, refused)
+        self._of_model = list(dict.fromkeys([*self._of_model, *_left_to_torch(job.plan)]))
+
+    def plan_without(self, model: Model, refused: Mapping[str, str]) -> Plan:
+        def refusal(graph: Graph, node: Node) -> str | None:
+            return (refused.get(node.name) if graph is model.graph else None) or self._refusal(graph, node)
+
+        return make_plan(model, PLAN.of(self.spec).fusion, refusal)
+
+    def _refusal(self, graph: Graph, operator: Node) -> str | None:
+        name = self.spec.backend
+        if self.purpose in ("dump", "tune"):  # Neither runs the backend.
+            return None
+        if gap := next((each for each in gaps_of(name, graph, operator) if each.remedy == "torch"), None):
+            return f"{name if name in gap.where else EXPORTER} {gap.fault}"
         try:
-            return bool(optional(self.backend, "supports")(operator))
+            return None if optional(self.backend, "supports")(operator) else _DECLINED
         except Exception as exception:
             message = (
                 f"{self.spec.backend} cannot tell whether it supports {operator.target}: {reason(exception)}"
             )
             raise SpecError(error("backend-unavailable", message, ("backend",))) from exception
 
-    def _make_jobs(self, model: Model, plan: Plan) -> None:
-        spec, is_dump = self.spec, self.purpose == "dump"
-        input_sets = list(input_sets_of(spec, model))
-        idle = set() if is_dump else set(unreachable(input_sets, model))  # a dump names its input set
-        forecast = functools.cache(functools.partial(foresee, model))
+    def _make_jobs(self, traces: Mapping[KeyPath, _Trace]) -> None:
+        spec, is_dump, (main, plan, _) = self.spec, self.purpose == "dump", traces[()]
+        input_sets = list(input_sets_of(spec, lambda path: traces.get(path, traces[()]).program.model))
+        if spec.backend in BOTH and self.purpose == "launch":
+            input_sets = [
+                dataclasses.replace(each, assumed=tuple(fixed_ranks(each.model))) for each in input_sets
+            ]
+        idle = set() if is_dump else set(unreachable(input_sets, main.model))  # a dump names its input set
+        forecast = functools.cache(functools.partial(foresee, main.model))
 
         @functools.cache
         def of_profile(index: int | None) -> tuple[CompileSpec, list[Outcome]]:
@@ -176,7 +240,8 @@ class Checked:
             devices = resolve_devices(
                 in_force.devices, self._present, self.backend.devices if self.backend else ()
             )
-            job = Job(in_force, input_set, devices, plan, expected)
+            trace = traces.get(input_set.path, traces[()])
+            job = Job(in_force, input_set, trace.program, devices, trace.plan, expected)
             if input_set in idle:
                 self._outcomes.append(job.outcome(None, "every call that fits it goes to another input set"))
             else:
@@ -195,6 +260,38 @@ class Checked:
         if self.purpose == "dump":
             return AT_LAUNCH
         return "it took effect for no call"
+
+
+def _joined(traces: Mapping[KeyPath, _Trace]) -> list[Diagnostic]:
+    """An input set is judged by its own trace, and a selector is at fault only if it is in every one."""
+    everywhere = set.intersection(
+        *({(each.code, each.path) for each in trace.faults} for trace in traces.values())
+    )
+    found = []
+    for key, trace in traces.items():
+        for each in trace.faults:
+            path = parse_path(each.path)
+            if path[2:3] == ("input_sets",):
+                found += [each] if key == (path[:4] if path[:4] in traces else ()) else []
+            elif {"fusion", "keep_fp32"}.isdisjoint(path) or (
+                not key and (each.code, each.path) in everywhere
+            ):
+                found.append(each)
+    return list(dict.fromkeys(found))
+
+
+def _left_to_torch(plan: Plan) -> Iterator[Diagnostic]:
+    """A backend that declines operators by design is not warned of."""
+    by_reason: dict[str, list[str]] = {}
+    for name, why in plan.left_out.items():
+        if why.code == "unsupported" and not why.message.endswith(_DECLINED):
+            by_reason.setdefault(why.message, []).append(name)
+    for message, names in by_reason.items():
+        nodes = plan.operators_in(names)
+        hint = f"to accept that, add {list_selectors(selectors_for(nodes))} to fusion.blocklist"
+        yield warning(
+            "left-to-torch", f"torch will run {list_nodes(nodes)}: {message}", ("backend",), hint=hint
+        )
 
 
 def _value_of(diagnostic: Diagnostic) -> str:

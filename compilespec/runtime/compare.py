@@ -13,9 +13,11 @@ from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, r
 from compilespec.model.graph import TensorType
 from compilespec.model.input_sets import InputSet
 from compilespec.runtime import calls
-from compilespec.runtime.arrays import is_array, read_arrays, to_numpy
+from compilespec.runtime.arrays import Distance, Results, are_equal, is_array, read_arrays, to_numpy
 from compilespec.runtime.formats import Program
 from compilespec.runtime.noise import reason
+
+EXPLAINED = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 5e-2}  # the error that rounding can account for
 
 
 def relative_error(outputs: Sequence[Any], expected: Sequence[Any]) -> float:
@@ -23,6 +25,32 @@ def relative_error(outputs: Sequence[Any], expected: Sequence[Any]) -> float:
     pairs = zip(outputs, expected, strict=True)
     comparable = [pair for pair in pairs if is_array(pair[1]) or isinstance(pair[1], int | float)]
     return max((_distance(_widened(found), _widened(wanted)) for found, wanted in comparable), default=0.0)
+
+
+def worst_result(
+    program: Program,
+    interface: calls.Interface,
+    found: Results,
+    expected: Results,
+    values: Sequence[Any],
+    state: Mapping[str, Any],
+) -> Distance:
+    """Among a call's outputs and writes. What one side did not write has the value that it had before."""
+    before = {**state, **dict(zip(interface.inputs, values, strict=True))}
+    labels = (
+        f"the output {name}" if name != "output_0" or found.outputs[1:] else "the output"
+        for name in interface.output_names
+    )
+    pairs = dict(zip(labels, zip(found.outputs, expected.outputs, strict=True), strict=True))
+    weights = {weight.input: weight.name for weight in program.model.weights}
+    for name in found.written | expected.written:
+        old = before[name] if name in before else program.weights()[name]
+        pairs[f"what is written to {weights.get(name, name)}"] = (
+            found.written.get(name, old),
+            expected.written.get(name, old),
+        )
+    distances = (Distance(relative_error([one], [other]), label) for label, (one, other) in pairs.items())
+    return max(distances, key=lambda each: each.error, default=Distance(0.0, "the output"))
 
 
 def _widened(value: Any) -> Any:
@@ -141,16 +169,17 @@ def _bind(call: Call, input_sets: Sequence[InputSet], program: Program) -> Batch
     ports = program.model.inputs
     kwargs = calls.by_input(call.kwargs, ports) if call.is_file else call.kwargs
     values = program.interface.flatten(ports, call.args, kwargs)
+    raise_or_warn(program.interface.guessed_order(len(call.args) or calls.by_position(call.kwargs)))
     input_set, inputs = calls.choose(input_sets, values), program.as_traced(values)
     try:
-        return Batch(call.name, input_set, inputs, program.run(inputs))
+        return Batch(call.name, input_set, inputs, program.reference(inputs).outputs)
     except Exception as exception:
         message = f"the model fails on this batch, even in float32: {reason(exception)}"
         raise SpecError(error("call-failed", message)) from exception
 
 
 def _are_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    return all(map(np.array_equal, map(to_numpy, first), map(to_numpy, second)))
+    return all(map(are_equal, first, second))
 
 
 def _non_finite_outputs(batch: Batch) -> Iterator[Diagnostic]:

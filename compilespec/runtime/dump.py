@@ -23,6 +23,7 @@ from compilespec.core.settings import locate, located
 from compilespec.core.suggest import did_you_mean
 from compilespec.core.text.writing import to_yaml
 from compilespec.model.graph import Model, TensorType
+from compilespec.model.guards import fixed_ranks
 from compilespec.model.input_sets import InputSet
 from compilespec.model.wording import count_of, list_some
 from compilespec.runtime import calls
@@ -89,7 +90,7 @@ def dump(request: Request, model: Any, strict: bool) -> Report:
         job = [job for job in checked.jobs if job.input_set.profile == request.profile_index()][
             request.input_set
         ]
-        input_set = job.input_set
+        input_set, source = job.input_set, job.program
 
         # Ahead of every other pass, so that nothing is ever computed from a true weight.
         pruned, redrawn = source.pruned(request.randomize_weights)
@@ -254,6 +255,13 @@ def _warnings(
     if request.extension == ".onnx" and written:
         message = f"the model writes to {list_some(written)}, and an ONNX graph cannot"
         yield warning("state-dropped", message, hint="return the new values as outputs, or dump to .pt2")
+    open_guards = input_set.undecided((*input_set.model.guards, *fixed_ranks(input_set.model)))
+    if request.extension == ".onnx" and open_guards:
+        assumed = list_some(each.text for each in open_guards)
+        message = f"the graph is right only if {assumed}, and ONNX cannot check that"
+        yield warning(
+            "guard-dropped", message, hint="dump an input set with fixed sizes, or check it in the caller"
+        )
     if redrawn and redrawn.exposed:
         message = f"{list_some(redrawn.exposed)} may be trained, but whole numbers are not redrawn"
         yield warning("weights-exposed", message, hint="dump the model from before it was quantised")

@@ -45,14 +45,15 @@ class Reads:
             yield from (Outcome(each, None, "unfinished") for each in entries or [path])
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Job:
     """One input set, with the settings, the devices and the plan that are in force for it."""
 
     spec: CompileSpec  # with its profile's overrides applied
     input_set: InputSet
+    program: Any  # A module may have been traced again, for this input set alone.
     devices: tuple[str, ...]  # with `any` resolved, where the host was checked
-    plan: Plan
+    plan: Plan  # It is made again if the backend turns out to refuse an operator.
     expected: list[Outcome]  # what can be said before it is built, at the paths where they are written
 
     def outcome(self, evidence: Evidence | None, note: str = "") -> Outcome:

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn, warning
 from compilespec.core.settings import locate, located
 from compilespec.model.wording import count_of
 from compilespec.runtime import calls
-from compilespec.runtime.arrays import to_torch
-from compilespec.runtime.backends.compiling import COMPILE, CompiledJob, Groups
+from compilespec.runtime.arrays import Distance, Results, to_torch
+from compilespec.runtime.backends.compiling import COMPILE, CompiledJob
 from compilespec.runtime.backends.protocol import Backend
 from compilespec.runtime.jobs import Job, Reads, as_written
 from compilespec.runtime.noise import tracing_lock
@@ -23,10 +24,18 @@ from compilespec.spec.compile_spec import CompileSpec
 
 if TYPE_CHECKING:  # Checking a spec has no need of these.
     from compilespec.runtime.cache import Cache
-    from compilespec.runtime.manifest import Manifest
 
 SERVE = Reads("replicas", "lazy", "tolerance")
 _MOST_SIGNATURES = 4096  # remembered; a server with dynamic shapes may see many more
+
+
+class SampleCheck(NamedTuple):
+    """A job's comparison with the reference, on sample inputs."""
+
+    error: float | None
+    note: str
+    warning: str | None = None
+    hint: str | None = None
 
 
 class Build(Protocol):
@@ -34,7 +43,6 @@ class Build(Protocol):
 
     backend: Backend
     cache: Cache
-    cache_use: str
     jobs: Sequence[Job]  # none for a module that is yet to be traced
 
     @property
@@ -43,13 +51,32 @@ class Build(Protocol):
     def trace(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """Make the jobs of such a module, for this call."""
 
-    def groups(self, job: Job) -> tuple[Manifest, Groups]: ...
+    def compile(self, job: Job, device: str) -> CompiledJob:
+        """One copy."""
+
+    def finish(self) -> None:
+        """Let go of what a job's copies shared while they were compiled."""
 
     def state(self) -> dict[str, Any]:
         """A copy of the weights that calls change."""
 
-    def error(self, values: Sequence[Any], state: Mapping[str, Any], outputs: Sequence[Any]) -> float:
-        """How far a call's outputs are from the reference."""
+    def interface_of(self, job: Job) -> calls.Interface: ...
+
+    @property
+    def state_names(self) -> list[str]: ...
+
+    @property
+    def later_faults(self) -> list[Diagnostic]:
+        """What the checks could not know, and compiling has shown."""
+
+    def notes(self, job: Job) -> list[str]: ...
+
+    def check_on_samples(self, job: Job, compiled: CompiledJob) -> SampleCheck: ...
+
+    def distance(self, job: Job, values: Sequence[Any], state: Mapping[str, Any], found: Results) -> Distance:
+        """How far a call's results are from the reference."""
+
+    def remedy(self, job: Job, values: Sequence[Any], tolerance: float) -> str: ...
 
     def report(self, outcomes: Iterable[Outcome]) -> tuple[Report, list[Diagnostic]]:
         """With the outcomes of the checks, and without the warnings that they gave."""
@@ -65,6 +92,9 @@ class Runner:
         self._turns: dict[Job, Iterator[CompiledJob]] = {}
         self._ready: set[Job] = set()  # compiled, and with nothing in the report that `strict` refuses
         self._errors: dict[Job, float] = {}
+        self._sample_checks: dict[Job, SampleCheck] = {}
+        self._notes: dict[str, None] = {}
+        self._said: set[Diagnostic] = set()  # of calls
         self._job_of: dict[tuple[Any, ...], Job] = {}
         self._told: list[Diagnostic] = []
         self._compiling, self._writing = threading.RLock(), threading.Lock()
@@ -79,19 +109,23 @@ class Runner:
                 with self._compiling:
                     self._build.trace(args, kwargs)
             values = self._interface.flatten(self._build.jobs[0].input_set.model.inputs, args, kwargs)
-            return self._interface.result.build(map(calls.converter(values), self._serve(values)))
+            if len(args) > len(self._interface.positional):
+                self._say_once(self._interface.guessed_order(len(args)), strict=False)
+            job = self._choose(values)
+            result = self._build.interface_of(job).result
+            return result.build(map(calls.converter(values), self._serve(values, job)))
 
     @property
     def report(self) -> Report:
         """Each setting, with what is in force now."""
         return self._build.report(self._all_outcomes())[0]
 
-    def _serve(self, values: Sequence[Any], job: Job | None = None) -> list[Any]:
+    def _serve(self, values: Sequence[Any], job: Job) -> list[Any]:
         """From a value for each of the model's inputs to one for each output."""
-        job = job or self._choose(values)
         if job not in self._ready:
             self._compile([job])
-        with self._writing if self._interface.writes else contextlib.nullcontext():
+        writes = self._build.state_names or self._build.interface_of(job).writes
+        with self._writing if writes else contextlib.nullcontext():
             return self._run(job, values)
 
     @cached_property
@@ -115,23 +149,39 @@ class Runner:
         return job
 
     def _run(self, job: Job, values: Sequence[Any]) -> list[Any]:
-        interface = self._interface
+        interface = self._build.interface_of(job)
         given = dict(zip(interface.inputs, values, strict=True))
-        for name in interface.writes:
-            calls.require_writable(name, given.get(name))
-        state = self._state if interface.state else {}
-        inputs = dict(zip(interface.inputs, calls.lowered(job.input_set, values), strict=True))
-        results = next(self._turns[job]).run(state | inputs)
-        written, outputs = results[: len(interface.writes)], results[len(interface.writes) :]
+        if interface.writes or interface.merged:
+            for name in interface.writes:
+                calls.require_writable(name, given.get(name))
+            self._say_once(interface.aliasing_faults(given), self._strict)
+        state = self._state if self._build.state_names else {}
+        found = call_job(job, interface, next(self._turns[job]), values, state)
         if (tolerance := self._settings.tolerance) is not None and job not in self._errors:
-            self._errors[job] = _within(tolerance, self._build.error(values, state, outputs), job)
+            self._errors[job] = self._within(tolerance, job, values, state, found)
         # Copied first, because one result may be a view of what another overwrites.
-        for name, value in zip(interface.writes, [to_torch(value).clone() for value in written], strict=True):
+        for name, value in [(name, to_torch(value).clone()) for name, value in found.written.items()]:
             if name in state:
                 state[name] = value
             else:
                 calls.write_into(given[name], value)
-        return outputs
+        return found.outputs
+
+    def _within(
+        self, tolerance: float, job: Job, values: Sequence[Any], state: Mapping[str, Any], found: Results
+    ) -> float:
+        distance, where = self._build.distance(job, values, state, found)
+        if distance > tolerance:
+            message = f"the error of {where} against eager float32 is {distance:.3g}"
+            message += f", beyond the tolerance of {tolerance:g}"
+            hint = self._build.remedy(job, values, tolerance)
+            raise SpecError(error("tolerance-exceeded", message, ("tolerance",), hint=hint))
+        return distance
+
+    def _say_once(self, diagnostics: Iterable[Diagnostic], strict: bool) -> None:
+        found = [each for each in diagnostics if each not in self._said]
+        raise_or_warn(found, strict)
+        self._said.update(found)
 
     def _compile(self, jobs: Sequence[Job]) -> None:
         with self._compiling:
@@ -143,20 +193,20 @@ class Runner:
 
     def _compile_job(self, job: Job) -> None:
         build, settings, profile = self._build, COMPILE.of(job.spec), job.input_set.profile
-        manifest, groups = build.groups(job)
         copies = []
         # Devices alternate, so that consecutive calls go to different ones.
         for index, device in [*enumerate(job.devices)] * SERVE.of(job.spec).replicas:
-            copies.append(
-                CompiledJob(settings, build.backend, manifest, groups, device, build.cache.is_enabled)
-            )
+            copies.append(build.compile(job, device))
             if stray := copies[-1].stray_device:
                 message = f"{settings.backend} put the model on {stray}, not {device}"
                 hint = "its libraries for that device may have failed to load"
                 path = (*self._spec.path_in_force(profile, "devices"), index)
                 raise SpecError(error("device-absent", message, path, hint=hint))
-        outcomes = [*manifest.outcomes, *(each for copy in copies for each in copy.outcomes(job.devices))]
+        outcomes = [each for copy in copies for each in copy.outcomes(job.devices)]
         outcomes.append(Outcome(("replicas",), len(copies) // len(job.devices), "read-back"))
+        self._sample_checks[job] = build.check_on_samples(job, copies[0])
+        self._notes.update(dict.fromkeys(build.notes(job)))
+        build.finish()
         self._turns[job] = itertools.cycle(copies)
         self._outcomes[job] = [*as_written(self._spec, profile, outcomes), job.outcome("measured")]
 
@@ -171,14 +221,14 @@ class Runner:
         total = len(plan.graph.operators)
         share = f"{total - len(plan.left_out)} of {count_of(total, 'operator')}"
         note = ", ".join(
-            filter(None, (f"{share} in {count_of(len(plan.groups), 'group')}", self._build.cache_use))
+            filter(None, (f"{share} in {count_of(len(plan.groups), 'group')}", self._build.cache.use))
         )
         if total and not plan.groups and backend != "eager":
             yield Outcome(("backend",), "eager", "read-back", "the plan leaves every operator out")
         elif not self._outcomes:
             yield Outcome(("backend",), None, "unfinished", note)
         else:
-            yield Outcome(("backend",), backend, "changed", note)
+            yield Outcome(("backend",), backend, "changed", "; ".join([note, *self._notes]))
 
         note = "with no input set, an nn.Module cannot be traced before its first call"
         yield Outcome(
@@ -191,16 +241,30 @@ class Runner:
             )
             yield Outcome(("tolerance",), float(f"{max(errors):.3g}"), "measured", note)
         else:
-            yield Outcome(
-                ("tolerance",),
-                None,
-                "unfinished" if self._settings.tolerance else None,
-                "checked on the first call",
+            worst = max(
+                self._sample_checks.values(),
+                key=lambda each: math.inf if each.error is None else each.error,
+                default=None,
             )
+            if self._settings.tolerance:
+                note = "; ".join(["checked on the first call", *([worst.note] if worst else [])])
+                yield Outcome(("tolerance",), None, "unfinished", note)
+            else:
+                yield Outcome(("tolerance",), None, worst and "measured", worst.note if worst else "")
 
     def _announce(self) -> None:
         """Tell the user of each warning once. Under `strict`, raise for as long as there is one."""
-        found = untold(self._build.report(self._all_outcomes())[1], self._told)
+        faults, warnings = self._build.later_faults, self._build.report(self._all_outcomes())[1]
+        found = [each for each in faults if each not in self._told] + untold(warnings, self._told)
+        wrong = (
+            warning("wrong-result", each.warning, ("backend",), hint=each.hint)
+            for each in self._sample_checks.values()
+            if each.warning
+        )
+        # With a tolerance, its author has said what counts as wrong, and the first call is held to that.
+        found += (
+            each for each in dict.fromkeys(wrong) if each not in self._told and not self._settings.tolerance
+        )
         faults, self._build.cache.warnings = self._build.cache.warnings, []
         if found or faults:
             with tracing_lock:  # a thread that is tracing has warnings switched off
@@ -209,10 +273,14 @@ class Runner:
         self._told += found
 
 
-def _within(tolerance: float, found: float, job: Job) -> float:
-    if found > tolerance:
-        message = f"the error against eager float32 is {found:.3g}, beyond the tolerance of {tolerance:g}"
-        is_reduced = job.spec.precision.compute != "float32"
-        hint = "`compilespec tune` finds the operators to keep in float32" if is_reduced else None
-        raise SpecError(error("tolerance-exceeded", message, ("tolerance",), hint=hint))
-    return found
+def call_job(
+    job: Job,
+    interface: calls.Interface,
+    compiled: CompiledJob,
+    values: Sequence[Any],
+    state: Mapping[str, Any],
+) -> Results:
+    """It changes nothing: the writes are for the caller to apply."""
+    inputs = dict(zip(interface.inputs, calls.lowered(job.input_set, values), strict=True))
+    results, count = compiled.run({**state, **inputs}), len(interface.writes)
+    return Results(results[count:], dict(zip(interface.writes, results[:count], strict=True)))

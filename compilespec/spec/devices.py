@@ -31,7 +31,7 @@ def _canonical(value: Any) -> Any:
         raise _refusal(value, "does not say what kind of device it is", "write it as in cuda:0")
     if not isinstance(value, str):
         return value
-    match = re.fullmatch(r"([a-z][a-z_]{0,30})(?:([:._ ]*)(-?[0-9]{1,30}))?", value.strip().lower())
+    match = re.fullmatch(r"([a-z][a-z_]{0,30}?)(?:([:._ ]*)(-?[0-9]{1,30}))?", value.strip().lower())
     if match is None:
         raise _refusal(
             value, "is no device", "give each device its own entry, as in [cpu] or [cuda:0, cuda:1]"

@@ -49,7 +49,8 @@ def test_a_starter_spec_validates_cleanly_against_its_model(cli, path):
     starter = cli("init", path).stdout
     assert "input_sets" in starter
     result = cli("validate", "-", "--model", path, "--format", "json", input=starter)
-    assert (result.exit_code, json.loads(result.stdout)) == (0, [])
+    assert result.exit_code == 0
+    assert {each["code"] for each in json.loads(result.stdout)} <= {"left-to-torch"}
 
 
 @pytest.mark.parametrize("arguments", [(), (EXAMPLE,)])

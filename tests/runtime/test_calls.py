@@ -73,7 +73,9 @@ def test_a_named_tuple_comes_back_as_one():
     ],
 )
 def test_a_wrong_call_never_reaches_the_backend(recorder, square, args, kwargs):
-    assert [each.code for each in refusal(launch(square, "recorder"), *args, **kwargs)] == ["call-mismatch"]
+    runner = launch(square, "recorder")
+    recorder.calls.clear()
+    assert [each.code for each in refusal(runner, *args, **kwargs)] == ["call-mismatch"]
     assert recorder.calls == []
 
 
@@ -131,6 +133,7 @@ def test_lazy_compiles_each_input_set_once_at_its_first_call_from_any_thread(rec
 
 def test_calls_take_the_replicas_of_every_device_in_turn(recorder, square):
     runner = launch(square, "recorder", devices=["npu:1", "cpu"], replicas=2)
+    recorder.calls.clear()
     for _ in range(6):
         runner(ONES)
     assert [target.device for _, target in recorder.groups] == ["npu:1", "cpu", "npu:1", "cpu"]

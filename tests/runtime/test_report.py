@@ -88,7 +88,7 @@ FLOATS, IDS = torch.ones(2, 2), torch.zeros(2, dtype=torch.int64)
         (lambda self, x: x.t(), FLOATS, {}, ["compute"]),
         (lambda self, x: x.pow(2).sqrt(), FLOATS.half(), {"keep_fp32": ["aten::pow"]}, ["keep_fp32[0]"]),
         (lambda self, x: x.t(), FLOATS, {"keep_io_types": False}, []),
-        (lambda self, ids: ids.float(), IDS, {"clip": True}, []),
+        (lambda self, ids: ids.float(), IDS, {"clip": True}, ["compute", "clip"]),
         (lambda self, x: (x + 1, self.weight.t()), FLOATS, {"keep_fp32": ["aten::t"]}, []),
     ],
 )

@@ -40,7 +40,7 @@ def command(
     from compilespec.api import read_spec
     from compilespec.cli.report_text import print_report
     from compilespec.runtime.arrays import read_arrays, write_arrays
-    from compilespec.runtime.build import run_once
+    from compilespec.runtime.builds.launching import run_once
 
     if output is not None:
         require_own_file("--output", output, filter(None, (spec_path, model, inputs)))

@@ -1,11 +1,8 @@
 """`compilespec tune`."""
 
-import os
-from pathlib import Path
-
 import click
 
-from compilespec.cli.options import model_option, require_own_file, set_option
+from compilespec.cli.options import bases_of, check_destination, model_option, set_option
 
 
 @click.command()
@@ -50,13 +47,11 @@ def command(
     if plot is not None:
         tune_plot.require_drawable(plot)
     spec = read_spec(spec_path, overrides)
-    # Naming SPEC itself as the output asks for an edit in place. No other input may be written over.
-    files = {layer.file.name for layer in spec._source.layers if layer.file}
-    bases = files - {spec_path} if spec_path in files else files | {spec_path}  # a dump that embeds its spec
-    _check_destination("--output", output, [*bases, model, *inputs])
+    bases = bases_of(spec, spec_path)
+    check_destination("--output", output, [*bases, model, *inputs])
     require_spec_name(output)
     if plot is not None:
-        _check_destination("--plot", plot, [spec_path, *bases, model, *inputs, output])
+        check_destination("--plot", plot, [spec_path, *bases, model, *inputs, output])
 
     with stages():
         result = tune(spec, model, inputs, tolerance=tolerance)
@@ -70,13 +65,3 @@ def command(
         click.echo(printable(f"Wrote {plot}"))
     if not result.met:
         raise SpecError(shortfall(result))
-
-
-def _check_destination(option: str, path: str, others: list[str]) -> None:
-    """Before the search, which can take minutes."""
-    from compilespec.core.diagnostics import SpecError, error
-
-    require_own_file(option, path, others)
-    if Path(path).is_dir() or not os.access(Path(path).parent, os.W_OK):
-        why = "it is a folder" if Path(path).is_dir() else "its folder is missing or read-only"
-        raise SpecError(error("cannot-write", f"cannot write this file: {why}", file=path))

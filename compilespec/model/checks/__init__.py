@@ -9,6 +9,7 @@ from compilespec.spec.rules.purposes import Purpose, findings
 
 RULES = (
     tracing.training_mode,
+    tracing.guards,
     selectors.blocklist,
     fusion.indices,
     selectors.keep_fp32,

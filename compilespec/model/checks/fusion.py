@@ -24,7 +24,7 @@ def indices(spec: CompileSpec, model: Model, plan: Plan) -> Iterator[Diagnostic]
         message = f"end_index {fusion.end_index} is past the end, so it has no effect: {has}"
         yield warning("index-past-end", message, ("fusion", "end_index"), hint="lower it, or remove it")
 
-    causes = [reason for reason in plan.left_out.values() if reason.path]
+    causes = [reason for reason in plan.left_out.values() if reason.path[:1] == ("fusion",)]
     if causes and not plan.groups:
         cause = next((reason for reason in causes if reason.code == "min-group-size"), causes[0])
         message = "these settings leave nothing to compile, so the whole model would run eagerly"

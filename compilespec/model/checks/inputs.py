@@ -9,7 +9,7 @@ from compilespec.core.keypath import KeyPath
 from compilespec.core.suggest import nearest
 from compilespec.model.graph import Model
 from compilespec.model.plan import Plan
-from compilespec.model.signature import bind, example_symbols, match_shapes, size_range, tensor_inputs
+from compilespec.model.signature import bind, broken, example_symbols, match_shapes, size_range, tensor_inputs
 from compilespec.model.symbols import Expression
 from compilespec.model.wording import count_of
 from compilespec.spec.compile_spec import CompileSpec
@@ -63,7 +63,10 @@ def _check_input_set(entries: Sequence[Input], model: Model, path: KeyPath) -> I
             yield error("input-dtype", message, (*path, index, "dtype"), hint=hint)
 
     shapes = {name: entries[index].shape for name, index in index_of.items()}
-    for mismatch in match_shapes(model, shapes).mismatches:
+    match = match_shapes(model, shapes)
+    for message in broken(model.guards, match.symbols):
+        yield error("input-shape", message, path, hint="export the model with inputs of these shapes")
+    for mismatch in match.mismatches:
         where = (*path, index_of[mismatch.input], "shape")
         if mismatch.axis is None:
             yield error("input-rank", mismatch.message, where, hint=mismatch.hint)

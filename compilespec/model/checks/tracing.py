@@ -9,7 +9,7 @@ from compilespec.core.diagnostics import Diagnostic, warning
 from compilespec.model.effects import updates_statistics
 from compilespec.model.graph import Graph, Model, Named, Node
 from compilespec.model.plan import Plan
-from compilespec.model.wording import list_nodes
+from compilespec.model.wording import list_nodes, list_some
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.rules.purposes import except_for
 from compilespec.spec.rules.scopes import launched_scopes
@@ -19,9 +19,20 @@ from compilespec.spec.rules.scopes import launched_scopes
 def training_mode(spec: CompileSpec, model: Model, plan: Plan) -> Iterator[Diagnostic]:
     if nodes := [node for _, node in model.graph.walk() if is_training(node)]:
         message = f"the model was traced in training mode, so its results vary by call: {list_nodes(nodes)}"
-        yield warning(
-            "training-mode", message, ("backend",), hint="call .eval() on the module, and export it again"
-        )
+        hint = "call .eval() on the module, and export it again"
+        # A layer of torch's follows the module's mode. The author's own call may not.
+        if any(
+            "dropout" in n.op and not (n.modules and n.modules[-1][1].startswith("torch.")) for n in nodes
+        ):
+            hint += "; a dropout that is called with training=True needs training=self.training"
+        yield warning("training-mode", message, ("backend",), hint=hint)
+
+
+@except_for(plan="skip")
+def guards(spec: CompileSpec, model: Model, plan: Plan) -> Iterator[Diagnostic]:
+    if unknown := [guard.text for guard in model.guards if guard.condition is None]:
+        message = f"no call can be checked against what tracing assumed: {list_some(unknown)}"
+        yield warning("guard-unchecked", message, ("backend",), hint="export the model with fixed sizes")
 
 
 def is_training(node: Node) -> bool:

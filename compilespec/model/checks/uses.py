@@ -39,7 +39,8 @@ def convertible(model: Model) -> list[Use]:
         gives = _dtypes(graph, results[id(graph)][node.name])
         types = gives | _dtypes(graph, node.inputs)
         # A view that hands a weight to the caller decides whether that weight is rounded.
-        is_passive = only_moves_data(node) and gives == _dtypes(graph, node.inputs[:1])
+        takes = _dtypes(graph, node.inputs[:1])
+        is_passive = only_moves_data(node) and (gives == takes or not any("float" in each for each in takes))
         is_fixed = any(name.startswith("complex") for name in types) or any(
             each.target == AUTOCAST for each in (node, *use.enclosing)
         )

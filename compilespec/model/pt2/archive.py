@@ -11,6 +11,7 @@ from typing import Any
 
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.model.graph import Graph, Model, Port, Ref, TensorType, Value, Weight
+from compilespec.model.guards import read_guards
 from compilespec.model.pt2.container import Container, expect, reporting_damage
 from compilespec.model.pt2.graphs import read_graph
 from compilespec.model.pt2.values import Json, read_value, union
@@ -73,9 +74,11 @@ def read_program(document: bytes, load: _Load, file: str | None = None) -> Model
     input_specs = [union(entry) for entry in signature["input_specs"]]
     output_specs = [union(entry) for entry in signature["output_specs"]]
     results = zip(output_specs, graph.outputs, strict=True)
+    inputs = tuple(_read_inputs(input_specs, graph))
     return Model(
         graph=graph,
-        inputs=tuple(_read_inputs(input_specs, graph)),
+        inputs=inputs,
+        guards=tuple(dict.fromkeys(read_guards(program.get("guards_code") or (), inputs, graph))),
         outputs=tuple(_port(value, graph) for (kind, _), value in results if kind == "user_output"),
         weights=tuple(_read_weights(input_specs, graph, load)),
         ranges=_read_ranges(program["range_constraints"], graph),

@@ -80,6 +80,7 @@ class CompiledJob:
     def outcomes(self, devices: tuple[str, ...]) -> Iterator[Outcome]:
         """`devices` are all that the job is on."""
         settings = self._settings
+        yield from self._manifest.outcomes
         is_readable = all(link.compiled.device for link in self._links)
         note = "the best device present" if devices != settings.devices else ""
         yield Outcome(("devices",), devices, "measured" if is_readable else "handed-over", note)

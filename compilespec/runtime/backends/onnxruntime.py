@@ -98,18 +98,29 @@ class Adapter:
         import numpy as np
 
         session = _open_session(group.onnx_file(), target, _session_options(target))
+        if any(port.type == "tensor(bfloat16)" for port in (*session.get_inputs(), *session.get_outputs())):
+            raise TypeError("it neither takes nor gives bfloat16 arrays")
         inputs = [
             (port.name, int(port.name.partition(":")[2]), len(port.shape), _NUMBER_TYPES.get(port.type))
             for port in session.get_inputs()
         ]
         outputs = [port.name for port in session.get_outputs()]
 
+        # A forked process has none of the pool's threads, and a parallel session would wait for them.
+        file, is_parallel = group.onnx_file(), target.options.get("execution_mode") == "ORT_PARALLEL"
+        sessions = {os.getpid(): session}
+
+        def own_session() -> Any:
+            if os.getpid() not in sessions:
+                sessions[os.getpid()] = _open_session(file, target, _session_options(target))
+            return sessions[os.getpid()]
+
         def run(values: Sequence[Any]) -> Any:
             feed = {}
             for name, index, rank, dtype in inputs:
                 value = values[index]
                 feed[name] = value if isinstance(value, np.ndarray) else np.array(value, dtype, ndmin=rank)
-            return session.run(outputs, feed)
+            return (own_session() if is_parallel else session).run(outputs, feed)
 
         # A CUDA provider whose libraries do not load gives way to the CPU, with no more than a log line.
         cuda = session.get_provider_options().get(_CUDA) if _CUDA in session.get_providers() else None

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from compilespec.runtime.backends.exact_integers import Step, integer_steps, require_exact
 from compilespec.runtime.backends.protocol import Compiled, Group, Target
 
 _KINDS = {"GPU": "xpu", "NPU": "npu", "CPU": "cpu"}
@@ -88,9 +90,13 @@ class Adapter:
         # too, whereas "dynamic" follows the types in the graph.
         config[_PRECISION_HINT] = "dynamic" if target.keeps_float32 else _TYPE_NAMES[target.precision]
         model = _compile_or_import(group, device, config)
+
+        def note_integers(path: Path) -> None:
+            path.write_text(json.dumps(integer_steps(_core().read_model(group.onnx_file()))))
+
         readable = model.get_property("SUPPORTED_PROPERTIES")
         return Compiled(
-            run=_Request(model),
+            run=_Request(model, json.loads(group.cached_file("integers.json", note_integers).read_text())),
             device=_device_name("".join(model.get_property("EXECUTION_DEVICES"))),
             precision=_read_precision(model),
             options={
@@ -158,7 +164,8 @@ def _require_32_bits(name: str, values: Any) -> None:
 
 
 class _Request:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, integers: Sequence[Step]) -> None:
+        self._integers = integers if any(kind != "Parameter" for kind, *_ in integers) else ()
         self._request = model.create_infer_request()
         # OpenVINO drops an input that nothing reads, so each is found by its name.
         self._inputs = [
@@ -182,6 +189,7 @@ class _Request:
                 _require_32_bits("an input", value)
             # OpenVINO passes bfloat16 as float16 with the same bits.
             feed[position] = value.view(np.float16) if value.dtype.kind == "V" else value
+        require_exact(self._integers, values)
         self._request.infer(feed, share_inputs=True, share_outputs=True)
         outputs = [tensor.data.copy() for tensor in self._request.output_tensors]
         pairs = zip(outputs, self._is_bfloat16, strict=True)

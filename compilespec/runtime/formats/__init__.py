@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
@@ -14,7 +14,7 @@ from compilespec.model.graph import Model
 from compilespec.model.input_sets import InputSet
 from compilespec.model.plan import Plan
 from compilespec.model.reader import read_model
-from compilespec.runtime.arrays import imported
+from compilespec.runtime.arrays import Results, imported
 from compilespec.runtime.formats.torch.program import TorchProgram
 from compilespec.runtime.report import Outcome
 from compilespec.spec.sections import Precision
@@ -54,11 +54,20 @@ class Program(Protocol):
     def run(self, inputs: Sequence[Any], state: Mapping[str, Any] | None = None) -> list[Any]:
         """From flat inputs to flat outputs, with no backend. `state` stands in for some of the weights."""
 
+    def reference(self, inputs: Sequence[Any], state: Mapping[str, Any] | None = None) -> Results:
+        """What the user's own program gives, before any rewriting. It changes nothing."""
+
+    @property
+    def is_random(self) -> bool: ...
+
     def lower(self, precision: Precision, sizes: Mapping[str, int]) -> tuple[Self, list[Outcome]]:
         """With the precision applied, and these of the model's symbols fixed."""
 
-    def cut(self, plan: Plan) -> tuple[Manifest, Callable[[int], Any]]:
-        """How the plan's groups are wired, and a function from a group's position to its own graph."""
+    def cut(self, plan: Plan, state: Collection[str]) -> tuple[Manifest, Callable[[int], Any]]:
+        """How the plan's groups are wired, and a function from a group's position to its own graph.
+
+        `state` names the weights that change, which groups take as inputs.
+        """
 
     def pruned(self, randomize: bool) -> tuple[Self, Redrawn | None]:
         """Without what no output needs, and perhaps with its weights redrawn."""
@@ -76,15 +85,18 @@ def is_module(model: object) -> bool:
     return isinstance(model, imported("torch.nn", "Module"))
 
 
-def open_program(model: Any, *, own_copy: bool = False) -> Program:
-    """From the path of a `.pt2` archive, or an ExportedProgram, whose weights are copied on request."""
+def open_program(model: Any, *, own_copy: bool = False, module: Any = None) -> Program:
+    """From the path of a `.pt2` archive, or an ExportedProgram, whose weights are copied on request.
+
+    `module` is the one that was exported, if that is known.
+    """
     if isinstance(model, str | os.PathLike):
         described, file = read_model(model), _File(Path(model))
         return TorchProgram(
             described, lambda: file.read(TorchProgram.loader(described)), lambda: file.read(_digest)
         )
     if isinstance(model, imported("torch.export", "ExportedProgram")):
-        return TorchProgram.of(model, own_copy)
+        return TorchProgram.of(model, own_copy, module)
     if is_module(model):
         message = "a model to check is a path or an ExportedProgram, not an nn.Module"
         raise SpecError(error("not-a-model", message, hint="export a module with torch.export.export"))

@@ -138,7 +138,7 @@ def _in_16_bits(batches: list[Batch], spec: CompileSpec, given: CompileSpec) -> 
 
 
 def _require_repeatable(batch: Batch, program: Program, tolerance: float) -> None:
-    spread = relative_error(program.run(batch.inputs), batch.expected)
+    spread = relative_error(program.run(batch.inputs), program.run(batch.inputs))
     if spread > tolerance:
         message = f"two float32 runs on this batch differ by {spread:.2g}, which is beyond the tolerance"
         hint = "export the model in eval mode, and pass any random numbers as inputs"

@@ -230,8 +230,8 @@ def test_a_weight_is_followed_into_subgraphs():
     (huge,) = weighted([7e4]).weights
     cond = dataclasses.replace(cond, weights=(dataclasses.replace(huge, input="x"),))
     assert faults(cond, precision={**HALF, "keep_fp32": ["aten::sum", "aten::sin"]}) != []
-    assert faults(cond, precision={**HALF, "keep_fp32": ["aten::sum", "aten::sin", "aten::cos"]}) == []
-    assert faults(cond, precision={**HALF, "keep_fp32": ["aten::sum", "higher_order::cond"]}) == []
+    for inner in (["aten::sin", "aten::cos"], ["higher_order::cond"]):
+        assert faults(cond, precision={**HALF, "keep_fp32": ["aten::sum", "aten::gt", *inner]}) == []
 
 
 def test_an_archive_s_weights_are_scanned_for_the_profile_that_asks_for_float16():

@@ -241,10 +241,19 @@ def test_a_model_runs_on_cuda(backend, fusion):
 
 
 def test_openvino_refuses_numbers_that_it_would_silently_cut_to_32_bits():
-    assert faults(refusal(launch, archive("dtypes"), "openvino")) == [("compile-failed", "backend")]
     runner = launch(export(lambda self, x: x + 1, torch.tensor([1])), "openvino")
     assert runner(np.array([2**30])) == 2**30 + 1
     assert faults(refusal(runner, np.array([2**40]))) == [("call-failed", "backend")]
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x % 1000, lambda x: x // 10, lambda x: x.sum(), lambda x: x * x]
+)
+def test_openvino_is_exact_on_integers_or_refuses_the_call(function):
+    small, large = torch.tensor([30_000, 7]), torch.tensor([20_000_001, 1_700_000_123])
+    runner = launch(export(lambda self, x: function(x), small), "openvino", strict=True)
+    assert torch.equal(runner(small), function(small))
+    assert "fusion.blocklist" in refusal(runner, large)[0].message
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
@@ -299,10 +308,9 @@ def test_a_profile_that_cannot_be_written_is_not_confirmed(tmp_path):
     assert [report[f"backend_options.{name}"].status for name in options] == ["no-effect"] * 2
 
 
-def test_openvino_takes_an_open_ended_slice_and_refuses_a_constant_beyond_32_bits():
+def test_openvino_takes_an_open_ended_slice_and_leaves_to_torch_a_constant_beyond_32_bits():
     x = torch.arange(4)
     runner = launch(export(lambda self, x: x[1:], x, dynamic=({0: Dim("n", min=3)},)), "openvino")
     assert runner(x).tolist() == [1, 2, 3]
-    assert faults(refusal(launch, export(lambda self, x: x + 2**41, x), "openvino")) == [
-        ("compile-failed", "backend")
-    ]
+    with pytest.warns(compilespec.SpecWarning, match="left-to-torch"):
+        assert launch(export(lambda self, x: (x + 2**41, x * 2), x), "openvino")(x)[0][1] == 2**41 + 1

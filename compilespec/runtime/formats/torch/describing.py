@@ -1,10 +1,11 @@
 """A live program in no framework's terms: its model, and how it is called."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import fx
 from torch.export import ExportedProgram, ModuleCallSignature
 
 from compilespec.core.diagnostics import SpecError, error
@@ -12,7 +13,7 @@ from compilespec.model.graph import Model
 from compilespec.model.pt2.archive import read_program
 from compilespec.model.pt2.weights import READABLE_DTYPES, values_of
 from compilespec.runtime.calls import Interface
-from compilespec.runtime.formats.torch.graph import Draft, as_bytes, is_dense
+from compilespec.runtime.formats.torch.graph import Draft, as_bytes, is_dense, storage_key, user_inputs
 from compilespec.runtime.formats.torch.private import pytree, serialize
 from compilespec.runtime.noise import quietly, reason
 from compilespec.runtime.trees import Tree
@@ -63,7 +64,21 @@ def interface_of(program: ExportedProgram) -> Interface:
         inputs,
         [name for name in writes if name not in inputs],
         writes,
+        names if keyword.keys[1:] else [*names, *keyword.keys],
+        list(_merged_inputs(program)),
     )
+
+
+def _merged_inputs(program: ExportedProgram) -> Iterator[list[str]]:
+    """Given one tensor for two inputs, tracing reads only one of them."""
+    samples = program.example_inputs and program.call_spec.in_spec.flatten_up_to(program.example_inputs)
+    by_memory: dict[object, list[fx.Node]] = {}
+    for node, sample in zip(user_inputs(program), samples or (), strict=False):
+        if is_dense(sample) and sample.numel() and not sample.is_meta:
+            by_memory.setdefault(storage_key(sample), []).append(node)
+    for nodes in by_memory.values():
+        used = [node for node in nodes if node.users][:1]
+        yield from ([read.name, node.name] for read in used for node in nodes if not node.users)
 
 
 def _tree_of(treespec: Any) -> Tree:

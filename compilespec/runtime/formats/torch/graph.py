@@ -76,7 +76,7 @@ def is_float32(value: Any) -> TypeGuard[torch.Tensor]:
 
 def as_bytes(weight: torch.Tensor) -> NDArray[np.uint8]:
     """Works for the types that NumPy lacks, and makes no copy of a contiguous weight."""
-    flat = weight.detach().resolve_conj().contiguous().as_strided([weight.numel()], [1])
+    flat = weight.detach().resolve_conj().resolve_neg().contiguous().as_strided([weight.numel()], [1])
     return flat.view(torch.uint8).numpy()
 
 
@@ -84,7 +84,7 @@ def storage_key(tensor: torch.Tensor) -> tuple[Any, ...]:
     """Equal for tied weights, which loading turns into separate objects over one storage."""
     if not is_dense(tensor):
         return (id(tensor),)
-    return (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+    return (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
 
 
 def arguments_of(

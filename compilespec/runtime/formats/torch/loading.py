@@ -45,10 +45,18 @@ def load_archive(path: Path, producer: str = "") -> ExportedProgram:
             error(
                 "model-not-loadable",
                 f"torch {torch.__version__} cannot load this archive{written_by}: {reason(exception)}",
-                hint="first import the library of any custom op, or export it again with this torch",
+                hint=_loading_hint(reason(exception)),
                 file=str(path),
             )
         ) from exception
+
+
+def _loading_hint(why: str) -> str:
+    if container := re.search(r"Deserializing (\S+) in pytree|get attribute '(\w+)' on <module", why):
+        return (
+            f"define and register the class {container[1] or container[2]} in a module that can be imported"
+        )
+    return "first import the library of any custom op, or export it again with this torch"
 
 
 def _register_containers(graphs: bytes) -> None:

@@ -1,18 +1,26 @@
 """What the passes need to know about one FX node."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from compilespec.model.effects import COPIES, DROPOUTS, UNDECLARED_VIEWS
 from compilespec.model.graph import Node
-from compilespec.runtime.formats.torch.graph import graph_modules, value_of
-from compilespec.runtime.formats.torch.private import FakeTensor, OpOverload, pytree, schema_of
+from compilespec.runtime.formats.torch.graph import graph_modules, placeholders, results, value_of
+from compilespec.runtime.formats.torch.private import (
+    FakeTensor,
+    FakeTensorMode,
+    OpOverload,
+    detect_fake_mode,
+    pytree,
+    schema_of,
+)
 
 ORIGIN = "compilespec_origin"
 
@@ -99,6 +107,37 @@ def infer(node: fx.Node, target: Any = None) -> Any:
             return op(*args, **kwargs)
     except Exception:  # such as a custom op with no fake kernel
         return None
+
+
+def replace_with(node: fx.Node, rewrite: Callable[..., Any], keep_composites: bool = True) -> list[fx.Node]:
+    """Puts the operators that `rewrite` calls in the node's place, and returns them."""
+    graph, used = node.graph, node.all_input_nodes
+
+    def traced(*values: Any) -> Any:
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), dict(zip(used, values, strict=True)).get)
+        return pytree.tree_leaves(rewrite(*args, **kwargs))
+
+    values = [value_of(each) for each in used]
+    with detect_fake_mode([*values, value_of(node)]) or FakeTensorMode():
+        # Detached, so that two nodes with one recorded value are still two inputs.
+        values = [each.detach() if isinstance(each, torch.Tensor) else each for each in values]
+        pattern = make_fx(traced, pre_dispatch=keep_composites)(*values).graph
+    pattern.eliminate_dead_code()
+    copies = dict(zip(placeholders(pattern), used, strict=True))
+    with graph.inserting_before(node):
+        graph.graph_copy(pattern, copies)
+    added = [copy for each, copy in copies.items() if each.op != "placeholder"]
+    for each in added:
+        each.meta = {**node.meta, "val": value_of(each)}
+    returned = [copies[each] for each in results(pattern)]
+    if isinstance(value_of(node), tuple | list):
+        for user in list(node.users):
+            user.replace_all_uses_with(returned[user.args[1]])  # type: ignore[index]
+            graph.erase_node(user)
+    else:
+        node.replace_all_uses_with(returned[0])
+    graph.erase_node(node)
+    return added
 
 
 def loosen_views(module: fx.GraphModule) -> None:

@@ -88,10 +88,12 @@ def _cast_weights(draft: Draft, rewriter: "_Rewriter") -> dict[str, torch.dtype]
         if any(
             draft.input_specs[node.name].target in mutated or rewriter.feeds_kept_op(node) for node in nodes
         ):
-            if rounding.exceeds(weight, rewriter.low):
+            if rounding.holds_a_mask(weight, rewriter.low):
                 rewriter.masks.update(nodes)
         else:
             weight = rounding.saturate(weight, rewriter.low)
+        if rewriter.clip and weight.isinf().any():
+            rewriter.infinite.update(nodes)
         for node in nodes:
             draft.weights[node.name], types[node.name] = weight, weight.dtype
     return types
@@ -110,6 +112,7 @@ class _Rewriter:
     ) -> None:
         self.module, self.low, self.clip, self.kept, self.changes = module, low, clip, kept, changes
         self.masks: set[fx.Node] = set()  # float32 values that saturate when they are cast down
+        self.infinite: set[fx.Node] = set()  # values that hold an infinity of the model's own
         self._nodes = list(module.graph.nodes)
         self._traced = {node: value_of(node) for node in self._nodes}
         # What each float32 value is in each type. The first entry is the one that casts start from.
@@ -193,12 +196,22 @@ class _Rewriter:
             self._retype_arguments(node, self._own_type(node.args[0]))
             return
         kept, passive = self._is_kept(node), self._is_passive(node)
-        result_type = FULL if kept else self._own_type(node.args[0]) if passive else self.low
+        # Integers made float32 are rounded only for an operator that computes in 16 bits.
+        is_exact = only_moves_data(node) and not any(
+            t.is_floating_point() for t in self._traced_tensors(*node.all_input_nodes[:1])
+        )
+        result_type = FULL if kept or is_exact else self._own_type(node.args[0]) if passive else self.low
         if kept and (origin := origin_of(node)) and id(origin.operator) in self.kept:
             self.changes.kept[id(origin.operator)] = self.kept[id(origin.operator)]
         self.changes.lowered += result_type is self.low
         # Such an op computes in float32 and its result is rounded, which is what torch's own kernels do.
         compute_type = FULL if rounding.needs_wide_scalar(node, self.low) else result_type
+        carries_infinity = (passive or op_name(node) in _MASKING) and not self.infinite.isdisjoint(
+            node.all_input_nodes
+        )
+        if self.clip and (carries_infinity or rounding.has_infinite_scalar(node)):
+            self.infinite.add(node)
+            compute_type = compute_type if passive else FULL  # where it can be told from an overflow
         carries_mask = (passive or op_name(node) in _MASKING) and not self.masks.isdisjoint(
             node.all_input_nodes
         )
@@ -266,10 +279,14 @@ class _Rewriter:
     def _clamp(self, node: fx.Node) -> fx.Node:
         self.changes.clipped += self.clip
         limit = torch.finfo(self.low).max
-        arguments = (node, -limit, limit)
-        return self._append(
-            node, f"{node.name}_clipped", aten.clamp.default, arguments, {}, value_of(node).dtype
+        dtype = value_of(node).dtype
+        clipped = self._append(
+            node, f"{node.name}_clipped", aten.clamp.default, (node, -limit, limit), {}, dtype
         )
+        if node not in self.infinite:
+            return clipped
+        test = self._append(clipped, f"{node.name}_is_infinite", aten.isinf.default, (node,), {}, torch.bool)
+        return self._append(test, f"{node.name}_saturated", aten.where.self, (test, node, clipped), {}, dtype)
 
     def _append(
         self,

@@ -10,7 +10,6 @@ from compilespec.runtime.formats.torch.graph import (
     Draft,
     all_nodes,
     graph_modules,
-    move_to_device,
     placeholders,
     results,
     subgraphs,
@@ -25,14 +24,21 @@ from compilespec.runtime.formats.torch.operators import (
     is_view,
     may_alias,
     op_name,
+    replace_with,
 )
-from compilespec.runtime.formats.torch.private import OpOverload, schema_of
+from compilespec.runtime.formats.torch.private import OpOverload, composite_of, pytree, schema_of
 from compilespec.runtime.formats.torch.shapes import renew_sizes
 from compilespec.runtime.noise import quietly, reason
 
+_UNSAFE_VIEWS: dict[object, OpOverload] = {
+    torch.ops.aten._unsafe_view.default: torch.ops.aten.view.default,
+    torch.ops.aten.unsafe_split.Tensor: torch.ops.aten.split.Tensor,
+    torch.ops.aten.unsafe_split_with_sizes.default: torch.ops.aten.split_with_sizes.default,
+}
+
 
 def prepare(program: ExportedProgram, model: Model) -> ExportedProgram:
-    """A copy on the CPU in which no op writes into a tensor, and `origin_of` knows every op.
+    """A copy in which no op writes into a tensor, and `origin_of` knows every op.
 
     `model` describes the same program. What it did to its buffers and inputs becomes extra results, which
     the signature declares as mutations. Casting or cutting a graph is only safe in this form: a cast or a
@@ -40,11 +46,13 @@ def prepare(program: ExportedProgram, model: Model) -> ExportedProgram:
     """
     try:
         with quietly():
-            draft = Draft(move_to_device(program, "cpu"))
+            draft = Draft(program)
             _label(draft.module, model.graph, ())
             _inline_grad_regions(draft.module)
             for module in graph_modules(draft.module):
-                _replace_unobserved_mutations(module.graph)
+                if any(map(is_mutation, module.graph.nodes)):
+                    _declare_views(module.graph)
+                    _replace_unobserved_mutations(module.graph)
             mutates = any(is_mutation(node) for node in all_nodes(draft.module))
             prepared = _functionalise(draft) if mutates else draft.finish()
             if prepared.graph_signature.input_tokens:
@@ -96,6 +104,34 @@ def _inline_grad_regions(module: fx.GraphModule) -> None:
         graph.erase_node(region)
         graph.erase_node(attribute)
         delattr(module, attribute.target)
+
+
+def _declare_views(graph: fx.Graph) -> None:
+    """Some ops return a view though their schema says not, and torch then loses a write through it.
+
+    They are found by running them on fake tensors, and replaced with the views that they are made of.
+    """
+    kinds: dict[str, bool] = {}
+    for node in list(graph.nodes):
+        if isinstance(node.target, OpOverload) and not is_view(node) and not is_mutation(node):
+            if node.target in _UNSAFE_VIEWS:
+                node.target = _UNSAFE_VIEWS[node.target]
+            elif composite := composite_of(node.target):
+                kind = repr((node.target, fx.node.map_arg((node.args, node.kwargs), value_of)))
+                if kinds[kind] if kind in kinds else kinds.setdefault(kind, _returns_an_argument(node)):
+                    replace_with(node, composite, keep_composites=False)
+
+
+def _returns_an_argument(node: fx.Node) -> bool:
+    given, returned = (
+        {
+            each.untyped_storage()
+            for each in pytree.tree_leaves(values)
+            if isinstance(each, torch.Tensor) and each.layout is torch.strided
+        }
+        for values in ([value_of(used) for used in node.all_input_nodes], infer(node))
+    )
+    return not given.isdisjoint(returned)
 
 
 def _replace_unobserved_mutations(graph: fx.Graph) -> None:

@@ -1,9 +1,12 @@
 """Every name that torch marks as its own, and may change in any release. No other module imports one."""
 
+import functools
 from typing import Any
 
 from torch import _dynamo as dynamo
 from torch import _inductor as inductor
+from torch._C import DispatchKey, _dispatch_has_kernel_for_dispatch_key
+from torch._decomp import decomposition_table
 from torch._export.serde.serialize import serialize
 from torch._guards import detect_fake_mode
 from torch._inductor import config as inductor_config
@@ -18,14 +21,22 @@ from torch.utils import _pytree as pytree
 # fmt: off
 __all__ = [
     "FakeTensor", "FakeTensorMode", "HigherOrderOperator", "OpOverload", "PT2ArchiveWriter",
-    "detect_fake_mode", "dynamo", "inductor", "inductor_config", "load_pt2", "package_programs", "pytree",
-    "serialize",
+    "decomposition_table", "detect_fake_mode", "dynamo", "inductor", "inductor_config", "load_pt2",
+    "package_programs", "pytree", "serialize",
 ]
 # fmt: on
 
 
 def schema_of(op: Any) -> Any:
     return op._schema
+
+
+def composite_of(op: Any) -> Any:
+    """What an op that is made of others runs in eager torch. Tracing may use another version. Else None."""
+    key = DispatchKey.CompositeImplicitAutograd
+    return (
+        functools.partial(op._op_dk, key) if _dispatch_has_kernel_for_dispatch_key(op.name(), key) else None
+    )
 
 
 def guards_of(program: ExportedProgram) -> list[str]:
@@ -39,3 +50,18 @@ def set_guards(program: ExportedProgram, guards: list[str]) -> None:
 
 def set_range(shapes: ShapeEnv, symbol: Any, bounds: Any) -> None:
     shapes._update_var_to_range(symbol, bounds)
+
+
+def export_to_onnx(program: ExportedProgram, opset: int) -> Any:
+    """`torch.onnx.export`, which spends half a second on its table of translations at every call."""
+    from torch.onnx._internal.exporter import _core
+
+    registry = _translations(opset)
+    return _core.export(program, registry=registry, opset_version=opset, optimize=False, verbose=False).model
+
+
+@functools.cache
+def _translations(opset: int) -> Any:
+    from torch.onnx._internal.exporter import _registration
+
+    return _registration.ONNXRegistry.from_torchlib(opset_version=opset)

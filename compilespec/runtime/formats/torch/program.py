@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import hashlib
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -13,10 +14,11 @@ from typing import TYPE_CHECKING, Any, Self
 from compilespec.core.diagnostics import SpecError, error, raise_or_warn
 from compilespec.core.files import StrPath
 from compilespec.model.checks.uses import Use, convertible, kept_by
+from compilespec.model.effects import is_random
 from compilespec.model.graph import Model, TensorType, Weight
 from compilespec.model.input_sets import InputSet
 from compilespec.model.plan import Plan
-from compilespec.runtime.arrays import as_type, is_tensor, to_torch
+from compilespec.runtime.arrays import Results, as_type, is_tensor, to_torch
 from compilespec.runtime.formats.lowering import outcomes_of
 from compilespec.runtime.formats.weights import Redrawn, without_values
 from compilespec.runtime.noise import quietly, reason
@@ -41,14 +43,16 @@ class TorchProgram:
         load: Callable[[], ExportedProgram],
         digest: Callable[[], str | None] = lambda: None,
     ) -> None:
-        """`load` gives the program as `prepare` leaves it."""
+        """`load` gives the program as its user has it."""
         self.model, self._load, self._digest = model, load, digest
+        self._module: Any = None
+        self._positional: list[str] | None = None
 
     @classmethod
-    def of(cls, given: ExportedProgram, own_copy: bool) -> Self:
+    def of(cls, given: ExportedProgram, own_copy: bool, module: Any) -> Self:
         from compilespec.runtime.formats.torch.describing import describe
         from compilespec.runtime.formats.torch.graph import Draft
-        from compilespec.runtime.formats.torch.preparing import prepare
+        from compilespec.runtime.formats.torch.reference import positional_names, without_weights
 
         if own_copy:  # so that what its owner does later changes nothing
             with _editing("copy", "model-not-loadable"):
@@ -58,7 +62,10 @@ class TorchProgram:
                 )
                 given = draft.finish()
         model = describe(given)
-        return cls(model, lambda: prepare(given, model), lambda: _digest_of(model, given))
+        program = cls(model, lambda: given, lambda: _digest_of(model, given))
+        if module is not None:
+            program._module, program._positional = without_weights(module), positional_names(module)
+        return program
 
     @staticmethod
     def loader(model: Model) -> Callable[[Path], ExportedProgram]:
@@ -66,17 +73,27 @@ class TorchProgram:
             log.info("Loading %s", path.name)
             try:  # torch makes a cache folder as its tracer is imported
                 from compilespec.runtime.formats.torch.loading import load_archive
-                from compilespec.runtime.formats.torch.preparing import prepare
             except OSError as fault:
                 hint = "set TORCHINDUCTOR_CACHE_DIR to a folder that can be written"
                 raise SpecError(error("cannot-write", f"torch cannot start: {fault}", hint=hint)) from fault
-            return prepare(load_archive(path, model.producer), model)
+            return load_archive(path, model.producer)
 
         return load
 
     @cached_property
+    def _given(self) -> ExportedProgram:
+        loaded = self._load()
+        from compilespec.runtime.formats.torch.graph import move_to_device
+
+        with _editing("prepare", "model-not-loadable"):
+            return move_to_device(loaded, "cpu")
+
+    @cached_property
     def exported(self) -> ExportedProgram:
-        return self._load()
+        given = self._given
+        from compilespec.runtime.formats.torch.preparing import prepare
+
+        return prepare(given, self.model)
 
     @property
     def is_loaded(self) -> bool:
@@ -91,7 +108,10 @@ class TorchProgram:
         exported = self.exported
         from compilespec.runtime.formats.torch.describing import interface_of
 
-        return interface_of(exported)
+        interface = interface_of(exported)
+        if self._positional is None:
+            return interface
+        return dataclasses.replace(interface, positional=self._positional, is_order_known=True)
 
     def weights(self) -> dict[str, Any]:
         exported = self.exported
@@ -117,6 +137,19 @@ class TorchProgram:
 
         return run_flat(exported, inputs, state)
 
+    def reference(self, inputs: Sequence[Any], state: Mapping[str, Any] | None = None) -> Results:
+        given, state = self._given, state or {}
+        from compilespec.runtime.formats.torch.reference import run_as_given
+
+        if self._module is not None:
+            with contextlib.suppress(Exception):  # It may need a device, or state, that the copy lacks.
+                return run_as_given(given, self._module, inputs, state)
+        return run_as_given(given, None, inputs, state)
+
+    @property
+    def is_random(self) -> bool:
+        return any(is_random(node) for _, node in self.model.graph.walk())
+
     def lower(self, precision: Precision, sizes: Mapping[str, int]) -> tuple[Self, list[Outcome]]:
         exported = self._with_values
         from compilespec.runtime.formats.torch.graph import all_nodes
@@ -130,11 +163,11 @@ class TorchProgram:
             types = [] if changes.lowered else float_types(all_nodes(exported.graph_module))
             return self._edited(specialise(lowered, sizes)), list(outcomes_of(precision, changes, types))
 
-    def cut(self, plan: Plan) -> tuple[Manifest, Callable[[int], ExportedProgram]]:
+    def cut(self, plan: Plan, state: Collection[str]) -> tuple[Manifest, Callable[[int], ExportedProgram]]:
         from compilespec.runtime.formats.torch.partition import Partition
 
         with quietly():
-            partition = Partition(self.exported, plan, self.interface.state)
+            partition = Partition(self.exported, plan, state)
         return partition.manifest, quietly()(partition.program)
 
     def pruned(self, randomize: bool) -> tuple[Self, Redrawn | None]:
@@ -161,7 +194,7 @@ class TorchProgram:
 
     def _edited(self, exported: ExportedProgram) -> Self:
         edited = type(self)(self.model, lambda: exported)
-        edited._with_values = exported
+        edited.exported = edited._with_values = exported
         return edited
 
     @cached_property
@@ -189,6 +222,7 @@ def _digest_of(model: Model, exported: ExportedProgram) -> str | None:
     # Not of the serialised program, which holds object ids that differ from one process to the next.
     content = hashlib.sha256(repr((model.graph, model.inputs, model.weights, model.ranges)).encode())
     content.update(str(exported.graph_signature).encode())
+    content.update(repr(model.guards).encode())
     for weight in model.weights:
         values = weight.load()
         if values is None:

@@ -23,6 +23,20 @@ def exceeds(weight: torch.Tensor, dtype: torch.dtype) -> bool:
     return bool(((weight.abs() > limit) & weight.isfinite()).any())
 
 
+def holds_a_mask(weight: torch.Tensor, dtype: torch.dtype) -> bool:
+    extremes = weight.nan_to_num(0, 0, 0).aminmax() if exceeds(weight, dtype) else ()
+    return any(
+        abs(each) > torch.finfo(dtype).max and constant_as_mask(float(each), "add") for each in extremes
+    )
+
+
+def has_infinite_scalar(node: fx.Node) -> bool:
+    is_a_bound = aten_name(node).startswith(("clamp", "clip", "hardtanh")) or "norm" in aten_name(node)
+    return not is_a_bound and any(
+        type(each) is float and math.isinf(each) for each in (*node.args, *node.kwargs.values())
+    )
+
+
 def saturate(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """The weight in `dtype`. Finite values stay finite, so a mask of -3.4e38 still gives no NaN."""
     weight = weight.detach()

@@ -1,14 +1,11 @@
 """Exports a prepared program to ONNX."""
 
-import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import onnx_ir
 import torch
-from torch import fx
 from torch.export import ExportedProgram
 
 from compilespec.core.diagnostics import SpecError, error
@@ -17,13 +14,13 @@ from compilespec.runtime.formats.onnx.saving import write_group
 from compilespec.runtime.formats.torch.graph import (
     Draft,
     all_nodes,
-    graph_modules,
     results,
     user_inputs,
     value_of,
 )
 from compilespec.runtime.formats.torch.operators import loosen_views
-from compilespec.runtime.formats.torch.private import FakeTensorMode, detect_fake_mode
+from compilespec.runtime.formats.torch.private import FakeTensorMode, detect_fake_mode, export_to_onnx
+from compilespec.runtime.formats.torch.rewrites import mend
 from compilespec.runtime.formats.torch.shapes import renew_sizes
 from compilespec.runtime.noise import quietly, reason
 
@@ -38,19 +35,15 @@ def to_onnx(program: ExportedProgram, dimension_names: Mapping[str, str] | None 
             draft = Draft(program)
             renew_sizes(draft, {})
             loosen_views(draft.module)
+            mend(draft.module)
             _return_numbers_as_tensors(draft)
-            _state_missing_bounds(draft)
-            _settle_attention_layout(draft)
-            _zero_masked_attention_rows(draft)
-            _copy_transposed_vectors(draft)
-            exported = torch.onnx.export(
-                draft.finish(), opset_version=_opset(program), optimize=False, verbose=False
-            )
+            model: onnx_ir.Model = export_to_onnx(draft.finish(), _opset(program))
+    except SpecError:
+        raise
     except Exception as exception:
         raise SpecError(
             error("export-failed", f"torch cannot export this graph to ONNX: {reason(exception)}")
         ) from exception
-    model: onnx_ir.Model = exported.model  # type: ignore[union-attr]
     if dimension_names:
         _rename_dimensions(model, dimension_names)
     return model
@@ -88,66 +81,6 @@ def _return_numbers_as_tensors(draft: Draft) -> None:
                 node.meta = {"val": torch.empty((), dtype=dtype), "nn_module_stack": {}}
             returned[index] = node
     graph.output_node().args = (tuple(returned),)
-
-
-def _state_missing_bounds(draft: Draft) -> None:
-    """A missing bound of ONNX's Clip is the largest finite number, which would clip an infinity."""
-    for module in graph_modules(draft.module):
-        for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.clamp.default):
-            if value_of(node.args[0]).is_floating_point():
-                given = dict(zip(("self", "min", "max"), node.args, strict=False)) | node.kwargs
-                low, high = given.get("min"), given.get("max")
-                bounds = (-math.inf if low is None else low, math.inf if high is None else high)
-                node.args, node.kwargs = (node.args[0], *bounds), {}
-
-
-def _settle_attention_layout(draft: Draft) -> None:
-    """The exporter's two traces can disagree on the layout of attention's result, and then a view fails."""
-    aten = torch.ops.aten
-    for module in graph_modules(draft.module):
-        for node in module.graph.find_nodes(
-            op="call_function", target=aten.scaled_dot_product_attention.default
-        ):
-            with module.graph.inserting_after(node):
-                copy = module.graph.call_function(
-                    aten.clone.default, (node,), {"memory_format": torch.contiguous_format}
-                )
-            copy.meta = dict(node.meta)
-            node.replace_all_uses_with(copy, delete_user_cb=lambda user, copy=copy: user is not copy)
-
-
-def _zero_masked_attention_rows(draft: Draft) -> None:
-    """torch gives zeros for a query that may see no key, as under left padding. The exporter does not."""
-    aten = torch.ops.aten
-    for module in graph_modules(draft.module):
-        graph = module.graph
-        for node in graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
-            mask = node.args[3] if len(node.args) > 3 else node.kwargs.get("attn_mask")
-            if mask is None:
-                continue
-            users = list(node.users)
-            with graph.inserting_before(node.next):
-                if value_of(mask).dtype is not torch.bool:
-                    mask = _call_beside(node, aten.ne.Scalar, mask, -math.inf)
-                sees_a_key = _call_beside(node, aten.any.dim, mask, -1, True)
-                is_blind = _call_beside(node, aten.logical_not.default, sees_a_key)
-                result = _call_beside(node, aten.masked_fill.Scalar, node, is_blind, 0)
-            for user in users:
-                user.replace_input_with(node, result)
-
-
-def _call_beside(neighbour: fx.Node, op: Any, *args: Any) -> fx.Node:
-    node = neighbour.graph.call_function(op, args)
-    node.meta = {**neighbour.meta, "val": op(*map(value_of, args))}
-    return node
-
-
-def _copy_transposed_vectors(draft: Draft) -> None:
-    """The exporter's `t` of a vector is the vector itself, which it then renames, even if it is a weight."""
-    for module in graph_modules(draft.module):
-        for node in list(module.graph.nodes):
-            if node.target is torch.ops.aten.t.default and value_of(node).dim() < 2:
-                node.target = torch.ops.aten.clone.default
 
 
 def _opset(program: ExportedProgram) -> int:

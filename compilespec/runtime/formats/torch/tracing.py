@@ -12,7 +12,6 @@ from compilespec.core.diagnostics import SpecError, error
 from compilespec.runtime.arrays import is_array, to_torch
 from compilespec.runtime.formats.torch.private import pytree
 from compilespec.runtime.noise import quietly, reason
-from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.sections import Input
 
 log = logging.getLogger(__name__)
@@ -23,10 +22,12 @@ _DYNAMIC_EXAMPLE_SIZE = 4  # torch would fix a size of 0 or 1
 _Call = tuple[Sequence[Any], Mapping[str, Any]]
 
 
-def trace(module: torch.nn.Module, spec: CompileSpec, calls: Sequence[_Call] = ()) -> ExportedProgram:
+def trace(
+    module: torch.nn.Module, input_sets: Sequence[Sequence[Input]], calls: Sequence[_Call] = ()
+) -> ExportedProgram:
     """With no input sets, the axes in which the calls differ are dynamic."""
-    if not calls or any(profile.input_sets for profile in spec.profiles):
-        return _trace_input_sets(module, spec)
+    if input_sets or not calls:
+        return _trace_input_sets(module, input_sets)
     # torch fixes an axis that it sees at size 1.
     example = max(calls, key=lambda call: sum(size > 1 for shape in _shapes(call).values() for size in shape))
     others = [_shapes(call) for call in calls]
@@ -78,11 +79,11 @@ def _export(
         raise SpecError(error("export-failed", message, hint=hint)) from exception
 
 
-def _trace_input_sets(module: torch.nn.Module, spec: CompileSpec) -> ExportedProgram:
-    """Export for all the spec's input sets: an axis is dynamic if it has a name, or differs among them."""
+def _trace_input_sets(module: torch.nn.Module, given: Sequence[Sequence[Input]]) -> ExportedProgram:
+    """Export for all these input sets: an axis is dynamic if it has a name, or differs among them."""
     parameters = inspect.signature(module.forward).parameters.values()
     names = [each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
-    input_sets = [_by_parameter(inputs, names) for profile in spec.profiles for inputs in profile.input_sets]
+    input_sets = [_by_parameter(inputs, names) for inputs in given]
     if not input_sets:
         message = "an nn.Module has no signature of its own, and the spec has no input set to export it with"
         raise SpecError(error("export-failed", message, ("profiles",), hint="add a profile with input_sets"))

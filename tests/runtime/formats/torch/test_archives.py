@@ -92,11 +92,11 @@ def test_an_archive_that_torch_cannot_load_is_refused_in_one_message(path):
     assert torch.__version__ in fault.message
 
 
-def test_an_op_that_onnx_lacks_is_an_error_until_it_is_blocked():
+def test_an_op_that_onnx_lacks_is_left_to_torch():
     path = archive("map")
-    assert faults(refusal(launch, path, "onnxruntime")) == [("export-failed", "backend")]
-    with pytest.warns(UserWarning):  # nothing is left to compile
-        assert_runs_like_torch(path, "onnxruntime", fusion={"blocklist": ["higher_order::map_impl"]})
+    assert faults(refusal(launch, path, "onnxruntime", strict=True)) == [("left-to-torch", "backend")]
+    with pytest.warns(UserWarning):
+        assert_runs_like_torch(path, "onnxruntime")
 
 
 def test_a_model_replaced_before_a_lazy_compile_is_refused(tmp_path):

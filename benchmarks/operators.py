@@ -1,0 +1,75 @@
+"""torch's own operator samples, through each backend: which come out right?
+
+    python benchmarks/operators.py [--backends NAME ...] [--operators NAME ...] [--every N] [-o OUT.jsonl]
+
+Needs the `dev` extra. Each operator runs in a forked process, so that a crash or a hang is one verdict.
+"""
+
+import argparse
+import collections
+import dataclasses
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+os.environ.update(ORT_DISABLE_TELEMETRY="1", CI="true", OMP_NUM_THREADS="1")  # before any library reads them
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from support.operators import DTYPES, Verdict, judge, operators
+
+PATIENCE = 120  # seconds, for one operator and type
+
+
+def in_child(name: str, dtype: str, backends: list[str]) -> list[Verdict]:
+    receiving, sending = multiprocessing.Pipe(duplex=False)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: sending.send(judge(name, dtype, backends))
+    )
+    child.start()
+    sending.close()
+    try:
+        if receiving.poll(PATIENCE):
+            return receiving.recv()
+    except EOFError:
+        pass
+    finally:
+        child.kill()
+        child.join()
+    if backends[1:]:
+        return [each for backend in backends for each in in_child(name, dtype, [backend])]
+    return [Verdict(name, dtype, backends[0], 0, "crashed", f"exit status {child.exitcode}")]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backends", nargs="+", default=["onnxruntime", "openvino"])
+    parser.add_argument("--operators", nargs="+", default=list(operators()), metavar="NAME")
+    parser.add_argument("--every", type=int, default=1, help="take one operator in so many")
+    parser.add_argument("--start", type=int, default=0)
+    parser.add_argument("-o", "--output", default=os.devnull, help="every verdict, as JSON lines")
+    args = parser.parse_args()
+    counts: dict[str, collections.Counter[str]] = {
+        backend: collections.Counter() for backend in args.backends
+    }
+    with tempfile.TemporaryDirectory() as cache, Path(args.output).open("w", buffering=1) as output:
+        os.environ["COMPILESPEC_CACHE_DIR"] = cache
+        judge("abs", "float32", ["onnxruntime"])  # The exporter is slow to start. Children inherit it.
+        for name in args.operators[args.start :: args.every]:
+            for found in (each for dtype in DTYPES for each in in_child(name, dtype, args.backends)):
+                counts[found.backend][found.verdict] += 1
+                print(json.dumps(dataclasses.asdict(found)), file=output)
+                if found.verdict in ("wrong", "crashed"):
+                    print(*dataclasses.astuple(found), flush=True)
+    for backend, count in counts.items():
+        print(
+            backend,
+            *(f"{verdict}: {n} ({n / count.total():.1%})" for verdict, n in count.most_common()),
+            sep=", ",
+        )
+
+
+if __name__ == "__main__":
+    main()

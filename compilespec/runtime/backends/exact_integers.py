@@ -1,0 +1,108 @@
+"""OpenVINO does much of its integer arithmetic in float32. This finds the calls that would show it.
+
+The largest magnitude of each integer input is carried through the operators that depend on it.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+_IN_FLOAT32, _IN_INT32 = 2**24, 2**31 - 1
+_INTEGER_KERNELS = frozenset(
+    """
+    Abs Add BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Clamp CumSum Equal Greater GreaterEqual Less LessEqual
+    Maximum Minimum Multiply Negative NonZero NotEqual Pad Roll ScatterElementsUpdate ScatterNDUpdate
+    ScatterUpdate Select Sign Subtract TopK
+    """.split()  # noqa: SIM905
+)
+_MOVING = frozenset(
+    """
+    Broadcast Concat Convert ConvertLike Gather GatherElements GatherND Reshape Result Slice Split Squeeze
+    StridedSlice Tile Transpose Unsqueeze VariadicSplit Identity
+    """.split()  # noqa: SIM905
+)
+_FIRST_ONLY = _MOVING - {"Concat"} | {"ReduceSum", "ReduceProd", "ReduceMax", "ReduceMin", "CumSum", "TopK"}
+# An operator's kind, its name, how many values it may add up (0 if dynamic), and its operands: an
+# earlier step's position, or a constant's magnitude as a float.
+Step = tuple[str, str, int, list[int | float]]
+
+
+def integer_steps(model: Any) -> list[Step]:
+    steps: list[Step] = []
+    positions: dict[str, int] = {}
+    for op in model.get_ordered_ops():
+        kind = op.get_type_name()
+        sources = op.input_values()[: 1 if kind in _FIRST_ONLY else None]
+        sources = [each.get_node() for each in sources if _is_wide_integer(each)]
+        if kind == "Parameter" and _is_wide_integer(op.output(0)):
+            [name] = (each for each in op.output(0).names if each.startswith("input:"))
+            steps.append((kind, name.partition(":")[2], 0, []))
+        elif kind != "ShapeOf" and any(each.get_name() in positions for each in sources):
+            shape = op.get_input_partial_shape(0)
+            operands = [positions.get(each.get_name(), _magnitude(each)) for each in sources]
+            steps.append(
+                (
+                    kind,
+                    op.get_friendly_name(),
+                    math.prod(shape.to_shape()) if shape.is_static else 0,
+                    operands,
+                )
+            )
+        else:
+            continue
+        positions[op.get_name()] = len(steps) - 1
+    return steps
+
+
+def require_exact(steps: Sequence[Step], inputs: Sequence[Any]) -> None:
+    import numpy as np
+
+    bounds: list[float] = []
+    largest = 1
+    for kind, name, count, operands in steps:
+        if kind == "Parameter":
+            values = np.asarray(inputs[int(name)])
+            bounds.append(max(float(values.max(initial=0)), -float(values.min(initial=0))))
+            largest = max(largest, values.size)
+            continue
+        sizes = [bounds[each] if isinstance(each, int) else each for each in operands]
+        bounds.append(_bound(kind, sizes, count or largest))
+        limit = _IN_INT32 if kind in _INTEGER_KERNELS or kind in _MOVING else _IN_FLOAT32
+        if max(bounds[-1], *sizes) > limit:
+            raise ValueError(
+                f"on these inputs {name.removeprefix('node_')} may meet integers beyond {limit:,}, "
+                "which OpenVINO gets wrong; add that operator to fusion.blocklist"
+            )
+
+
+def _bound(kind: str, sizes: Sequence[float], count: int) -> float:
+    if kind in ("Add", "Subtract"):
+        return sum(sizes)
+    if kind == "Multiply":
+        return math.prod(sizes)
+    if kind in ("Power", "ReduceProd", "BitwiseLeftShift"):
+        base, exponent = (
+            (2, sizes[-1])
+            if kind == "BitwiseLeftShift"
+            else (sizes[0], count if kind == "ReduceProd" else sizes[-1])
+        )
+        return math.exp(min(exponent * math.log(max(base, 1)), 99)) * (
+            sizes[0] if kind == "BitwiseLeftShift" else 1
+        )
+    if kind in ("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual", "Sign", "NonZero"):
+        return 1
+    if kind in ("ReduceSum", "CumSum", "MatMul", "Einsum", "Convolution", "GroupConvolution"):
+        return math.prod(sizes) * count
+    return max(sizes)
+
+
+def _is_wide_integer(output: Any) -> bool:
+    return bool(output.get_element_type().is_integral() and output.get_element_type().bitwidth >= 32)
+
+
+def _magnitude(node: Any) -> float:
+    """Of a constant. What is computed from sizes alone counts as small, and so does "no limit"."""
+    if node.get_type_name() != "Constant" or not node.data.size:
+        return 1.0
+    largest = max(float(node.data.max()), -float(node.data.min()))
+    return largest if largest < 2**31 - 1 else 1.0

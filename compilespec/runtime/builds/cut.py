@@ -1,0 +1,158 @@
+"""The `lower` and `cut` stages of one job, and the files that a backend asks of its groups."""
+
+import dataclasses
+import functools
+import itertools
+import logging
+import platform
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from compilespec.model.plan import Plan
+from compilespec.runtime import calls
+from compilespec.runtime.backends.compiling import COMPILE, CompiledJob
+from compilespec.runtime.backends.protocol import Backend, Group, Target
+from compilespec.runtime.cache import Cache, make_key
+from compilespec.runtime.compare import sample_inputs
+from compilespec.runtime.formats import Program
+from compilespec.runtime.formats.lowering import LOWER
+from compilespec.runtime.jobs import Job
+from compilespec.runtime.manifest import Manifest
+from compilespec.runtime.report import Outcome
+
+log = logging.getLogger(__name__)
+
+_TOOLS = ("compilespec", "torch", "onnx", "onnxscript", "onnx-ir")
+Write = Callable[[Path], object]
+
+
+@functools.cache
+def _tool_versions() -> dict[str, str]:
+    """Of everything that shapes a cached file, but for the backend. Nothing is imported."""
+    from importlib.metadata import distributions
+
+    return {name: found.version for name in _TOOLS for found in itertools.islice(distributions(name=name), 1)}
+
+
+def key_of(program: Program, cache: Cache) -> str:
+    return make_key(program.digest if cache.folder else None, _tool_versions())
+
+
+@dataclass(eq=False)
+class JobFiles:
+    """What a job's cuts share, whatever their plans."""
+
+    job: Job
+    backend: Backend
+    cache: Cache
+    interface: calls.Interface
+    state_names: Sequence[str]
+
+    @functools.cached_property
+    def key(self) -> str:
+        return make_key(key_of(self.job.program, self.cache), self.job.input_set.shapes, self.state_names)
+
+    @functools.cached_property
+    def backend_key(self) -> list[str]:
+        return [self.job.spec.backend, self.backend.version(), platform.machine()]
+
+    @functools.cached_property
+    def lowered(self) -> tuple[Program, list[Outcome]]:
+        job = self.job
+        program: Program = job.program
+        return program.lower(LOWER.of(job.spec).precision, job.input_set.sizes)
+
+
+class Cut:
+    """One job, lowered and cut into the groups of a plan."""
+
+    def __init__(self, files: JobFiles, plan: Plan) -> None:
+        self.files, self.plan = files, plan
+        steps = [(step.nodes, step.compiled) for step in plan.steps]
+        self.key = make_key(files.key, LOWER.key(files.job.spec), steps)
+        self._programs: dict[int, Any] = {}
+
+    @functools.cached_property
+    def manifest(self) -> Manifest:
+        def write(path: Path) -> None:
+            path.write_text(self._made[0].to_json())
+
+        return Manifest.from_json(self.files.cache.file(self.key, "manifest.json", write).read_text())
+
+    def compile(self, device: str) -> CompiledJob:
+        files = self.files
+        settings = COMPILE.of(files.job.spec)
+        return CompiledJob(settings, files.backend, self.manifest, self.group, device, files.cache.is_enabled)
+
+    def group(self, index: int, target: Target) -> Group:
+        return _Group(self, index, target)
+
+    @functools.cached_property
+    def _made(self) -> tuple[Manifest, Callable[[int], Any]]:
+        lowered, outcomes = self.files.lowered
+        log.info("Cutting the graph into its groups")
+        manifest, programs = lowered.cut(self.plan, self.files.state_names)
+        return dataclasses.replace(manifest, outcomes=outcomes), programs
+
+    def program(self, index: int) -> Any:
+        if index not in self._programs:
+            self._programs[index] = self._made[1](index)
+        return self._programs[index]
+
+    def example_inputs(self, index: int) -> list[Any]:
+        """What reaches this group when the model runs eagerly on sample inputs."""
+        from compilespec.runtime.formats.torch.graph import run_flat
+
+        values = self._example_values
+        for earlier, entry in enumerate(self.manifest.groups[:index]):
+            if any(name not in values for name in entry.outputs):
+                outputs = run_flat(self.program(earlier), [values[name] for name in entry.inputs])
+                values.update(zip(entry.outputs, outputs, strict=True))
+        return [values[name] for name in self.manifest.groups[index].inputs]
+
+    @functools.cached_property
+    def _example_values(self) -> dict[str, Any]:
+        program: Program = self.files.job.program
+        input_set = self.files.job.input_set
+        inputs = calls.lowered(input_set, sample_inputs(program, input_set)[0])
+        return program.weights() | dict(zip(self.files.interface.inputs, inputs, strict=True))
+
+    def file(self, parts: Sequence[object], name: str, write: Write) -> Path:
+        """One that a backend asked for. The report says whether any had to be made."""
+        cache = self.files.cache
+
+        def write_anew(path: Path) -> None:
+            cache.use = cache.use and "compiled anew"
+            write(path)
+
+        if cache.folder is not None:
+            cache.use = cache.use or "from the cache"
+        return cache.file(make_key(self.key, *parts, name), name, write_anew)
+
+
+@dataclass(frozen=True)
+class _Group:
+    _cut: Cut
+    _index: int
+    _target: Target
+
+    def program(self) -> Any:
+        return self._cut.program(self._index)
+
+    def example_inputs(self) -> list[Any]:
+        return self._cut.example_inputs(self._index)
+
+    def onnx_file(self) -> Path:
+        def write(path: Path) -> None:
+            program = self.program()
+            from compilespec.runtime.formats.torch.to_onnx import save_group
+
+            log.info("Exporting to ONNX")
+            save_group(program, path)
+
+        return self._cut.file([self._index], "model.onnx", write)
+
+    def cached_file(self, name: str, write: Write) -> Path:
+        return self._cut.file([self._index, self._cut.files.backend_key, vars(self._target)], name, write)

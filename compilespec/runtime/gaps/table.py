@@ -1,0 +1,159 @@
+"""The table. The tests hold an example for each row, which fails when a release makes the row needless."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from compilespec.model.effects import RANDOM
+from compilespec.runtime.gaps.calls import Call
+
+EXPORTER = "torch's ONNX exporter"
+ONNX, ORT, OPENVINO, BOTH = (EXPORTER,), ("onnxruntime",), ("openvino",), ("onnxruntime", "openvino")
+
+
+class Gap(NamedTuple):
+    where: tuple[str, ...]
+    ops: str  # without `aten::`, apart by spaces; none stands for all
+    fault: str  # It completes "openvino ...".
+    # "torch" leaves it to torch, and "note" only tells. Any other names a function in
+    # formats/torch/remedies.py, which takes the operator's place in the export.
+    remedy: str = "torch"
+    when: Callable[[Call], object] = lambda call: True
+
+
+def _having(*dtypes: str) -> Callable[[Call], bool]:
+    return lambda call: any(tensor.dtype.startswith(dtypes) for tensor in call.tensors)
+
+
+def _of_integers(call: Call) -> bool:
+    return all("int" in tensor.dtype for tensor in call.tensors[:-1])
+
+
+def _gives_integers(call: Call) -> bool:
+    return "int" in getattr(call.result, "dtype", "")
+
+
+def _of_a_scalar(call: Call) -> bool:
+    return any(not tensor.shape for tensor in call.tensors[:-1])
+
+
+def _computes_nothing(call: Call) -> bool:
+    is_empty = [0 in tensor.shape for tensor in call.tensors]
+    return any(is_empty) and call.op not in _MOVING
+
+
+def _per_axis(call: Call, name: str, default: Any) -> list[int]:
+    value = call(name) or default
+    return [each for each in (value if isinstance(value, tuple | list) else [value]) if isinstance(each, int)]
+
+
+def _has_window_in_padding(call: Call) -> bool:
+    """torch leaves out a last window that would start there."""
+    kernel = _per_axis(call, "kernel_size", 1)
+    reach = max(_per_axis(call, "stride", kernel), default=1) + max(_per_axis(call, "padding", 0), default=0)
+    return call("ceil_mode") and reach > min(kernel, default=1)
+
+
+def _crops(call: Call) -> bool:
+    return any(each < 0 for each in _per_axis(call, "pad", 0))
+
+
+def _adds_epsilon_to_offset(call: Call) -> bool:
+    """As in `1 - p + 1e-9`, or with a factor between the two."""
+    if not isinstance(call("other"), float) or not 0 < abs(call("other")) < 1e-4:
+        return False
+    source = call.source()
+    while source and source.op in ("mul", "div", "neg") and len(source.tensors) == 2:
+        source = source.source()
+    return bool(source and source.op in ("add", "sub", "rsub") and len(source.tensors) == 2)
+
+
+_MOVING = ("cat", "concat", "lift_fresh_copy", "detach", "to", "_to_copy", "clone", "zeros", "empty")
+_FOR_COMPLEX = """
+    abs add complex expand fft_fft fft_ifft fft_irfft fft_rfft flatten imag mul permute polar real reshape
+    select slice stft sub transpose unsqueeze view view_as_complex view_as_real
+"""
+_POOLS = " ".join(f"max_pool{n}d max_pool{n}d_with_indices" for n in (1, 2, 3))
+_TOPS = ("max", "max_val")
+_AVERAGES = "avg_pool1d avg_pool2d avg_pool3d"
+_NORMS = "batch_norm native_batch_norm _native_batch_norm_legit _batch_norm_with_update"
+_INVERSE_FFTS = "fft_hfft fft_hfft2 fft_hfftn fft_irfft fft_irfft2 fft_irfftn"
+_SHIFTS = "bitwise_left_shift bitwise_right_shift __lshift__ __rshift__ __ilshift__ __irshift__"
+
+# fmt: off
+GAPS = (
+    # Types
+    Gap(ONNX, "", "cannot be trusted with complex numbers here",
+        when=lambda call: _having("complex")(call) and call.op not in _FOR_COMPLEX.split()),
+    Gap(ONNX, "abs", "gives the size of a complex number another axis", "modulus", _having("complex")),
+    Gap(ORT, "", "has no bfloat16 arithmetic",
+        when=lambda call: getattr(call.result, "dtype", "") == "bfloat16" and call.op not in _MOVING),
+    Gap(OPENVINO, "", "computes float64 in float32",
+        when=lambda call: any(t.dtype == "float64" and (t.shape or t is call.result) for t in call.tensors)),
+    Gap(OPENVINO, "add sub rsub mul neg pow square sum to _to_copy type_as",
+        "saturates small integers, where torch wraps them",
+        when=lambda call: getattr(call.result, "dtype", "") in ("uint8", "int8", "int16")
+        and (call.first.dtype not in ("bool", call.result.dtype) or call.op not in (*_MOVING, "type_as"))),
+    Gap(BOTH, "", "cannot be trusted with an empty tensor", when=_computes_nothing),
+    Gap(BOTH, " ".join(RANDOM), "repeats its random numbers"),
+    # Integers
+    Gap(ONNX, "div divide", "divides integers in float32", "divide_integers",
+        lambda call: call("rounding_mode") and _gives_integers(call)),
+    Gap(BOTH, "pow prod addbmm", "rounds large integers",
+        when=lambda call: _gives_integers(call) and call("exponent") != 2),
+    Gap(ONNX, "angle special_erfcx", "gives integers for integers", when=_of_integers),
+    Gap(OPENVINO, _AVERAGES, "rounds an average of integers", when=_of_integers),
+    Gap(OPENVINO, _SHIFTS, "shifts wrongly"),
+    # Large or small values
+    Gap(ONNX, "logaddexp logaddexp2", "overflows on large values", "logaddexp"),
+    Gap(ONNX, "log_sigmoid", "gives minus infinity below -17", "log_sigmoid"),
+    Gap(ONNX, "binary_cross_entropy_with_logits", "overflows on large logits", "decompose"),
+    Gap(ONNX, "logcumsumexp special_erfcx special_log_ndtr", "overflows on large values"),
+    Gap(OPENVINO, "add sub", "adds two constants together first, and loses the small one",
+        when=_adds_epsilon_to_offset),
+    Gap(OPENVINO, "soft_margin_loss", "stays finite where torch overflows"),
+    Gap(ONNX, "atan2 arctan2", "has the wrong sign on the negative axis", "atan2"),
+    Gap(ONNX, "clamp", "clips an infinity where a bound is missing", "clamp",
+        lambda call: "float" in call.first.dtype and len(call.tensors) == 2),
+    # Arguments
+    Gap(ONNX, "scaled_dot_product_attention", "gives no zeros for a query that sees no key", "attention"),
+    Gap(ONNX, "t", "renames a vector that is transposed", "copy", lambda call: len(call.first.shape) < 2),
+    Gap(ONNX, "argmax argmin", "loses the axes that keepdim keeps", "arg_of_all",
+        lambda call: call("keepdim") and call("dim") is None),
+    Gap(ONNX, "linalg_norm", "loses the axes that keepdim keeps", "norm_of_all",
+        lambda call: call("keepdim") and call("dim") is None),
+    Gap(ONNX, "hardtanh clamp", "merges a negative bound into the next relu", "bounds",
+        lambda call: any(isinstance(call(name), int | float) and call(name) < 0 for name in _TOPS)),
+    Gap(ONNX, "cross_entropy_loss", "ignores label_smoothing", when=lambda call: call("label_smoothing")),
+    Gap(ONNX, "scatter_reduce", "takes the last value for a mean", "scatter_mean",
+        lambda call: call("reduce") == "mean"),
+    Gap(ONNX, _NORMS, "gives wrong statistics",
+        when=lambda call: call("training") or call.op != "batch_norm"),
+    Gap(ONNX, _AVERAGES, "ignores divisor_override", when=lambda call: call("divisor_override")),
+    Gap(ONNX, "_upsample_bilinear2d_aa _upsample_bicubic2d_aa", "antialiases in another way"),
+    Gap(ONNX, "nonzero argwhere nonzero_numpy", "gives a scalar an axis", when=_of_a_scalar),
+    Gap(ONNX, "linspace logspace", "loses the axis where a bound is a tensor",
+        when=lambda call: call.tensors[1:]),
+    Gap(OPENVINO, f"{_POOLS} {_AVERAGES}", "adds a window in the padding", when=_has_window_in_padding),
+    Gap(OPENVINO, _AVERAGES, "counts what lies past the padding",
+        when=lambda call: call("ceil_mode") and call("count_include_pad", True)),
+    Gap(OPENVINO, _INVERSE_FFTS, "loses an axis"),
+    Gap(OPENVINO, "cosine_similarity", "crashes on a scalar", when=_of_a_scalar),
+    Gap(ORT, "gather scatter scatter_add", "fails on a scalar", when=_of_a_scalar),
+    Gap(ORT, "pad", "fails at the call",
+        when=lambda call: call("mode", "constant") != "constant" and _crops(call)),
+    Gap(ORT, "conv_transpose1d conv_transpose2d conv_transpose3d", "fails at the call",
+        when=lambda call: max(_per_axis(call, "output_padding", 0)) >= min(_per_axis(call, "stride", 1))),
+    # With no translation, or one that does not load
+    Gap(ONNX, "amax amin aminmax", "needs the axes", "extremes", lambda call: call("dim") in (None, ())),
+    Gap(ONNX, "fmax fmin", "has no translation", "extreme_of_numbers"),
+    Gap(ONNX, "copysign", "has no translation", "copysign"),
+    Gap(ONNX, "diagonal_scatter", "has no translation", "diagonal_scatter"),
+    Gap(ONNX, "index_reduce", "has no translation", "index_reduce"),
+    Gap(ONNX, "median nanmedian", "has no translation", "median", lambda call: call("dim") is None),
+    Gap(ONNX, "divide subtract", "mixes the types of the operands", "arithmetic"),
+    Gap(ONNX, "softmax log_softmax", "converts to dtype last", "softmax", lambda call: call("dtype")),
+    # Only with a NaN or an infinity
+    Gap(OPENVINO, "relu softmax _softmax amax amin", "may turn a NaN into a number", "note"),
+    Gap(BOTH, "argmax argmin", "may pass over a NaN", "note"),
+)
+# fmt: on

@@ -1,0 +1,220 @@
+"""Finds the operators that a backend gets wrong, by giving it ever narrower ranges of the graph."""
+
+import bisect as halving
+import dataclasses
+import logging
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from compilespec.core.diagnostics import SpecError, error
+from compilespec.core.files import StrPath
+from compilespec.core.load.rewriting import write_edited
+from compilespec.core.settings import located
+from compilespec.model.graph import Node
+from compilespec.model.wording import any_layer, describe_node
+from compilespec.runtime.builds.cached import CachedBuild
+from compilespec.runtime.compare import EXPLAINED, bind_batches, read_calls, sample_inputs
+from compilespec.runtime.jobs import Job
+from compilespec.runtime.tune.reasons import source_line
+from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.file_names import require_spec_name
+from compilespec.spec.selectors import Selector
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Culprit:
+    """An operator that the backend gets wrong, by itself or only when it also has `partner`."""
+
+    node: str
+    op: str
+    module: str  # "" for the root
+    source: str  # "model.py:12: y = x * x", or "" where the model records none
+    error: float  # with no other operator on the backend; infinite if the backend fails
+    partner: "Culprit | None" = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bisection:
+    spec: CompileSpec  # with `selectors` added to `fusion.blocklist`
+    culprits: tuple[Culprit, ...]
+    selectors: tuple[Selector, ...]
+    tolerance: float
+    error_before: float
+    error_after: float
+    launches: int
+    _given: CompileSpec = field(repr=False, compare=False)
+    _reasons: tuple[tuple[str, ...], ...] = field(repr=False, compare=False)
+
+    def save(self, path: StrPath) -> None:
+        """Write the repaired spec: the file that was given, with each new entry under its reason."""
+        first = len(self._given.fusion.blocklist)
+        require_spec_name(path)
+        write_edited(
+            self.spec,
+            self._given,
+            {("fusion", "blocklist", first + n): why for n, why in enumerate(self._reasons)},
+            path,
+        )
+
+
+def bisect(spec: CompileSpec, model: Any, batches: Any) -> Bisection:
+    with located(spec):
+        search = _Search(spec, model, batches)
+        before = search.error(search.operators)
+        if before > search.tolerance:
+            search.require_sound_without_backend()
+        found: dict[str, Culprit] = {}
+        while search.error([each for each in search.operators if each.name not in found]) > search.tolerance:
+            culprit = search.next_culprit(found)
+            found[culprit.node] = culprit
+        chosen = _fewest_selectors(
+            [each for each in search.operators if each.name in found], search.operators
+        )
+        # A wider cut may make a new fault.
+        if search.error(_unselected(search.operators, chosen)) > search.tolerance:
+            chosen = {Selector(node=each.name): [each] for each in search.operators if each.name in found}
+        blocklist = (*spec.fusion.blocklist, *chosen)
+        return Bisection(
+            spec=dataclasses.replace(spec, fusion=dataclasses.replace(spec.fusion, blocklist=blocklist)),
+            culprits=tuple(found.values()),
+            selectors=tuple(chosen),
+            tolerance=search.tolerance,
+            error_before=before,
+            error_after=search.error(_unselected(search.operators, chosen)),
+            launches=len(search.errors),
+            _given=spec,
+            _reasons=tuple(
+                (f"{spec.backend} gets {describe_node(nodes[0])} wrong", source_line(nodes[0]))
+                for nodes in chosen.values()
+            ),
+        )
+
+
+class _Search:
+    def __init__(self, spec: CompileSpec, model: Any, batches: Any) -> None:
+        given = read_calls(batches) if batches is not None else []
+        self._build = build = CachedBuild(spec, model, strict=False, use_cache=False)
+        if not build.jobs and not given:
+            raise SpecError(
+                error("bad-batch", "an nn.Module with no input set needs a batch to be traced with")
+            )
+        if not build.jobs:
+            build.trace(given[0].args, given[0].kwargs)
+        jobs = {job.input_set: job for job in build.jobs if job.program is build.program}
+        if given:
+            self._calls = [
+                (jobs[each.input_set], each.inputs) for each in bind_batches(given, list(jobs), build.program)
+            ]
+        else:
+            self._calls = [(job, sample_inputs(build.program, job.input_set)[0]) for job in jobs.values()]
+        if build.program.is_random:
+            raise SpecError(
+                error(
+                    "bad-reference",
+                    "the model is random, so no result can be called wrong",
+                    hint="pass any random numbers as inputs",
+                )
+            )
+        plans = [job.plan for job, _ in self._calls]
+        self.operators = [
+            each
+            for each in plans[0].graph.operators
+            if each.name not in plans[0].left_out and not each.is_bookkeeping
+        ]
+        self.tolerance = spec.tolerance or max(
+            EXPLAINED[job.spec.precision.compute] for job, _ in self._calls
+        )
+        self.errors: dict[frozenset[str], float] = {}
+
+    def error(self, compiled: Sequence[Node]) -> float:
+        """With only these operators on the backend."""
+        names = frozenset(each.name for each in compiled)
+        if names not in self.errors:
+            log.info(
+                "Launch %d: %d of %d operators on the backend",
+                len(self.errors) + 1,
+                len(names),
+                len(self.operators),
+            )
+            self.errors[names] = max(self._errors(names))
+        return self.errors[names]
+
+    def require_sound_without_backend(self) -> None:
+        if (alone := self.error([])) <= self.tolerance:
+            return
+        message = (
+            f"with every operator left to torch the error is still {alone:.3g}, beyond {self.tolerance:g}"
+        )
+        job = next((job for job, _ in self._calls if job.spec.precision.compute != "float32"), None)
+        if job is None:
+            raise SpecError(
+                error("tolerance-exceeded", f"{message}, so the backend is not at fault", ("tolerance",))
+            )
+        hint = "`compilespec tune` finds the operators to keep in float32"
+        message += f": {job.spec.precision.compute} is at fault, and not the backend"
+        raise SpecError(error("tolerance-exceeded", message, ("precision", "compute"), hint=hint))
+
+    def next_culprit(self, known: Collection[str]) -> Culprit:
+        """The last operator of the shortest prefix that is wrong, and the first of its shortest suffix."""
+        rest = [each for each in self.operators if each.name not in known]
+        # A backend that gets one operator wrong often gets its twins in the other layers wrong too.
+        places = {
+            (each.op, any_layer(each.module)) for each in self.operators if each.name in known and each.module
+        }
+        for twin in (each for each in rest if (each.op, any_layer(each.module)) in places):
+            if self.error([twin]) > self.tolerance:
+                return _culprit(twin, self.error([twin]))
+        end = halving.bisect_left(
+            range(len(rest)), True, 1, key=lambda n: self.error(rest[:n]) > self.tolerance
+        )
+        last = rest[end - 1]
+        if self.error([last]) > self.tolerance:
+            return _culprit(last, self.error([last]))
+        start = (
+            halving.bisect_left(range(end), True, 1, key=lambda n: self.error(rest[n:end]) <= self.tolerance)
+            - 1
+        )
+        together = self.error(rest[start:end])
+        return _culprit(last, together, _culprit(rest[start], together))
+
+    def _errors(self, compiled: Collection[str]) -> Iterator[float]:
+        left_out = [each.name for each in self.operators if each.name not in compiled]
+        copies: dict[Job, Any] = {}
+        for job, values in self._calls:
+            try:
+                if job not in copies:
+                    copies[job] = self._build.compile_without(job, left_out)
+                yield self._build.error_of(job, copies[job], values)
+            except SpecError:
+                if not compiled:
+                    raise
+                yield math.inf
+
+
+def _culprit(node: Node, found: float, partner: Culprit | None = None) -> Culprit:
+    return Culprit(
+        node=node.name, op=node.op, module=node.module, source=source_line(node), error=found, partner=partner
+    )
+
+
+def _unselected(operators: Sequence[Node], selectors: Collection[Selector]) -> list[Node]:
+    return [each for each in operators if not any(selector.matches(each) for selector in selectors)]
+
+
+def _fewest_selectors(guilty: list[Node], operators: Sequence[Node]) -> dict[Selector, list[Node]]:
+    """One for each op. Of those that cover its culprits, the one that takes the fewest others with it."""
+    chosen = {}
+    for op in dict.fromkeys(each.op for each in guilty):
+        nodes = [each for each in guilty if each.op == op]
+        first = nodes[0]
+        options = [Selector(op=op)]
+        if first.module and not set(first.module) & set("[]?/\\*"):
+            options += [Selector(op=op, module=any_layer(first.module)), Selector(op=op, module=first.module)]
+        options.append(Selector(node=first.name))
+        covering = (each for each in options if all(map(each.matches, nodes)))
+        chosen[min(covering, key=lambda each: sum(map(each.matches, operators)))] = nodes
+    return chosen

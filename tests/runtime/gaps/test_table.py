@@ -1,0 +1,229 @@
+"""Each row of the table is needed, and enough. And so is the table, for a sample of torch's operators."""
+
+import math
+import multiprocessing
+import random
+import subprocess
+import sys
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import compilespec
+from compilespec.runtime import gaps
+from compilespec.runtime.gaps.table import GAPS
+from support.faults import ROOT
+from support.launching import ONNX_BACKENDS, assert_close, cloned, export, faults, launch, refusal, spec
+from support.operators import DTYPES, judge, operators
+
+pytestmark = pytest.mark.filterwarnings("ignore::compilespec.SpecWarning")
+T = torch.tensor
+X = torch.linspace(-3, 4, 36).reshape(1, 1, 6, 6)
+BIG, INTS, NAN = T([-200.0, -18.0, 100.0]), T([20_000_003, -7, 1_700_000_123]), T([[math.nan, 1.0, -1.0] * 8])
+
+
+class Transposed(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(3))
+
+    def forward(self, x):
+        return self.weight.t(), x * self.weight
+
+
+def blind_attention(x):
+    mask = torch.ones(6, 6, dtype=torch.bool).tril(-1)
+    return F.scaled_dot_product_attention(x, x, x, mask)
+
+
+# By each row's first operator, and its place among the rows that start with that one.
+EXAMPLES = {
+    "": [
+        (lambda x: torch.fft.rfft(x).angle(), X + 1),
+        (lambda x: (x.bfloat16() @ x.bfloat16()).float(), X),
+        (lambda x: ((x + 1e-6) ** 2 - x**2) / 1e-6, X.double()),
+        (lambda x: x.var(), torch.ones(0)),
+    ],
+    "abs": [(lambda x: torch.fft.rfft(x).abs(), X)],
+    "add": [
+        (lambda x: x + x, T([200], dtype=torch.uint8)),
+        (lambda p: torch.log(1 - p + 1e-9), T([1.0, 0.5])),
+    ],
+    "_sample_dirichlet": [None],
+    "div": [
+        (
+            lambda x, y: [torch.div(x, y, rounding_mode=each) for each in ("floor", "trunc")],
+            INTS[:1] * T([6, -7, 9]),
+            INTS[:1],
+        )
+    ],
+    "soft_margin_loss": [(F.soft_margin_loss, BIG, torch.ones(3))],
+    "pow": [(lambda x: x**x, T([3, 17, 23]))],
+    "angle": [(torch.angle, T([-1, 1]))],
+    "avg_pool1d": [
+        (lambda x: F.avg_pool2d(x, 2), X.long()),
+        (lambda x: F.avg_pool2d(x, 2, divisor_override=3), X),
+        (lambda x: F.avg_pool1d(x, 6, 3, 2, ceil_mode=True), X.reshape(1, 4, 9)),
+    ],
+    "bitwise_left_shift": [(torch.bitwise_right_shift, T([-9, 9]), T([1, 2]))],
+    "logaddexp": [(lambda x: [torch.logaddexp(x, x * 2), torch.logaddexp2(x, x * 2)], BIG)],
+    "log_sigmoid": [(F.logsigmoid, BIG)],
+    "binary_cross_entropy_with_logits": [(F.binary_cross_entropy_with_logits, BIG, torch.ones(3))],
+    "logcumsumexp": [(lambda x: x.logcumsumexp(0), BIG)],
+    "atan2": [(torch.atan2, T([0.0, -0.0, 0.0, 1.0, -1.0]), T([-1.0, -1.0, 0.0, 0.0, 2.0]))],
+    "clamp": [(lambda x: [x.clamp(min=0), x.clamp(max=0.5)], T([-math.inf, -1.0, math.inf]))],
+    "scaled_dot_product_attention": [(blind_attention, X)],
+    "t": [(Transposed(), BIG)],
+    "argmax": [(lambda x: x.argmax(keepdim=True), X), (lambda x: x.argmax(1), NAN.flip(1))],
+    "linalg_norm": [(lambda x: torch.linalg.norm(x, -2, keepdim=True), BIG)],
+    "hardtanh": [(lambda x: F.hardtanh(x, -3.0, -1.0).relu(), X)],
+    "cross_entropy_loss": [(lambda x, y: F.cross_entropy(x, y, label_smoothing=0.5), X[0, 0], T([0] * 6))],
+    "scatter_reduce": [
+        (lambda x, at: torch.ones(3).scatter_reduce(0, at, x, "mean", include_self=False), BIG, T([0, 0, 1]))
+    ],
+    "batch_norm": [(lambda x, a, b: F.batch_norm(x, a, b, training=True), X, torch.zeros(1), torch.ones(1))],
+    "_upsample_bilinear2d_aa": [
+        (lambda x: F.interpolate(x**3, 2, mode="bilinear", antialias=True, align_corners=True), X)
+    ],
+    "nonzero": [(torch.nonzero, T(1.0))],
+    "linspace": [(lambda a: torch.logspace(a, 2, 1), T(1.0))],
+    "max_pool1d": [(lambda x: F.max_pool2d(x, 2, 2, 1, ceil_mode=True), torch.ones(1, 1, 5, 5))],
+    "fft_hfft": [(lambda x: torch.fft.irfft(x, 10, 1), X[0, 0].expand(2, 6, 6).clone())],
+    "cosine_similarity": [(lambda a, b: F.cosine_similarity(a, b, 0), T(2.0), T(1.0))],
+    "gather": [(lambda x, at: x.scatter_add(0, at, x), T(2.0), T(0))],
+    "pad": [(lambda x: F.pad(x, (1, 1, -6, 2), "replicate"), X)],
+    "conv_transpose1d": [(lambda x: F.conv_transpose2d(x, x, output_padding=1, dilation=2), X)],
+    "amax": [(lambda x: [x.amax(), *x.aminmax(keepdim=True)], X)],
+    "fmax": [(lambda x, y: [torch.fmax(x, y), torch.fmin(x, y)], BIG, T([math.nan, 0.0, 0.0]))],
+    "copysign": [(torch.copysign, BIG, T([-0.0, 1.0, -1.0]))],
+    "diagonal_scatter": [(lambda x, y: x.diagonal_scatter(y, 3, 2, 3), X, BIG.reshape(1, 1, 3))],
+    "index_reduce": [(lambda x, at: x.index_reduce(0, at, x * 2, "amax"), BIG, T([0, 0, 1]))],
+    "median": [(lambda x: [x.median(), x.nanmedian()], X)],
+    "divide": [
+        (
+            lambda x, y: [torch.subtract(x, y), torch.divide(x, y, rounding_mode="floor")],
+            INTS[1:2],
+            INTS[1:2] * 3,
+        )
+    ],
+    "softmax": [(lambda x: x.softmax(0, dtype=torch.float32), T([1, 2]))],
+    "relu": [(lambda x: [x.relu(), x.softmax(1)], NAN)],
+}
+
+
+def example_of(gap):
+    def first(each):
+        return min(each.ops.split()) if "randn" in each.ops else each.ops.partition(" ")[0]
+
+    return EXAMPLES[first(gap)][[each for each in GAPS if first(each) == first(gap)].index(gap)]
+
+
+def results(gap, backend):
+    function, *inputs = example_of(gap)
+    if isinstance(function, torch.nn.Module):
+        program = torch.export.export(function, tuple(inputs))
+    else:
+        program = export(lambda self, *given: function(*given), *cloned(inputs))
+    runner = launch(program, backend, cache=False)
+    return runner, runner(*cloned(inputs)), function(*cloned(inputs))
+
+
+def is_right_by_itself(gap, backend):
+    """With the row taken out of the table, and with nothing left to torch."""
+    for rows in gaps._BY_OP.values():
+        rows[:] = [each for each in rows if each is not gap]
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        try:
+            assert_close(*results(gap, backend)[1:], 1e-4)
+        except (AssertionError, compilespec.SpecError):
+            return False
+    return not any("left-to-torch" in str(each.message) for each in caught)
+
+
+def backends_of(gap):
+    return [each for each in ONNX_BACKENDS if each in gap.where] or list(ONNX_BACKENDS)
+
+
+CHECKED = [gap for gap in GAPS if example_of(gap)]
+each_row = pytest.mark.parametrize("gap", CHECKED, ids=lambda gap: f"{gap.ops[:12]} {gap.fault[:30]}")
+
+
+@each_row
+def test_with_its_row_an_operator_comes_out_right(gap):
+    backend = backends_of(gap)[-1 if gap.remedy == "note" else 0]
+    runner, found, expected = results(gap, backend)
+    if gap.remedy == "note":
+        assert gap.fault in runner.report["backend"].note
+    else:
+        assert_close(found, expected, 1e-4)
+        assert bool(runner._build.jobs[0].plan.left_out) == (gap.remedy == "torch")
+
+
+def needless_rows():
+    """In a process of its own, which forks for each row, as a backend may crash."""
+    for gap in CHECKED:
+
+        def check(gap=gap):
+            sys.exit(0 if all(is_right_by_itself(gap, backend) for backend in backends_of(gap)) else 1)
+
+        child = multiprocessing.get_context("fork").Process(target=check)
+        child.start()
+        child.join()
+        if child.exitcode == 0:
+            yield f"{gap.ops}: {gap.fault}"
+
+
+def test_no_row_is_needless():
+    script = (
+        "import runpy, sys; sys.path.insert(0, sys.argv[2]); rows = runpy.run_path(sys.argv[1]); "
+        "rows['torch'].set_num_threads(1); rows['results'](rows['CHECKED'][4], 'onnxruntime'); "
+        "print(list(rows['needless_rows']()))"
+    )
+    assert (
+        subprocess.check_output([sys.executable, "-c", script, __file__, ROOT / "tests"], text=True) == "[]\n"
+    )
+
+
+@pytest.mark.parametrize("backend", ONNX_BACKENDS)
+def test_every_draw_of_random_numbers_is_another(backend):
+    x = torch.zeros(16)
+    runner = launch(
+        export(lambda self, x: (x + torch.randn_like(x), x + torch.randn_like(x)), x), backend, replicas=2
+    )
+    assert len({each.numpy().tobytes() for _ in range(3) for each in runner(x)}) == 6
+    assert "random" in runner.report["tolerance"].note
+
+
+def test_validate_and_plan_give_the_reason_and_a_dump_refuses(cli, write, tmp_path):
+    torch.export.save(export(lambda self, x: x.logcumsumexp(0) + 1, BIG), model := tmp_path / "model.pt2")
+    [found] = compilespec.validate(spec("onnxruntime"), model)
+    assert found.code == "left-to-torch" and "overflows" in found.message
+    assert "overflows" in cli("plan", write("backend: onnxruntime"), "--model", model).stdout
+    assert compilespec.validate(spec("eager"), model) == []
+    assert faults(refusal(compilespec.dump, spec("eager"), model, tmp_path / "out.onnx")) == [
+        ("export-failed", "")
+    ]
+
+
+def test_an_operator_that_fails_to_export_is_left_to_torch_and_a_warm_launch_knows_it(tmp_path, monkeypatch):
+    torch.export.save(
+        export(lambda self, x: (x.abs() + 1).lgamma().sin(), BIG), model := tmp_path / "model.pt2"
+    )
+    for _ in ("cold", "warm"):
+        with pytest.warns(compilespec.SpecWarning, match=r"torch will run lgamma \(aten::lgamma\):"):
+            assert_close(launch(model, "onnxruntime")(BIG), (BIG.abs() + 1).lgamma().sin(), 1e-4)
+        monkeypatch.setattr("compilespec.runtime.formats.torch.to_onnx.to_onnx", None)
+    lazy = launch(model, "onnxruntime", strict=True, lazy=True)
+    assert [faults(refusal(lazy, np.ones(3, np.float32))) for _ in range(2)] == [
+        [("left-to-torch", "backend")]
+    ] * 2
+
+
+def test_a_seeded_sample_of_torchs_operators_is_never_wrong():
+    names = random.Random(0).sample(sorted(operators()), 16)
+    found = [each for name in names for dtype in DTYPES for each in judge(name, dtype, ONNX_BACKENDS)]
+    assert [each for each in found if each.verdict == "wrong"] == []
+    assert sum(each.verdict == "right" for each in found) > len(found) / 2
