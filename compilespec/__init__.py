@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from compilespec.spec.sections import Fusion, GlowOverrides, Input, Precision, PrecisionOverrides, Profile
     from compilespec.spec.selectors import Selector
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 # fmt: off
 __all__ = [

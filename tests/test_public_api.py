@@ -10,6 +10,7 @@ import compilespec
 from compilespec.cli.main import main
 from compilespec.core.load.origins import Origin
 from compilespec.runtime.report import Row
+from compilespec.runtime.tune.bisect import Culprit
 from compilespec.runtime.tune.result import Finding, Peak
 from support.faults import ROOT
 
@@ -42,7 +43,7 @@ def python_surface():
                 yield from parameters(label, value)
             elif inspect.isclass(value):
                 yield from class_surface(label, value)
-    for returned in (Origin, Row, Finding, Peak):  # Not exported, but handed out.
+    for returned in (Origin, Row, Finding, Peak, Culprit):  # Not exported, but handed out.
         yield from class_surface(returned.__name__, returned)
 
 

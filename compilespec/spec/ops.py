@@ -28,6 +28,14 @@ def is_op_name(name: str) -> bool:
     return bool(_QUALIFIED.fullmatch(name) or _PYTHON_FUNCTION.fullmatch(name))
 
 
+def joined_ops_hint(name: str) -> str | None:
+    """For several ops that were written as one."""
+    parts = [canonical_op(each) for each in re.findall(r"[^\s;,|+]+", name)]
+    return (
+        f"give each its own entry: {', '.join(parts)}" if parts[1:] and all(map(is_op_name, parts)) else None
+    )
+
+
 def split_op(name: str) -> tuple[str, str | None]:
     """The op and its overload, if one is named."""
     op, _, overload = name.partition(".") if "::" in name else (name, "", "")

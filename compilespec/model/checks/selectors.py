@@ -14,7 +14,7 @@ from compilespec.model.graph import Model, Node
 from compilespec.model.plan import Plan
 from compilespec.model.wording import list_selectors, list_some, selectors_for
 from compilespec.spec.compile_spec import CompileSpec
-from compilespec.spec.ops import NAMESPACES, is_catalogued, is_op_name, split_op
+from compilespec.spec.ops import NAMESPACES, is_catalogued, is_op_name, joined_ops_hint, split_op
 from compilespec.spec.rules.purposes import except_for
 from compilespec.spec.rules.scopes import written
 from compilespec.spec.selectors import Selector, matcher
@@ -90,6 +90,8 @@ def _unknown_name(key: str, conditions: dict[str, str], names: Names, path: KeyP
         return error(
             "no-match", f"{message}; it records no modules at all", path, hint="select by op or by node"
         )
+    if key == "op" and (hint := joined_ops_hint(name)):
+        return error("no-match", message, path, hint=hint)
     if (explanation := names.explain(key, name)) is None:
         return error("no-match", message, path, hint=_SEE_INSPECT)
     found, meaning = explanation

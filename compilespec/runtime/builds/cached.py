@@ -1,6 +1,5 @@
 """A build whose files are in the cache, and are made from the model when they are not."""
 
-import dataclasses
 import functools
 import json
 import logging
@@ -126,11 +125,15 @@ class CachedBuild:
     def compile_without(self, job: Job, left_out: Iterable[str]) -> CompiledJob:
         """For an experiment, which leaves the job as it is."""
         refused = self._refused.get(job, {}) | dict.fromkeys(left_out, "left out for a trial")
-        return self._cut_of(job, self._checked.plan_without(job.input_set.model, refused)).compile(job.devices[0])
+        return self._cut_of(job, self._checked.plan_without(job.input_set.model, refused)).compile(
+            job.devices[0]
+        )
 
     def _cut_of(self, job: Job, plan: Plan) -> Cut:
         if job not in self._files:
-            self._files[job] = JobFiles(job, self.backend, self.cache, self.interface_of(job), self.state_names)
+            self._files[job] = JobFiles(
+                job, self.backend, self.cache, self.interface_of(job), self.state_names
+            )
         if self._cut is None or self._cut.plan is not plan or self._cut.files is not self._files[job]:
             self._cut = Cut(self._files[job], plan)
         return self._cut
@@ -140,7 +143,9 @@ class CachedBuild:
 
     def check_on_samples(self, job: Job, compiled: CompiledJob) -> SampleCheck:
         remedy = functools.partial(self.remedy, job)
-        return check_on_samples(self._cut_of(job, job.plan), compiled, self.state, self._has_own_samples, remedy)
+        return check_on_samples(
+            self._cut_of(job, job.plan), compiled, self.state, self._has_own_samples, remedy
+        )
 
     def distance(self, job: Job, values: Sequence[Any], state: Mapping[str, Any], found: Results) -> Distance:
         program, interface = job.program, self.interface_of(job)

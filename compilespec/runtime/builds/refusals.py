@@ -42,7 +42,8 @@ def _stored(cut: Cut, found: dict[str, str]) -> dict[str, str]:
     def write(path: Path) -> None:
         path.write_text(json.dumps(found or _refused(cut, alike_operators(cut.plan))))
 
-    return found | json.loads(cut.files.cache.file(_key(cut), "refused.json", write).read_text())
+    stored: dict[str, str] = json.loads(cut.files.cache.file(_key(cut), "refused.json", write).read_text())
+    return found | stored
 
 
 def _loads_onnx(cut: Cut) -> bool:
@@ -51,13 +52,19 @@ def _loads_onnx(cut: Cut) -> bool:
 
 
 def _refused(cut: Cut, kinds: Mapping[str, Sequence[str]]) -> dict[str, str]:
-    files, found = cut.files, {}
+    files = cut.files
+    found: dict[str, str] = {}
     scratch = JobFiles(files.job, files.backend, Cache(False, False), files.interface, files.state_names)
     scratch.lowered = files.lowered
     alone = Cut(scratch, each_alone(cut.plan, kinds))
     # With no option and on the CPU, so that no operator is blamed for either.
     target = Target(
-        device="cpu", precision="float32", keeps_float32=False, options={}, shares_threads=False, use_cache=False
+        device="cpu",
+        precision="float32",
+        keeps_float32=False,
+        options={},
+        shares_threads=False,
+        use_cache=False,
     )
     for index, entry in enumerate(alone.manifest.groups):
         if entry.compiled:

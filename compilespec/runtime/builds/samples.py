@@ -28,7 +28,9 @@ State = Callable[[], Mapping[str, Any]]
 Remedy = Callable[[Sequence[Any], float], str]
 
 
-def check_on_samples(cut: Cut, compiled: CompiledJob, state: State, are_own: bool, remedy: Remedy) -> SampleCheck:
+def check_on_samples(
+    cut: Cut, compiled: CompiledJob, state: State, are_own: bool, remedy: Remedy
+) -> SampleCheck:
     """`are_own` says that the program's samples came from its author."""
     files = cut.files
 
@@ -76,7 +78,9 @@ def _store(files: JobFiles, path: Path) -> None:
         outputs, written = program.reference(values)
         ports = zip(program.model.inputs, values, strict=True)
         inputs = {str(port.name): value for port, value in ports if port.type is not None}
-        parts = [numeric(each) for each in (inputs, {str(n): each for n, each in enumerate(outputs)}, written)]
+        parts = [
+            numeric(each) for each in (inputs, {str(n): each for n, each in enumerate(outputs)}, written)
+        ]
     except Exception as exception:  # The model may raise anything on inputs that were made up.
         path.write_text(json.dumps({"failure": reason(exception)}))
         return

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from compilespec.core.diagnostics import Diagnostic, at, error, quoted, warning
 from compilespec.core.keypath import KeyPath
 from compilespec.core.suggest import is_near_miss, nearest
-from compilespec.spec.ops import NAMESPACES, canonical_op, catalogue, is_catalogued, is_op_name, split_op
+from compilespec.spec.ops import NAMESPACES, catalogue, is_catalogued, is_op_name, joined_ops_hint, split_op
 from compilespec.spec.rules.scopes import Spec, written
 from compilespec.spec.selectors import Selector, glob_covers
 
@@ -93,10 +93,8 @@ def _bare_names() -> tuple[str, ...]:
 
 
 def _naming_hint(name: str) -> str:
-    if len(parts := re.findall(r"[^\s;,|+]+", name)) > 1 and all(
-        is_op_name(canonical_op(each)) for each in parts
-    ):
-        return f"give each its own entry: {', '.join(map(canonical_op, parts))}"
+    if hint := joined_ops_hint(name):
+        return hint
     last = re.split(r"[.:]", name.strip(".:"))[-1]
     op = nearest(last, _bare_names(), cutoff=0.85)
     options = [f"aten::{op} for the op"] if op else []
