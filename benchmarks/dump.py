@@ -20,7 +20,7 @@ import onnxruntime
 import torch
 from torch.utils._pytree import tree_leaves
 
-from compilespec.runtime.compare import relative_error
+from compilespec.runtime.metrics import largest_error
 
 BARE = "import sys, torch; torch.onnx.export(torch.export.load(sys.argv[1]), f=sys.argv[2], verbose=False)"
 
@@ -45,7 +45,7 @@ def errors(archive: Path, onnx_dump: Path, pt2_dump: Path) -> tuple[float, float
     session = onnxruntime.InferenceSession(onnx_dump)
     inputs = zip(session.get_inputs(), tree_leaves((args, kwargs)), strict=True)
     outputs = session.run(None, {port.name: tensor.numpy() for port, tensor in inputs})
-    return relative_error(outputs, expected), relative_error(reloaded, expected)
+    return largest_error(outputs, expected), largest_error(reloaded, expected)
 
 
 def compare(archive: Path, scratch: Path, rounds: int) -> str:

@@ -23,7 +23,7 @@ import torch
 from export_models import DEFAULT_FOLDER, DEFAULT_MODELS, archive
 
 import compilespec
-from compilespec.runtime.compare import relative_error
+from compilespec.runtime.metrics import largest_error
 
 BACKENDS = ("eager", "inductor", "onnxruntime", "openvino")
 BLOCKED = {"minilm": "aten::gelu", "resnet50": "aten::max_pool2d", "t5-small": "aten::tanh"}
@@ -109,7 +109,7 @@ def measure(name, backend, path, scratch):
     runner = compilespec.launch(spec, path, strict=True)
     blocked = compilespec.CompileSpec.from_dynamic({**settings, "fusion": {"blocklist": [BLOCKED[name]]}})
     errors = [
-        f"{relative_error([each(**inputs)], [expected]):.1e}"
+        f"{largest_error([each(**inputs)], [expected]):.1e}"
         for each in (runner, compilespec.launch(blocked, path, strict=True))
     ]
 

@@ -29,8 +29,8 @@ from onnx.reference.op_run import OpRun
 
 import compilespec
 from compilespec import dump
-from compilespec.runtime.compare import relative_error
 from compilespec.runtime.formats import open_program
+from compilespec.runtime.metrics import largest_error
 
 TUNING_BATCHES, UNSEEN_BATCHES, SENTENCES_IN_A_BATCH = 4, 20, 3
 REFERENCE_BATCHES, REFERENCE_IMAGES = 5, 2  # onnx.reference is very slow at float16 products and convolutions
@@ -87,7 +87,7 @@ class Case:
     def report(self, method: str, run, notes: str = "", count: int = UNSEEN_BATCHES) -> None:
         with np.errstate(all="ignore"):
             pairs = zip(self.unseen[:count], self.expected, strict=False)
-            errors = [relative_error([run(batch)], [expected]) for batch, expected in pairs]
+            errors = [largest_error([run(batch)], [expected]) for batch, expected in pairs]
         passed = sum(error <= TOLERANCE for error in errors)
         print(f"| {self.name} | {method} | {max(errors):.2g} | {passed} of {count} | {notes} |", flush=True)
 
@@ -141,7 +141,7 @@ class Case:
         from onnxconverter_common.auto_mixed_precision import auto_convert_mixed_precision
 
         def is_close(expected: list[np.ndarray], found: list[np.ndarray]) -> bool:
-            return relative_error(found, expected) <= TOLERANCE
+            return largest_error(found, expected) <= TOLERANCE
 
         # Its conversion of T5 with dynamic shapes does not load, so text is padded to one length.
         def padded(batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

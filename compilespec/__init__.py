@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from compilespec.api import (
         add_arguments,
         bisect,
+        build,
         compat,
         dump,
         launch,
@@ -46,13 +47,13 @@ __all__ = [
     "Backend", "Bisection", "Change", "CompileSpec", "Compiled", "Diagnostic", "Difference", "Document",
     "Effective", "Fusion", "GlowOverrides", "GlowSettings", "Group", "Input", "Precision",
     "PrecisionOverrides", "Profile", "RelativePath", "Report", "Runner", "Selector", "Settings", "SpecError",
-    "SpecWarning", "Target", "Tuning", "add_arguments", "bisect", "compat", "diff", "dump", "error", "launch",
-    "load", "save", "setting", "show", "to_glow", "tune", "upgrade", "validate", "warning",
+    "SpecWarning", "Target", "Tuning", "add_arguments", "bisect", "build", "compat", "diff", "dump", "error",
+    "launch", "load", "save", "setting", "show", "to_glow", "tune", "upgrade", "validate", "warning",
 ]
 # fmt: on
 
 _HOMES = {
-    "api": "add_arguments bisect compat dump launch load save to_glow tune upgrade validate",
+    "api": "add_arguments bisect build compat dump launch load save to_glow tune upgrade validate",
     "core.compat": "Change",
     "core.diagnostics": "Diagnostic SpecError SpecWarning error warning",
     "core.effective": "Difference Effective diff show",

@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from compilespec.core.diagnostics import Diagnostic, SpecError, raise_or_warn
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn
 from compilespec.core.files import StrPath
 from compilespec.core.limits import until_too_many
 from compilespec.core.load.building import run_rules
@@ -12,7 +12,7 @@ from compilespec.core.load.layers import Overrides, read_settings
 from compilespec.core.settings import Settings, locate
 from compilespec.core.text.text_file import TextFile, is_json_name
 from compilespec.spec.compile_spec import CompileSpec
-from compilespec.spec.file_names import is_model_name, require_spec_name
+from compilespec.spec.file_names import is_build, is_model_name, require_spec_name
 
 if TYPE_CHECKING:
     import argparse
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from compilespec.runtime.tune.bisect import Bisection
     from compilespec.runtime.tune.result import Tuning
 
+_EMBEDDED = " (embedded spec)"
+T = TypeVar("T")
 S = TypeVar("S", bound=Settings)
 G = TypeVar("G", "LoaderSettings", "CompilationSpec")
 
@@ -74,8 +76,9 @@ def validate(
 ) -> list[Diagnostic]:
     """Everything that is wrong with a spec, or a spec file: alone, for its backend, and for `model`.
 
-    `model` is a .pt2 file or an ExportedProgram. `host` also checks this machine's packages and devices.
-    `overrides` and `cls` apply to a file. Bad input raises nothing.
+    `model` is a .pt2 file, an ExportedProgram or a build, and by default the one that the spec names. `host`
+    also checks this machine's packages and devices. `overrides` and `cls` apply to a file. Bad input raises
+    nothing.
     """
     return validate_ignoring((), spec, model, host, overrides, cls)
 
@@ -98,9 +101,14 @@ def validate_ignoring(
     def rules_of(section: Settings) -> Iterable[Diagnostic]:
         if not isinstance(section, CompileSpec):
             return section.check()
+        named: Any = section.model if model is None else model
+        if is_build(named):
+            from compilespec.runtime.builds.overriding import check_build
+
+            return check_build(section, named, host)
         from compilespec.runtime.check import check
 
-        return check(section, model, "validate", host=host).diagnostics
+        return check(section, named, "validate", host=host).diagnostics
 
     if isinstance(spec, Settings):
         if overrides:
@@ -163,21 +171,44 @@ def add_arguments(parser: "argparse.ArgumentParser", *, cls: type[Settings] | No
     add_flags(parser, cls)
 
 
-def launch(spec: CompileSpec | StrPath, model: Any, *, strict: bool = False, cache: bool = True) -> "Runner":
-    """Compile `model` (a .pt2 file, an ExportedProgram or an nn.Module) as the spec says.
+def launch(
+    spec: CompileSpec | StrPath, model: Any = None, *, strict: bool = False, cache: bool = True
+) -> "Runner":
+    """Compile `model` (a .pt2 file, an ExportedProgram or an nn.Module) as the spec says, or serve a build.
 
-    Under `strict`, a setting that does not take full effect is an error and not a warning.
+    `model` defaults to the one that the spec names, and a build's folder is a spec that names itself. Under
+    `strict`, a setting that does not take full effect is an error and not a warning.
     """
     from compilespec.runtime.builds import launching
 
-    return launching.launch(_loaded(spec), model, strict=strict, cache=cache)
+    return launching.launch(*_with_model(spec, model), strict=strict, cache=cache)
+
+
+def build(
+    spec: CompileSpec | StrPath,
+    model: Any = None,
+    output: StrPath | None = None,
+    *,
+    batches: Iterable[Any] | None = None,
+    strict: bool = False,
+    cache: bool = True,
+) -> "Report":
+    """Write a folder that `launch` serves with no model, and with no torch where the backend needs none.
+
+    `batches` are as for `tune`. They are stored with the reference's results, and each launch is checked
+    against those. An input set that gets none has the model's samples, or seeded ones.
+    """
+    from compilespec.runtime.builds import writing
+
+    return writing.build(*_with_model(spec, model), _needed("output", output), batches, strict, cache)
 
 
 def dump(
     spec: CompileSpec | StrPath,
-    model: Any,
-    output: StrPath,
+    model: Any = None,
+    output: StrPath | None = None,
     *,
+    batches: Iterable[Any] | None = None,
     profile: str | int | None = None,
     input_set: int = 0,
     prefer_traced_names: bool = False,
@@ -188,13 +219,16 @@ def dump(
     """Write `model` to a .onnx or .pt2 file, as a static, device-neutral graph with the spec inside it.
 
     `profile` is a name or a position, and the first by default. Under `strict`, a warning is an error, such
-    as one about a setting that a file cannot carry, and nothing is written.
+    as one about a setting that a file cannot carry, and nothing is written. With `batches`, as for `tune`,
+    the file is run and held to the tolerance.
     """
     from compilespec.runtime import dump as dumping
 
+    spec, model = _with_model(spec, model)
     request = dumping.Request(
-        spec=_loaded(spec),
-        output=output,
+        spec=spec,
+        output=_needed("output", output),
+        batches=batches,
         profile=profile,
         input_set=input_set,
         prefer_traced_names=prefer_traced_names,
@@ -205,7 +239,11 @@ def dump(
 
 
 def tune(
-    spec: CompileSpec | StrPath, model: Any, batches: Iterable[Any], *, tolerance: float | None = None
+    spec: CompileSpec | StrPath,
+    model: Any = None,
+    batches: Iterable[Any] | None = None,
+    *,
+    tolerance: float | None = None,
 ) -> "Tuning":
     """Extend `keep_fp32` until the model is within `tolerance` of eager float32 on these batches.
 
@@ -214,10 +252,12 @@ def tune(
     """
     from compilespec.runtime.tune import steps
 
-    return steps.tune(_loaded(spec), model, batches, tolerance)
+    return steps.tune(*_with_model(spec, model), batches, tolerance)
 
 
-def bisect(spec: CompileSpec | StrPath, model: Any, batches: Iterable[Any] | None = None) -> "Bisection":
+def bisect(
+    spec: CompileSpec | StrPath, model: Any = None, batches: Iterable[Any] | None = None
+) -> "Bisection":
     """Find the operators that the backend gets wrong, and add them to `fusion.blocklist`.
 
     Batches are as for `tune`, and default to the model's sample inputs. Raises SpecError if the result is
@@ -225,11 +265,30 @@ def bisect(spec: CompileSpec | StrPath, model: Any, batches: Iterable[Any] | Non
     """
     from compilespec.runtime.tune.bisect import bisect
 
-    return bisect(_loaded(spec), model, batches)
+    return bisect(*_with_model(spec, model), batches)
 
 
-def _loaded(spec: CompileSpec | StrPath) -> CompileSpec:
-    return spec if isinstance(spec, CompileSpec) else read_spec(spec)
+def _needed(name: str, value: T | None) -> T:
+    if value is None:
+        raise TypeError(f"{name} is required")
+    return value
+
+
+def _with_model(given: CompileSpec | StrPath, model: Any) -> tuple[CompileSpec, Any]:
+    spec = given if isinstance(given, CompileSpec) else read_spec(given)
+    if model is None and (model := model_of(spec)) is None:
+        raise SpecError(
+            error("not-a-model", "no model was given, and the spec names none", hint="set `model`")
+        )
+    return spec, model
+
+
+def model_of(spec: CompileSpec) -> StrPath | None:
+    """Not public. The one that it names, or else the dump that it was read from."""
+    names = (layer.name or "" for layer in spec._source.layers)
+    return spec.model or next(
+        (each.removesuffix(_EMBEDDED) for each in names if each.endswith(_EMBEDDED)), None
+    )
 
 
 def read_spec(path: StrPath, overrides: Overrides = ()) -> CompileSpec:
@@ -242,8 +301,13 @@ def read_spec(path: StrPath, overrides: Overrides = ()) -> CompileSpec:
 
 
 def _spec_file(path: StrPath | None) -> StrPath | TextFile | None:
+    if path is not None and os.path.isdir(path):  # noqa: PTH112 (Path's version raises)
+        from compilespec.runtime.builds.folder import SPEC, Folder
+
+        Folder(path).file(SPEC)
+        return os.path.join(path, SPEC)  # noqa: PTH118
     if path is None or not is_model_name(path):
         return path
     from compilespec.model.reader import read_embedded_spec
 
-    return TextFile(f"{os.fspath(path)} (embedded spec)", read_embedded_spec(path))
+    return TextFile(os.fspath(path) + _EMBEDDED, read_embedded_spec(path))

@@ -23,12 +23,20 @@ def print_model(model: Model) -> None:
         f"{count_of(len(model.graph.operators), 'operator')} and {count_of(len(model.weights), 'weight')}"
     )
     click.echo(printable(f"{counts}, from {model.producer}"))
+    print_signature(model)
+    _print_operators(model)
+    _print_weights(model)
+
+
+def print_signature(model: Model) -> None:
     _print(
         ("input", "dtype", "shape", "dynamic"),
         [(*_port(port), _ranges(model, port)) for port in model.inputs],
     )
     _print(("output", "dtype", "shape"), [_port(port) for port in model.outputs])
 
+
+def _print_operators(model: Model) -> None:
     operators = [node for _, node in model.graph.walk()]
     top_level = Counter(node.target for node in model.graph.operators)
     ops = [
@@ -47,7 +55,6 @@ def print_model(model: Model) -> None:
     if len(rows) > MAX_MODULES:
         click.echo(f"... and {len(rows) - MAX_MODULES} more")
     _print_metadata(operators)
-    _print_weights(model)
 
 
 def _print_metadata(operators: Sequence[Node]) -> None:

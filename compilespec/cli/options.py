@@ -13,6 +13,7 @@ from compilespec.core.suggest import nearest
 
 if TYPE_CHECKING:
     from compilespec.core.settings import Settings
+    from compilespec.spec.compile_spec import CompileSpec
 
 set_option = click.option(
     "--set",
@@ -58,12 +59,22 @@ ignore_option = click.option(
 )
 model_option = click.option(
     "--model",
-    required=True,
     multiple=True,
     callback=once,
     metavar="MODEL",
-    help="A torch.export archive (.pt2).",
+    help="A torch.export archive (.pt2). Default: the one that SPEC names.",
 )
+no_cache_option = click.option("--no-cache", is_flag=True, help="Neither read nor write the compile cache.")
+
+
+def spec_and_model(path: str, overrides: Iterable[str], model: str | None) -> "tuple[CompileSpec, str]":
+    """The spec's rules are left to the command, which runs them with its other checks."""
+    from compilespec.api import model_of, read_spec
+
+    spec = read_spec(path, overrides)
+    if (named := model_of(spec) if model is None else model) is None:
+        raise click.UsageError("Missing option '--model': the spec names no model.")
+    return spec, os.fspath(named)
 
 
 def require_own_file(option: str, path: str, others: Iterable[str]) -> None:

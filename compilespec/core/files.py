@@ -1,14 +1,16 @@
-"""Atomic writes."""
+"""Atomic writes, and checksums."""
 
 import contextlib
 import os
 import shutil
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 from compilespec.core.diagnostics import SpecError, error
 
 StrPath = str | os.PathLike[str]
+_BLOCK_SIZE = 1 << 18
 
 
 @contextlib.contextmanager
@@ -32,6 +34,15 @@ def atomic_path(path: StrPath) -> Iterator[Path]:
     except OSError as fault:
         message = f"cannot write this file: {fault.strerror or fault}"
         raise SpecError(error("cannot-write", message, file=os.fspath(path))) from fault
+
+
+def checksum(path: Path) -> str:
+    """Against accidents a CRC is enough, and it is three times as fast as SHA-256."""
+    crc = 0
+    with path.open("rb") as stream:
+        while block := stream.read(_BLOCK_SIZE):
+            crc = zlib.crc32(block, crc)
+        return f"{stream.tell()} bytes, crc32 {crc:08x}"
 
 
 def write_atomic(path: StrPath, data: bytes) -> None:

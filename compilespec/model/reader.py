@@ -13,6 +13,7 @@ from compilespec.core.diagnostics import SpecError, error
 from compilespec.model.graph import Model
 from compilespec.model.pt2.archive import find_layout, read_archive
 from compilespec.model.pt2.container import Container, reporting_damage
+from compilespec.spec.file_names import is_build
 
 SPEC_KEY = "compilespec.yaml"  # an extra file of a .pt2 archive, a metadata property of an ONNX model
 _EXPORT = 'make one with torch.export.save(torch.export.export(module, example_inputs), "model.pt2")'
@@ -49,6 +50,8 @@ def read_model(path: str | os.PathLike[str]) -> Model:
     """Read a `.pt2` archive. Weights stay on disk, and the file open, for as long as the model is in use."""
     file = os.fspath(path)
     with ExitStack() as cleanup:
+        if is_build(file):
+            raise _foreign(file, "a build, which can only be served", "give the model that it was built from")
         if os.path.exists(file) and not os.path.isfile(file):  # noqa: PTH110, PTH113 - these never raise
             raise _foreign(file, "a folder or a pipe, not a regular file", _EXPORT)
         try:

@@ -20,11 +20,6 @@ class Results(NamedTuple):
     written: dict[str, Any]  # the new values of inputs and weights, by their names in the graph
 
 
-class Distance(NamedTuple):
-    error: float
-    where: str  # "the output logits"
-
-
 def imported(module: str, name: str) -> Any:
     """A class for `isinstance`, or none at all: if its module is not imported, nothing can be one."""
     return getattr(sys.modules.get(module), name, ())
@@ -82,6 +77,10 @@ def to_torch(value: Any, device: Any = "cpu") -> Any:
             return torch.from_numpy(value.view("int16")).view(torch.bfloat16).to(device)
         return torch.from_numpy(value).to(device)
     return value.detach().to(device) if is_tensor(value) else value
+
+
+def copied(value: Any) -> Any:
+    return to_torch(value).clone() if is_tensor(value) else to_numpy(value).copy()
 
 
 def are_equal(first: Any, second: Any) -> bool:

@@ -50,24 +50,6 @@ class Interface:
     def is_portable(self) -> bool:
         return all(tree.is_portable for tree in (*self.parameters.values(), self.result))
 
-    def to_dynamic(self) -> list[Any]:
-        parameters = [[name, tree.to_dynamic()] for name, tree in self.parameters.items()]
-        return [
-            parameters,
-            self.result.to_dynamic(),
-            self.inputs,
-            self.state,
-            self.writes,
-            self.positional,
-            self.merged,
-        ]
-
-    @classmethod
-    def from_dynamic(cls, data: list[Any]) -> Interface:
-        parameters, result, *names = data
-        trees = {name: Tree.from_dynamic(tree) for name, tree in parameters}
-        return cls(trees, Tree.from_dynamic(result), *names)
-
     @property
     def output_names(self) -> list[str]:
         tree = self.result

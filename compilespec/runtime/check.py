@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from compilespec.core.declare.dynamic import plain
@@ -17,18 +19,18 @@ from compilespec.model.guards import fixed_ranks
 from compilespec.model.input_sets import input_sets_of, unreachable
 from compilespec.model.plan import Plan, make_plan
 from compilespec.model.wording import count_of, list_nodes, list_selectors, list_some, selectors_for
-from compilespec.runtime.backends import find_backend, is_glow_only
+from compilespec.runtime.backends import find_backend, is_glow_only, lacking_packages
 from compilespec.runtime.backends.compiling import COMPILE
 from compilespec.runtime.backends.devices import resolve_devices
 from compilespec.runtime.backends.protocol import Backend, optional
-from compilespec.runtime.backends.rules import check_host, fit
+from compilespec.runtime.backends.rules import check_devices, fit
 from compilespec.runtime.formats import Program, is_module, open_program
 from compilespec.runtime.formats.lowering import LOWER, foresee
 from compilespec.runtime.gaps import EXPORTER, gaps_of
 from compilespec.runtime.gaps.table import BOTH
 from compilespec.runtime.jobs import Job, Reads, as_written
 from compilespec.runtime.noise import reason
-from compilespec.runtime.report import Evidence, Outcome, Report, make_report, untold
+from compilespec.runtime.report import Evidence, Outcome, Report, make_report, ruled_out, untold
 from compilespec.runtime.runner import SERVE
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.glow_table import COUNTERPARTS
@@ -74,6 +76,7 @@ class Checked:
         self.jobs: list[Job] = []  # none while there is an error
         self.backend: Backend | None = None
         self._present: Sequence[str] = ()
+        self._is_own_model = False
         self._outcomes: list[Outcome] = []
         self._of_model: list[Diagnostic] = []
         self._guesses = list(findings(GUESSES, purpose, spec))
@@ -86,11 +89,14 @@ class Checked:
             return
         self._of_spec += findings([fit], purpose, spec, self.backend)
         if host:
-            self._present, lacking = check_host(spec, self.backend)
+            if not (lacking := lacking_packages(spec.backend, self.backend)):
+                self._present, lacking = check_devices(spec, self.backend)
             self._of_spec += lacking
 
     def add_model(self, model: Any, calls: Sequence[_Call] = ()) -> None:
         """`calls` are those that a module is traced for."""
+        is_path = isinstance(model, str | os.PathLike)
+        self._is_own_model = is_path and self.spec.model == Path(os.path.abspath(model))  # noqa: PTH100
         try:
             if is_module(model) and self.purpose != "validate":
                 if has_errors(self._of_spec + self._guesses):
@@ -101,13 +107,15 @@ class Checked:
             self.program, self.plan, _ = traces[()]
             self._of_model = _joined(traces)
         except SpecError as refusal:
-            self._of_model = [
-                each if each.path or each.file else dataclasses.replace(each, file="the model")
-                for each in refusal.diagnostics
-            ]
+            self._of_model = [self._placed(each) for each in refusal.diagnostics]
             return
         if self.purpose != "plan" and not has_errors(self.faults):
             self._make_jobs(traces)
+
+    def _placed(self, fault: Diagnostic) -> Diagnostic:
+        if self._is_own_model and fault.code == "unreadable-model":
+            return error(fault.code, f"{fault.file}: {fault.message}", ("model",))
+        return fault if fault.path or fault.file else dataclasses.replace(fault, file="the model")
 
     def notes(self, job: Job) -> list[str]:
         """What the backend gets wrong only when it is given a NaN or an infinity."""
@@ -163,23 +171,20 @@ class Checked:
 
     def report(self, outcomes: Iterable[Outcome]) -> tuple[Report, list[Diagnostic]]:
         """From the later stages' outcomes and those of the checks, with the warnings that no rule gave."""
-        spec, faults, found = self.spec, self.faults, [*outcomes, *self._outcomes]
-        found += (
-            Outcome(
-                parse_path(each.path),
-                None,
-                "ruled-out",
-                each.message.removeprefix("this has no effect").lstrip(", "),
-            )
-            for each in faults
-            if each.code == "no-effect"
-        )
+        report, warnings = make_report(self.spec, [*outcomes, *self.outcomes()], self._why_unread)
+        return report, untold(warnings, self.faults)
+
+    def outcomes(self) -> Iterator[Outcome]:
+        yield from self._outcomes
+        yield from ruled_out(self.faults)
+        if self._is_own_model:
+            yield Outcome(("model",), self.spec.model, "read-back")
+        else:
+            yield Outcome(("model",), None, "set-aside", "another model was given")
         if not self.jobs:
-            found += _unstarted(spec)
+            yield from _unstarted(self.spec)
         if self.purpose != "dump":
-            found += _unread_defaults(spec, None if self.jobs else "unfinished")
-        report, warnings = make_report(spec, found, self._why_unread)
-        return report, untold(warnings, faults)
+            yield from _unread_defaults(self.spec, None if self.jobs else "unfinished")
 
     def _rules_of(self, section: Settings) -> Iterable[Diagnostic]:
         if section is not self.spec:
@@ -319,7 +324,7 @@ def _labels(spec: CompileSpec, profiles: Iterable[int | None]) -> Iterator[Outco
 
 def _unread_defaults(spec: CompileSpec, evidence: Evidence | None) -> Iterator[Outcome]:
     """A key that no stage reads, and that is left at its default, is one row however many settings it has."""
-    read = {"profiles", *(path[0] for stage in STAGES for path in stage.paths)}
+    read = {"model", "profiles", *(path[0] for stage in STAGES for path in stage.paths)}
     for name, field in spec._fields.items():
         if name not in read and getattr(spec, name) == field.default:
             yield Outcome((name,), None, evidence, request=(plain(field.default, "changed"),))

@@ -1,4 +1,4 @@
-"""Judging a result: the inputs to judge it on, and its distance from the reference. All in NumPy."""
+"""The inputs that a result is judged on, and the reference's results for them."""
 
 import dataclasses
 import math
@@ -13,65 +13,13 @@ from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, r
 from compilespec.model.graph import TensorType
 from compilespec.model.input_sets import InputSet
 from compilespec.runtime import calls
-from compilespec.runtime.arrays import Distance, Results, are_equal, is_array, read_arrays, to_numpy
+from compilespec.runtime.arrays import Results, are_equal, is_array, read_arrays, to_numpy
 from compilespec.runtime.formats import Program
+from compilespec.runtime.metrics import widened
 from compilespec.runtime.noise import reason
 
-EXPLAINED = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 5e-2}  # the error that rounding can account for
 
-
-def relative_error(outputs: Sequence[Any], expected: Sequence[Any]) -> float:
-    """The largest relative L2 distance of any output. Infinite if a shape or a non-finite value differs."""
-    pairs = zip(outputs, expected, strict=True)
-    comparable = [pair for pair in pairs if is_array(pair[1]) or isinstance(pair[1], int | float)]
-    return max((_distance(_widened(found), _widened(wanted)) for found, wanted in comparable), default=0.0)
-
-
-def worst_result(
-    program: Program,
-    interface: calls.Interface,
-    found: Results,
-    expected: Results,
-    values: Sequence[Any],
-    state: Mapping[str, Any],
-) -> Distance:
-    """Among a call's outputs and writes. What one side did not write has the value that it had before."""
-    before = {**state, **dict(zip(interface.inputs, values, strict=True))}
-    labels = (
-        f"the output {name}" if name != "output_0" or found.outputs[1:] else "the output"
-        for name in interface.output_names
-    )
-    pairs = dict(zip(labels, zip(found.outputs, expected.outputs, strict=True), strict=True))
-    weights = {weight.input: weight.name for weight in program.model.weights}
-    for name in found.written | expected.written:
-        old = before[name] if name in before else program.weights()[name]
-        pairs[f"what is written to {weights.get(name, name)}"] = (
-            found.written.get(name, old),
-            expected.written.get(name, old),
-        )
-    distances = (Distance(relative_error([one], [other]), label) for label, (one, other) in pairs.items())
-    return max(distances, key=lambda each: each.error, default=Distance(0.0, "the output"))
-
-
-def _widened(value: Any) -> Any:
-    array = np.asarray(to_numpy(value))
-    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
-
-
-def _distance(found: Any, wanted: Any) -> float:
-    if found.shape != wanted.shape:
-        return math.inf
-    finite = np.isfinite(wanted)
-    if not np.array_equal(found[~finite], wanted[~finite], equal_nan=True):
-        return math.inf
-    found, wanted = found[finite], wanted[finite]
-    scale = np.abs(wanted).max(initial=0.0) or 1.0  # the squares of large values would overflow
-    with np.errstate(all="ignore"):
-        distance = np.linalg.norm((found - wanted) / scale) / (np.linalg.norm(wanted / scale) or 1.0)
-    return float(distance) if np.isfinite(distance) else math.inf
-
-
-def sample_inputs(program: Program, input_set: InputSet) -> tuple[list[Any], bool]:
+def sample_inputs(program: Program, input_set: InputSet, own: bool = True) -> tuple[list[Any], bool]:
     """The model's own samples where they fit the input set, else seeded ones, and whether any is seeded."""
     generator = np.random.default_rng(0)
     values, is_seeded = [], False
@@ -80,13 +28,11 @@ def sample_inputs(program: Program, input_set: InputSet) -> tuple[list[Any], boo
             values.append(port.value)
         elif not isinstance(port.type, TensorType):
             values += input_set.example_sizes("", [port.type])
-        elif (shape := input_set.example_sizes(str(port.name), port.type.shape)) == getattr(
-            sample, "shape", None
-        ):
-            values.append(sample)
         else:
-            is_seeded = True
-            values.append(_seeded(shape, port.type.dtype, sample, generator))
+            shape = input_set.example_sizes(str(port.name), port.type.shape)
+            fits = own and shape == getattr(sample, "shape", None)
+            values.append(sample if fits else _seeded(shape, port.type.dtype, sample, generator))
+            is_seeded |= not fits
     return program.as_traced(values), is_seeded
 
 
@@ -113,7 +59,7 @@ class Batch:
     name: str  # its file, or "batches[2]"
     input_set: InputSet
     inputs: list[Any]  # flat, in the types that the model was traced with
-    expected: list[Any]
+    expected: Results
 
     @property
     def profile(self) -> int | None:
@@ -145,13 +91,13 @@ def _read_call(batch: Any, name: str) -> Call:
     raise SpecError(error("bad-batch", message, file=name))
 
 
-def bind_batches(given: Sequence[Call], input_sets: Sequence[InputSet], program: Program) -> list[Batch]:
+def bind_batches(given: Sequence[Call], programs: Mapping[InputSet, Program]) -> list[Batch]:
     """Each distinct batch, in the input set that `launch` would send it to, with the reference's outputs."""
     batches: list[Batch] = []
     found: list[Diagnostic] = []
     for call in given:
         try:
-            batch = _bind(call, input_sets, program)
+            batch = _bind(call, programs)
         except SpecError as refusal:
             found += [dataclasses.replace(each, file=call.name, path="") for each in refusal.diagnostics]
             continue
@@ -165,14 +111,16 @@ def bind_batches(given: Sequence[Call], input_sets: Sequence[InputSet], program:
     return batches
 
 
-def _bind(call: Call, input_sets: Sequence[InputSet], program: Program) -> Batch:
+def _bind(call: Call, programs: Mapping[InputSet, Program]) -> Batch:
+    program = next(iter(programs.values()))
     ports = program.model.inputs
     kwargs = calls.by_input(call.kwargs, ports) if call.is_file else call.kwargs
     values = program.interface.flatten(ports, call.args, kwargs)
     raise_or_warn(program.interface.guessed_order(len(call.args) or calls.by_position(call.kwargs)))
-    input_set, inputs = calls.choose(input_sets, values), program.as_traced(values)
+    input_set = calls.choose(list(programs), values)
+    inputs = programs[input_set].as_traced(values)
     try:
-        return Batch(call.name, input_set, inputs, program.reference(inputs).outputs)
+        return Batch(call.name, input_set, inputs, programs[input_set].reference(inputs))
     except Exception as exception:
         message = f"the model fails on this batch, even in float32: {reason(exception)}"
         raise SpecError(error("call-failed", message)) from exception
@@ -186,7 +134,9 @@ def _non_finite_outputs(batch: Batch) -> Iterator[Diagnostic]:
     """Some infinities are healthy, as in masked logits. NaN is not, though it leaves the rest to compare."""
     hint = "check the inputs; no choice of precision repairs a model that fails in float32"
     try:
-        arrays = {index: _widened(value) for index, value in enumerate(batch.expected) if is_array(value)}
+        arrays = {
+            index: widened(value) for index, value in enumerate(batch.expected.outputs) if is_array(value)
+        }
     except TypeError as fault:  # a tensor subclass, or a sparse tensor
         yield error(
             "bad-reference", f"the model's outputs cannot be compared: {fault}", hint="return plain tensors"

@@ -2,11 +2,23 @@
 
 import dataclasses
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from compilespec.core.declare.dynamic import plain
 from compilespec.runtime.report import Outcome
+
+WEIGHTS_FILE = "weights.bin"  # beside the graphs whose weights it holds
+Place = Callable[[Any], int]  # puts these bytes into that file, and gives their offset
+
+
+class Share(NamedTuple):
+    """How much of a model its backend has."""
+
+    operators: int
+    compiled: int
+    groups: int
 
 
 @dataclass(frozen=True)
@@ -22,7 +34,7 @@ class GroupEntry:
 
 
 @dataclass(frozen=True)
-class Manifest:
+class JobManifest:
     groups: list[GroupEntry]
     results: list[str]
     literals: dict[str, Any]  # the results that are constants
@@ -48,4 +60,4 @@ class Manifest:
         return freed
 
 
-_PARTS = (Manifest, GroupEntry, Outcome)
+_PARTS = (JobManifest, GroupEntry, Outcome)

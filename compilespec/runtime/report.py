@@ -15,7 +15,7 @@ from compilespec.core.declare.dynamic import plain
 from compilespec.core.declare.forms import REQUIRED
 from compilespec.core.diagnostics import Diagnostic, warning
 from compilespec.core.effective import Leaf, leaves
-from compilespec.core.keypath import KeyPath, format_path
+from compilespec.core.keypath import KeyPath, format_path, parse_path
 from compilespec.spec.compile_spec import CompileSpec
 
 Status = Literal["confirmed", "passed", "pending", "no-effect", "substituted"]
@@ -174,6 +174,12 @@ def _warnings(rows: Iterable[Row]) -> Iterator[Diagnostic]:
             yield warning("substituted", f"{message}: {row.note}" if row.note else message, row.path)
         elif row.status == "no-effect":
             yield warning("no-effect", f"this has no effect: {row.note}", row.path)
+
+
+def ruled_out(faults: Iterable[Diagnostic]) -> Iterator[Outcome]:
+    for each in (fault for fault in faults if fault.code == "no-effect"):
+        why = each.message.removeprefix("this has no effect").lstrip(", ")
+        yield Outcome(parse_path(each.path), None, "ruled-out", why)
 
 
 def untold(warnings: Iterable[Diagnostic], told: Iterable[Diagnostic]) -> list[Diagnostic]:

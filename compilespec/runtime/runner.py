@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import math
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -14,10 +14,10 @@ from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_
 from compilespec.core.settings import locate, located
 from compilespec.model.wording import count_of
 from compilespec.runtime import calls
-from compilespec.runtime.arrays import Distance, Results, to_torch
+from compilespec.runtime.arrays import Results, copied
 from compilespec.runtime.backends.compiling import COMPILE, CompiledJob
-from compilespec.runtime.backends.protocol import Backend
 from compilespec.runtime.jobs import Job, Reads, as_written
+from compilespec.runtime.manifest import Share
 from compilespec.runtime.noise import tracing_lock
 from compilespec.runtime.report import Outcome, Report, untold
 from compilespec.spec.compile_spec import CompileSpec
@@ -25,7 +25,7 @@ from compilespec.spec.compile_spec import CompileSpec
 if TYPE_CHECKING:  # Checking a spec has no need of these.
     from compilespec.runtime.cache import Cache
 
-SERVE = Reads("replicas", "lazy", "tolerance")
+SERVE = Reads("replicas", "lazy", "tolerance", "metric")
 _MOST_SIGNATURES = 4096  # remembered; a server with dynamic shapes may see many more
 
 
@@ -38,10 +38,13 @@ class SampleCheck(NamedTuple):
     hint: str | None = None
 
 
+# The error of a call, from its values, the state before it and its results. Raises beyond the tolerance.
+Hold = Callable[[Job, Sequence[Any], Mapping[str, Any], Results], float]
+
+
 class Build(Protocol):
     """What a Runner serves. Each part is made, or read, when it is first asked for."""
 
-    backend: Backend
     cache: Cache
     jobs: Sequence[Job]  # none for a module that is yet to be traced
 
@@ -71,12 +74,14 @@ class Build(Protocol):
 
     def notes(self, job: Job) -> list[str]: ...
 
-    def check_on_samples(self, job: Job, compiled: CompiledJob) -> SampleCheck: ...
+    def share(self) -> Share: ...
 
-    def distance(self, job: Job, values: Sequence[Any], state: Mapping[str, Any], found: Results) -> Distance:
-        """How far a call's results are from the reference."""
+    def check_on_samples(self, job: Job, copies: Sequence[CompiledJob]) -> SampleCheck:
+        """It is given one copy for each device."""
 
-    def remedy(self, job: Job, values: Sequence[Any], tolerance: float) -> str: ...
+    @property
+    def hold(self) -> Hold | None:
+        """None where there is no model to ask: `check_on_samples` then holds the tolerance."""
 
     def report(self, outcomes: Iterable[Outcome]) -> tuple[Report, list[Diagnostic]]:
         """With the outcomes of the checks, and without the warnings that they gave."""
@@ -157,26 +162,15 @@ class Runner:
             self._say_once(interface.aliasing_faults(given), self._strict)
         state = self._state if self._build.state_names else {}
         found = call_job(job, interface, next(self._turns[job]), values, state)
-        if (tolerance := self._settings.tolerance) is not None and job not in self._errors:
-            self._errors[job] = self._within(tolerance, job, values, state, found)
+        if self._settings.tolerance is not None and job not in self._errors and self._build.hold:
+            self._errors[job] = self._build.hold(job, values, state, found)
         # Copied first, because one result may be a view of what another overwrites.
-        for name, value in [(name, to_torch(value).clone()) for name, value in found.written.items()]:
+        for name, value in [(name, copied(value)) for name, value in found.written.items()]:
             if name in state:
                 state[name] = value
             else:
                 calls.write_into(given[name], value)
         return found.outputs
-
-    def _within(
-        self, tolerance: float, job: Job, values: Sequence[Any], state: Mapping[str, Any], found: Results
-    ) -> float:
-        distance, where = self._build.distance(job, values, state, found)
-        if distance > tolerance:
-            message = f"the error of {where} against eager float32 is {distance:.3g}"
-            message += f", beyond the tolerance of {tolerance:g}"
-            hint = self._build.remedy(job, values, tolerance)
-            raise SpecError(error("tolerance-exceeded", message, ("tolerance",), hint=hint))
-        return distance
 
     def _say_once(self, diagnostics: Iterable[Diagnostic], strict: bool) -> None:
         found = [each for each in diagnostics if each not in self._said]
@@ -204,7 +198,9 @@ class Runner:
                 raise SpecError(error("device-absent", message, path, hint=hint))
         outcomes = [each for copy in copies for each in copy.outcomes(job.devices)]
         outcomes.append(Outcome(("replicas",), len(copies) // len(job.devices), "read-back"))
-        self._sample_checks[job] = build.check_on_samples(job, copies[0])
+        found = self._sample_checks[job] = build.check_on_samples(job, copies[: len(job.devices)])
+        if self._settings.tolerance and found.error is not None and not build.hold:
+            self._errors[job] = found.error
         self._notes.update(dict.fromkeys(build.notes(job)))
         build.finish()
         self._turns[job] = itertools.cycle(copies)
@@ -216,14 +212,10 @@ class Runner:
         return [*of_launch.values(), *(each for each in of_jobs if each.path not in of_launch)]
 
     def _of_launch(self) -> Iterator[Outcome]:
-        jobs, errors = self._build.jobs, list(self._errors.values())
-        plan, backend = jobs[0].plan, self._spec.backend
-        total = len(plan.graph.operators)
-        share = f"{total - len(plan.left_out)} of {count_of(total, 'operator')}"
-        note = ", ".join(
-            filter(None, (f"{share} in {count_of(len(plan.groups), 'group')}", self._build.cache.use))
-        )
-        if total and not plan.groups and backend != "eager":
+        (total, compiled, groups), backend = self._build.share(), self._spec.backend
+        share = f"{compiled} of {count_of(total, 'operator')} in {count_of(groups, 'group')}"
+        note = ", ".join(filter(None, (share, self._build.cache.use)))
+        if total and not groups and backend != "eager":
             yield Outcome(("backend",), "eager", "read-back", "the plan leaves every operator out")
         elif not self._outcomes:
             yield Outcome(("backend",), None, "unfinished", note)
@@ -235,22 +227,25 @@ class Runner:
             ("lazy",), self._is_lazy, "read-back", "" if self._is_lazy == self._settings.lazy else note
         )
 
+        yield (tolerance := self._of_tolerance())
+        metric = self._settings.metric
+        yield Outcome(("metric",), metric, tolerance.evidence if self._settings.tolerance else None)
+
+    def _of_tolerance(self) -> Outcome:
+        path, jobs, errors = ("tolerance",), self._build.jobs, list(self._errors.values())
+        worst = max(
+            self._sample_checks.values(),
+            key=lambda each: math.inf if each.error is None else each.error,
+            default=None,
+        )
         if errors:
-            note = "the error measured" + (
-                f", on {len(errors)} of {len(jobs)} input sets" if jobs[1:] else ""
-            )
-            yield Outcome(("tolerance",), float(f"{max(errors):.3g}"), "measured", note)
-        else:
-            worst = max(
-                self._sample_checks.values(),
-                key=lambda each: math.inf if each.error is None else each.error,
-                default=None,
-            )
-            if self._settings.tolerance:
-                note = "; ".join(["checked on the first call", *([worst.note] if worst else [])])
-                yield Outcome(("tolerance",), None, "unfinished", note)
-            else:
-                yield Outcome(("tolerance",), None, worst and "measured", worst.note if worst else "")
+            note = worst.note if worst and not self._build.hold else "the error measured"
+            note += f", on {len(errors)} of {len(jobs)} input sets" if jobs[1:] else ""
+            return Outcome(path, float(f"{max(errors):.3g}"), "measured", note)
+        if self._settings.tolerance:
+            note = "; ".join(["checked on the first call", *([worst.note] if worst else [])])
+            return Outcome(path, None, "unfinished", note)
+        return Outcome(path, None, worst and "measured", worst.note if worst else "")
 
     def _announce(self) -> None:
         """Tell the user of each warning once. Under `strict`, raise for as long as there is one."""

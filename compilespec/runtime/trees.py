@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any, Literal
 
 
@@ -29,22 +29,11 @@ class Tree:
     keys: tuple[Any, ...] = ()  # of a dict, or the fields of an object
     module: str = ""  # of an object's class
     name: str = ""
-    # From an object to its parts and back, as its framework does it. A tree from the cache has neither.
-    split: Callable[[Any], list[Any]] | None = field(default=None, compare=False)
-    join: Callable[[list[Any]], Any] | None = field(default=None, compare=False)
     is_tuple: bool = False  # an object that is a named tuple
-
-    def to_dynamic(self) -> list[Any]:
-        return [self.kind, [child.to_dynamic() for child in self.children], self.keys, self.module, self.name]
-
-    @classmethod
-    def from_dynamic(cls, data: list[Any]) -> Tree:
-        kind, children, keys, module, name = data
-        return cls(kind, tuple(map(cls.from_dynamic, children)), tuple(keys), module, name)
 
     @property
     def is_portable(self) -> bool:
-        """Whether `from_dynamic` gives all that is needed to use it."""
+        """Whether it can be used without what a `LiveTree` adds."""
         has_keys = self.kind != "object" or len(self.keys) == len(self.children)
         plain_keys = all(isinstance(key, str | int) for key in self.keys)
         return has_keys and plain_keys and all(child.is_portable for child in self.children)
@@ -65,8 +54,6 @@ class Tree:
             if not isinstance(value, tuple | list) or len(value) != len(self.children):
                 raise ValueError(f"a {self.kind} of length {len(self.children)}")
             return list(value)
-        if self.split is not None and len(self.keys) != len(self.children):
-            return self.split(value)
         if isinstance(value, Mapping) and value.keys() == set(self.keys):
             return [value[key] for key in self.keys]
         if self.kind == "object" and all(hasattr(value, key) for key in self.keys):
@@ -79,10 +66,32 @@ class Tree:
         parts = [child.build(leaves) for child in self.children]
         if self.kind in ("tuple", "list"):
             return tuple(parts) if self.kind == "tuple" else parts
-        if self.join is not None:
-            return self.join(parts)
+        return self._joined(parts)
+
+    def _joined(self, parts: list[Any]) -> Any:
         fields = dict(zip(self.keys, parts, strict=True))
         if self.kind == "dict":
             return fields
         container = getattr(sys.modules.get(self.module), self.name, Fields)
         return container(**fields)
+
+    def harmless(self) -> Tree:
+        """For one read from a file, which could name any function: only a class of records is ever called."""
+        named = getattr(sys.modules.get(self.module), self.name, None)
+        is_record = isinstance(named, type) and (is_dataclass(named) or issubclass(named, tuple | dict))
+        children = tuple(child.harmless() for child in self.children)
+        return replace(self, children=children, module=self.module if is_record else "")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LiveTree(Tree):
+    """An object, with the ways to its parts and back that its framework has."""
+
+    split: Callable[[Any], list[Any]] = field(compare=False)
+    join: Callable[[list[Any]], Any] = field(compare=False)
+
+    def _parts(self, value: Any) -> list[Any]:
+        return super()._parts(value) if len(self.keys) == len(self.children) else self.split(value)
+
+    def _joined(self, parts: list[Any]) -> Any:
+        return self.join(parts)

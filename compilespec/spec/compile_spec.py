@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator
 
 from compilespec.core.declare.fields import setting
+from compilespec.core.declare.types import RelativePath
 from compilespec.core.diagnostics import Diagnostic
 from compilespec.core.keypath import KeyPath
 from compilespec.core.load.document import Document
@@ -16,6 +17,8 @@ from compilespec.spec.backend_names import canonical_backend
 from compilespec.spec.glow_section import GlowSettings
 from compilespec.spec.glow_table import GLOW_SPELLINGS
 from compilespec.spec.sections import OVERRIDABLE, Devices, Fusion, Precision, Profile, Replicas
+
+Metric = Literal["relative_l2", "max_abs", "cosine", "top1"]
 
 
 def _from_glow(document: Document) -> Document:
@@ -35,6 +38,9 @@ class CompileSpec(Settings):
         doc="eager, inductor, onnxruntime, openvino, or one that a package registers.", min_length=1
     )
     backend_options: Mapping[str, Any] = setting({}, doc="The backend's own options.")
+    model: RelativePath | None = setting(
+        None, doc="A .pt2 file or a build, relative to this file. `--model` wins.", fingerprint=False
+    )
     devices: Devices = setting(
         ("cpu",),
         doc="The devices to use, all of them: cpu, cuda:1, xpu:0, mps, npu:0. [any] takes the best present.",
@@ -43,8 +49,12 @@ class CompileSpec(Settings):
     lazy: bool = setting(False, doc="Compile at the first call.")
     tolerance: float | None = setting(
         None,
-        doc="The relative L2 error allowed against eager float32, checked on each input set's first call.",
+        doc="The error allowed against eager float32, checked on each input set's first call.",
         gt=0,
+    )
+    metric: Metric = setting(
+        "relative_l2",
+        doc="What `tolerance` bounds. For cosine, 1 minus the worst row's; for top1, the share that differs.",
     )
     precision: Precision = setting(Precision(), doc="The floating-point type that the model computes in.")
     fusion: Fusion = setting(Fusion(), doc="Which operators the backend compiles.")

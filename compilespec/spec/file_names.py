@@ -1,9 +1,19 @@
-"""Telling a model's file from a spec's by its name."""
+"""Telling a spec, a model and a build apart, without reading any."""
 
 import os
 
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.core.files import StrPath
+
+MANIFEST, PARTS = "manifest.json", "parts"  # in a build's folder
+
+
+def is_build(model: object) -> bool:
+    """A damaged one counts."""
+    return isinstance(model, str | os.PathLike) and any(
+        os.path.exists(os.path.join(model, name))  # noqa: PTH110, PTH118 (Path's versions raise)
+        for name in (MANIFEST, PARTS)
+    )
 
 
 def is_model_name(path: StrPath) -> bool:

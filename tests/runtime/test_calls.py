@@ -207,7 +207,7 @@ def test_a_result_class_survives_the_cache(tmp_path):
 
 def test_a_result_class_that_is_not_imported_is_read_by_key_name_or_position():
     tree = Tree("object", (Tree("leaf"), Tree("leaf")), ("low", "high"), "not_imported", "Pair")
-    result = Tree.from_dynamic(tree.to_dynamic()).build(iter([1, 2]))
+    result = tree.build(iter([1, 2]))
     assert (result["low"], result.high, result[0]) == (1, 2, 1)
 
 

@@ -155,7 +155,10 @@ def test_what_is_reported_without_effect_can_be_removed_and_changes_no_bit(kept,
     program = export(function, ids, weight=torch.linspace(0.1, 2.9, 6).view(3, 2))
     runner = launched(ops)
     idle = {row.path: row.requested for row in runner.report if row.status == "no-effect"}
-    assert {op for op in ops if op in idle.values()} == {"aten::add", "aten::t"}.intersection(ops)
+    # A cast from integers stays in float32 by itself, where its user does.
+    assert {op for op in ops if op in idle.values()} - {"aten::to"} == {"aten::add", "aten::t"}.intersection(
+        ops
+    )
     assert torch.equal(runner(ids), launched([op for op in ops if op not in idle.values()])(ids))
     assert ("precision.compute" in idle) <= torch.equal(runner(ids), program.module()(ids))
     predicted = compilespec.validate(runner._spec, program)

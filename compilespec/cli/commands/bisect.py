@@ -1,6 +1,6 @@
 import click
 
-from compilespec.cli.options import bases_of, check_destination, model_option, set_option
+from compilespec.cli.options import bases_of, check_destination, model_option, set_option, spec_and_model
 from compilespec.cli.terminal import printable, progress
 
 
@@ -16,16 +16,16 @@ from compilespec.cli.terminal import printable, progress
 @click.option("-o", "--output", metavar="OUT.yaml", help="Write the spec with those operators blocklisted.")
 @set_option
 def command(
-    spec_path: str, model: str, inputs: tuple[str, ...], output: str | None, overrides: tuple[str, ...]
+    spec_path: str, model: str | None, inputs: tuple[str, ...], output: str | None, overrides: tuple[str, ...]
 ) -> None:
     """Find the operators that the backend gets wrong.
 
     A result is wrong if it is beyond the spec's tolerance. Exits with 1 if the backend is not the cause.
     """
-    from compilespec.api import bisect, read_spec
+    from compilespec.api import bisect
     from compilespec.spec.file_names import require_spec_name
 
-    spec = read_spec(spec_path, overrides)
+    spec, model = spec_and_model(spec_path, overrides, model)
     if output is not None:
         check_destination("--output", output, [*bases_of(spec, spec_path), model, *inputs])
         require_spec_name(output)

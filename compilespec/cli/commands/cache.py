@@ -5,7 +5,7 @@ import click
 from compilespec.cli.terminal import printable
 
 if TYPE_CHECKING:
-    from compilespec.runtime.cache import Usage
+    from compilespec.runtime.cache.upkeep import Usage
 
 
 @click.group()
@@ -16,15 +16,18 @@ def command() -> None:
 @command.command()
 def info() -> None:
     """Show where the cache is, and how much it holds."""
-    from compilespec.runtime.cache import cache_usage
+    from rich.filesize import decimal
+
+    from compilespec.runtime.cache.upkeep import cache_limit, cache_usage
 
     click.echo(_describe(cache_usage()))
+    click.echo(f"the limit is {decimal(cache_limit())}")
 
 
 @command.command()
 def clear() -> None:
     """Delete the cache's entries, and nothing else in its folder."""
-    from compilespec.runtime.cache import clear_cache
+    from compilespec.runtime.cache.upkeep import clear_cache
 
     click.echo(f"removed {_describe(clear_cache())}")
 

@@ -19,7 +19,7 @@ def command(
 ) -> None:
     """List what differs in meaning between two specs.
 
-    They may be of any format and version. --set applies to both.
+    They may be of any format and version, or builds. --set applies to both.
     """
     from compilespec.core.effective import diff
     from compilespec.core.text.writing import flow_yaml

@@ -2,7 +2,7 @@
 
 import click
 
-from compilespec.cli.options import format_option, model_option, set_option, strict_option
+from compilespec.cli.options import format_option, model_option, set_option, spec_and_model, strict_option
 from compilespec.cli.terminal import progress
 
 
@@ -10,6 +10,12 @@ from compilespec.cli.terminal import progress
 @click.argument("spec_path", metavar="SPEC")
 @model_option
 @click.option("-o", "--output", required=True, metavar="OUT", help="The file to write: .onnx or .pt2.")
+@click.option(
+    "--inputs",
+    multiple=True,
+    metavar="X.npz",
+    help="A batch to run the file on, to hold it to the tolerance.",
+)
 @click.option("--profile", metavar="NAME", help="A profile's name or position. Default: the first.")
 @click.option("--input-set", type=int, default=0, metavar="N", help="Which of its input sets, from 0.")
 @click.option("--prefer-traced-names", is_flag=True, help="Keep the inputs' traced names, not the spec's.")
@@ -20,8 +26,9 @@ from compilespec.cli.terminal import progress
 @set_option
 def command(
     spec_path: str,
-    model: str,
+    model: str | None,
     output: str,
+    inputs: tuple[str, ...],
     profile: str | None,
     input_set: int,
     prefer_traced_names: bool,
@@ -32,15 +39,16 @@ def command(
     overrides: tuple[str, ...],
 ) -> None:
     """Write a model as a static, device-neutral graph, with the spec inside it."""
-    from compilespec.api import dump, read_spec
+    from compilespec.api import dump
     from compilespec.cli.report_text import print_report
 
-    spec = read_spec(spec_path, overrides)  # `dump` runs the rules itself
+    spec, model = spec_and_model(spec_path, overrides, model)
     with progress():
         report = dump(
             spec,
             model,
             output,
+            batches=inputs or None,
             profile=profile,
             input_set=input_set,
             prefer_traced_names=prefer_traced_names,

@@ -9,14 +9,38 @@ from compilespec.cli.options import format_option
 @click.argument("model_path", metavar="MODEL")
 @format_option
 def command(model_path: str, output_format: str) -> None:
-    """Show a model's signature, ops and weights."""
+    """Show a model's signature, ops and weights, or what a build holds."""
     from compilespec.cli.model_text import print_model
     from compilespec.cli.terminal import print_json
     from compilespec.model.reader import read_model
     from compilespec.model.summary import summarize
+    from compilespec.spec.file_names import is_build
 
+    if is_build(model_path):
+        _inspect_build(model_path, output_format)
+        return
     model = read_model(model_path)
     if output_format == "json":
         print_json(summarize(model))
     else:
         print_model(model)
+
+
+def _inspect_build(path: str, output_format: str) -> None:
+    from compilespec.cli.build_text import print_build
+    from compilespec.cli.terminal import print_json
+    from compilespec.model.summary import summarize
+    from compilespec.runtime.builds.folder import Folder
+
+    folder = Folder(path)
+    folder.verify()
+    if output_format == "text":
+        print_build(folder)
+        return
+    manifest = folder.manifest
+    signature = summarize(manifest.signatures[0].model)
+    print_json(
+        {key: signature[key] for key in ("inputs", "outputs", "ranges")}
+        | {key: getattr(manifest, key) for key in ("version", "tools", "needs", "needs_torch", "files")}
+        | {"report": [row.to_dynamic() for row in manifest.report]}
+    )

@@ -2,7 +2,7 @@
 
 import click
 
-from compilespec.cli.options import model_option, set_option
+from compilespec.cli.options import model_option, set_option, spec_and_model
 
 
 @click.command()
@@ -17,9 +17,8 @@ from compilespec.cli.options import model_option, set_option
     help="dot and svg draw the groups; svg needs Graphviz.",
 )
 @set_option
-def command(spec_path: str, model: str, output_format: str, overrides: tuple[str, ...]) -> None:
+def command(spec_path: str, model: str | None, output_format: str, overrides: tuple[str, ...]) -> None:
     """Show what is compiled, what is not, and why."""
-    from compilespec.api import read_spec
     from compilespec.cli.plan_drawing import draw_dot, draw_svg
     from compilespec.cli.plan_text import print_plan
     from compilespec.cli.terminal import print_json
@@ -28,7 +27,7 @@ def command(spec_path: str, model: str, output_format: str, overrides: tuple[str
     from compilespec.model.summary import summarize_plan
     from compilespec.runtime.check import check
 
-    spec = read_spec(spec_path, overrides)
+    spec, model = spec_and_model(spec_path, overrides, model)
     checked = check(spec, model, "plan")
     raise_or_warn(locate(spec, checked.diagnostics))
     assert checked.plan is not None and checked.program is not None  # or there was an error

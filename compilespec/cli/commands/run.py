@@ -3,9 +3,11 @@ import click
 from compilespec.cli.options import (
     format_option,
     model_option,
+    no_cache_option,
     once,
     require_own_file,
     set_option,
+    spec_and_model,
     strict_option,
 )
 from compilespec.cli.terminal import printable, progress
@@ -19,16 +21,16 @@ from compilespec.cli.terminal import printable, progress
     multiple=True,
     callback=once,
     metavar="X.npz",
-    help="Arrays by input name. Default: the archive's, or seeded ones.",
+    help="Arrays by input name. Default: those stored in the model, or seeded ones.",
 )
 @click.option("-o", "--output", metavar="Y.npz", help="Save the outputs.")
 @strict_option
-@click.option("--no-cache", is_flag=True, help="Neither read nor write the compile cache.")
+@no_cache_option
 @format_option
 @set_option
 def command(
     spec_path: str,
-    model: str,
+    model: str | None,
     inputs: str | None,
     output: str | None,
     strict: bool,
@@ -36,15 +38,17 @@ def command(
     output_format: str,
     overrides: tuple[str, ...],
 ) -> None:
-    """Launch a model, run it, and report what became of each setting."""
-    from compilespec.api import read_spec
+    """Launch a model, run it, and report what became of each setting.
+
+    SPEC may be a build.
+    """
     from compilespec.cli.report_text import print_report
     from compilespec.runtime.arrays import read_arrays, write_arrays
     from compilespec.runtime.builds.launching import run_once
 
+    spec, model = spec_and_model(spec_path, overrides, model)
     if output is not None:
         require_own_file("--output", output, filter(None, (spec_path, model, inputs)))
-    spec = read_spec(spec_path, overrides)  # launching runs the rules, with the other checks
     arrays = None if inputs is None else read_arrays(inputs)
     with progress():
         report, outputs, origins = run_once(spec, model, arrays, strict=strict, cache=not no_cache)

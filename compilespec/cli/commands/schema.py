@@ -7,16 +7,21 @@ from compilespec.cli.terminal import print_json
 
 
 @click.command()
-@click.argument("name", type=click.Choice(["spec", "glow-loader", "glow-spec"]), default="spec")
+@click.argument("name", type=click.Choice(["spec", "glow-loader", "glow-spec", "build"]), default="spec")
 @cls_option
 def command(name: str, cls: Any) -> None:
-    """Print the JSON Schema of a spec, of one of Glow's documents, or of a class."""
+    """Print the JSON Schema of a spec, of one of Glow's documents, of a build's manifest, or of a class."""
     from compilespec.core.settings import Settings
     from compilespec.glow import CompilationSpec, LoaderSettings
     from compilespec.spec.compile_spec import CompileSpec
 
     if cls is not None and name != "spec":
         raise click.UsageError(f"give {name} or --cls, and not both")
+    if name == "build":
+        from compilespec.runtime.builds.folder import manifest_schema
+
+        print_json(manifest_schema())
+        return
     classes: dict[str, type[Settings]] = {
         "spec": cls or CompileSpec,
         "glow-loader": LoaderSettings,

@@ -15,7 +15,7 @@ from compilespec.cli.terminal import print_json, print_table
 def command(spec: str, output_format: str, overrides: tuple[str, ...], cls: Any) -> None:
     """List every setting in force, and where it came from.
 
-    SPEC may be a model that `dump` wrote.
+    SPEC may be a build, or a model that `dump` wrote.
     """
     from compilespec.core.effective import show
     from compilespec.core.text.writing import flow_yaml

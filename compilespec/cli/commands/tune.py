@@ -2,7 +2,7 @@
 
 import click
 
-from compilespec.cli.options import bases_of, check_destination, model_option, set_option
+from compilespec.cli.options import bases_of, check_destination, model_option, set_option, spec_and_model
 
 
 @click.command()
@@ -19,14 +19,14 @@ from compilespec.cli.options import bases_of, check_destination, model_option, s
     "--tolerance",
     type=click.FloatRange(min=0, min_open=True),
     metavar="T",
-    help="The relative L2 error allowed. Default: the spec's, or else 0.01.",
+    help="The error allowed, by the spec's metric. Default: the spec's, or else 0.01.",
 )
 @click.option("-o", "--output", required=True, metavar="OUT.yaml", help="Where to write the tuned spec.")
 @click.option("--plot", metavar="OUT.png", help="Draw each layer's peak magnitude: .png, .svg or .pdf.")
 @set_option
 def command(
     spec_path: str,
-    model: str,
+    model: str | None,
     inputs: tuple[str, ...],
     tolerance: float | None,
     output: str,
@@ -37,7 +37,7 @@ def command(
 
     Exits with 1 if the tolerance is not met, having written the best spec found.
     """
-    from compilespec.api import read_spec, tune
+    from compilespec.api import tune
     from compilespec.cli import tune_plot
     from compilespec.cli.terminal import printable
     from compilespec.cli.tune_text import print_tuning, shortfall, stages
@@ -46,7 +46,7 @@ def command(
 
     if plot is not None:
         tune_plot.require_drawable(plot)
-    spec = read_spec(spec_path, overrides)
+    spec, model = spec_and_model(spec_path, overrides, model)
     bases = bases_of(spec, spec_path)
     check_destination("--output", output, [*bases, model, *inputs])
     require_spec_name(output)

@@ -5,9 +5,9 @@ import importlib.util
 import sys
 from typing import TYPE_CHECKING
 
-from compilespec.core.diagnostics import SpecError, error, quoted
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted
 from compilespec.core.suggest import did_you_mean
-from compilespec.runtime.backends.protocol import REQUIRED_MEMBERS, Backend
+from compilespec.runtime.backends.protocol import REQUIRED_MEMBERS, Backend, optional
 from compilespec.runtime.noise import reason
 from compilespec.spec.backend_names import BUILT_IN_BACKENDS, GLOW_BACKENDS, canonical_backend
 
@@ -59,17 +59,32 @@ def _load_entry_point(name: str, entry: "EntryPoint") -> Backend:
     return backend
 
 
-def require_installed(name: str, backend: Backend) -> None:
+def lacking_packages(name: str, backend: Backend) -> list[Diagnostic]:
     # torch runs what a backend leaves out, and prepares what it compiles.
     missing = [module for module in dict.fromkeys(("torch", *backend.requires)) if not is_installed(module)]
     if not missing:
-        return
+        return []
     extra = name if name in ("onnxruntime", "openvino") else "torch"
     hint = f"pip install 'compilespec[{extra}]'"
     if name not in BUILT_IN_BACKENDS and missing != ["torch"]:
         hint = f"install what the package of {name} needs"
     message = f"{name} cannot run here, for lack of {', '.join(missing)}"
-    raise SpecError(error("backend-unavailable", message, ("backend",), hint=hint))
+    return [error("backend-unavailable", message, ("backend",), hint=hint)]
+
+
+def serves_with(backend: Backend) -> list[str]:
+    modules = optional(backend, "serves_with")
+    return list(backend.requires if modules is None else modules)
+
+
+def compiles_for(name: str, backend: Backend) -> list[str]:
+    """What a compiled file is good for: one version of one backend, on one kind of processor."""
+    import platform
+
+    import numpy as np
+
+    extensions = np.show_config(mode="dicts").get("SIMD Extensions", {})
+    return [name, backend.version(), platform.machine(), *extensions.get("found", ())]
 
 
 def is_installed(module: str) -> bool:

@@ -14,7 +14,7 @@ from compilespec.runtime.arrays import is_array, to_numpy, to_torch
 from compilespec.runtime.backends import find_backend
 from compilespec.runtime.backends.protocol import Backend, Compiled, Group, Target
 from compilespec.runtime.jobs import Reads
-from compilespec.runtime.manifest import GroupEntry, Manifest
+from compilespec.runtime.manifest import GroupEntry, JobManifest
 from compilespec.runtime.noise import reason
 from compilespec.runtime.report import Outcome
 from compilespec.spec.compile_spec import CompileSpec
@@ -40,12 +40,12 @@ class CompiledJob:
         self,
         settings: CompileSpec,
         backend: Backend,
-        manifest: Manifest,
+        manifest: JobManifest,
         groups: Groups,
         device: str,
         use_cache: bool,
     ) -> None:
-        self._settings, self._manifest = settings, manifest
+        self._settings, self.manifest = settings, manifest
         self._lock = threading.Lock()
         self._links: list[_Link] = []
         compute = settings.precision.compute
@@ -80,7 +80,7 @@ class CompiledJob:
     def outcomes(self, devices: tuple[str, ...]) -> Iterator[Outcome]:
         """`devices` are all that the job is on."""
         settings = self._settings
-        yield from self._manifest.outcomes
+        yield from self.manifest.outcomes
         is_readable = all(link.compiled.device for link in self._links)
         note = "the best device present" if devices != settings.devices else ""
         yield Outcome(("devices",), devices, "measured" if is_readable else "handed-over", note)
@@ -109,7 +109,7 @@ class CompiledJob:
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
         """The model's results, mutations first, each as whichever kind of array produced it."""
-        values = {**self._manifest.literals, **inputs}
+        values = {**self.manifest.literals, **inputs}
         with self._lock:
             for entry, target, compiled, convert, freed in self._links:
                 try:
@@ -126,7 +126,7 @@ class CompiledJob:
                         values[name] = values[name].item()
                 for name in freed:
                     del values[name]
-        return [values[name] for name in self._manifest.results]
+        return [values[name] for name in self.manifest.results]
 
     def _compile_fault(self, entry: GroupEntry, exception: Exception) -> list[Diagnostic]:
         hint = "add the operator that it names to fusion.blocklist, to have torch run it"

@@ -69,7 +69,7 @@ _DECIDED_BY_SPEC = {
 }
 
 
-def _library() -> Any:
+def library() -> Any:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is read on import
     import onnxruntime
 
@@ -78,6 +78,7 @@ def _library() -> Any:
 
 class Adapter:
     requires = ("onnxruntime", "onnx", "onnxscript")
+    serves_with = ("onnxruntime",)
     arrays: Literal["numpy"] = "numpy"
     devices = ("cuda", "cpu")
     precisions = ("float32", "float16")  # the CPU provider has no bfloat16 MatMul or Conv
@@ -88,10 +89,10 @@ class Adapter:
     }
 
     def version(self) -> str:
-        return str(_library().__version__)
+        return str(library().__version__)
 
     def find_devices(self) -> list[str]:
-        count = _count_cuda_devices() if _CUDA in _library().get_available_providers() else 0
+        count = _count_cuda_devices() if _CUDA in library().get_available_providers() else 0
         return [*(f"cuda:{index}" for index in range(count)), "cpu"]
 
     def compile(self, group: Group, target: Target) -> Compiled:
@@ -148,7 +149,7 @@ def _as_text(value: object) -> str:
 
 
 def _session_options(target: Target) -> Any:
-    options = _library().SessionOptions()
+    options = library().SessionOptions()
     options.log_severity_level = 4  # every error is raised as well
     if target.shares_threads:  # a pool that spins on after its group would starve the next one
         options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -167,7 +168,7 @@ def _open_session(path: Path, target: Target, options: Any) -> Any:
     if kind == "cuda":
         chosen = {name: _as_text(value) for name, value in target.options.items() if name in _CUDA_OPTIONS}
         provider = (_CUDA, {**chosen, "device_id": str(index), "use_tf32": "0"})
-    return _library().InferenceSession(str(path), options, providers=[provider], enable_fallback=False)
+    return library().InferenceSession(str(path), options, providers=[provider], enable_fallback=False)
 
 
 def _read_precision(group: Group, target: Target) -> str:
@@ -181,9 +182,9 @@ def _read_precision(group: Group, target: Target) -> str:
     def probe(path: Path) -> None:
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             optimised = Path(folder) / "model.onnx"
-            options = _library().SessionOptions()
+            options = library().SessionOptions()
             options.log_severity_level = 4
-            options.graph_optimization_level = _library().GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.graph_optimization_level = library().GraphOptimizationLevel.ORT_DISABLE_ALL
             options.optimized_model_filepath = str(optimised)
             options.add_session_config_entry(
                 "session.optimized_model_external_initializers_file_name", "weights"

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from compilespec.runtime.backends.exact_integers import Step, integer_steps, require_exact
 from compilespec.runtime.backends.protocol import Compiled, Group, Target
+from compilespec.runtime.manifest import WEIGHTS_FILE
 
 _KINDS = {"GPU": "xpu", "NPU": "npu", "CPU": "cpu"}
 _TYPE_NAMES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
@@ -65,6 +66,7 @@ def _present_devices() -> dict[str, str]:
 
 class Adapter:
     requires = ("openvino", "onnx", "onnxscript")
+    serves_with = ("openvino",)
     arrays: Literal["numpy"] = "numpy"
     devices = tuple(_KINDS.values())
     precisions = tuple(_TYPE_NAMES)
@@ -114,33 +116,33 @@ def _compile_or_import(group: Group, device: str, config: Mapping[str, str]) -> 
     import numpy as np
     import openvino
 
-    def compile_anew() -> Any:
-        model = core.read_model(group.onnx_file())
+    def compile_anew(**more: str) -> Any:
+        model = core.read_model(graph)
         for constant in (each for each in model.get_ops() if each.get_type_name() == "Constant"):
             if constant.get_element_type().bitwidth == 64 and not _means_no_limit(constant.data):
                 _require_32_bits(constant.get_friendly_name(), constant.data)
-        return core.compile_model(model, device, config)
+        return core.compile_model(model, device, {**config, **more})
 
-    core = _core()
+    core, graph = _core(), group.onnx_file()
     if "EXPORT_IMPORT" not in core.get_property(device, "OPTIMIZATION_CAPABILITIES"):
         return compile_anew()
-    compiled = []
+    # A blob can point into the graph's weights, which are then stored and mapped once.
+    weights = graph.with_name(WEIGHTS_FILE)
+    points = device == "CPU" and weights.exists() and weights.stat().st_size > 0
 
     def export(path: Path) -> None:
-        compiled.append(compile_anew())
-        path.write_bytes(compiled[0].export_model().getbuffer())
+        compiled = compile_anew(CACHE_MODE="OPTIMIZE_SIZE") if points else compile_anew()
+        path.write_bytes(compiled.export_model().getbuffer())
 
     # A blob only suits the hardware it was compiled on, and machines may share a cache.
     hardware = [core.get_property(device, name) for name in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")]
-    blob = group.cached_file(f"{hashlib.sha256(repr(hardware).encode()).hexdigest()[:16]}.blob", export)
-    if compiled:
-        return compiled[0]
-    try:
-        return core.import_model(
-            openvino.Tensor(np.memmap(blob, mode="c"), shared_memory=False), device, config
-        )
+    digest = hashlib.sha256(repr(hardware).encode() + graph.read_bytes()).hexdigest()
+    blob = openvino.Tensor(np.memmap(group.cached_file(f"{digest[:16]}.blob", export), mode="c"), False)
+    source = {"CACHE_MODE": "OPTIMIZE_SIZE", "WEIGHTS_PATH": str(weights)} if points else {}
+    try:  # Even one that is new, so that what is checked now is what runs later.
+        return core.import_model(blob, device, {**config, **source})
     except RuntimeError:  # the same name, but another instruction set or driver
-        return core.compile_model(group.onnx_file(), device, config)
+        return core.compile_model(graph, device, config)
 
 
 def _means_no_limit(values: Any) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from compilespec.core.declare.dynamic import plain
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, warning
-from compilespec.runtime.backends import is_installed, require_installed
+from compilespec.runtime.backends import is_installed
 from compilespec.runtime.backends.devices import absent_devices
 from compilespec.runtime.backends.protocol import Backend
 from compilespec.runtime.noise import reason
@@ -24,10 +24,9 @@ def fit(spec: CompileSpec, backend: Backend | SpecError) -> Iterator[Diagnostic]
         yield from _option_faults(spec, backend)
 
 
-def check_host(spec: CompileSpec, backend: Backend) -> tuple[Sequence[str], list[Diagnostic]]:
-    """The devices that are present, and what this host lacks."""
+def check_devices(spec: CompileSpec, backend: Backend) -> tuple[Sequence[str], list[Diagnostic]]:
+    """The devices that are present, and those that this host lacks. The backend must be installed."""
     try:
-        require_installed(spec.backend, backend)
         present = backend.find_devices()
     except SpecError as refusal:
         return (), refusal.diagnostics

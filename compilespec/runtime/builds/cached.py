@@ -1,28 +1,32 @@
 """A build whose files are in the cache, and are made from the model when they are not."""
 
 import functools
-import json
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn
 from compilespec.core.settings import locate
 from compilespec.model.plan import Plan
 from compilespec.runtime import calls
-from compilespec.runtime.arrays import Distance, Results
+from compilespec.runtime.arrays import Results
 from compilespec.runtime.backends.compiling import CompiledJob
 from compilespec.runtime.backends.protocol import Backend
+from compilespec.runtime.builds.cold_check import check_once
 from compilespec.runtime.builds.cut import Cut, JobFiles, key_of
 from compilespec.runtime.builds.refusals import find_refusals, known_refusals
-from compilespec.runtime.builds.samples import check_on_samples
+from compilespec.runtime.builds.samples import Sample, distance_of, metric_of
 from compilespec.runtime.cache import Cache, make_key
 from compilespec.runtime.check import Checked, check
-from compilespec.runtime.compare import worst_result
+from compilespec.runtime.compare import Call, sample_inputs
 from compilespec.runtime.formats import Program, is_module
 from compilespec.runtime.jobs import Job
+from compilespec.runtime.manifest import Share
+from compilespec.runtime.metrics import TUNE, Distance
 from compilespec.runtime.noise import reason
 from compilespec.runtime.report import Outcome, Report, untold
 from compilespec.runtime.runner import SampleCheck, call_job
@@ -30,7 +34,6 @@ from compilespec.spec.compile_spec import CompileSpec
 
 log = logging.getLogger(__name__)
 
-_TUNE = "`compilespec tune` finds the operators to keep in float32"
 _BISECT = "`compilespec bisect` finds the operators that the backend gets wrong"
 _EXPORT = "the backend is not at fault: the model's export computes something else than the model"
 
@@ -43,20 +46,28 @@ class CachedBuild:
         is_waiting = is_module(model) and not any(profile.input_sets for profile in spec.profiles)
         self._module, self._strict = model if is_waiting else None, strict
         self._is_live = not isinstance(model, str | os.PathLike)  # its classes are the caller's own
-        self._has_own_samples = is_waiting or not is_module(model)  # An input set is traced with zeros.
-        self._checked = check(spec, None if is_waiting else model, "launch")
+        self.has_own_samples = is_waiting or not is_module(model)  # An input set is traced with zeros.
+        self.checked = check(spec, None if is_waiting else model, "launch")
         self._told: list[Diagnostic] = []
         self._refused: dict[Job, dict[str, str]] = {}
         self._files: dict[Job, JobFiles] = {}
         self._cut: Cut | None = None
         self.jobs: Sequence[Job] = []
         self.cache = Cache(use_cache, is_shared=False)
-        self._accept(self._checked)
+        self._accept(self.checked)
 
     def trace(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         if not self.jobs:
-            self._checked.add_model(self._module, [(args, kwargs)])
-            self._accept(self._checked)
+            self.checked.add_model(self._module, [(args, kwargs)])
+            self._accept(self.checked)
+
+    def trace_for(self, given: Sequence[Call]) -> None:
+        if not self.jobs and not given:
+            raise SpecError(
+                error("bad-batch", "an nn.Module with no input set needs a batch to be traced with")
+            )
+        if given:
+            self.trace(given[0].args, given[0].kwargs)
 
     def _accept(self, checked: Checked) -> None:
         found = checked.diagnostics
@@ -67,19 +78,23 @@ class CachedBuild:
             is_shared = self.cache.is_enabled and all(job.program.digest for job in checked.jobs)
             self.cache = Cache(self.cache.is_enabled, is_shared)
             self.jobs = checked.jobs
-        elif self._module is None:
-            raise SpecError(error("not-a-model", "a launch needs a model, and None is not one"))
 
     def report(self, outcomes: Iterable[Outcome]) -> tuple[Report, list[Diagnostic]]:
-        report, warnings = self._checked.report(outcomes)
+        report, warnings = self.checked.report(outcomes)
         return report, untold(warnings, self._told)
 
     @property
     def later_faults(self) -> list[Diagnostic]:
-        return [each for each in self._checked.faults if each not in self._told] if self._refused else []
+        return [each for each in self.checked.faults if each not in self._told] if self._refused else []
+
+    def share(self) -> Share:
+        plan = self.jobs[0].plan
+        return Share(
+            len(plan.graph.operators), len(plan.graph.operators) - len(plan.left_out), len(plan.groups)
+        )
 
     def notes(self, job: Job) -> list[str]:
-        return self._checked.notes(job)
+        return self.checked.notes(job)
 
     @functools.cached_property
     def interface(self) -> calls.Interface:
@@ -90,13 +105,12 @@ class CachedBuild:
 
         def write(path: Path) -> None:
             interface = program.interface
-            path.write_text(json.dumps(interface.to_dynamic() if interface.is_portable else None))
+            path.write_bytes(adapter.dump_json(interface if interface.is_portable else None))
 
+        adapter: TypeAdapter[calls.Interface | None] = TypeAdapter(calls.Interface | None)
         key = make_key(key_of(program, self.cache), "interface")
-        stored = json.loads(self.cache.file(key, "interface.json", write).read_text())
-        if stored is None or program.is_loaded:
-            return program.interface
-        return calls.Interface.from_dynamic(stored)
+        stored = adapter.validate_json(self.cache.file(key, "interface.json", write).read_bytes())
+        return program.interface if stored is None or program.is_loaded else stored
 
     def interface_of(self, job: Job) -> calls.Interface:
         return self.interface if job.program is self.program else job.program.interface
@@ -112,7 +126,7 @@ class CachedBuild:
 
     def compile(self, job: Job, device: str) -> CompiledJob:
         while True:
-            cut = self._cut_of(job, job.plan)
+            cut = self.cut(job)
             if not (refused := known_refusals(cut)):
                 try:
                     return cut.compile(device)
@@ -120,14 +134,18 @@ class CachedBuild:
                     if not (refused := find_refusals(cut, failure)):
                         raise
             self._refused[job] = self._refused.get(job, {}) | refused
-            self._checked.leave_out(job, self._refused[job])
+            self.checked.leave_out(job, self._refused[job])
 
     def compile_without(self, job: Job, left_out: Iterable[str]) -> CompiledJob:
         """For an experiment, which leaves the job as it is."""
         refused = self._refused.get(job, {}) | dict.fromkeys(left_out, "left out for a trial")
-        return self._cut_of(job, self._checked.plan_without(job.input_set.model, refused)).compile(
+        return self._cut_of(job, self.checked.plan_without(job.input_set.model, refused)).compile(
             job.devices[0]
         )
+
+    def cut(self, job: Job) -> Cut:
+        """By its plan as it is now, which compiling may change."""
+        return self._cut_of(job, job.plan)
 
     def _cut_of(self, job: Job, plan: Plan) -> Cut:
         if job not in self._files:
@@ -140,14 +158,26 @@ class CachedBuild:
 
     def finish(self) -> None:
         self._files, self._cut = {}, None
+        self.cache.trim()
 
-    def check_on_samples(self, job: Job, compiled: CompiledJob) -> SampleCheck:
-        remedy = functools.partial(self.remedy, job)
-        return check_on_samples(
-            self._cut_of(job, job.plan), compiled, self.state, self._has_own_samples, remedy
-        )
+    def inputs_for(self, job: Job) -> tuple[list[Any], str]:
+        values, is_seeded = sample_inputs(job.program, job.input_set)
+        return values, "seeded random inputs" if is_seeded else "the archive's sample inputs"
 
-    def distance(self, job: Job, values: Sequence[Any], state: Mapping[str, Any], found: Results) -> Distance:
+    def check_on_samples(self, job: Job, copies: Sequence[CompiledJob]) -> SampleCheck:
+        return check_once(self.cut(job), copies[0], self.state, self.has_own_samples, self.remedy)
+
+    def hold(self, job: Job, values: Sequence[Any], state: Mapping[str, Any], found: Results) -> float:
+        distance, tolerance = self._distance(job, values, state, found, job.spec.metric), job.spec.tolerance
+        if tolerance and distance.error > tolerance:
+            hint = self.remedy(job, values, tolerance)
+            self.finish()
+            raise distance.beyond(tolerance, hint)
+        return distance.error
+
+    def _distance(
+        self, job: Job, values: Sequence[Any], state: Mapping[str, Any], found: Results, metric: str
+    ) -> Distance:
         program, interface = job.program, self.interface_of(job)
         try:
             expected = program.reference(program.as_traced(values), state)
@@ -156,13 +186,13 @@ class CachedBuild:
         except Exception as exception:
             message = f"cannot compare with eager float32, which fails on this call: {reason(exception)}"
             raise SpecError(error("call-failed", message, ("tolerance",))) from exception
-        return worst_result(program, interface, found, expected, values, state)
+        return distance_of(job, interface, Sample(list(values), expected), state, found, metric)
 
     def error_of(self, job: Job, compiled: CompiledJob, values: Sequence[Any]) -> float:
         """Of a first call."""
         state = self.state()
         found = call_job(job, self.interface_of(job), compiled, values, state)
-        return self.distance(job, values, state, found).error
+        return self._distance(job, values, state, found, metric_of(job)).error
 
     def remedy(self, job: Job, values: Sequence[Any], tolerance: float) -> str:
         """If torch is as far off with the same precision, the backend is not to blame."""
@@ -173,4 +203,4 @@ class CachedBuild:
             is_backends = self.error_of(job, in_torch, values) <= tolerance
         except SpecError:
             is_backends = not is_lowered
-        return _BISECT if is_backends else _TUNE if is_lowered else _EXPORT
+        return _BISECT if is_backends else TUNE if is_lowered else _EXPORT

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 import logging
-import platform
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 
 from compilespec.model.plan import Plan
 from compilespec.runtime import calls
+from compilespec.runtime.backends import compiles_for
 from compilespec.runtime.backends.compiling import COMPILE, CompiledJob
 from compilespec.runtime.backends.protocol import Backend, Group, Target
 from compilespec.runtime.cache import Cache, make_key
@@ -19,7 +19,7 @@ from compilespec.runtime.compare import sample_inputs
 from compilespec.runtime.formats import Program
 from compilespec.runtime.formats.lowering import LOWER
 from compilespec.runtime.jobs import Job
-from compilespec.runtime.manifest import Manifest
+from compilespec.runtime.manifest import JobManifest
 from compilespec.runtime.report import Outcome
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ Write = Callable[[Path], object]
 
 
 @functools.cache
-def _tool_versions() -> dict[str, str]:
+def tool_versions() -> dict[str, str]:
     """Of everything that shapes a cached file, but for the backend. Nothing is imported."""
     from importlib.metadata import distributions
 
@@ -37,7 +37,7 @@ def _tool_versions() -> dict[str, str]:
 
 
 def key_of(program: Program, cache: Cache) -> str:
-    return make_key(program.digest if cache.folder else None, _tool_versions())
+    return make_key(program.digest if cache.folder else None, tool_versions())
 
 
 @dataclass(eq=False)
@@ -56,7 +56,7 @@ class JobFiles:
 
     @functools.cached_property
     def backend_key(self) -> list[str]:
-        return [self.job.spec.backend, self.backend.version(), platform.machine()]
+        return compiles_for(self.job.spec.backend, self.backend)
 
     @functools.cached_property
     def lowered(self) -> tuple[Program, list[Outcome]]:
@@ -75,11 +75,11 @@ class Cut:
         self._programs: dict[int, Any] = {}
 
     @functools.cached_property
-    def manifest(self) -> Manifest:
+    def manifest(self) -> JobManifest:
         def write(path: Path) -> None:
             path.write_text(self._made[0].to_json())
 
-        return Manifest.from_json(self.files.cache.file(self.key, "manifest.json", write).read_text())
+        return JobManifest.from_json(self.files.cache.file(self.key, "manifest.json", write).read_text())
 
     def compile(self, device: str) -> CompiledJob:
         files = self.files
@@ -90,7 +90,7 @@ class Cut:
         return _Group(self, index, target)
 
     @functools.cached_property
-    def _made(self) -> tuple[Manifest, Callable[[int], Any]]:
+    def _made(self) -> tuple[JobManifest, Callable[[int], Any]]:
         lowered, outcomes = self.files.lowered
         log.info("Cutting the graph into its groups")
         manifest, programs = lowered.cut(self.plan, self.files.state_names)

@@ -1,89 +1,97 @@
-"""Compares each cold compile with the reference, on sample inputs.
+"""Inputs with the reference's results, as a file, and the check of a compiled job against them."""
 
-The samples and the reference's results are cached, so a compile with other options needs no framework.
-"""
-
-import json
-import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from compilespec.core.diagnostics import SpecError
+from compilespec.model.graph import Port
 from compilespec.runtime import calls
 from compilespec.runtime.arrays import Results, numeric, read_arrays, write_arrays
-from compilespec.runtime.backends.compiling import COMPILE, CompiledJob
-from compilespec.runtime.builds.cut import Cut, JobFiles
-from compilespec.runtime.cache import make_key
-from compilespec.runtime.compare import EXPLAINED, sample_inputs, worst_result
-from compilespec.runtime.formats import Program
-from compilespec.runtime.noise import reason
+from compilespec.runtime.backends.compiling import CompiledJob
+from compilespec.runtime.jobs import Job
+from compilespec.runtime.metrics import EXPLAINED, FAR_BEYOND, Distance, worst_result
 from compilespec.runtime.runner import SampleCheck, call_job
 
-log = logging.getLogger(__name__)
-
-_ARRAYS = ("inputs.npz", "outputs.npz", "written.npz")
-_FAR_BEYOND = 10  # times what the precision explains
-State = Callable[[], Mapping[str, Any]]
-Remedy = Callable[[Sequence[Any], float], str]
+OWN, GIVEN, MADE_UP = "the sample inputs", "the inputs that were given", "made-up inputs"
+RANDOM = "the model is random"
+Remedy = Callable[[Job, Sequence[Any], float], str | None]  # for these values, and this bound
 
 
-def check_on_samples(
-    cut: Cut, compiled: CompiledJob, state: State, are_own: bool, remedy: Remedy
+class Sample(NamedTuple):
+    values: list[Any]
+    expected: Results
+
+
+def write_sample(path: Path, ports: Sequence[Port], sample: Sample) -> None:
+    given = zip(ports, sample.values, strict=True)
+    arrays = {f"input:{index}": value for index, (port, value) in enumerate(given) if port.type is not None}
+    arrays |= {f"output:{index}": each for index, each in enumerate(sample.expected.outputs)}
+    arrays |= {f"written:{name}": each for name, each in sample.expected.written.items()}
+    write_arrays(str(path), numeric(arrays))
+
+
+def read_sample(path: Path, ports: Sequence[Port], interface: calls.Interface) -> Sample:
+    arrays = read_arrays(str(path))
+    given = {str(port.name): arrays[f"input:{n}"] for n, port in enumerate(ports) if port.type is not None}
+    named = calls.by_input(given, ports)
+    outputs = [arrays.get(f"output:{index}") for index in range(interface.result.size)]
+    written = {key.removeprefix("written:"): arrays[key] for key in arrays if key.startswith("written:")}
+    return Sample([named.get(str(port.name), port.value) for port in ports], Results(outputs, written))
+
+
+def metric_of(job: Job) -> str:
+    return job.spec.metric if job.spec.tolerance else "relative_l2"
+
+
+def distance_of(
+    job: Job,
+    interface: calls.Interface,
+    sample: Sample,
+    state: Mapping[str, Any],
+    found: Results,
+    metric: str,
+) -> Distance:
+    before = {**state, **dict(zip(interface.inputs, sample.values, strict=True))}
+    return worst_result(job.input_set.model, interface, found, sample.expected, before, metric)
+
+
+def check_samples(
+    job: Job,
+    interface: calls.Interface,
+    copies: Sequence[CompiledJob],
+    samples: Iterable[Sample],
+    state: Mapping[str, Any],
+    *,
+    origin: str,
+    tolerance: float | None,
+    remedy: Remedy,
 ) -> SampleCheck:
-    """`are_own` says that the program's samples came from its author."""
-    files = cut.files
-
-    def write(path: Path) -> None:
-        path.write_text(json.dumps(_compared(cut, compiled, state, are_own, remedy)))
-
-    key = make_key(cut.key, files.backend_key, COMPILE.key(files.job.spec), files.job.devices, are_own)
-    return SampleCheck(*json.loads(files.cache.file(key, "compared.json", write).read_text()))
-
-
-def _compared(cut: Cut, compiled: CompiledJob, state: State, are_own: bool, remedy: Remedy) -> SampleCheck:
-    files, job = cut.files, cut.files.job
-    program: Program = job.program
-    if program.is_random:
-        return SampleCheck(None, "not compared, as the model is random")
-    log.info("Comparing with the reference")
-    file = files.cache.file(make_key(files.key, "samples"), "samples.json", lambda path: _store(files, path))
-    stored = json.loads(file.read_text())
-    if "failure" in stored:
-        return SampleCheck(None, f"not compared, as the model fails on sample inputs: {stored['failure']}")
-    inputs, outputs, written = (read_arrays(str(file.with_name(name))) for name in _ARRAYS)
-    ports, interface, before = program.model.inputs, files.interface, state()
-    named = calls.by_input(inputs, ports)
-    values = [named.get(str(port.name), port.value) for port in ports]
-    expected = Results([outputs.get(str(index)) for index in range(interface.result.size)], written)
-    try:
-        found = call_job(job, interface, compiled, values, before)
-    except SpecError as refusal:
-        return SampleCheck(None, f"not compared, as {refusal.diagnostics[0].message}")
-    distance, where = worst_result(program, interface, found, expected, values, before)
-    are_own = are_own and not stored["is_seeded"]
-    note = f"{distance:.3g} from the reference, on {'the sample inputs' if are_own else 'made-up inputs'}"
-    types = (each for group in cut.manifest.groups for each in group.float_types)
-    limit = _FAR_BEYOND * max(EXPLAINED.get(each, 0) for each in (job.spec.precision.compute, *types))
-    if distance <= limit or not are_own:
-        return SampleCheck(distance, note)
-    message = f"on the model's own sample inputs, the error of {where} is {distance:.3g}"
-    return SampleCheck(distance, note, message, remedy(values, limit))
+    """Raises beyond `tolerance`. With none, only a result that is far off on real inputs is warned of."""
+    worst, values = Distance(-1, ""), []
+    for sample, copy in ((sample, copy) for sample in samples for copy in copies):
+        try:
+            found = call_job(job, interface, copy, sample.values, state)
+        except SpecError as refusal:
+            if tolerance:
+                raise
+            return not_compared(refusal.diagnostics[0].message)
+        distance = distance_of(
+            job, interface, sample, state, found, job.spec.metric if tolerance else "relative_l2"
+        )
+        if distance.error > worst.error:
+            worst, values = distance, sample.values
+    if tolerance and worst.error > tolerance:
+        raise worst.beyond(tolerance, remedy(job, values, tolerance), f"on {origin}, ")
+    note = f"{worst.error:.3g} from the reference, on {origin}"
+    types = (each for group in copies[0].manifest.groups for each in group.float_types)
+    limit = FAR_BEYOND * max(EXPLAINED.get(each, 0) for each in (job.spec.precision.compute, *types))
+    if tolerance or worst.error <= limit or origin == MADE_UP:
+        return SampleCheck(worst.error, note)
+    inputs = "the model's own sample inputs" if origin == OWN else origin
+    message = f"on {inputs}, the error of {worst.where} is {worst.error:.3g}"
+    return SampleCheck(worst.error, note, message, remedy(job, values, limit))
 
 
-def _store(files: JobFiles, path: Path) -> None:
-    program: Program = files.job.program
-    try:
-        values, is_seeded = sample_inputs(program, files.job.input_set)
-        outputs, written = program.reference(values)
-        ports = zip(program.model.inputs, values, strict=True)
-        inputs = {str(port.name): value for port, value in ports if port.type is not None}
-        parts = [
-            numeric(each) for each in (inputs, {str(n): each for n, each in enumerate(outputs)}, written)
-        ]
-    except Exception as exception:  # The model may raise anything on inputs that were made up.
-        path.write_text(json.dumps({"failure": reason(exception)}))
-        return
-    for name, arrays in zip(_ARRAYS, parts, strict=True):
-        write_arrays(str(path.with_name(name)), arrays)
-    path.write_text(json.dumps({"is_seeded": is_seeded}))
+def not_compared(why: str) -> SampleCheck:
+    return SampleCheck(None, f"not compared, as {why}")

@@ -24,7 +24,7 @@ if TYPE_CHECKING:  # Checking a spec has no need of these.
     from compilespec.runtime.formats.names import Names
     from compilespec.runtime.formats.readings import Distance, Survey
     from compilespec.runtime.formats.weights import Redrawn
-    from compilespec.runtime.manifest import Manifest
+    from compilespec.runtime.manifest import JobManifest
 
 
 class Program(Protocol):
@@ -63,7 +63,7 @@ class Program(Protocol):
     def lower(self, precision: Precision, sizes: Mapping[str, int]) -> tuple[Self, list[Outcome]]:
         """With the precision applied, and these of the model's symbols fixed."""
 
-    def cut(self, plan: Plan, state: Collection[str]) -> tuple[Manifest, Callable[[int], Any]]:
+    def cut(self, plan: Plan, state: Collection[str]) -> tuple[JobManifest, Callable[[int], Any]]:
         """How the plan's groups are wired, and a function from a group's position to its own graph.
 
         `state` names the weights that change, which groups take as inputs.
@@ -73,9 +73,18 @@ class Program(Protocol):
         """Without what no output needs, and perhaps with its weights redrawn."""
 
     def save(
-        self, path: StrPath, input_set: InputSet, names: Names, spec: str, samples: Sequence[Any] | None
+        self,
+        path: StrPath,
+        input_set: InputSet,
+        names: Names,
+        spec: str,
+        samples: Sequence[Any] | None,
+        verify: Callable[[Path], None],
     ) -> Path | None:
-        """As a dump. Without `samples` it holds nothing of its author's. Gives any file of external data."""
+        """As a dump. Without `samples` it holds nothing of its author's. Gives any file of external data.
+
+        `verify` gets the file before it takes its name, and may refuse it.
+        """
 
     def survey(self, distance: Distance) -> Survey: ...
 

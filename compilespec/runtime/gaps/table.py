@@ -150,7 +150,6 @@ GAPS = (
     Gap(ONNX, "diagonal_scatter", "has no translation", "diagonal_scatter"),
     Gap(ONNX, "index_reduce", "has no translation", "index_reduce"),
     Gap(ONNX, "median nanmedian", "has no translation", "median", lambda call: call("dim") is None),
-    Gap(ONNX, "divide subtract", "mixes the types of the operands", "arithmetic"),
     Gap(ONNX, "softmax log_softmax", "converts to dtype last", "softmax", lambda call: call("dtype")),
     # Only with a NaN or an infinity
     Gap(OPENVINO, "relu softmax _softmax amax amin", "may turn a NaN into a number", "note"),

@@ -15,8 +15,9 @@ from compilespec.core.settings import located
 from compilespec.model.graph import Node
 from compilespec.model.wording import any_layer, describe_node
 from compilespec.runtime.builds.cached import CachedBuild
-from compilespec.runtime.compare import EXPLAINED, bind_batches, read_calls, sample_inputs
+from compilespec.runtime.compare import bind_batches, read_calls, sample_inputs
 from compilespec.runtime.jobs import Job
+from compilespec.runtime.metrics import EXPLAINED, TUNE
 from compilespec.runtime.tune.reasons import source_line
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.file_names import require_spec_name
@@ -98,16 +99,12 @@ class _Search:
     def __init__(self, spec: CompileSpec, model: Any, batches: Any) -> None:
         given = read_calls(batches) if batches is not None else []
         self._build = build = CachedBuild(spec, model, strict=False, use_cache=False)
-        if not build.jobs and not given:
-            raise SpecError(
-                error("bad-batch", "an nn.Module with no input set needs a batch to be traced with")
-            )
-        if not build.jobs:
-            build.trace(given[0].args, given[0].kwargs)
+        build.trace_for(given)
         jobs = {job.input_set: job for job in build.jobs if job.program is build.program}
         if given:
             self._calls = [
-                (jobs[each.input_set], each.inputs) for each in bind_batches(given, list(jobs), build.program)
+                (jobs[each.input_set], each.inputs)
+                for each in bind_batches(given, dict.fromkeys(jobs, build.program))
             ]
         else:
             self._calls = [(job, sample_inputs(build.program, job.input_set)[0]) for job in jobs.values()]
@@ -154,9 +151,8 @@ class _Search:
             raise SpecError(
                 error("tolerance-exceeded", f"{message}, so the backend is not at fault", ("tolerance",))
             )
-        hint = "`compilespec tune` finds the operators to keep in float32"
         message += f": {job.spec.precision.compute} is at fault, and not the backend"
-        raise SpecError(error("tolerance-exceeded", message, ("precision", "compute"), hint=hint))
+        raise SpecError(error("tolerance-exceeded", message, ("precision", "compute"), hint=TUNE))
 
     def next_culprit(self, known: Collection[str]) -> Culprit:
         """The last operator of the shortest prefix that is wrong, and the first of its shortest suffix."""

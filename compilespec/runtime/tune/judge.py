@@ -7,9 +7,10 @@ from collections.abc import Iterable, Sequence
 
 from compilespec.model.wording import count_of
 from compilespec.runtime import calls
-from compilespec.runtime.compare import Batch, relative_error
+from compilespec.runtime.compare import Batch
 from compilespec.runtime.formats import Program
 from compilespec.runtime.formats.readings import Shares
+from compilespec.runtime.metrics import largest_error
 from compilespec.runtime.noise import reason
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.sections import Precision
@@ -23,7 +24,7 @@ class Judge:
 
     def __init__(self, program: Program, spec: CompileSpec) -> None:
         self._program = program
-        self.survey = program.survey(relative_error)
+        self.survey = program.survey(largest_error)
         self.operators = list(self.survey.readings)
         self.trials = 0
         self._spec = spec
@@ -63,7 +64,7 @@ class Judge:
         except Exception as exception:  # such as an op with no 16-bit kernel, or an index made from a NaN
             self._failures[frozenset(added)] = reason(exception)
             return math.inf
-        return relative_error(outputs, batch.expected)
+        return largest_error(outputs, batch.expected.outputs, self._spec.metric)
 
     def _lowered(self, precision: Precision) -> Program:
         if self._latest is None or self._latest[0] != precision:

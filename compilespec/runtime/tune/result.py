@@ -37,7 +37,7 @@ class Peak:
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
-    """Each error is the largest relative L2 distance from eager float32 over its batches."""
+    """Each error is the largest over its batches, against eager float32 and by the spec's `metric`."""
 
     spec: CompileSpec
     met: bool  # on every batch, held out or not

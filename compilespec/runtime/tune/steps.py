@@ -15,8 +15,9 @@ from compilespec.model.checks.fp16 import Fp16Checker
 from compilespec.model.graph import Model
 from compilespec.runtime.backends import is_installed
 from compilespec.runtime.check import Checked, check
-from compilespec.runtime.compare import Batch, Call, bind_batches, read_calls, relative_error
+from compilespec.runtime.compare import Batch, Call, bind_batches, read_calls
 from compilespec.runtime.formats import Program, is_module
+from compilespec.runtime.metrics import largest_error
 from compilespec.runtime.tune.judge import Judge
 from compilespec.runtime.tune.places import Layout
 from compilespec.runtime.tune.repair import Repair
@@ -38,8 +39,8 @@ def tune(given: CompileSpec, model: Any, samples: Any, tolerance: float | None) 
             tolerance = given.tolerance or DEFAULT_TOLERANCE
         checked, program, calls = _checked(given, model, samples, tolerance)
         spec, input_sets = checked.spec, [job.input_set for job in checked.jobs]
-        batches = _in_16_bits(bind_batches(calls, input_sets, program), spec, given)
-        _require_repeatable(batches[0], program, tolerance)
+        batches = _in_16_bits(bind_batches(calls, dict.fromkeys(input_sets, program)), spec, given)
+        _require_repeatable(batches[0], program, tolerance, spec.metric)
 
         judge = Judge(program, spec)
         layout = Layout(judge.operators)
@@ -137,8 +138,8 @@ def _in_16_bits(batches: list[Batch], spec: CompileSpec, given: CompileSpec) -> 
     return usable
 
 
-def _require_repeatable(batch: Batch, program: Program, tolerance: float) -> None:
-    spread = relative_error(program.run(batch.inputs), program.run(batch.inputs))
+def _require_repeatable(batch: Batch, program: Program, tolerance: float, metric: str) -> None:
+    spread = largest_error(program.run(batch.inputs), program.run(batch.inputs), metric)
     if spread > tolerance:
         message = f"two float32 runs on this batch differ by {spread:.2g}, which is beyond the tolerance"
         hint = "export the model in eval mode, and pass any random numbers as inputs"

@@ -9,6 +9,7 @@ RULES = (
     selectors.redundancy,
     fusion.ranges,
     dependencies.without_effect,
+    dependencies.unbounded_metric,
     dependencies.contradictions,
     dependencies.overridden_everywhere,
     devices.device_lists,

@@ -8,6 +8,7 @@ from compilespec.core.diagnostics import Diagnostic, warning
 from compilespec.core.keypath import KeyPath
 from compilespec.spec.backend_names import GLOW_BACKENDS
 from compilespec.spec.glow_section import GlowSettings
+from compilespec.spec.rules.purposes import except_for
 from compilespec.spec.rules.scopes import Spec, scopes, scopes_that_set, written
 from compilespec.spec.sections import Precision
 from compilespec.spec.selectors import Selector
@@ -88,6 +89,12 @@ def without_effect(spec: Spec) -> Iterator[Diagnostic]:
         yield warning(
             "no-effect", "Glow compiles no profile while glow.enable_debug_fuser is on", ("profiles",)
         )
+
+
+@except_for(tune="skip")  # It has a tolerance of its own.
+def unbounded_metric(spec: Spec) -> Iterator[Diagnostic]:
+    if spec.metric != "relative_l2" and spec.tolerance is None:
+        yield warning("no-effect", "this has no effect without a tolerance", ("metric",))
 
 
 def _is_glows_default(spec: Spec, path: KeyPath, value: Any) -> bool:

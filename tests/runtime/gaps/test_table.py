@@ -102,13 +102,6 @@ EXAMPLES = {
     "diagonal_scatter": [(lambda x, y: x.diagonal_scatter(y, 3, 2, 3), X, BIG.reshape(1, 1, 3))],
     "index_reduce": [(lambda x, at: x.index_reduce(0, at, x * 2, "amax"), BIG, T([0, 0, 1]))],
     "median": [(lambda x: [x.median(), x.nanmedian()], X)],
-    "divide": [
-        (
-            lambda x, y: [torch.subtract(x, y), torch.divide(x, y, rounding_mode="floor")],
-            INTS[1:2],
-            INTS[1:2] * 3,
-        )
-    ],
     "softmax": [(lambda x: x.softmax(0, dtype=torch.float32), T([1, 2]))],
     "relu": [(lambda x: [x.relu(), x.softmax(1)], NAN)],
 }

@@ -19,7 +19,7 @@ from compilespec import (  # noqa: E402
     SpecWarning,
     tune,
 )
-from compilespec.runtime.compare import relative_error  # noqa: E402
+from compilespec.runtime.metrics import largest_error  # noqa: E402
 from compilespec.runtime.tune import search  # noqa: E402
 
 
@@ -54,7 +54,7 @@ def refusal(*arguments, **options):
 def launched_error(spec, module, batch):
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore", SpecWarning)
-        return relative_error([compilespec.launch(spec, module, cache=False)(*batch)], [module(*batch)])
+        return largest_error([compilespec.launch(spec, module, cache=False)(*batch)], [module(*batch)])
 
 
 def repaired(module, batches, spec=None, **options):

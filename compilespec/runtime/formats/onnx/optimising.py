@@ -3,6 +3,8 @@
 The exporter's own optimiser is not used, since some of its rules take the epsilon of `x + 1e-9` for zero.
 """
 
+from collections.abc import Iterable
+
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
@@ -41,6 +43,22 @@ def tidy(model: ir.Model, *, for_backend: bool) -> None:
         passes.OutputFixPass(),
         passes.NameFixPass(),
     )(model)
+
+
+def fold_transposes(weights: Iterable[ir.Value]) -> None:
+    """Store a weight as it is used, if it is only used transposed. Quantisers pass over any other."""
+    for weight in weights:
+        users = list(weight.consumers())
+        orders = {each.attributes.get_ints("perm") if each.op_type == "Transpose" else None for each in users}
+        is_returned = any(each.is_graph_output() for each in (weight, *(user.outputs[0] for user in users)))
+        if len(orders) != 1 or (order := orders.pop()) is None or is_returned or weight.const_value is None:
+            continue
+        weight.const_value = ir.Tensor(weight.const_value.numpy().transpose(order), name=weight.name)
+        weight.shape = ir.Shape(weight.const_value.shape.numpy())
+        for user in users:
+            user.outputs[0].replace_all_uses_with(weight)
+            assert user.graph is not None
+            user.graph.remove(user, safe=True)
 
 
 def _widen_undefined_operators(model: ir.Model) -> None:

@@ -4,13 +4,16 @@ import contextlib
 import hashlib
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
 from compilespec.core.files import StrPath, atomic_path
 from compilespec.model.reader import SPEC_KEY
+from compilespec.runtime.manifest import WEIGHTS_FILE, Place
 
 MAX_FILE_BYTES = onnx.checker.MAXIMUM_PROTOBUF
 _LARGEST_INLINE_BYTES = 1024  # shape inference must be able to read sizes and axes
@@ -30,7 +33,20 @@ def write_group(model: ir.Model, path: Path) -> None:
         graph.append(ir.node("Identity", [value], outputs=[copy], name=f"output:{index}"))
         graph.outputs[index] = copy
     _generate_empty_weights(graph)
-    ir.save(model, path, external_data="weights.bin")
+    ClearMetadataAndDocStringPass()(model)  # It is slow to read, and has this machine's paths.
+    ir.save(model, path, external_data=WEIGHTS_FILE)
+
+
+def copy_group(source: Path, target: Path, place: Place) -> None:
+    """Into a folder whose graphs share one file of weights."""
+    model = ir.load(source)
+    for value in (each for graph in model.graphs() for each in graph.initializers.values()):
+        if isinstance(tensor := value.const_value, ir.ExternalTensor):
+            offset = place(tensor.tobytes())
+            value.const_value = ir.ExternalTensor(
+                WEIGHTS_FILE, offset, tensor.nbytes, tensor.dtype, shape=tensor.shape, name=str(tensor.name)
+            )
+    ir.save(model, target)
 
 
 def _generate_empty_weights(graph: ir.Graph) -> None:
@@ -47,7 +63,7 @@ def _generate_empty_weights(graph: ir.Graph) -> None:
         del graph.initializers[str(weight.name)]
 
 
-def write_onnx(model: ir.Model, spec: str, path: StrPath) -> Path | None:
+def write_onnx(model: ir.Model, spec: str, path: StrPath, verify: Callable[[Path], None]) -> Path | None:
     """Atomically. Returns the file of external data, if one file cannot hold the weights.
 
     That file is named after its content. So it never overwrites the data of an earlier dump, and replacing
@@ -69,6 +85,7 @@ def write_onnx(model: ir.Model, spec: str, path: StrPath) -> Path | None:
                     undo.callback(data_file.unlink, missing_ok=True)
                 _move_out(large, data_file)
             temporary.write_bytes(ir.to_proto(model).SerializeToString(deterministic=True))
+            verify(temporary)
         undo.pop_all()
     _remove_earlier_data(target, data_file)
     return data_file

@@ -16,7 +16,7 @@ from compilespec.runtime.calls import Interface
 from compilespec.runtime.formats.torch.graph import Draft, as_bytes, is_dense, storage_key, user_inputs
 from compilespec.runtime.formats.torch.private import pytree, serialize
 from compilespec.runtime.noise import quietly, reason
-from compilespec.runtime.trees import Tree
+from compilespec.runtime.trees import LiveTree, Tree
 
 
 def describe(program: ExportedProgram) -> Model:
@@ -109,13 +109,13 @@ def _tree_of(treespec: Any) -> Tree:
     def join(parts: list[Any]) -> Any:
         return handlers.unflatten_fn(parts, context)
 
-    return Tree(
+    return LiveTree(
         "object",
         children,
         tuple(keys),
         container.__module__,
         container.__qualname__,
-        split,
-        join,
         issubclass(container, tuple),
+        split=split,
+        join=join,
     )

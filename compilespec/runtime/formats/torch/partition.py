@@ -22,7 +22,7 @@ from compilespec.runtime.formats.torch.operators import (
     origin_of,
 )
 from compilespec.runtime.formats.torch.shapes import SYMBOLIC, renew_sizes
-from compilespec.runtime.manifest import GroupEntry, Manifest
+from compilespec.runtime.manifest import GroupEntry, JobManifest
 
 
 class Partition:
@@ -53,7 +53,7 @@ class Partition:
         literals = {
             name: value for name, value in zip(names, returned, strict=True) if not isinstance(value, fx.Node)
         }
-        self.manifest = Manifest([self._describe(step) for step in self._steps], names, literals)
+        self.manifest = JobManifest([self._describe(step) for step in self._steps], names, literals)
 
     def _place_nodes(self) -> dict[fx.Node, int]:
         """Each node goes to its operator's step, or waits for its inputs if they come later.

@@ -7,7 +7,7 @@ from torch import _dynamo as dynamo
 from torch import _inductor as inductor
 from torch._C import DispatchKey, _dispatch_has_kernel_for_dispatch_key
 from torch._decomp import decomposition_table
-from torch._export.serde.serialize import serialize
+from torch._export.serde.serialize import SerializedArtifact, deserialize, serialize
 from torch._guards import detect_fake_mode
 from torch._inductor import config as inductor_config
 from torch._ops import HigherOrderOperator, OpOverload
@@ -21,8 +21,8 @@ from torch.utils import _pytree as pytree
 # fmt: off
 __all__ = [
     "FakeTensor", "FakeTensorMode", "HigherOrderOperator", "OpOverload", "PT2ArchiveWriter",
-    "decomposition_table", "detect_fake_mode", "dynamo", "inductor", "inductor_config", "load_pt2",
-    "package_programs", "pytree", "serialize",
+    "SerializedArtifact", "decomposition_table", "deserialize", "detect_fake_mode", "dynamo", "inductor",
+    "inductor_config", "load_pt2", "package_programs", "pytree", "serialize",
 ]
 # fmt: on
 

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from compilespec.runtime.calls import Interface
     from compilespec.runtime.formats.names import Names
     from compilespec.runtime.formats.readings import Distance, Survey
-    from compilespec.runtime.manifest import Manifest
+    from compilespec.runtime.manifest import JobManifest
 
 log = logging.getLogger(__name__)
 
@@ -138,7 +138,7 @@ class TorchProgram:
         return run_flat(exported, inputs, state)
 
     def reference(self, inputs: Sequence[Any], state: Mapping[str, Any] | None = None) -> Results:
-        given, state = self._given, state or {}
+        given, state = self._given, {name: to_torch(value) for name, value in (state or {}).items()}
         from compilespec.runtime.formats.torch.reference import run_as_given
 
         if self._module is not None:
@@ -163,7 +163,7 @@ class TorchProgram:
             types = [] if changes.lowered else float_types(all_nodes(exported.graph_module))
             return self._edited(specialise(lowered, sizes)), list(outcomes_of(precision, changes, types))
 
-    def cut(self, plan: Plan, state: Collection[str]) -> tuple[Manifest, Callable[[int], ExportedProgram]]:
+    def cut(self, plan: Plan, state: Collection[str]) -> tuple[JobManifest, Callable[[int], ExportedProgram]]:
         from compilespec.runtime.formats.torch.partition import Partition
 
         with quietly():
@@ -179,12 +179,18 @@ class TorchProgram:
         return self._edited(pruned), redrawn
 
     def save(
-        self, path: StrPath, input_set: InputSet, names: Names, spec: str, samples: Sequence[Any] | None
+        self,
+        path: StrPath,
+        input_set: InputSet,
+        names: Names,
+        spec: str,
+        samples: Sequence[Any] | None,
+        verify: Callable[[Path], None],
     ) -> Path | None:
         from compilespec.runtime.formats.torch.saving import save_program
 
         with _editing("dump", "export-failed"):
-            return save_program(self.exported, path, input_set, names, spec, samples)
+            return save_program(self.exported, path, input_set, names, spec, samples, verify)
 
     def survey(self, distance: Distance) -> Survey:
         exported = self.exported

@@ -49,12 +49,6 @@ def divide_integers(op: Any, self: Any, other: Any, *, rounding_mode: str) -> An
     return floored + ((floored < 0) & (floored * other != self)).to(floored.dtype)
 
 
-def arithmetic(op: Any, self: Any, other: Any, *rest: Any, **named: Any) -> Any:
-    if "divide" in str(op):
-        return torch.div(self, other, **named)
-    return torch.sub(self, other, alpha=rest[0] if rest else named.get("alpha", 1))
-
-
 def logaddexp(op: Any, self: Any, other: Any) -> Any:
     scale = math.log(2) if "2" in str(op) else 1
     larger = torch.maximum(self, other)

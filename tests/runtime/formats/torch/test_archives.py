@@ -94,7 +94,8 @@ def test_an_archive_that_torch_cannot_load_is_refused_in_one_message(path):
 
 def test_an_op_that_onnx_lacks_is_left_to_torch():
     path = archive("map")
-    assert faults(refusal(launch, path, "onnxruntime", strict=True)) == [("left-to-torch", "backend")]
+    found = faults(refusal(launch, path, "onnxruntime", strict=True))
+    assert found == [("left-to-torch", "backend"), ("substituted", "backend")]  # It is the only operator.
     with pytest.warns(UserWarning):
         assert_runs_like_torch(path, "onnxruntime")
 

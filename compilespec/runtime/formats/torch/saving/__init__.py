@@ -1,6 +1,6 @@
 """Writes a program as a static, device-neutral file."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,19 +35,24 @@ def save_program(
     names: Names,
     spec: str,
     samples: Sequence[Any] | None,
+    verify: Callable[[Path], None],
 ) -> Path | None:
     keep_traces = samples is not None
     if Path(path).suffix.lower() == ".onnx":
         from compilespec.runtime.formats.onnx.saving import write_onnx
         from compilespec.runtime.formats.torch.saving.as_onnx import build_onnx
 
-        return write_onnx(build_onnx(program, input_set, names, keep_traces), spec, path)
+        return write_onnx(build_onnx(program, input_set, names, keep_traces), spec, path, verify)
     draft = Draft(without_autocast(program))
     prune(draft)  # fixing the sizes leaves more operators without a use
     remove_devices(draft)
     compact_weights(draft)
     clean_metadata(draft, keep_traces)
     write_pt2(
-        with_signature(draft, interface_of(program), names, samples), input_set.dimension_names, spec, path
+        with_signature(draft, interface_of(program), names, samples),
+        input_set.dimension_names,
+        spec,
+        path,
+        verify,
     )
     return None

@@ -1,6 +1,7 @@
 """Turns a program into an ONNX model with the chosen names, and with its weights as they were traced."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -13,7 +14,7 @@ from torch.export.graph_signature import OutputKind
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.model.input_sets import InputSet
 from compilespec.runtime.formats.names import Names, make_unique
-from compilespec.runtime.formats.onnx.optimising import tidy
+from compilespec.runtime.formats.onnx.optimising import fold_transposes, tidy
 from compilespec.runtime.formats.torch.graph import results, user_inputs, value_of
 from compilespec.runtime.formats.torch.saving.metadata import is_users_trace
 from compilespec.runtime.formats.torch.shapes import SYMBOLIC
@@ -23,6 +24,7 @@ from compilespec.runtime.noise import reason
 _STACK_TRACE = "pkg.torch.onnx.stack_trace"
 # Of the rest, `fx_node` spells out devices, and others hold names that are no longer in the graph.
 _MODULE_METADATA = ("namespace", "pkg.torch.onnx.class_hierarchy", "pkg.torch.onnx.name_scopes")
+_FOLDER = re.compile(r'(?<=File ").*[/\\](?=[^/\\]*", line )')
 _CARRIER = "pkg.torch.onnx.original_node_name"
 _TRY_PT2 = "dump to .pt2, which can hold whatever torch traces"
 
@@ -43,6 +45,7 @@ def build_onnx(program: ExportedProgram, input_set: InputSet, names: Names, keep
         tidy(model, for_backend=False)
         _check(model)
     weights = {value: name for value, name in weights.items() if value.is_initializer()}
+    fold_transposes(weights)
     _rename(graph, inputs | _name_outputs(graph, program, names), weights)
     _drop_metadata(model, keep_traces)
     return model
@@ -148,3 +151,5 @@ def _drop_metadata(model: ir.Model, keep_traces: bool) -> None:
         kept = (*_MODULE_METADATA, _STACK_TRACE) if has_trace else _MODULE_METADATA
         for key in holder.metadata_props.keys() - kept:
             del holder.metadata_props[key]
+        if has_trace and _STACK_TRACE in holder.metadata_props:
+            holder.metadata_props[_STACK_TRACE] = _FOLDER.sub("", holder.metadata_props[_STACK_TRACE])

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import IO, Any, cast
 
 import torch
@@ -33,7 +34,13 @@ def compact_weights(draft: Draft) -> None:
     draft.replace_weights(compact)
 
 
-def write_pt2(program: ExportedProgram, dimension_names: Mapping[str, str], spec: str, path: StrPath) -> None:
+def write_pt2(
+    program: ExportedProgram,
+    dimension_names: Mapping[str, str],
+    spec: str,
+    path: StrPath,
+    verify: Callable[[Path], None],
+) -> None:
     # Given a path and not a stream, torch would name the archive's root folder after it.
     with atomic_path(path) as temporary, temporary.open("wb") as stream:
         sink = _Sink(stream)
@@ -42,6 +49,8 @@ def write_pt2(program: ExportedProgram, dimension_names: Mapping[str, str], spec
             writer.write_string(EXTRA_DIR + SPEC_KEY, spec)
         if sink.fault is not None:
             raise sink.fault
+        stream.flush()
+        verify(temporary)
 
 
 class _Sink:

@@ -16,7 +16,7 @@ from torch.export.passes import move_to_device_pass
 import compilespec
 from compilespec import dump
 from compilespec.model.reader import read_model
-from compilespec.runtime.compare import relative_error
+from compilespec.runtime.metrics import largest_error
 from support.dumping import (
     assert_same,
     both_formats,
@@ -149,7 +149,7 @@ def test_tied_weights_are_stored_once(tmp_path, extension, compute):
     output = tmp_path / f"out.{extension}"
     dump(make_spec(precision={"compute": compute}), tmp_path / "tied.pt2", output)
     assert output.stat().st_size < 1.3 * embedding.weight.to(getattr(torch, compute)).nbytes
-    assert relative_error(run_file(output, ids), [program.module()(ids).detach()]) < 1e-2
+    assert largest_error(run_file(output, ids), [program.module()(ids).detach()]) < 1e-2
 
 
 @both_formats
@@ -220,7 +220,7 @@ def test_mixed_precision_is_valid_onnx_and_agrees_with_the_eager_backend(tmp_pat
         onnx.TensorProto.FLOAT if spec.precision.keep_io_types else low
     )
     found = ReferenceEvaluator(str(output)).run(None, {"input_ids": ids.numpy()})
-    assert relative_error(found, [compilespec.launch(spec, EXAMPLE)(ids)]) < tolerance
+    assert largest_error(found, [compilespec.launch(spec, EXAMPLE)(ids)]) < tolerance
 
 
 def test_an_archive_has_the_precision_of_its_profile(tmp_path):

@@ -29,6 +29,8 @@ from compilespec.model.wording import count_of, list_some
 from compilespec.runtime import calls
 from compilespec.runtime.backends import is_installed
 from compilespec.runtime.check import AT_LAUNCH, check
+from compilespec.runtime.compare import sample_inputs
+from compilespec.runtime.dump.file_check import FileCheck
 from compilespec.runtime.formats import is_module
 from compilespec.runtime.formats.lowering import LOWER
 from compilespec.runtime.formats.names import SYMBOL_PREFIX, Names, choose_names
@@ -53,6 +55,7 @@ class Request:
     prefer_traced_names: bool
     output_names: Sequence[str] | None
     randomize_weights: bool
+    batches: Any = None
 
     @property
     def extension(self) -> str:
@@ -79,6 +82,8 @@ def dump(request: Request, model: Any, strict: bool) -> Report:
     with located(spec):
         own = [*_check_input_set(request), *_check_output(request, model)]
         checked = check(spec, None, "dump")
+        file_check = FileCheck(request.batches, request.extension, request.randomize_weights)
+        own += file_check.faults
         if not (own and is_module(model)):  # tracing is slow
             checked.add_model(model)
         found, source = [*own, *checked.faults], checked.program
@@ -103,17 +108,23 @@ def dump(request: Request, model: Any, strict: bool) -> Report:
             request.prefer_traced_names,
         )
         outcomes = [*as_written(spec, input_set.profile, outcomes), _signature(job, names, request)]
-        report, warnings = checked.report([*outcomes, *_set_aside(spec, job)])
+        outcomes += _set_aside(spec, job)
+        file_check.bind(job)
+        warnings = checked.report([*outcomes, *file_check.outcomes()])[1]
         weights = {weight.input: weight.name for weight in source.model.weights}
         written = [weights.get(name, name) for name in source.interface.writes]
         warnings += _warnings(request, input_set, names, redrawn, written)
         raise_or_warn(locate(spec, found + warnings), strict)
 
-        from compilespec.runtime.compare import sample_inputs
-
         log.info("Writing %s", Path(request.output).name)
         samples = None if redrawn else calls.lowered(input_set, sample_inputs(source, input_set)[0])
-        data_file = program.save(request.output, input_set, names, to_yaml(changed_settings(spec)), samples)
+        embedded = to_yaml({key: value for key, value in changed_settings(spec).items() if key != "model"})
+
+        def verify(written: Path) -> None:
+            raise_or_warn(locate(spec, file_check.run(written, names)), strict)
+
+        data_file = program.save(request.output, input_set, names, embedded, samples, verify)
+        report = checked.report([*outcomes, *file_check.outcomes()])[0]
         return Report((*report, *_flag_rows(request, input_set.model, names, redrawn, data_file)))
 
 

@@ -1,0 +1,45 @@
+"""A build as a few tables."""
+
+from collections.abc import Iterator
+
+import click
+from rich.filesize import decimal
+
+from compilespec.cli.model_text import print_signature
+from compilespec.cli.report_text import print_report
+from compilespec.cli.terminal import print_table, printable
+from compilespec.core.keypath import format_path
+from compilespec.runtime.builds.folder import Folder, Manifest
+from compilespec.runtime.report import Report
+
+
+def size_of(folder: Folder) -> str:
+    return decimal(sum((folder.root / name).stat().st_size for name in folder.manifest.files))
+
+
+def needs(manifest: Manifest) -> Iterator[str]:
+    yield f"Serving it needs {', '.join(['compilespec', *manifest.needs])}"
+    yield from (f"  torch, as {cause}" for cause in manifest.needs_torch)
+
+
+def print_build(folder: Folder) -> None:
+    manifest = folder.manifest
+    tools = ", ".join(f"{name} {version}" for name, version in manifest.tools.items())
+    for line in (f"A build of {size_of(folder)}, from {tools}", *needs(manifest)):
+        click.echo(printable(line))
+    print_signature(manifest.signatures[0].model)
+    click.echo()
+    print_table(
+        ("input set", "devices", "steps", "checked on"),
+        (
+            (
+                format_path(job.path),
+                ", ".join(job.devices),
+                len(job.steps.groups),
+                f"{job.origin} ({job.samples})" if job.samples else f"nothing, as {job.origin}",
+            )
+            for job in manifest.jobs
+        ),
+    )
+    click.echo()
+    print_report(Report(manifest.report))

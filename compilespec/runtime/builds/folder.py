@@ -1,0 +1,213 @@
+"""A build as it is stored: its manifest, and the reading of it. `schemas/build.schema.json` is the format."""
+
+import functools
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import pydantic
+
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted
+from compilespec.core.files import StrPath, checksum
+from compilespec.core.keypath import KeyPath
+from compilespec.model.graph import Graph, Guard, Model, Port, TensorType, Weight
+from compilespec.model.symbols import Expression, Range
+from compilespec.runtime.calls import Interface
+from compilespec.runtime.manifest import JobManifest, Share
+from compilespec.runtime.report import Outcome, Row
+from compilespec.spec.file_names import MANIFEST, PARTS
+
+FORMAT, VERSION = "compilespec build", 1
+SPEC, STATE = "spec.yaml", f"{PARTS}/state.npz"
+MAX_MANIFEST_BYTES = 64 * 2**20
+_REBUILD = "copy it again, whole, or build it again"
+
+
+@dataclass(frozen=True)
+class StoredPort:
+    name: str | None
+    type: TensorType | Expression | None
+    value: bool | int | float | str | None
+
+
+@dataclass(frozen=True)
+class StoredState:
+    name: str
+    input: str
+    type: TensorType
+
+
+@dataclass(frozen=True)
+class Signature:
+    """Of one trace of the model. A module has one for each branch that its input sets take."""
+
+    inputs: list[StoredPort]
+    outputs: list[StoredPort]
+    ranges: dict[str, Range]
+    guards: list[Guard]
+    state: list[StoredState]  # the weights that calls change
+    interface: Interface
+
+    @functools.cached_property
+    def model(self) -> Model:
+        """It has no operators."""
+        inputs, outputs = (
+            tuple(Port(**vars(each)) for each in ports) for ports in (self.inputs, self.outputs)
+        )
+        weights = tuple(Weight(**vars(each), load=lambda: None) for each in self.state)
+        return Model(Graph(()), inputs, outputs, weights, self.ranges, guards=tuple(self.guards))
+
+
+@dataclass(frozen=True)
+class StoredJob:
+    path: KeyPath  # of its input set in the spec
+    signature: int
+    assumed: list[Guard]  # by the backend
+    devices: list[str]
+    steps: JobManifest
+    samples: int
+    origin: str  # of the samples' inputs, or why there are none
+    notes: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    __pydantic_config__: ClassVar = {"extra": "forbid"}
+
+    format: str = FORMAT
+    version: int = VERSION
+    checksum: str = ""  # of all the rest of this file
+    tools: dict[str, str]
+    needs: list[str]  # the modules that serving it takes
+    needs_torch: list[str]  # the causes, if there are any
+    share: Share
+    signatures: list[Signature]
+    jobs: list[StoredJob]
+    outcomes: list[Outcome]  # of the checks
+    warnings: list[Diagnostic]
+    report: list[Row]  # as it was where it was built
+    files: dict[str, str]  # the checksum of each, by its path in the folder
+
+    def to_json(self) -> str:
+        data = _adapter().dump_python(self)
+        return json.dumps(data | {"checksum": _digest(data)}) + "\n"
+
+
+def manifest_schema() -> dict[str, Any]:
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **_adapter().json_schema()}
+
+
+def group_name(job: int, group: int) -> str:
+    return f"{PARTS}/{job}-{group}"
+
+
+def sample_name(job: int, sample: int) -> str:
+    return f"{PARTS}/{job}-sample-{sample}.npz"
+
+
+class Folder:
+    """Opening reads the manifest. Any other file is given out only once it has been verified."""
+
+    def __init__(self, path: StrPath) -> None:
+        self.name, self.root = os.fspath(path), Path(os.path.realpath(path))
+        self._stamp = self._read_stamp()
+        self.manifest = self._read_manifest()
+        self._verified: set[str] = set()
+
+    def file(self, name: str) -> Path:
+        path = Path(os.path.realpath(self.root / name))
+        if name not in self._verified:
+            if name not in self.manifest.files:
+                raise self.damaged(f"its manifest does not list {quoted(name)}")
+            if not path.is_relative_to(self.root):
+                raise self.damaged(f"{quoted(name)} is outside its folder")
+            try:
+                if not path.is_file():
+                    raise self.damaged(f"{quoted(name)} is missing")
+                if checksum(path) != self.manifest.files[name]:
+                    raise self.damaged(f"{quoted(name)} is not as it was written")
+            except OSError as fault:
+                raise self._unreadable(name, fault) from fault
+            self._verified.add(name)
+        return path
+
+    def verify(self) -> None:
+        for name in self.manifest.files:
+            self.file(name)
+
+    def require_unchanged(self) -> None:
+        """Or one build's files could be served under another's manifest."""
+        if self._read_stamp() != self._stamp:
+            message = "this build was replaced or removed after the launch began"
+            raise SpecError(error("model-not-loadable", message, hint="launch again", file=self.name))
+
+    def damaged(self, why: str) -> SpecError:
+        return SpecError(
+            error("damaged-build", f"this build is damaged: {why}", hint=_REBUILD, file=self.name)
+        )
+
+    def _unreadable(self, name: str, fault: OSError) -> SpecError:
+        return SpecError(
+            error("cannot-read", f"cannot read {name}: {fault.strerror or fault}", file=self.name)
+        )
+
+    def _read_stamp(self) -> tuple[int, ...] | None:
+        try:
+            status = (self.root / MANIFEST).stat()
+        except OSError:
+            return None
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+    def _read_manifest(self) -> Manifest:
+        data = self._read_json()
+        if not isinstance(data, dict) or data.get("format") != FORMAT:
+            raise self._no_build(f"its {MANIFEST} is something else's")
+        if isinstance(version := data.get("version"), int) and version > VERSION:
+            message = f"this build is of format {quoted(version)}, and this compilespec reads up to {VERSION}"
+            raise SpecError(error("newer-build", message, hint="upgrade compilespec", file=self.name))
+        if data.get("checksum") != _digest(data):
+            raise self.damaged(f"{MANIFEST} is not as it was written")
+        try:
+            manifest = _adapter().validate_python(data)
+        except pydantic.ValidationError as failure:
+            fault = failure.errors()[0]
+            raise self.damaged(f"in {MANIFEST}, {'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None
+        if any("\0" in name for name in manifest.files) or not manifest.jobs:
+            raise self.damaged(f"{MANIFEST} makes no sense")
+        return manifest
+
+    def _read_json(self) -> Any:
+        path = self.root / MANIFEST
+        if not os.path.isfile(path):  # noqa: PTH113 (Path's version raises)
+            is_build = os.path.isdir(self.root / PARTS)  # noqa: PTH112
+            raise (
+                self.damaged(f"{MANIFEST} is missing")
+                if is_build
+                else self._no_build(f"it has no {MANIFEST}")
+            )
+        try:
+            if path.stat().st_size > MAX_MANIFEST_BYTES:
+                raise self.damaged(f"{MANIFEST} is larger than {MAX_MANIFEST_BYTES >> 20} MiB")
+            return json.loads(path.read_bytes())
+        except OSError as fault:
+            raise self._unreadable(MANIFEST, fault) from fault
+        except (ValueError, RecursionError):
+            raise self.damaged(f"{MANIFEST} is not JSON") from None
+
+    def _no_build(self, why: str) -> SpecError:
+        hint = "`compilespec build` makes one"
+        return SpecError(
+            error("cannot-read", f"this folder is not a build: {why}", hint=hint, file=self.name)
+        )
+
+
+@functools.cache
+def _adapter() -> pydantic.TypeAdapter[Manifest]:
+    return pydantic.TypeAdapter(Manifest)
+
+
+def _digest(data: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(data | {"checksum": ""}, sort_keys=True).encode()).hexdigest()

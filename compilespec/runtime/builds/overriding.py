@@ -1,0 +1,127 @@
+"""The `check` stage for a build: what a spec may change about it, and what a host needs to serve it."""
+
+from collections.abc import Iterator, Sequence
+
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, has_errors
+from compilespec.core.effective import diff
+from compilespec.core.files import StrPath
+from compilespec.core.keypath import KeyPath, parse_path
+from compilespec.core.load.layers import read_settings
+from compilespec.runtime.backends import find_backend, is_installed
+from compilespec.runtime.backends.devices import resolve_devices
+from compilespec.runtime.backends.rules import check_devices
+from compilespec.runtime.builds.folder import SPEC, Folder, StoredJob
+from compilespec.runtime.report import Outcome, ruled_out, show
+from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.devices import ANY, split_device
+
+# Every group is compiled from its portable form when it is served, so no option is fixed.
+_AT_RUN_TIME = ("backend_options", "devices", "replicas", "lazy", "tolerance", "metric")
+_REBUILD = "build it again, from the model"
+
+
+def check_build(spec: CompileSpec, path: StrPath, host: bool) -> list[Diagnostic]:
+    """Bad input raises nothing."""
+    try:
+        return Overriding(spec, Folder(path), host).diagnostics
+    except SpecError as refusal:
+        return refusal.diagnostics
+
+
+class Overriding:
+    """Its diagnostics have no lines yet."""
+
+    def __init__(self, spec: CompileSpec, folder: Folder, host: bool) -> None:
+        folder.verify()
+        self._spec, self._folder, self._manifest = spec, folder, folder.manifest
+        self._present: Sequence[str] = ()
+        built, faults = read_settings(CompileSpec, folder.file(SPEC), defer_rules=True)
+        if built is None:
+            raise SpecError(faults)
+        changes = {} if spec == built else {parse_path(each.path): each for each in diff(built, spec)}
+        self._changed = {_key_of(path) for path in changes} - {"model"}
+        self.diagnostics = [
+            self._needs_new_build(path, f"the build has {show(change.old)}")
+            for path, change in changes.items()
+            if _key_of(path) not in (*_AT_RUN_TIME, "model") and path[0] in CompileSpec._fields
+        ]
+        if not self.diagnostics:
+            self.diagnostics += dict.fromkeys([*self._rules(), *self._other_kinds(), *self._unchecked()])
+        if host and not has_errors(self.diagnostics):
+            self.diagnostics += self._host()
+
+    def devices_of(self, job: StoredJob) -> tuple[str, ...]:
+        return resolve_devices(
+            self._spec.value_in_force(_profile_of(job), "devices"), self._present, _kinds(job)
+        )
+
+    def outcomes(self) -> Iterator[Outcome]:
+        yield from (each for each in self._manifest.outcomes if _key_of(each.path) not in self._changed)
+        yield from ruled_out(self.diagnostics)
+        model = self._spec.model
+        if model is not None and model.resolve() == self._folder.root:
+            yield Outcome(("model",), model, "read-back")
+        else:
+            yield Outcome(("model",), None, "set-aside", "another model was given")
+
+    def _rules(self) -> Iterator[Diagnostic]:
+        """What was said when it was built still holds, but of the settings that have changed."""
+        stale = self._changed | ({"metric"} if "tolerance" in self._changed else set())
+        yield from (each for each in self._manifest.warnings if _key_of(parse_path(each.path)) not in stale)
+        if stale:
+            from compilespec.runtime.check import check
+
+            found = check(self._spec, None, "validate").faults
+            yield from (each for each in found if _key_of(parse_path(each.path)) in stale)
+
+    def _other_kinds(self) -> Iterator[Diagnostic]:
+        for job in self._manifest.jobs:
+            path = self._spec.path_in_force(_profile_of(job), "devices")
+            for index, device in enumerate(self._spec.value_in_force(_profile_of(job), "devices")):
+                if split_device(device)[0] not in (ANY, *_kinds(job)):
+                    yield self._needs_new_build((*path, index), f"the build is for {', '.join(_kinds(job))}")
+
+    def _unchecked(self) -> Iterator[Diagnostic]:
+        for job in self._manifest.jobs:
+            if self._spec.tolerance and not job.samples:
+                message = f"a build holds no reference to check this against, as {job.origin}"
+                hint = "leave the tolerance out, or build with --inputs that give one result"
+                yield error("bad-reference", message, ("tolerance",), hint=hint)
+
+    def _host(self) -> Iterator[Diagnostic]:
+        name, causes = self._spec.backend, self._manifest.needs_torch
+        try:
+            backend = find_backend(name)
+        except SpecError as refusal:
+            yield from refusal.diagnostics
+            return
+        if missing := [module for module in self._manifest.needs if not is_installed(module)]:
+            message = f"this build cannot be served here, for lack of {', '.join(missing)}"
+            message += f"; it needs torch as {causes[0]}" if causes and "torch" in missing else ""
+            yield error("backend-unavailable", message, ("backend",), hint=f"pip install {' '.join(missing)}")
+            return
+        self._present, lacking = check_devices(self._spec, backend)
+        yield from lacking
+        for job in (each for each in self._manifest.jobs if not lacking and not self.devices_of(each)):
+            path = self._spec.path_in_force(_profile_of(job), "devices")
+            yield error(
+                "device-absent", f"the build is for {', '.join(_kinds(job))}, and there is none here", path
+            )
+
+    def _needs_new_build(self, path: KeyPath, has: str) -> Diagnostic:
+        is_left_out = self._spec.origin_of(path) is None
+        hint = f"to keep what it has, extend its {SPEC}" if is_left_out else _REBUILD
+        return error("needs-new-build", f"this needs a new build: {has}", path, hint=hint)
+
+
+def _key_of(path: KeyPath) -> object:
+    """The key at the top, or the one that a profile overrides."""
+    return path[2] if path[:1] == ("profiles",) and path[2:] else path[0] if path else None
+
+
+def _profile_of(job: StoredJob) -> int | None:
+    return int(job.path[1]) if job.path[1:] else None
+
+
+def _kinds(job: StoredJob) -> list[str]:
+    return list(dict.fromkeys(split_device(device)[0] for device in job.devices))

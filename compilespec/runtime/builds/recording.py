@@ -1,0 +1,108 @@
+"""Copies into a build whatever a backend asks of its groups, and nothing else."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from compilespec.runtime.arrays import dtype_name, is_array, numeric, write_arrays
+from compilespec.runtime.backends.compiling import COMPILE, CompiledJob
+from compilespec.runtime.backends.protocol import Group, Target
+from compilespec.runtime.builds.cut import Cut, Write
+from compilespec.runtime.builds.folder import group_name
+from compilespec.runtime.builds.stored import compiled_name
+from compilespec.runtime.manifest import WEIGHTS_FILE
+from compilespec.spec.file_names import PARTS
+
+log = logging.getLogger(__name__)
+
+_PAGE, _LINE = 65536, 64  # Large weights start on a page, so that a runtime can map them, on Windows too.
+
+
+class Recorder:
+    def __init__(self, draft: Path) -> None:
+        self.draft, self._weights = draft, draft / PARTS / WEIGHTS_FILE
+        self._offsets: dict[bytes, int] = {}
+        self._weights.touch()
+
+    def compile(self, cut: Cut, job: int, device: str) -> bool:
+        """Returns whether the backend will need torch each time that it is served."""
+        files, groups = cut.files, {}
+
+        def group(index: int, target: Target) -> Group:
+            groups[index] = _Recorded(
+                self, cut.group(index, target), group_name(job, index), files.backend_key, target
+            )
+            return groups[index]
+
+        log.info("Writing the groups of %s", files.job.input_set)
+        settings = COMPILE.of(files.job.spec)
+        CompiledJob(settings, files.backend, cut.manifest, group, device, files.cache.is_enabled)
+        compiled = (each for index, each in groups.items() if cut.manifest.groups[index].compiled)
+        return files.backend.arrays == "torch" or any(each.uses_torch for each in compiled)
+
+    def place(self, data: Any) -> int:
+        """Equal weights are stored once, whichever groups and profiles have them."""
+        digest = hashlib.sha256(data).digest()
+        if digest not in self._offsets:
+            with self._weights.open("ab") as stream:
+                stream.write(bytes(-stream.tell() % (_PAGE if len(data) >= 16 * _PAGE else _LINE)))
+                self._offsets[digest] = stream.tell()
+                stream.write(data)
+        return self._offsets[digest]
+
+
+class _Recorded:
+    def __init__(
+        self, recorder: Recorder, source: Group, name: str, host: Sequence[str], target: Target
+    ) -> None:
+        self._recorder, self._source, self._name, self._host, self._target = (
+            recorder,
+            source,
+            name,
+            host,
+            target,
+        )
+        self.uses_torch = False
+
+    def program(self) -> Any:
+        from compilespec.runtime.formats.torch.saving.groups import read_group, write_group
+
+        self.uses_torch = True
+        return read_group(
+            self._part(
+                "program.json", lambda path: write_group(self._source.program(), path, self._recorder.place)
+            )
+        )
+
+    def example_inputs(self) -> Sequence[Any]:
+        self.uses_torch, values = True, self._source.example_inputs()
+        named = {
+            f"{n}:{dtype_name(each) if is_array(each) else 'number'}": each for n, each in enumerate(values)
+        }
+        self._part("examples.npz", lambda path: write_arrays(str(path), numeric(named)))
+        return values
+
+    def onnx_file(self) -> Path:
+        from compilespec.runtime.formats.onnx.saving import copy_group
+
+        return self._part(
+            "onnx", lambda path: copy_group(self._source.onnx_file(), path, self._recorder.place)
+        )
+
+    def cached_file(self, name: str, write: Write) -> Path:
+        """Never from the cache: what `write` asks for must be stored, to make the file again elsewhere."""
+        path = self._recorder.draft / compiled_name(self._name, self._host, self._target, name)
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            uses_torch = self.uses_torch
+            write(path)
+            self.uses_torch = uses_torch
+        return path
+
+    def _part(self, suffix: str, write: Write) -> Path:
+        path = self._recorder.draft / f"{self._name}.{suffix}"
+        if not path.exists():
+            write(path)
+        return path

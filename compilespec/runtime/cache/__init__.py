@@ -1,0 +1,86 @@
+"""The compile cache. An entry is checked whenever it is read, and a damaged one is made again."""
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, warning
+from compilespec.runtime.cache.entries import cache_folder, is_intact, publish
+from compilespec.runtime.cache.upkeep import Lease, cache_limit, evict
+
+
+def make_key(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+class Cache:
+    """One launch's use of the cache. Switched off, it keeps its files in a temporary folder."""
+
+    def __init__(self, is_enabled: bool, is_shared: bool) -> None:
+        self.is_enabled = is_enabled
+        self.folder = cache_folder() if is_shared else None
+        self.warnings: list[Diagnostic] = []
+        self.use = ""  # for the report: "from the cache", or "compiled anew"
+        self._is_writable, self._has_grown = True, False
+        self._limit, self._lease = cache_limit(), Lease(self.folder) if self.folder else None
+        self._found: dict[str, Path] = {}
+        self._scratch: Path | None = None
+
+    def file(self, key: str, name: str, write: Callable[[Path], object]) -> Path:
+        """The file `name` of the entry with this key. `write` makes it, and any others, if it is missing."""
+        if key not in self._found or not (self._found[key] / name).exists():
+            self._found[key] = self._shared(key, name, write) or self._private(key, name, write)
+        return self._found[key] / name
+
+    def has(self, key: str) -> bool:
+        return key in self._found or (
+            self.folder is not None and (self.folder / f"compilespec-{key}").exists()
+        )
+
+    def trim(self) -> None:
+        if self.folder and self._has_grown:
+            self._has_grown = False
+            evict(self.folder, self._limit)
+
+    def _shared(self, key: str, name: str, write: Callable[[Path], object]) -> Path | None:
+        if self.folder is None or self._lease is None:
+            return None
+        entry = self.folder / f"compilespec-{key}"
+        self._lease.add(entry)
+        if is_intact(entry):
+            return entry
+        if not self._is_writable:
+            return None
+        try:
+            publish(entry, name, write)
+            self._has_grown = True
+        except OSError as fault:
+            self._is_writable = False
+            message = f"cannot write to the cache in {self.folder}: {fault.strerror or fault}"
+            hint = "set COMPILESPEC_CACHE_DIR to another folder, or switch the cache off"
+            self.warnings.append(warning("cache-not-writable", message, hint=hint))
+            return None
+        return entry
+
+    def _private(self, key: str, name: str, write: Callable[[Path], object]) -> Path:
+        try:
+            if self._scratch is None:
+                self._scratch = Path(tempfile.mkdtemp(prefix="compilespec-"))
+                weakref.finalize(self, _remove_scratch, self._scratch, os.getpid())
+            entry = self._scratch / key
+            entry.mkdir(parents=True, exist_ok=True)
+            write(entry / name)
+        except OSError as fault:
+            message = f"cannot write a temporary file: {fault.strerror or fault}"
+            raise SpecError(error("cannot-write", message, hint="set TMPDIR to another folder")) from fault
+        return entry
+
+
+def _remove_scratch(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child must leave it to its parent
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,138 @@
+"""The cache's size: what it holds, what is in use, and what goes when it is over its limit."""
+
+import contextlib
+import os
+import re
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import pydantic
+
+from compilespec.core.diagnostics import SpecError, error, quoted
+from compilespec.runtime.cache.entries import ENTRY, UNFINISHED, cache_folder, listed, remove
+
+_LIMIT, _DEFAULT_LIMIT = "COMPILESPEC_CACHE_LIMIT", 10 * 10**9
+_LEASE = re.compile(r"compilespec-lease-[0-9a-f]{32}")
+
+
+def cache_limit() -> int:
+    if not (given := os.environ.get(_LIMIT)):
+        return _DEFAULT_LIMIT
+    try:
+        return pydantic.TypeAdapter(pydantic.ByteSize).validate_python(given.strip())
+    except pydantic.ValidationError:
+        message = f"expected a size such as 20GB, got {quoted(given)}"
+        raise SpecError(error("bad-value", message, file=f"${_LIMIT}")) from None
+
+
+class Lease:
+    """Names the entries that one launch uses, in a file that it holds locked. A kill ends the lock too."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._stream: IO[str] | None = None
+
+    def add(self, entry: Path) -> None:
+        with contextlib.suppress(OSError):  # A folder that cannot be written is still read.
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with _alone_in(self._folder):
+                if self._stream is None:
+                    path = self._folder / f"compilespec-lease-{os.urandom(16).hex()}"
+                    self._stream = path.open("x", buffering=1)
+                    weakref.finalize(self, _end_lease, self._stream, os.getpid())
+                    _lock(self._stream.fileno(), wait=True)
+                self._stream.write(f"{entry.name}\n")
+            os.utime(entry)
+
+
+def _end_lease(stream: IO[str], owner: int) -> None:
+    stream.close()
+    if os.getpid() == owner:
+        _names_if_held(Path(stream.name))  # A forked child may hold it still.
+
+
+def _names_if_held(lease: Path) -> list[str]:
+    """One that nobody holds is deleted."""
+    names = []
+    with contextlib.suppress(OSError):
+        with lease.open() as stream:
+            names = stream.read().split()
+            _lock(stream.fileno(), wait=False)
+        lease.unlink()
+        return []
+    return names
+
+
+def _lock(descriptor: int, wait: bool) -> None:
+    if sys.platform != "win32":  # There, to have a file open is enough to keep it from being deleted.
+        import fcntl
+
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+
+
+@contextlib.contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    """So that no entry is leased between the reading of the leases and its eviction."""
+    with contextlib.ExitStack() as held:
+        if sys.platform != "win32":
+            descriptor = os.open(folder, os.O_RDONLY)
+            held.callback(os.close, descriptor)
+            _lock(descriptor, wait=True)
+        yield
+
+
+class _Measured(NamedTuple):
+    last_used: int
+    size: int
+    entry: Path
+
+
+def _measured(entries: Iterable[Path]) -> Iterator[_Measured]:
+    for entry in entries:
+        with contextlib.suppress(OSError):
+            size = sum(path.stat().st_size for path in entry.rglob("*") if path.is_file())
+            yield _Measured(entry.stat().st_mtime_ns, size, entry)
+
+
+def evict(folder: Path, limit: int) -> None:
+    """Delete what was used longest ago, and is not in use, until the rest is within the limit."""
+    with contextlib.suppress(OSError):
+        entries = sorted(_measured(listed(folder, ENTRY)))
+        excess = sum(each.size for each in entries) - limit
+        with _alone_in(folder):
+            in_use = {name for lease in listed(folder, _LEASE) for name in _names_if_held(lease)}
+            for each in entries:
+                if excess > 0 and each.entry.name not in in_use:
+                    remove(each.entry)
+                    excess -= each.size
+
+
+@dataclass(frozen=True)
+class Usage:
+    folder: Path
+    entries: int
+    size: int  # in bytes, with what killed launches left behind
+
+
+def cache_usage() -> Usage:
+    folder = cache_folder()
+    entries = listed(folder, ENTRY)
+    return Usage(
+        folder, len(entries), sum(each.size for each in _measured([*entries, *listed(folder, UNFINISHED)]))
+    )
+
+
+def clear_cache() -> Usage:
+    """Delete every entry, and return what there was."""
+    usage = cache_usage()
+    try:
+        for path in (*listed(usage.folder, UNFINISHED), *listed(usage.folder, ENTRY)):
+            remove(path)
+    except OSError as fault:
+        message = f"cannot clear the cache: {fault.strerror or fault}"
+        raise SpecError(error("cannot-write", message, file=str(usage.folder))) from fault
+    return usage

@@ -1,0 +1,148 @@
+"""Runs the file that a dump wrote, with true 16-bit rounding, and holds it to the tolerance."""
+
+import contextlib
+import logging
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, warning
+from compilespec.runtime import calls
+from compilespec.runtime.arrays import Results, is_array, to_numpy
+from compilespec.runtime.backends import is_installed
+from compilespec.runtime.backends.onnxruntime import library
+from compilespec.runtime.compare import Batch, Call, bind_batches, read_calls
+from compilespec.runtime.formats import open_program
+from compilespec.runtime.formats.names import Names
+from compilespec.runtime.jobs import Job
+from compilespec.runtime.metrics import EXPLAINED, FAR_BEYOND, TUNE, Distance, worst_result
+from compilespec.runtime.noise import reason
+from compilespec.runtime.report import Outcome
+
+log = logging.getLogger(__name__)
+
+_Run = Callable[[Batch], list[Any]]
+
+
+class FileCheck:
+    """With no batches it does nothing."""
+
+    def __init__(self, batches: Any, extension: str, is_redrawn: bool) -> None:
+        self.faults: list[Diagnostic] = []
+        self._is_onnx = extension == ".onnx"
+        self._given: list[Call] = []
+        self._batches: list[Batch] = []
+        self._worst: Distance | None = None
+        if batches is not None and is_redrawn:
+            message = "this has no effect: a file with redrawn weights cannot be compared with its source"
+            self.faults.append(warning("no-effect", message, file="--inputs"))
+        elif batches is not None:
+            try:
+                self._given = read_calls(batches)
+            except SpecError as refusal:
+                self.faults += refusal.diagnostics
+            if self._is_onnx and not is_installed("onnxruntime"):
+                message = "checking an ONNX file takes onnxruntime"
+                self.faults.append(
+                    error("missing-package", message, hint="pip install onnxruntime", file="--inputs")
+                )
+
+    def bind(self, job: Job) -> None:
+        self._job = job
+        if self._given and job.program.is_random:
+            message = "the model is random, so no result can be called wrong"
+            raise SpecError(error("bad-reference", message, hint="leave the inputs out", file="--inputs"))
+        self._batches = bind_batches(self._given, {job.input_set: job.program})
+
+    def outcomes(self) -> Iterator[Outcome]:
+        tolerance, metric, worst = self._job.spec.tolerance, self._job.spec.metric, self._worst
+        if not self._batches:
+            if tolerance:
+                yield Outcome(
+                    ("tolerance",), note="a file can only record it; give --inputs to have it checked now"
+                )
+            return
+        note = f"{worst.error:.3g} from the reference, on the inputs that were given" if worst else ""
+        measured = float(f"{worst.error:.3g}") if worst and tolerance else None
+        yield Outcome(("tolerance",), measured, "measured" if worst else "unfinished", note)
+        if tolerance:
+            yield Outcome(("metric",), metric, "measured")
+
+    def run(self, file: Path, names: Names) -> list[Diagnostic]:
+        """Raises beyond the tolerance. With none, a result that is far off is warned of."""
+        if not self._batches:
+            return []
+        log.info("Running the file, to check it")
+        job, spec = self._job, self._job.spec
+        try:
+            with _as_onnx(file, names) if self._is_onnx else _as_archive(file) as run:
+                found = [run(batch) for batch in self._batches]
+        except Exception as exception:  # Each runtime has types of its own.
+            message = f"the file cannot be run, so it was not written: {reason(exception)}"
+            raise SpecError(error("call-failed", message, file="--inputs")) from exception
+        metric, interface = spec.metric if spec.tolerance else "relative_l2", job.program.interface
+        distances = (
+            (
+                worst_result(
+                    job.input_set.model,
+                    interface,
+                    Results(outputs, {}),
+                    Results(batch.expected.outputs, {}),
+                    {},
+                    metric,
+                ),
+                batch.name,
+            )
+            for outputs, batch in zip(found, self._batches, strict=True)
+        )
+        worst, name = max(distances)
+        self._worst, compute = worst, spec.precision.compute
+        hint = (
+            TUNE if compute != "float32" else "`compilespec bisect` finds the operators that come out wrong"
+        )
+        if spec.tolerance and worst.error > spec.tolerance:
+            raise worst.beyond(spec.tolerance, hint, f"on {name}, ")
+        if spec.tolerance or worst.error <= FAR_BEYOND * EXPLAINED[compute]:
+            return []
+        message = f"on {name}, the error of {worst.where} is {worst.error:.3g}"
+        return [warning("wrong-result", message, ("precision", "compute"), hint=hint)]
+
+
+@contextlib.contextmanager
+def _as_archive(file: Path) -> Iterator[_Run]:
+    program = open_program(file)
+    yield lambda batch: program.reference(calls.lowered(batch.input_set, batch.inputs)).outputs
+
+
+@contextlib.contextmanager
+def _as_onnx(file: Path, names: Names) -> Iterator[_Run]:
+    from compilespec.runtime.formats.onnx.rounding import write_with_cast_pairs
+
+    def run(batch: Batch) -> list[Any]:
+        given = dict(zip(names.inputs, calls.lowered(batch.input_set, batch.inputs), strict=True))
+        feed = {port.name: _fed(given[port.name], port.type, port.shape) for port in session.get_inputs()}
+        outputs = iter(session.run(None, feed))
+        # The file has no output for None or text, and gives a number as an array.
+        return [
+            next(outputs)
+            if is_array(each)
+            else next(outputs).item()
+            if isinstance(each, int | float)
+            else each
+            for each in batch.expected.outputs
+        ]
+
+    with tempfile.TemporaryDirectory() as folder:
+        write_with_cast_pairs(file, widened := Path(folder) / "model.onnx")
+        options = library().SessionOptions()
+        options.log_severity_level = 4
+        options.graph_optimization_level = library().GraphOptimizationLevel.ORT_DISABLE_ALL
+        session = library().InferenceSession(str(widened), options, providers=["CPUExecutionProvider"])
+        yield run
+
+
+def _fed(value: Any, kind: str, shape: Sequence[Any]) -> Any:
+    return np.array(to_numpy(value), np.float32 if kind == "tensor(float)" else None, ndmin=len(shape))
