@@ -15,6 +15,7 @@ import transformers
 DEFAULT_FOLDER = Path(__file__).parent / ".models"
 HUB_NAMES = {
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
+    "reranker": "cross-encoder/ms-marco-MiniLM-L6-v2",
     "resnet50": "microsoft/resnet-50",
     "t5-small": "google/flan-t5-small",
     "t5-base": "google/flan-t5-base",
@@ -34,6 +35,11 @@ class TextEncoder(torch.nn.Module):
         return self.run(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
 
 
+class Reranker(TextEncoder):
+    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> Any:
+        return self.run(input_ids=input_ids, attention_mask=attention_mask).logits
+
+
 class ImageClassifier(torch.nn.Module):
     def __init__(self, source: torch.nn.Module) -> None:
         super().__init__()
@@ -50,6 +56,8 @@ def build_module(name: str) -> torch.nn.Module:
     if name == "resnet50":
         classifier = transformers.AutoModelForImageClassification.from_pretrained(hub_name)
         return ImageClassifier(classifier).eval()
+    if name == "reranker":
+        return Reranker(transformers.AutoModelForSequenceClassification.from_pretrained(hub_name)).eval()
     if name == "minilm":
         return TextEncoder(transformers.AutoModel.from_pretrained(hub_name, dtype=torch.float32)).eval()
     # T5's default attention exports to .pt2, but not on to ONNX.

@@ -1,4 +1,6 @@
+import contextlib
 import json
+import os
 import subprocess
 import sys
 
@@ -93,3 +95,23 @@ def test_a_torch_cache_that_cannot_be_made_is_not_blamed_on_the_model(write, mon
     command = [sys.executable, "-m", "compilespec", "run", spec, "--model", EXAMPLE]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert (result.returncode, "[cannot-write]" in result.stderr) == (1, True)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it needs a pseudo-terminal")
+def test_a_cold_compile_shows_its_stages_on_a_terminal(write, tmp_path):
+    import pty
+
+    screen, terminal = pty.openpty()
+    given = write(f"{{backend: onnxruntime, model: {EXAMPLE}}}")
+    command = [sys.executable, "-m", "compilespec", "build", given, "-o", tmp_path / "b"]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=terminal, env=os.environ | {"TERM": "xterm"}
+    ) as process:
+        os.close(terminal)
+        shown = b""
+        with contextlib.suppress(OSError):  # as the terminal closes
+            while part := os.read(screen, 4096):
+                shown += part
+        assert b"Wrote" in process.stdout.read()
+    os.close(screen)
+    assert b"Loading model.pt2" in shown and b"Exporting to ONNX" in shown

@@ -1,9 +1,11 @@
 """The cache never gives a wrong result, and a warm launch needs no torch."""
 
+import gc
 import os
 import shutil
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
@@ -13,7 +15,7 @@ import torch
 
 import compilespec
 from compilespec.runtime.cache import Cache, make_key
-from support.launching import ONNX_BACKENDS, assert_close, export, launch
+from support.launching import ONNX_BACKENDS, assert_close, export, launch, refusal
 from support.models import archive
 
 SMALL = archive("meta")
@@ -107,6 +109,7 @@ def test_writers_that_race_all_get_one_whole_entry(cache_folder):
 
 def test_a_kill_in_mid_write_leaves_no_entry(cli, cache_folder):
     script = f"""
+import gc
 import os
 from compilespec.runtime.cache import Cache
 Cache(True, True).file({KEY!r}, "file", lambda path: (path.write_text("half"), os._exit(9)))
@@ -190,3 +193,41 @@ def test_a_backends_own_file_is_made_again_for_another_target(recorder, change):
     launch(SMALL, "recorder")
     assert came_from_cache(launch(SMALL, "recorder", replicas=2))
     assert not came_from_cache(launch(SMALL, "recorder", **change))
+
+
+def test_over_its_limit_it_drops_what_was_used_longest_ago(monkeypatch):
+    def use(name, text):
+        cache = Cache(is_enabled=True, is_shared=True)
+        found = cache.file(make_key(name), "file", lambda path: path.write_text(text * 10_000)).read_text()
+        cache.trim()
+        time.sleep(0.02)  # for the file system's clock
+        return found[0]
+
+    monkeypatch.setenv("COMPILESPEC_CACHE_LIMIT", "25 kB")
+    assert [use(name, "1") for name in "abac"] == ["1"] * 4
+    assert [use(name, "2") for name in "acb"] == ["1", "1", "2"]
+    monkeypatch.setenv("COMPILESPEC_CACHE_LIMIT", "plenty")
+    assert [each.code for each in refusal(launch, SMALL)] == ["bad-value"]
+
+
+def test_what_a_runner_in_another_process_uses_is_kept_until_that_is_killed(cache_folder, monkeypatch):
+    def graphs_after_another_launch(factor):
+        launch(export(lambda self, x: x * factor, torch.ones(3)), "onnxruntime")
+        gc.collect()
+        return len(list(cache_folder.glob("*/model.onnx")))
+
+    launch(SMALL, "onnxruntime")
+    gc.collect()
+    script = f"""
+import compilespec
+runner = compilespec.launch(compilespec.CompileSpec(backend="onnxruntime"), {str(SMALL)!r})
+input("ready\\n")
+"""
+    monkeypatch.setenv("COMPILESPEC_CACHE_LIMIT", "1")
+    with subprocess.Popen(
+        [sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as server:
+        assert server.stdout.readline().strip() == b"ready"
+        assert [graphs_after_another_launch(factor) for factor in (2, 3)] == [2, 2]
+        server.kill()
+    assert graphs_after_another_launch(4) == 1

@@ -166,7 +166,8 @@ def _causes(job: Job, steps: JobManifest, backend_uses_torch: bool) -> Iterator[
     by_cause: dict[str, list[str]] = {}
     for name in (name for step in steps.groups if not step.compiled for name in step.operators):
         why = job.plan.left_out.get(name)
-        cause = "it only asserts" if why is None else format_path(why.path[:2]) or why.message
+        setting = format_path(why.path[:2]) if why and why.path[:1] == ("fusion",) else None
+        cause = setting or (why.message if why else "an assertion, with nothing for the backend to compute")
         by_cause.setdefault(cause, []).append(name)
     for cause, names in by_cause.items():
         yield f"it runs {list_nodes(job.plan.operators_in(names))}: {cause}"

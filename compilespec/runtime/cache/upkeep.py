@@ -55,6 +55,10 @@ def _end_lease(stream: IO[str], owner: int) -> None:
         _names_if_held(Path(stream.name))  # A forked child may hold it still.
 
 
+def _in_use(folder: Path) -> set[str]:
+    return {name for lease in listed(folder, _LEASE) for name in _names_if_held(lease)}
+
+
 def _names_if_held(lease: Path) -> list[str]:
     """One that nobody holds is deleted."""
     names = []
@@ -104,7 +108,7 @@ def evict(folder: Path, limit: int) -> None:
         entries = sorted(_measured(listed(folder, ENTRY)))
         excess = sum(each.size for each in entries) - limit
         with _alone_in(folder):
-            in_use = {name for lease in listed(folder, _LEASE) for name in _names_if_held(lease)}
+            in_use = _in_use(folder)
             for each in entries:
                 if excess > 0 and each.entry.name not in in_use:
                     remove(each.entry)
@@ -132,6 +136,7 @@ def clear_cache() -> Usage:
     try:
         for path in (*listed(usage.folder, UNFINISHED), *listed(usage.folder, ENTRY)):
             remove(path)
+        _in_use(usage.folder)  # which deletes the leases of launches that were killed
     except OSError as fault:
         message = f"cannot clear the cache: {fault.strerror or fault}"
         raise SpecError(error("cannot-write", message, file=str(usage.folder))) from fault

@@ -120,10 +120,15 @@ def dump(request: Request, model: Any, strict: bool) -> Report:
         samples = None if redrawn else calls.lowered(input_set, sample_inputs(source, input_set)[0])
         embedded = to_yaml({key: value for key, value in changed_settings(spec).items() if key != "model"})
 
+        wrong: list[Diagnostic] = []
+
         def verify(written: Path) -> None:
-            raise_or_warn(locate(spec, file_check.run(written, names)), strict)
+            wrong.extend(file_check.run(written, names))
+            if wrong and strict:
+                raise SpecError(as_errors(wrong))
 
         data_file = program.save(request.output, input_set, names, embedded, samples, verify)
+        raise_or_warn(locate(spec, wrong))  # Saving has warnings switched off.
         report = checked.report([*outcomes, *file_check.outcomes()])[0]
         return Report((*report, *_flag_rows(request, input_set.model, names, redrawn, data_file)))
 
