@@ -62,7 +62,8 @@ def command_surface(command, label):
 def test_the_public_surface_is_the_recorded_one():
     recorded = set((ROOT / "tests/data/public_api.txt").read_text().splitlines())
     current = {*python_surface(), *command_surface(main, "$ compilespec")}
-    assert recorded - current == set(), "this breaks programs written against a release"
+    loosened = {line.replace(", optional", ", required") for line in current}
+    assert recorded - current - loosened == set(), "this breaks programs written against a release"
     assert current - recorded == set(), "if this is to be public for good, document it and record it"
 
 

@@ -46,7 +46,10 @@ class JobManifest:
     @classmethod
     def from_json(cls, text: str) -> Self:
         data = json.loads(text)
-        outcomes = [Outcome(**each | {"path": tuple(each["path"])}) for each in data["outcomes"]]
+        outcomes = [
+            Outcome(**each | {key: tuple(each[key]) for key in ("path", "request")})
+            for each in data["outcomes"]
+        ]
         return cls(
             [GroupEntry(**each) for each in data["groups"]], data["results"], data["literals"], outcomes
         )

@@ -153,6 +153,7 @@ GAPS = (
     Gap(ONNX, "softmax log_softmax", "converts to dtype last", "softmax", lambda call: call("dtype")),
     # Only with a NaN or an infinity
     Gap(OPENVINO, "relu softmax _softmax amax amin", "may turn a NaN into a number", "note"),
+    Gap(OPENVINO, "logsumexp", "may turn minus infinity into a NaN", "note"),
     Gap(BOTH, "argmax argmin", "may pass over a NaN", "note"),
 )
 # fmt: on

@@ -103,6 +103,7 @@ EXAMPLES = {
     "index_reduce": [(lambda x, at: x.index_reduce(0, at, x * 2, "amax"), BIG, T([0, 0, 1]))],
     "median": [(lambda x: [x.median(), x.nanmedian()], X)],
     "softmax": [(lambda x: x.softmax(0, dtype=torch.float32), T([1, 2]))],
+    "logsumexp": [(lambda x: x.logsumexp(0), T([[-math.inf, 1.0]] * 2))],
     "relu": [(lambda x: [x.relu(), x.softmax(1)], NAN)],
 }
 
@@ -141,18 +142,39 @@ def backends_of(gap):
 
 
 CHECKED = [gap for gap in GAPS if example_of(gap)]
-each_row = pytest.mark.parametrize("gap", CHECKED, ids=lambda gap: f"{gap.ops[:12]} {gap.fault[:30]}")
 
 
-@each_row
-def test_with_its_row_an_operator_comes_out_right(gap):
-    backend = backends_of(gap)[-1 if gap.remedy == "note" else 0]
+@pytest.mark.parametrize(
+    ("gap", "backend"),
+    [(gap, backend) for gap in CHECKED for backend in backends_of(gap)],
+    ids=lambda each: each if isinstance(each, str) else f"{each.ops[:12]} {each.fault[:30]}",
+)
+def test_with_its_row_an_operator_comes_out_right(gap, backend):
+    if (gap.remedy, backend) in [("modulus", "openvino"), ("divide_integers", "openvino")]:
+        assert faults(refusal(results, gap, backend)) == [("call-failed", "backend")]  # for limits of its own
+        return
     runner, found, expected = results(gap, backend)
     if gap.remedy == "note":
         assert gap.fault in runner.report["backend"].note
     else:
         assert_close(found, expected, 1e-4)
         assert bool(runner._build.jobs[0].plan.left_out) == (gap.remedy == "torch")
+
+
+@pytest.mark.parametrize("backend", ONNX_BACKENDS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.filterwarnings("ignore::compilespec.SpecWarning")
+def test_a_value_is_still_itself_after_it_was_asked_whether_it_is_finite(backend, dtype):
+    def function(self, x, y):
+        tests = (torch.isnan, torch.isinf, torch.isfinite, torch.isposinf, torch.isneginf)
+        products = [x * (y + n) for n in range(len(tests) + 1)]
+        chosen = [
+            torch.where(test(each), each / 2, each + y) for test, each in zip(tests, products, strict=False)
+        ]
+        return [*chosen, products[-1].nan_to_num(0, 1, 2) + products[-1]]
+
+    x, y = T([math.inf, -math.inf, math.nan, 0.5, -3.0], dtype=dtype), torch.ones(5, dtype=dtype)
+    assert_close(launch(export(function, x, y), backend)(x, y), function(None, x, y))
 
 
 def needless_rows():

@@ -5,6 +5,7 @@ The exporter's own optimiser is not used, since some of its rules take the epsil
 
 from collections.abc import Iterable
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
@@ -34,6 +35,8 @@ def tidy(model: ir.Model, *, for_backend: bool) -> None:
         else:
             _widen_undefined_operators(model)
         passes.RemoveUnusedNodesPass()(model)
+    if for_backend:
+        _compare_for_non_finite(model)
     ir.passes.Sequential(
         passes.RemoveUnusedOpsetsPass(),
         passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
@@ -43,6 +46,23 @@ def tidy(model: ir.Model, *, for_backend: bool) -> None:
         passes.OutputFixPass(),
         passes.NameFixPass(),
     )(model)
+
+
+def _compare_for_non_finite(model: ir.Model) -> None:
+    """Where OpenVINO fuses IsNaN or IsInf, it overwrites their operand. Many translations hold one."""
+    for node in [each for each in model.graph.all_nodes() if each.op_type in ("IsNaN", "IsInf")]:
+        [value], tape = node.inputs, ir.tape.Tape()
+        if node.op_type == "IsNaN":
+            result = tape.op("Not", [tape.op("Equal", [value, value])])
+        elif value is not None and value.dtype is not None and value.dtype.is_floating_point():
+            sides = [node.attributes.get_int(f"detect_{side}", 1) for side in ("positive", "negative")]
+            size = tape.op("Abs" if all(sides) else "Identity" if sides[0] else "Neg", [value])
+            largest = ir.tensor(np.array(value.dtype.max, value.dtype.numpy()))
+            result = tape.op("Greater", [size, tape.op("Constant", [], {"value": largest})])
+        else:
+            continue
+        assert node.graph is not None
+        ir.convenience.replace_nodes_and_values(node.graph, node, [node], tape.nodes, node.outputs, [result])
 
 
 def fold_transposes(weights: Iterable[ir.Value]) -> None:
