@@ -229,7 +229,8 @@ class Runner:
 
         yield (tolerance := self._of_tolerance())
         metric = self._settings.metric
-        yield Outcome(("metric",), metric, tolerance.evidence if self._settings.tolerance else None)
+        is_used = self._settings.tolerance or metric == "relative_l2"  # A cold compile is compared by that.
+        yield Outcome(("metric",), metric, tolerance.evidence if is_used else None)
 
     def _of_tolerance(self) -> Outcome:
         path, jobs, errors = ("tolerance",), self._build.jobs, list(self._errors.values())

@@ -12,7 +12,7 @@ _INTEGER_KERNELS = frozenset(
     """
     Abs Add BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Clamp CumSum Equal Greater GreaterEqual Less LessEqual
     Maximum Minimum Multiply Negative NonZero NotEqual Pad Roll ScatterElementsUpdate ScatterNDUpdate
-    ScatterUpdate Select Sign Subtract TopK
+    ScatterProduct ScatterSum ScatterUpdate Select Sign Subtract TopK
     """.split()  # noqa: SIM905
 )
 _MOVING = frozenset(
@@ -22,6 +22,7 @@ _MOVING = frozenset(
     """.split()  # noqa: SIM905
 )
 _FIRST_ONLY = _MOVING - {"Concat"} | {"ReduceSum", "ReduceProd", "ReduceMax", "ReduceMin", "CumSum", "TopK"}
+_COMBINING = {"sum": "ScatterSum", "mean": "ScatterSum", "prod": "ScatterProduct"}
 # An operator's kind, its name, how many values it may add up (0 if dynamic), and its operands: an
 # earlier step's position, or a constant's magnitude as a float.
 Step = tuple[str, str, int, list[int | float]]
@@ -33,12 +34,15 @@ def integer_steps(model: Any) -> list[Step]:
     for op in model.get_ordered_ops():
         kind = op.get_type_name()
         sources = op.input_values()[: 1 if kind in _FIRST_ONLY else None]
+        counted = 0
+        if kind.startswith("Scatter") and (combines := _COMBINING.get(op.get_attributes().get("reduction"))):
+            kind, sources, counted = combines, [sources[0], sources[2]], 2  # the target and the updates
         sources = [each.get_node() for each in sources if _is_wide_integer(each)]
         if kind == "Parameter" and _is_wide_integer(op.output(0)):
             [name] = (each for each in op.output(0).names if each.startswith("input:"))
             steps.append((kind, name.partition(":")[2], 0, []))
         elif kind != "ShapeOf" and any(each.get_name() in positions for each in sources):
-            shape = op.get_input_partial_shape(0)
+            shape = op.get_input_partial_shape(counted)
             operands = [positions.get(each.get_name(), _magnitude(each)) for each in sources]
             steps.append(
                 (
@@ -80,6 +84,10 @@ def _bound(kind: str, sizes: Sequence[float], count: int) -> float:
         return sum(sizes)
     if kind == "Multiply":
         return math.prod(sizes)
+    if kind == "ScatterSum":
+        return sizes[0] + sizes[-1] * count
+    if kind == "ScatterProduct":
+        return sizes[0] * _bound("ReduceProd", sizes[-1:], count)
     if kind in ("Power", "ReduceProd", "BitwiseLeftShift"):
         base, exponent = (
             (2, sizes[-1])

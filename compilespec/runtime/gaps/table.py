@@ -93,6 +93,8 @@ GAPS = (
         "saturates small integers, where torch wraps them",
         when=lambda call: getattr(call.result, "dtype", "") in ("uint8", "int8", "int16")
         and (call.first.dtype not in ("bool", call.result.dtype) or call.op not in (*_MOVING, "type_as"))),
+    Gap(OPENVINO, "to _to_copy type_as", "rounds to bfloat16 in another way",
+        when=lambda call: getattr(call.result, "dtype", "") == "bfloat16" != call.first.dtype),
     Gap(BOTH, "", "cannot be trusted with an empty tensor", when=_computes_nothing),
     Gap(BOTH, " ".join(RANDOM), "repeats its random numbers"),
     # Integers
@@ -138,7 +140,7 @@ GAPS = (
         when=lambda call: call("ceil_mode") and call("count_include_pad", True)),
     Gap(OPENVINO, _INVERSE_FFTS, "loses an axis"),
     Gap(OPENVINO, "cosine_similarity", "crashes on a scalar", when=_of_a_scalar),
-    Gap(ORT, "gather scatter scatter_add", "fails on a scalar", when=_of_a_scalar),
+    Gap(ORT, "gather scatter scatter_add scatter_reduce", "fails on a scalar", when=_of_a_scalar),
     Gap(ORT, "pad", "fails at the call",
         when=lambda call: call("mode", "constant") != "constant" and _crops(call)),
     Gap(ORT, "conv_transpose1d conv_transpose2d conv_transpose3d", "fails at the call",
@@ -153,7 +155,6 @@ GAPS = (
     Gap(ONNX, "softmax log_softmax", "converts to dtype last", "softmax", lambda call: call("dtype")),
     # Only with a NaN or an infinity
     Gap(OPENVINO, "relu softmax _softmax amax amin", "may turn a NaN into a number", "note"),
-    Gap(OPENVINO, "logsumexp", "may turn minus infinity into a NaN", "note"),
     Gap(BOTH, "argmax argmin", "may pass over a NaN", "note"),
 )
 # fmt: on

@@ -247,7 +247,15 @@ def test_openvino_refuses_numbers_that_it_would_silently_cut_to_32_bits():
 
 
 @pytest.mark.parametrize(
-    "function", [lambda x: x % 1000, lambda x: x // 10, lambda x: x.sum(), lambda x: x * x]
+    "function",
+    [
+        lambda x: x % 1000,
+        lambda x: x // 10,
+        lambda x: x.sum(),
+        lambda x: x * x,
+        lambda x: x.scatter_reduce(0, torch.tensor([1]), x[:1], "prod"),
+        lambda x: x.scatter_add(0, torch.tensor([1, 1]), x),
+    ],
 )
 def test_openvino_is_exact_on_integers_or_refuses_the_call(function):
     small, large = torch.tensor([30_000, 7]), torch.tensor([20_000_001, 1_700_000_123])

@@ -52,6 +52,7 @@ EXAMPLES = {
         (lambda x: x + x, T([200], dtype=torch.uint8)),
         (lambda p: torch.log(1 - p + 1e-9), T([1.0, 0.5])),
     ],
+    "to": [(lambda x: x.bfloat16().float(), X * 77)],
     "_sample_dirichlet": [None],
     "div": [
         (
@@ -103,7 +104,6 @@ EXAMPLES = {
     "index_reduce": [(lambda x, at: x.index_reduce(0, at, x * 2, "amax"), BIG, T([0, 0, 1]))],
     "median": [(lambda x: [x.median(), x.nanmedian()], X)],
     "softmax": [(lambda x: x.softmax(0, dtype=torch.float32), T([1, 2]))],
-    "logsumexp": [(lambda x: x.logsumexp(0), T([[-math.inf, 1.0]] * 2))],
     "relu": [(lambda x: [x.relu(), x.softmax(1)], NAN)],
 }
 
