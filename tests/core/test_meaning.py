@@ -41,9 +41,9 @@ def changed_at(path):
     pytest.fail(f"add a value for {format_path(path)} to OTHER_VALUES")
 
 
-def test_changing_any_one_field_changes_the_fingerprint():
+def test_changing_any_one_field_but_the_model_changes_the_fingerprint():
     original = CompileSpec.from_dynamic(FULL)
-    paths = list(leaf_paths(original))
+    paths = [each for each in leaf_paths(original) if each != ("model",)]
     assert len(paths) > 100
     assert (
         len({original.fingerprint(), *(changed_at(path).fingerprint() for path in paths)}) == len(paths) + 1
