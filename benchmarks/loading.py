@@ -91,10 +91,12 @@ class Spec:
     bc_version: int = 1
     backend: str = "eager"
     backend_options: dict[str, Any] = field(default_factory=dict)
+    model: str | None = None
     devices: list[str] = field(default_factory=list)
     replicas: int = 1
     lazy: bool = False
     tolerance: float | None = None
+    metric: str = "relative_l2"
     precision: Precision | None = None
     fusion: Fusion | None = None
     profiles: list[Profile] = field(default_factory=list)

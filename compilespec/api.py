@@ -76,9 +76,9 @@ def validate(
 ) -> list[Diagnostic]:
     """Everything that is wrong with a spec, or a spec file: alone, for its backend, and for `model`.
 
-    `model` is a .pt2 file, an ExportedProgram or a build, and by default the one that the spec names. `host`
-    also checks this machine's packages and devices. `overrides` and `cls` apply to a file. Bad input raises
-    nothing.
+    `model` is a .pt2 or ONNX file, an ExportedProgram or a build, and by default the one that the spec names.
+    `host` also checks this machine's packages and devices. `overrides` and `cls` apply to a file. Bad input
+    raises nothing.
     """
     return validate_ignoring((), spec, model, host, overrides, cls)
 
@@ -174,7 +174,7 @@ def add_arguments(parser: "argparse.ArgumentParser", *, cls: type[Settings] | No
 def launch(
     spec: CompileSpec | StrPath, model: Any = None, *, strict: bool = False, cache: bool = True
 ) -> "Runner":
-    """Compile `model` (a .pt2 file, an ExportedProgram or an nn.Module) as the spec says, or serve a build.
+    """Compile `model` (a .pt2 or ONNX file, an ExportedProgram or an nn.Module), or serve a build.
 
     `model` defaults to the one that the spec names, and a build's folder is a spec that names itself. Under
     `strict`, a setting that does not take full effect is an error and not a warning.
@@ -245,7 +245,7 @@ def tune(
     *,
     tolerance: float | None = None,
 ) -> "Tuning":
-    """Extend `keep_fp32` until the model is within `tolerance` of eager float32 on these batches.
+    """Extend `keep_fp32` until the model is within `tolerance` of its float32 result on these batches.
 
     A batch is a mapping by input name, a sequence by position, or the path of an .npz file. The tolerance
     defaults to the spec's, or else 0.01. Missing it raises nothing: see `Tuning.met`.

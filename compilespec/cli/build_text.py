@@ -19,7 +19,7 @@ def size_of(folder: Folder) -> str:
 
 def needs(manifest: Manifest) -> Iterator[str]:
     yield f"Serving it needs {', '.join(['compilespec', *manifest.needs])}"
-    yield from (f"  torch, as {cause}" for cause in manifest.needs_torch)
+    yield from (f"  {module}, as {cause}" for module, causes in manifest.needs.items() for cause in causes)
 
 
 def print_build(folder: Folder) -> None:

@@ -61,7 +61,8 @@ def _print_metadata(operators: Sequence[Node]) -> None:
     """What tracing noted of each operator's source, and what its author did."""
     sources = Counter(node.source_functions[-1][1] for node in operators if node.source_functions)
     notes = Counter(f"{key}: {json.dumps(value)}" for node in operators for key, value in node.custom.items())
-    for heading, counts in (("source function", sources), ("custom metadata", notes)):
+    origins = Counter(node.origin for node in operators if node.origin)
+    for heading, counts in (("made from", origins), ("source function", sources), ("custom metadata", notes)):
         _print(
             (heading, "operators"), [(text, str(count)) for text, count in counts.most_common(MAX_MODULES)]
         )

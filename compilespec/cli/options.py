@@ -62,7 +62,7 @@ model_option = click.option(
     multiple=True,
     callback=once,
     metavar="MODEL",
-    help="A torch.export archive (.pt2). Default: the one that SPEC names.",
+    help="A torch.export archive (.pt2) or an ONNX file. Default: the one that SPEC names.",
 )
 no_cache_option = click.option("--no-cache", is_flag=True, help="Neither read nor write the compile cache.")
 

@@ -121,7 +121,7 @@ def _draw_cards(plan: Plan) -> Iterator[str]:
             number = next(group_numbers)
             title, colours = f"group {number}", _COLOURS[number % len(_COLOURS)]
         else:
-            title, colours = "eager", _EAGER
+            title, colours = "left out" if nodes[0].is_onnx else "eager", _EAGER
             reasons = dict.fromkeys(plan.left_out[node.name].message for node in nodes)
             rows += [f"<i>{_text(reason)}</i>" for reason in list(reasons)[:max_rows]]
         card = _card(f"{title}: {count_of(len(nodes), 'operator')}", rows, *colours)

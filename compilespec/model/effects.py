@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from compilespec.model.graph import GETITEM, Graph, Node, Ref, flatten
+from compilespec.model.graph import GETITEM, Graph, Node, Ref, TensorType, flatten
 
 # Ops whose schema says that the result shares memory with the first argument.
 _DECLARED_VIEWS = frozenset(
@@ -28,6 +28,23 @@ UNDECLARED_VIEWS = DROPOUTS | {
     *("unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"),
 }
 COPIES = frozenset({"clone", "_to_copy", "_unsafe_view", "lift_fresh_copy", "detach_"})
+ONNX_COPIES = frozenset({"onnx::Cast", "onnx::CastLike", "onnx::Identity"})
+# What the views become in ONNX, where no two values share memory.
+ONNX_VIEWS = frozenset(
+    f"onnx::{name}"
+    for name in (
+        "Dropout",
+        "Expand",
+        "Flatten",
+        "Reshape",
+        "Slice",
+        "Split",
+        "Squeeze",
+        "Transpose",
+        "Unsqueeze",
+    )
+)
+_ONNX_RANDOM = ("onnx::Random", "onnx::Bernoulli", "onnx::Multinomial")
 RANDOM = frozenset(
     """
     _sample_dirichlet _standard_gamma bernoulli binomial cauchy exponential geometric log_normal multinomial
@@ -38,6 +55,7 @@ _IN_PLACE_DUNDERS = ("__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshif
 # Arguments that an op writes to, though its name does not say so.
 _WRITTEN_ARGUMENTS = ("out", "grad_input", "running_min", "running_max")
 _STATISTICS = ("running_mean", "running_var")
+_NO_ARRAYS = ("sequence", "optional", "map", "opaque", "string", "unknown")
 _KNOWN_NAMESPACES = ("aten", "prims", "higher_order")
 
 
@@ -95,6 +113,25 @@ def find_effects(graph: Graph) -> Effects:
     return effects
 
 
+def held_together(graph: Graph) -> list[list[str]]:
+    """Sets of ONNX nodes that pass each other what no backend takes or gives, such as sequences or text."""
+    sets = _Storages()
+    members: dict[str, None] = {}
+    for node in graph.nodes:
+        for name in (each for each in node.inputs if each in graph.by_name):
+            if not is_numeric(graph.types.get(name)):
+                sets.join(node.name, name)
+                members |= dict.fromkeys((name, node.name))
+    found: dict[str, list[str]] = {}
+    for name in members:
+        found.setdefault(sets.find(name), []).append(name)
+    return list(found.values())
+
+
+def is_numeric(value: object) -> bool:
+    return not isinstance(value, TensorType) or not value.dtype.startswith(_NO_ARRAYS)
+
+
 class _Storages:
     """Which names stand for the same memory: a union-find."""
 
@@ -149,6 +186,8 @@ _ONLY_READS = _Access()
 def _access(node: Node, *, is_used: bool) -> _Access:
     if node.target == GETITEM:
         return _Access(shared=node.inputs)
+    if node.is_onnx:
+        return _ONLY_READS
     namespace, _, name = node.op.rpartition("::")
     if node.subgraphs:
         inner = [find_effects(subgraph) for subgraph in node.subgraphs]
@@ -178,18 +217,27 @@ def _access(node: Node, *, is_used: bool) -> _Access:
 
 def is_view(node: Node) -> bool:
     namespace, _, name = node.op.rpartition("::")
-    return namespace in _KNOWN_NAMESPACES and (name in _DECLARED_VIEWS or name in UNDECLARED_VIEWS)
+    is_torchs = namespace in _KNOWN_NAMESPACES and (name in _DECLARED_VIEWS or name in UNDECLARED_VIEWS)
+    return is_torchs or node.op in ONNX_VIEWS
+
+
+def is_copy(node: Node) -> bool:
+    return node.op.removeprefix("aten::") in COPIES or node.op in ONNX_COPIES
 
 
 def only_moves_data(node: Node) -> bool:
     """Whether the result holds values of the first argument and nothing else, if in another type."""
     namespace, _, name = node.op.rpartition("::")
-    if name in DROPOUTS:
+    if name.lower() in DROPOUTS:
         return not node.argument("train")
+    if node.is_onnx:
+        return is_view(node) or is_copy(node)
     return namespace in _KNOWN_NAMESPACES and (name in _DECLARED_VIEWS or name in COPIES)
 
 
 def is_random(node: Node) -> bool:
+    if node.is_onnx:
+        return node.op.startswith(_ONNX_RANDOM) or bool(node.argument("train") and node.argument("p") != 0)
     if "dropout" in node.op or node.op == "aten::rrelu":
         return bool((node.argument("train") and node.argument("p")) or node.argument("training"))
     in_a_layer = node.argument("dropout_p") or (node.argument("train") and node.argument("dropout"))
@@ -198,6 +246,8 @@ def is_random(node: Node) -> bool:
 
 def updates_statistics(node: Node) -> bool:
     """Whether this is a batch or instance norm that learns running statistics, as in training mode."""
+    if node.is_onnx:
+        return bool(node.argument("training"))
     learns = node.argument("training") or node.argument("use_input_stats") or "_with_update" in node.op
     return bool(learns) and node.argument("running_mean") is not None
 

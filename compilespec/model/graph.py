@@ -5,14 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from compilespec.model.symbols import Expression, Range, Size
+from compilespec.spec.ops import split_op
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 GETITEM = "getitem"
+Format: TypeAlias = Literal["torch", "onnx"]
+# An ONNX file need not record a size, or even a rank.
+UNKNOWN_SIZE, ANY_SHAPE = Expression("Unknown", ("?",)), (Expression("Unknown", ("...",)),)
 _NO_MODULE = "_empty_nn_module_stack_from_metadata_hook"  # what torch records for a node that it adds itself
 _BOOKKEEPING = (
     *("_operator.", "math.", "builtins.", "torch.sym_"),
@@ -66,13 +71,18 @@ class Node:
     """One call. A call with several results is followed by a `getitem` node for each."""
 
     name: str
-    target: str  # "aten::add.Tensor", "aten::relu", "higher_order::cond", "_operator.mul" or "getitem"
+    target: str  # "aten::add.Tensor", "higher_order::cond", "onnx::MatMul", "_operator.mul" or "getitem"
     arguments: tuple[Argument, ...] = ()
     modules: tuple[tuple[str, str], ...] = ()  # (path, qualified class), outermost first
     stack_trace: str = ""
     source_functions: tuple[tuple[str, str], ...] = ()  # (name, target), outermost first
     torch_fn: tuple[str, ...] = ()
     custom: Mapping[str, Any] = field(default_factory=dict)
+    # Only an ONNX node has these four.
+    place: int | None = None  # among the file's nodes
+    tensors: tuple[str, ...] = ()  # the names of its results
+    origin: str = ""  # the op that it was translated from, where that is recorded
+    on_sizes: bool = False  # it computes with nothing but sizes and small constants
     # These follow from the arguments. `inputs` names each value used once, in order of first use.
     inputs: tuple[str, ...] = field(init=False, compare=False, repr=False)
     subgraphs: tuple[Graph, ...] = field(init=False, compare=False, repr=False)
@@ -88,13 +98,17 @@ class Node:
     @property
     def op(self) -> str:
         """The target without its overload."""
-        return self.target.partition(".")[0] if "::" in self.target else self.target
+        return split_op(self.target)[0]
+
+    @property
+    def is_onnx(self) -> bool:
+        return self.place is not None
 
     @property
     def wrapped_target(self) -> str | None:
-        """The op that a wrapper such as `auto_functionalized` runs."""
+        """The op that a wrapper such as `auto_functionalized` runs, or that an ONNX node is a part of."""
         first = self.arguments[0].value if self.arguments else None
-        return first.name if isinstance(first, Named) and first.kind == "operator" else None
+        return first.name if isinstance(first, Named) and first.kind == "operator" else self.origin or None
 
     @property
     def module(self) -> str:
@@ -104,7 +118,7 @@ class Node:
     @property
     def is_bookkeeping(self) -> bool:
         """Whether it computes no tensor: it works on sizes and other numbers, or is an assertion."""
-        return self.target.startswith(_BOOKKEEPING)
+        return self.on_sizes or self.target.startswith(_BOOKKEEPING)
 
     @property
     def leaves(self) -> tuple[Value, ...]:
@@ -184,6 +198,9 @@ class Model:
     extra_files: Mapping[str, str] = field(default_factory=dict)  # the user's own, by name
     producer: str = ""  # what wrote it: "torch 2.13.0"
     guards: tuple[Guard, ...] = ()
+    format: Format = "torch"
+    opset: int = 0  # of ONNX's own domain
+    data_files: Mapping[str, Path] = field(default_factory=dict)  # of external weights, by the name recorded
 
 
 def flatten(value: Value) -> Iterator[Value]:

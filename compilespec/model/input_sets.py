@@ -72,12 +72,15 @@ class InputSet:
             if linear := as_linear(size):
                 symbol, factor, offset = linear
                 symbols[symbol] = (example - offset) // factor
-        return tuple(chosen[size] if isinstance(size, str) else size for size in self.shapes[name])
+        return tuple(
+            chosen.get(size, _SIZE_WITHOUT_EXAMPLE) if isinstance(size, str) else size
+            for size in self.shapes[name]
+        )
 
     def _named_axes(self) -> Iterator[tuple[str, Expression]]:
         traced = tensor_inputs(self.model)
         for name, shape in self.shapes.items():
-            for size, traced_size in zip(shape, traced[name].shape, strict=True):
+            for size, traced_size in zip(shape, traced[name].shape, strict=False):  # Its rank may be open.
                 if isinstance(size, str) and isinstance(traced_size, Expression):
                     yield size, traced_size
 

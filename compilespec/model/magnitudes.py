@@ -1,4 +1,4 @@
-"""Scan a tensor's values in blocks, so that no step needs a second copy of it."""
+"""Read a tensor's values, and scan them in blocks, so that no step needs a second copy of it."""
 
 from __future__ import annotations
 
@@ -8,12 +8,36 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    import numpy as np
     from numpy.typing import NDArray
 
+_NUMPY_DTYPES = {
+    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("float16", "float32", "float64", "complex64", "complex128"),
+}
+_SMALL_FLOATS = {"bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"}
+READABLE_DTYPES = _NUMPY_DTYPES | _SMALL_FLOATS
 FP16_MAX = 65504.0
 FP16_OVERFLOW = 65520.0  # from here on, a value rounds to infinity
 FP16_UNDERFLOW = 2.0**-25  # up to here, it rounds to zero
 _BLOCK = 1 << 16  # elements; small enough to stay in the processor's cache
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    import numpy as np
+
+    if name not in _NUMPY_DTYPES:
+        import ml_dtypes  # noqa: F401 (it teaches NumPy the name)
+
+    return np.dtype(name)
+
+
+def values_of(stored: Any, dtype: str) -> NDArray[Any]:
+    """Bytes as a flat array. A float type that NumPy itself lacks is widened to float32."""
+    import numpy as np
+
+    values = np.frombuffer(stored, numpy_dtype(dtype))
+    return values.astype(np.float32) if dtype in _SMALL_FLOATS else values
 
 
 def blocks(values: NDArray[Any]) -> Iterator[NDArray[Any]]:

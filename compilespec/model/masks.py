@@ -5,6 +5,7 @@ overflow must be sure. To saturate a value, or to leave it out of a range, a cha
 """
 
 import enum
+from collections.abc import Iterable
 
 _HUGE = 1e9  # the smallest magnitude that is commonly written for "infinity"
 _MILDEST = -1e4  # of the numbers that models use to mean it
@@ -43,6 +44,12 @@ def stored_as_mask(value: float, count: int, *, nonzero: int, zeros: int, is_app
     if is_huge + (is_alone and (is_huge or zeros > 0)) + is_applied >= 2:
         return Mask.SURELY
     return Mask(is_huge or is_alone or count > 1)  # training does not give the same large number twice
+
+
+def needs_float32(op: str, scalars: Iterable[float], smallest_normal: float, largest: float) -> bool:
+    """Whether rounding one of the op's scalars would change a result that fits, as in `x / 1e6`."""
+    smallest = smallest_normal if op in SCALING else 0
+    return op in ARITHMETIC and any(value and not smallest <= abs(value) <= largest for value in scalars)
 
 
 def _is_edge(value: float) -> bool:

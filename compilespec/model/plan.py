@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Literal
 
-from compilespec.model.effects import find_effects
+from compilespec.model.effects import find_effects, held_together
 from compilespec.model.graph import GETITEM, Graph, Model, Node, Ref, TensorType, flatten
 from compilespec.spec.selectors import matcher
 
@@ -23,7 +23,13 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Reason:
     code: Literal[
-        "blocklist", "unsupported", "index-range", "min-group-size", "shared-memory", "no-tensor-work"
+        "blocklist",
+        "unsupported",
+        "index-range",
+        "min-group-size",
+        "shared-memory",
+        "no-tensor",
+        "no-tensor-work",
     ]
     message: str
     path: tuple[str | int, ...] = ()  # of the setting that caused it
@@ -64,6 +70,7 @@ class Plan:
 
 Refusal = Callable[[Graph, Node], str | None]
 _SHARED_MEMORY = Reason("shared-memory", "shares memory with an in-place write that no one group can hold")
+_NO_TENSOR = Reason("no-tensor", "passes a sequence or text, which cannot enter or leave a group")
 _NO_TENSOR_WORK = Reason("no-tensor-work", "size arithmetic or an assertion, with no group to join")
 
 
@@ -85,7 +92,8 @@ def make_plan(model: Model | Graph, fusion: Fusion, refusal: Refusal = lambda gr
         if not split:
             break
         for indices in flow.entangled if take_all else split:
-            excluded.update({index: _SHARED_MEMORY for index in indices if index not in excluded})
+            why = _NO_TENSOR if graph.operators[indices[0]].is_onnx else _SHARED_MEMORY
+            excluded.update({index: why for index in indices if index not in excluded})
         take_all = True
 
     members: list[list[str]] = [[] for _ in runs]
@@ -176,7 +184,7 @@ class _Flow:
                 self.before.append(self._indices([*node.inputs, *effects.after.get(node.name, ())]))
         returned = [leaf.name for leaf in flatten(graph.outputs) if isinstance(leaf, Ref)]
         self.results = self._indices([*returned, *effects.writers])
-        self.entangled = [self._indices(names) for names in effects.entangled]
+        self.entangled = [self._indices(names) for names in (*effects.entangled, *held_together(graph))]
 
     def _indices(self, names: Sequence[str]) -> tuple[int, ...]:
         return tuple(self.index_of[name] for name in names if name in self.index_of)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from compilespec.model.graph import Guard, Model, TensorType
+from compilespec.model.graph import ANY_SHAPE, Guard, Model, TensorType
 from compilespec.model.symbols import Expression, Range, Size, as_linear, evaluate, parse_size
 
 _UNBOUNDED = 2**62  # torch 2.4 and 2.5 write a number near 2**63 for "no limit"
+_LIKELY_BATCH, _LIKELY_LENGTH = 2, 32  # An image of that size survives the usual five halvings.
 
 
 def tensor_inputs(model: Model) -> dict[str, TensorType]:
@@ -51,7 +52,7 @@ def match_shapes(model: Model, shapes: Mapping[str, Sequence[int | str]]) -> Sha
     """Compare shapes, keyed by traced input name, with the model's. A string is a dimension left dynamic."""
     matcher = _Matcher(model)
     for name, traced in tensor_inputs(model).items():
-        if name not in shapes:
+        if name not in shapes or traced.shape == ANY_SHAPE:
             continue
         shape = shapes[name]
         if len(shape) != len(traced.shape):
@@ -95,13 +96,16 @@ def show_range(bounds: Range) -> str:
 
 
 def example_symbols(model: Model) -> dict[str, int]:
-    """The value that each symbol of the inputs had during tracing."""
+    """The value that each symbol of the inputs had during tracing. An ONNX file records none."""
     values = {}
     for port in model.inputs:
-        for size in port.type.shape if isinstance(port.type, TensorType) else (port.type,):
-            if isinstance(size, Expression) and size.example is not None and (linear := as_linear(size)):
+        for axis, size in enumerate(port.type.shape if isinstance(port.type, TensorType) else (port.type,)):
+            if isinstance(size, Expression) and (linear := as_linear(size)):
                 symbol, factor, offset = linear
-                values[symbol] = (size.example - offset) // factor
+                if size.example is not None:
+                    values[symbol] = (size.example - offset) // factor
+                elif model.format == "onnx":
+                    values.setdefault(symbol, _LIKELY_LENGTH if axis else _LIKELY_BATCH)
     return values
 
 

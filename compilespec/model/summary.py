@@ -72,7 +72,12 @@ def _node(node: Node) -> dict[str, Any]:
 
 
 def _metadata(node: Node) -> dict[str, Any]:
-    found = {"source_functions": [target for _, target in node.source_functions], "custom": dict(node.custom)}
+    found = {
+        "source_functions": [target for _, target in node.source_functions],
+        "custom": dict(node.custom),
+        "origin": node.origin,
+        "tensors": list(node.tensors),
+    }
     return {key: value for key, value in found.items() if value}
 
 

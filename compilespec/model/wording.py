@@ -10,6 +10,7 @@ from compilespec.model.graph import Node
 from compilespec.spec.ops import is_op_name
 
 _SHOWN = 3
+RUNS_THE_REST = {"torch": "torch", "onnx": "unoptimised ONNX Runtime"}  # what a plan leaves out, by format
 
 
 def count_of(count: int, noun: str) -> str:
@@ -49,14 +50,19 @@ def modules_by_layer(nodes: Iterable[Node]) -> list[tuple[str, str, int]]:
     return [(common_pattern(counts), qualified, counts.total()) for (_, qualified), counts in paths.items()]
 
 
+def is_writable(module: str) -> bool:
+    return set(module).isdisjoint("[]?/\\*")
+
+
 def selectors_for(nodes: Iterable[Node]) -> list[dict[str, str]]:
     """The conditions of selectors that cover these operators; one serves the same place in every layer."""
     places: dict[tuple[str, str], list[Node]] = {}
     for node in nodes:
-        places.setdefault((node.op, any_layer(node.module) or node.name), []).append(node)
+        place = any_layer(node.module) if node.module and is_writable(node.module) else node.name
+        places.setdefault((node.op, place), []).append(node)
     return [
         {"op": op, "module": common_pattern(node.module for node in alike)}
-        if alike[0].module
+        if alike[0].module and is_writable(alike[0].module)
         else {"node": place}
         for (op, place), alike in places.items()
     ]

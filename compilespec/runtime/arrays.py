@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.core.files import atomic_path
-from compilespec.model.pt2.weights import numpy_dtype as numpy_dtype
+from compilespec.model.magnitudes import numpy_dtype as numpy_dtype
 
 
 class Results(NamedTuple):

@@ -14,22 +14,30 @@ from compilespec.core.keypath import KeyPath, is_within, parse_path
 from compilespec.core.load.building import run_rules
 from compilespec.core.settings import Settings
 from compilespec.model.checks import check_model
-from compilespec.model.graph import Graph, Model, Node
+from compilespec.model.graph import Format, Graph, Model, Node
 from compilespec.model.guards import fixed_ranks
 from compilespec.model.input_sets import input_sets_of, unreachable
 from compilespec.model.plan import Plan, make_plan
-from compilespec.model.wording import count_of, list_nodes, list_selectors, list_some, selectors_for
-from compilespec.runtime.backends import find_backend, is_glow_only, lacking_packages
+from compilespec.model.reader import format_of
+from compilespec.model.wording import (
+    RUNS_THE_REST,
+    count_of,
+    list_nodes,
+    list_selectors,
+    list_some,
+    selectors_for,
+)
+from compilespec.runtime.backends import find_backend, is_glow_only, is_installed, lacking_packages
 from compilespec.runtime.backends.compiling import COMPILE
 from compilespec.runtime.backends.devices import resolve_devices
 from compilespec.runtime.backends.protocol import Backend, optional
-from compilespec.runtime.backends.rules import check_devices, fit
+from compilespec.runtime.backends.rules import check_devices, fit, takes
 from compilespec.runtime.formats import Program, is_module, open_program
 from compilespec.runtime.formats.lowering import LOWER, foresee
 from compilespec.runtime.gaps import EXPORTER, gaps_of
 from compilespec.runtime.gaps.table import BOTH
 from compilespec.runtime.jobs import Job, Reads, as_written
-from compilespec.runtime.noise import reason
+from compilespec.runtime.noise import NEEDS_ONNXRUNTIME, reason
 from compilespec.runtime.report import Evidence, Outcome, Report, make_report, ruled_out, untold
 from compilespec.runtime.runner import SERVE
 from compilespec.spec.compile_spec import CompileSpec
@@ -60,7 +68,7 @@ class _Trace(NamedTuple):
 
 def check(spec: CompileSpec, model: Any, purpose: Purpose, *, host: bool = False) -> "Checked":
     """Bad input raises nothing. `model` may be None."""
-    checked = Checked(spec, purpose, host or purpose == "launch")
+    checked = Checked(spec, purpose, host or purpose == "launch", format_of(model))
     if model is not None:
         checked.add_model(model)
     return checked
@@ -69,8 +77,8 @@ def check(spec: CompileSpec, model: Any, purpose: Purpose, *, host: bool = False
 class Checked:
     """What the checks found. Its diagnostics have no lines yet."""
 
-    def __init__(self, spec: CompileSpec, purpose: Purpose, host: bool) -> None:
-        self.spec, self.purpose = spec, purpose
+    def __init__(self, spec: CompileSpec, purpose: Purpose, host: bool, model_format: Format) -> None:
+        self.spec, self.purpose, self._host = spec, purpose, host
         self.program: Program | None = None
         self.plan: Plan | None = None
         self.jobs: list[Job] = []  # none while there is an error
@@ -88,8 +96,8 @@ class Checked:
                 self._of_spec += findings([fit], purpose, spec, refusal)
             return
         self._of_spec += findings([fit], purpose, spec, self.backend)
-        if host:
-            if not (lacking := lacking_packages(spec.backend, self.backend)):
+        if host and model_format in optional(self.backend, "formats"):
+            if not (lacking := lacking_packages(spec.backend, self.backend, model_format)):
                 self._present, lacking = check_devices(spec, self.backend)
             self._of_spec += lacking
 
@@ -128,9 +136,18 @@ class Checked:
 
     def _trace_of(self, program: Program) -> _Trace:
         plan = make_plan(program.model, PLAN.of(self.spec).fusion, self._refusal)
-        return _Trace(
-            program, plan, [*check_model(self.spec, program.model, self.purpose, plan), *_left_to_torch(plan)]
-        )
+        faults = [*check_model(self.spec, program.model, self.purpose, plan), *_left_out(plan, program.model)]
+        if self.backend is not None:
+            faults += findings([takes], self.purpose, self.spec, self.backend, program.model)
+        return _Trace(program, plan, faults + list(self._lacking_reference(program.model, plan)))
+
+    def _lacking_reference(self, model: Model, plan: Plan) -> Iterator[Diagnostic]:
+        """Another backend's user needs ONNX Runtime only for these."""
+        paths = [why.path[:2] or ("backend",) for why in plan.left_out.values()][:1]
+        paths += [("tolerance",)] if self.spec.tolerance else []
+        is_apart = model.format == "onnx" and self.spec.backend != "onnxruntime"
+        if self._host and is_apart and paths and not is_installed("onnxruntime"):
+            yield error("missing-package", NEEDS_ONNXRUNTIME, paths[0], hint="pip install onnxruntime")
 
     def _traces(self, module: Any, calls: Sequence[_Call]) -> dict[KeyPath, _Trace]:
         """One for all input sets, and one for each that it does not fit, as when `forward` branches."""
@@ -198,7 +215,7 @@ class Checked:
     def leave_out(self, job: Job, refused: Mapping[str, str]) -> None:
         """Plan the job again, without the operators that its backend has refused for these reasons."""
         job.plan = self.plan_without(job.input_set.model, refused)
-        self._of_model = list(dict.fromkeys([*self._of_model, *_left_to_torch(job.plan)]))
+        self._of_model = list(dict.fromkeys([*self._of_model, *_left_out(job.plan, job.input_set.model)]))
 
     def plan_without(self, model: Model, refused: Mapping[str, str]) -> Plan:
         def refusal(graph: Graph, node: Node) -> str | None:
@@ -239,7 +256,10 @@ class Checked:
             }
             return in_force, list(as_written(spec, index, expected.values()))
 
-        self.jobs, self._outcomes = [], [] if is_dump else list(_planned(PLAN.of(spec).fusion, plan))
+        self.jobs, self._outcomes = (
+            [],
+            [] if is_dump else list(_planned(PLAN.of(spec).fusion, plan, main.model)),
+        )
         for input_set in input_sets:
             in_force, expected = of_profile(input_set.profile)
             devices = resolve_devices(
@@ -285,7 +305,7 @@ def _joined(traces: Mapping[KeyPath, _Trace]) -> list[Diagnostic]:
     return list(dict.fromkeys(found))
 
 
-def _left_to_torch(plan: Plan) -> Iterator[Diagnostic]:
+def _left_out(plan: Plan, model: Model) -> Iterator[Diagnostic]:
     """A backend that declines operators by design is not warned of."""
     by_reason: dict[str, list[str]] = {}
     for name, why in plan.left_out.items():
@@ -294,9 +314,8 @@ def _left_to_torch(plan: Plan) -> Iterator[Diagnostic]:
     for message, names in by_reason.items():
         nodes = plan.operators_in(names)
         hint = f"to accept that, add {list_selectors(selectors_for(nodes))} to fusion.blocklist"
-        yield warning(
-            "left-to-torch", f"torch will run {list_nodes(nodes)}: {message}", ("backend",), hint=hint
-        )
+        message = f"{RUNS_THE_REST[model.format]} will run {list_nodes(nodes)}: {message}"
+        yield warning("left-to-torch", message, ("backend",), hint=hint)
 
 
 def _value_of(diagnostic: Diagnostic) -> str:
@@ -330,10 +349,10 @@ def _unread_defaults(spec: CompileSpec, evidence: Evidence | None) -> Iterator[O
             yield Outcome((name,), None, evidence, request=(plain(field.default, "changed"),))
 
 
-def _planned(fusion: Fusion, plan: Plan) -> Iterator[Outcome]:
+def _planned(fusion: Fusion, plan: Plan, model: Model) -> Iterator[Outcome]:
     def left_out(key: str) -> str:
         count = sum(reason.path[:2] == ("fusion", key) for reason in plan.left_out.values())
-        return f"{count_of(count, 'operator')} left to torch" if count else ""
+        return f"{count_of(count, 'operator')} left to {RUNS_THE_REST[model.format]}" if count else ""
 
     matching, idle = matcher(fusion.blocklist), "it selects no operator of this model"
     blocking = (

@@ -121,6 +121,8 @@ def _bind(call: Call, programs: Mapping[InputSet, Program]) -> Batch:
     inputs = programs[input_set].as_traced(values)
     try:
         return Batch(call.name, input_set, inputs, programs[input_set].reference(inputs))
+    except SpecError:
+        raise
     except Exception as exception:
         message = f"the model fails on this batch, even in float32: {reason(exception)}"
         raise SpecError(error("call-failed", message)) from exception

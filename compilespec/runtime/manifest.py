@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from compilespec.core.declare.dynamic import plain
+from compilespec.model.graph import Format
 from compilespec.runtime.report import Outcome
 
 WEIGHTS_FILE = "weights.bin"  # beside the graphs whose weights it holds
@@ -38,6 +39,7 @@ class JobManifest:
     groups: list[GroupEntry]
     results: list[str]
     literals: dict[str, Any]  # the results that are constants
+    format: Format = "torch"  # of the model, which decides what runs the steps that are left out
     outcomes: list[Outcome] = dataclasses.field(default_factory=list)
 
     def to_json(self) -> str:
@@ -50,9 +52,8 @@ class JobManifest:
             Outcome(**each | {key: tuple(each[key]) for key in ("path", "request")})
             for each in data["outcomes"]
         ]
-        return cls(
-            [GroupEntry(**each) for each in data["groups"]], data["results"], data["literals"], outcomes
-        )
+        groups = [GroupEntry(**each) for each in data["groups"]]
+        return cls(**data | {"groups": groups, "outcomes": outcomes})
 
     def last_uses(self) -> list[list[str]]:
         """For each group, the values that nothing needs after it."""

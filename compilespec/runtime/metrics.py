@@ -21,7 +21,7 @@ class Distance(NamedTuple):
     where: str  # "the output logits"
 
     def beyond(self, tolerance: float, hint: str | None, lead: str = "") -> SpecError:
-        message = f"{lead}the error of {self.where} against eager float32 is {self.error:.3g}"
+        message = f"{lead}the error of {self.where} against the reference is {self.error:.3g}"
         message += f", beyond the tolerance of {tolerance:g}"
         return SpecError(error("tolerance-exceeded", message, ("tolerance",), hint=hint))
 

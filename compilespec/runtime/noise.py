@@ -1,15 +1,20 @@
 """Keeps the libraries' chatter from the user, and turns their exceptions into one line."""
 
 import logging
+import os
 import re
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
+
+from compilespec.core.diagnostics import SpecError, error
 
 _NOISY_LOGGERS = ("torch", "onnxscript", "onnx_ir")
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _MAX_REASON_LENGTH = 400
+NEEDS_ONNXRUNTIME = "this takes onnxruntime, which gives an ONNX model's reference, and runs what is left out"
 
 # torch's tracers keep their state in globals, so only one thread may be inside them.
 tracing_lock = threading.RLock()
@@ -31,6 +36,15 @@ def quietly() -> Iterator[None]:
         finally:
             for logger, level in levels.items():
                 logger.setLevel(level)
+
+
+def import_onnxruntime() -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is read on import
+    try:
+        import onnxruntime
+    except ModuleNotFoundError:
+        raise SpecError(error("missing-package", NEEDS_ONNXRUNTIME, hint="pip install onnxruntime")) from None
+    return onnxruntime
 
 
 def reason(exception: BaseException) -> str:

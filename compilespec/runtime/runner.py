@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn, warning
 from compilespec.core.settings import locate, located
-from compilespec.model.wording import count_of
+from compilespec.model.wording import RUNS_THE_REST, count_of
 from compilespec.runtime import calls
 from compilespec.runtime.arrays import Results, copied
 from compilespec.runtime.backends.compiling import COMPILE, CompiledJob
@@ -216,7 +216,9 @@ class Runner:
         share = f"{compiled} of {count_of(total, 'operator')} in {count_of(groups, 'group')}"
         note = ", ".join(filter(None, (share, self._build.cache.use)))
         if total and not groups and backend != "eager":
-            yield Outcome(("backend",), "eager", "read-back", "the plan leaves every operator out")
+            model_format = self._build.jobs[0].input_set.model.format
+            rest = "eager" if model_format == "torch" else RUNS_THE_REST[model_format]
+            yield Outcome(("backend",), rest, "read-back", "the plan leaves every operator out")
         elif not self._outcomes:
             yield Outcome(("backend",), None, "unfinished", note)
         else:

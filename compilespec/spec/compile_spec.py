@@ -39,7 +39,9 @@ class CompileSpec(Settings):
     )
     backend_options: Mapping[str, Any] = setting({}, doc="The backend's own options.")
     model: RelativePath | None = setting(
-        None, doc="A .pt2 file or a build, relative to this file. `--model` wins.", fingerprint=False
+        None,
+        doc="A .pt2 file, an ONNX file or a build, relative to this file. `--model` wins.",
+        fingerprint=False,
     )
     devices: Devices = setting(
         ("cpu",),
@@ -49,7 +51,7 @@ class CompileSpec(Settings):
     lazy: bool = setting(False, doc="Compile at the first call.")
     tolerance: float | None = setting(
         None,
-        doc="The error allowed against eager float32, checked on each input set's first call.",
+        doc="The error allowed against the model's own result, checked on each input set's first call.",
         gt=0,
     )
     metric: Metric = setting(

@@ -70,10 +70,10 @@ class Precision(Settings):
 
 
 class Fusion(Settings):
-    """Which operators the backend compiles. The rest run eagerly."""
+    """Which operators the backend compiles. The rest run eagerly, or on unoptimised ONNX Runtime."""
 
     blocklist: tuple[Selector, ...] = setting((), doc="Operators kept away from the backend.", ordered=False)
-    min_group_size: _Natural = setting(1, doc="Groups with fewer operators run eagerly.")
+    min_group_size: _Natural = setting(1, doc="Groups with fewer operators are left out.")
     max_group_size: int | None = setting(None, doc="The most operators in one group.", ge=1, le=_INT64_MAX)
     start_index: _Natural | None = setting(
         None, doc="The first operator that may be compiled, counted from 0."

@@ -39,7 +39,7 @@ class Selector(Settings):
     shorthand = "op"
 
     op: Annotated[str, AfterValidator(canonical_op)] | None = setting(
-        None, doc="An op such as aten::add, or one overload, such as aten::add.Tensor."
+        None, doc="An op such as aten::add or onnx::MatMul, or one overload, such as aten::add.Tensor."
     )
     module: str | None = setting(
         None,
@@ -66,7 +66,7 @@ class Selector(Settings):
                 or op_covers(self.op, operator.target)
                 or op_covers(self.op, operator.wrapped_target or "")
             )
-            and (self.node is None or glob_covers(self.node, operator.name))
+            and (self.node is None or node_covers(self.node, operator.name))
             and (self.module_class is None or class_covers(self.module_class, modules[-1][1]))
             and (self.module is None or any(glob_covers(self.module, path) for path, _ in modules))
         )
@@ -138,6 +138,13 @@ def class_covers(name: str, qualified: str) -> bool:
     if name.startswith(("torch.nn.", "nn.")) and qualified.startswith("torch.nn.modules."):
         name = name.rpartition(".")[2]
     return qualified == name or qualified.endswith(f".{name}")
+
+
+def node_covers(pattern: str, name: str) -> bool:
+    """An ONNX node's name may have dots, which mean nothing there."""
+    if "." in name:
+        pattern, name = pattern.replace(".", "\0"), name.replace(".", "\0")
+    return glob_covers(pattern, name)
 
 
 @functools.lru_cache(maxsize=2**16)

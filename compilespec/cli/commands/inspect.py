@@ -41,6 +41,6 @@ def _inspect_build(path: str, output_format: str) -> None:
     signature = summarize(manifest.signatures[0].model)
     print_json(
         {key: signature[key] for key in ("inputs", "outputs", "ranges")}
-        | {key: getattr(manifest, key) for key in ("version", "tools", "needs", "needs_torch", "files")}
+        | {key: getattr(manifest, key) for key in ("version", "tools", "needs", "files")}
         | {"report": [row.to_dynamic() for row in manifest.report]}
     )

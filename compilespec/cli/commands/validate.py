@@ -10,7 +10,11 @@ from compilespec.core.diagnostics import Diagnostic, as_errors, has_errors
 @click.command()
 @click.argument("specs", metavar="SPEC...", nargs=-1, required=True)
 @click.option(
-    "--model", multiple=True, callback=once, metavar="MODEL", help="Check against this .pt2 file or build."
+    "--model",
+    multiple=True,
+    callback=once,
+    metavar="MODEL",
+    help="Check against this .pt2 file, ONNX file or build.",
 )
 @click.option("--host", is_flag=True, help="Also check this machine's packages and devices.")
 @strict_option

@@ -11,6 +11,7 @@ from compilespec.core.suggest import nearest
 from compilespec.model.checks.uses import UseTracer
 from compilespec.model.graph import GETITEM, Model, Node
 from compilespec.model.wording import any_layer, modules_by_layer, selectors_for
+from compilespec.spec.ops import split_op
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Names:
     def explain(self, key: str, name: str) -> tuple[str, Meaning] | None:
         """The model's name that `name` is, or else is nearest to. Names of the kind `key` come first."""
         tables = [self._tables[key], *(table for kind, table in self._tables.items() if kind != key)]
-        for spelling in _spellings(name):
+        for spelling in _spellings(name, self._model.format == "onnx"):
             for table in tables:
                 if spelling in table:
                     return spelling, table[spelling]
@@ -67,7 +68,8 @@ class Names:
         }
 
     def _ops(self) -> dict[str, Meaning]:
-        ops = dict.fromkeys(node.op for node in self.operators)
+        origins = (split_op(node.origin)[0] for node in self.operators if node.origin)
+        ops = dict.fromkeys((*origins, *(node.op for node in self.operators)))
         short = {op.rpartition("::")[2]: Meaning(f"short for {op}", ({"op": op},)) for op in ops}
         return short | {op: Meaning("an op", ({"op": op},)) for op in ops}
 
@@ -81,7 +83,8 @@ class Names:
         callers = {node.modules[-1][1] for node in self.operators if node.modules}
         paths: dict[str, list[str]] = {}
         for pattern, qualified, _ in modules_by_layer(self.operators):
-            paths.setdefault(qualified, []).append(pattern or "**")
+            if qualified:
+                paths.setdefault(qualified, []).append(pattern or "**")
         classes = {}
         for qualified, patterns in paths.items():
             for name in (qualified, qualified.rpartition(".")[2]):
@@ -94,12 +97,15 @@ class Names:
 
     def _values(self) -> dict[str, Meaning]:
         """Tensors, which people take for the operators that make or use them."""
-        graph, values = self._model.graph, {}
+        graph = self._model.graph
+        values: dict[str, Meaning] = {}
         tracer = UseTracer(graph, ())
 
         def used_as(what: str, carrier: str) -> Meaning:
             return Meaning(what, tuple(selectors_for([use.node for use in tracer.uses_of(carrier)])))
 
+        for node in self.operators:
+            values |= dict.fromkeys(node.tensors, Meaning(f"a result of {node.name}", ({"node": node.name},)))
         producers: dict[str, Node] = {}
         for node in graph.nodes:
             if node.target == GETITEM and node.inputs and node.inputs[0] in producers:
@@ -119,9 +125,9 @@ class Names:
         return values
 
 
-def _spellings(name: str) -> Iterator[str]:
+def _spellings(name: str, is_onnx: bool) -> Iterator[str]:
     yield name
     yield name.replace("[", ".").replace("]", "")  # layers[0].norm
-    if name.startswith("/"):  # an ONNX node, such as /layers.0/norm/LayerNormalization
+    if name.startswith("/") and not is_onnx:  # an ONNX node, such as /layers.0/norm/LayerNormalization
         yield name.rpartition("/")[0].strip("/").replace("/", ".")
     yield re.sub(r"_output_\d+$", "", name)  # an ONNX tensor

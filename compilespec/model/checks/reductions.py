@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
+from compilespec.model.checks.spans import short_name
 from compilespec.model.graph import Graph, Node, TensorType, Value, flatten
 from compilespec.model.symbols import evaluate
 
@@ -17,7 +18,7 @@ _ALONG_DIM = {
 
 def reduced_length(node: Node, graph: Graph, symbols: Mapping[str, int]) -> int | None:
     """None for an operator that is no reduction, and where a size depends on the data."""
-    op = node.op.removeprefix("aten::")
+    op = short_name(node)
     shape = _shape(graph, node.inputs[0], symbols) if node.inputs else None
     if not shape:
         return None

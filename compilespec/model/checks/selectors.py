@@ -10,6 +10,7 @@ from compilespec.core.keypath import KeyPath
 from compilespec.core.suggest import is_near_miss
 from compilespec.model.checks.names import Names
 from compilespec.model.checks.op_forms import other_forms
+from compilespec.model.checks.spans import short_name
 from compilespec.model.graph import Model, Node
 from compilespec.model.plan import Plan
 from compilespec.model.wording import list_selectors, list_some, selectors_for
@@ -43,11 +44,14 @@ def _check_selectors(selectors: Sequence[Selector], model: Model, path: KeyPath)
     alone = [Selector(**{key: value}) for key, value in singles]
     nowhere = {singles[index] for index in _unmatched(alone, names.operators)}
     one_of_each_op = list({node.target: node for node in names.operators}.values())
+    recorded = _recorded(names.operators)
     for count, (index, conditions) in enumerate(idle.items()):
         here, is_explained = (*path, index), count < _MOST_EXPLAINED
         key = next((key for key, value in conditions.items() if (key, value) in nowhere), None)
         operators = names.operators if is_explained else one_of_each_op
-        if key == "op" and (absent := _absent_op(conditions, operators, here)):
+        if unrecorded := _unrecorded(conditions, key, model, recorded, here):
+            yield unrecorded
+        elif key == "op" and (absent := _absent_op(conditions, operators, model, here)):
             yield absent if is_explained else dataclasses.replace(absent, hint=None)
         elif not is_explained:
             yield error("no-match", "this selector matches no operator", here, hint=_SEE_INSPECT)
@@ -83,13 +87,39 @@ def _write(alternatives: Iterable[dict[str, str]], rest: dict[str, str]) -> str:
     return f"write {listed}" if listed else _SEE_INSPECT
 
 
+def _recorded(operators: Sequence[Node]) -> set[str]:
+    """The conditions that the model's file gives something to match."""
+    has = {
+        "module": any(node.modules for node in operators),
+        "module_class": any(name for node in operators for _, name in node.modules),
+        "op": any(node.origin.startswith("aten::") or not node.is_onnx for node in operators),
+    }
+    return {key for key, is_there in has.items() if is_there}
+
+
+def _unrecorded(
+    conditions: dict[str, str], key: str | None, model: Model, recorded: set[str], path: KeyPath
+) -> Diagnostic | None:
+    if key in (None, "node", *recorded):
+        return None
+    if key == "op" and (model.format != "onnx" or not conditions["op"].startswith("aten::")):
+        return None
+    if key == "op":
+        name = split_op(conditions["op"])[0].removeprefix("aten::")
+        like = [{"op": node.op} for _, node in model.graph.walk() if short_name(node) == name]
+        what, hint = "aten ops", _write(like, _without("op", conditions))
+    elif "module" in recorded:
+        what, hint = "classes", "select by module, by op or by node"
+    else:
+        what, hint = "modules at all", "select by op or by node"
+    return error(
+        "no-match", f"this selector matches no operator: the model records no {what}", path, hint=hint
+    )
+
+
 def _unknown_name(key: str, conditions: dict[str, str], names: Names, path: KeyPath) -> Diagnostic:
     name = conditions[key]
     message = f"this selector matches no operator: the model has no {_LABELS[key]} {quoted(name)}"
-    if key in ("module", "module_class") and not any(node.modules for node in names.operators):
-        return error(
-            "no-match", f"{message}; it records no modules at all", path, hint="select by op or by node"
-        )
     if key == "op" and (hint := joined_ops_hint(name)):
         return error("no-match", message, path, hint=hint)
     if (explanation := names.explain(key, name)) is None:
@@ -102,7 +132,9 @@ def _unknown_name(key: str, conditions: dict[str, str], names: Names, path: KeyP
     return error("no-match", message, path, hint=_write(meaning.selectors, _without(key, conditions)))
 
 
-def _absent_op(conditions: dict[str, str], operators: Sequence[Node], path: KeyPath) -> Diagnostic | None:
+def _absent_op(
+    conditions: dict[str, str], operators: Sequence[Node], model: Model, path: KeyPath
+) -> Diagnostic | None:
     """A spec may serve several models, so a real op that this one lacks is only a warning."""
     written, rest = conditions["op"], _without("op", conditions)
     if not is_op_name(written):
@@ -112,15 +144,15 @@ def _absent_op(conditions: dict[str, str], operators: Sequence[Node], path: KeyP
         return warning(
             "absent-op", f"the model has no {written}, only {what}", path, hint=_write(alternatives, rest)
         )
-    if _is_real(written, operators):
+    if _is_real(written, operators, model):
         message = f"the model has no {written}, so this selector has no effect"
         return warning("absent-op", message, path, hint="remove it, unless the spec serves other models too")
     return None
 
 
-def _is_real(written: str, operators: Sequence[Node]) -> bool:
+def _is_real(written: str, operators: Sequence[Node], model: Model) -> bool:
     op, _ = split_op(written)
-    if op.startswith("aten::"):
+    if op.startswith("aten::") or model.format == "onnx":
         return is_catalogued(written)
     # There is no catalogue of torch's other ops, so one of them is trusted unless it looks like a slip.
     namespace = op.rpartition("::")[0]

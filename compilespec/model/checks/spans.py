@@ -42,9 +42,21 @@ _CARRYING = (
     "stack",
     "repeat",
 )
+_LIKE_IN_TORCH = {
+    **{"concat": "cat", "constantofshape": "full", "gemm": "addmm", "max": "maximum", "min": "minimum"},
+    **{"mod": "fmod", "range": "arange", "tile": "repeat", "logsoftmax": "log_softmax"},
+    **{"reducel1": "norm", "reducel2": "norm", "reducesumsquare": "sum"},
+    **{"globalaveragepool": "adaptive_avg_pool2d", "layernormalization": "layer_norm"},
+    **{"rmsnormalization": "rms_norm", "instancenormalization": "instance_norm"},
+    **{"groupnormalization": "group_norm"},
+}
 
 
 def short_name(node: Node) -> str:
+    """An ONNX op goes by the name of its like in torch."""
+    if node.is_onnx:
+        name = node.op.partition("::")[2].lower()
+        return _LIKE_IN_TORCH.get(name, name.removeprefix("reduce"))
     return node.op.removeprefix("aten::").rstrip("_")
 
 

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 
 from compilespec.core.diagnostics import Diagnostic, warning
-from compilespec.model.effects import updates_statistics
+from compilespec.model.effects import is_random, updates_statistics
 from compilespec.model.graph import Graph, Model, Named, Node
 from compilespec.model.plan import Plan
 from compilespec.model.wording import list_nodes, list_some
@@ -37,6 +37,8 @@ def guards(spec: CompileSpec, model: Model, plan: Plan) -> Iterator[Diagnostic]:
 
 def is_training(node: Node) -> bool:
     """Whether this is a dropout that drops, or a norm that learns its statistics."""
+    if node.op == "onnx::Dropout":
+        return is_random(node)
     if "dropout" in node.op:
         return bool(node.argument("train") and node.argument("p"))
     in_recurrent_layer = node.argument("train") and node.argument("dropout")

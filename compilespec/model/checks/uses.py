@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from compilespec.model.effects import COPIES, is_view, only_moves_data
+from compilespec.model.effects import is_copy, is_numeric, is_view, only_moves_data
 from compilespec.model.graph import GETITEM, Graph, Model, Node, Ref, TensorType, flatten
 from compilespec.spec.selectors import Selector, matcher
 
@@ -44,9 +44,17 @@ def convertible(model: Model) -> list[Use]:
         is_fixed = any(name.startswith("complex") for name in types) or any(
             each.target == AUTOCAST for each in (node, *use.enclosing)
         )
+        is_fixed |= node.is_onnx and not _can_be_lowered(graph, node, results[id(graph)][node.name])
         if "float32" in types and not (is_fixed or node.is_bookkeeping):
             found += [use] if not is_passive or id(node) in weight_users else []
     return found
+
+
+def _can_be_lowered(graph: Graph, node: Node, results: Sequence[str]) -> bool:
+    """Of an ONNX node. A scale of a quantised tensor needs float32, and other domains have few kernels."""
+    types = [graph.types.get(name) for name in (*node.inputs, *(results[1:] or results))]
+    is_plain = node.op.startswith("onnx::") and "Quantize" not in node.op and "QLinear" not in node.op
+    return is_plain and all(each is not None and is_numeric(each) for each in types)
 
 
 def kept_by(selectors: Sequence[Selector], uses: Sequence[Use]) -> dict[int, set[int]]:
@@ -97,9 +105,7 @@ class UseTracer:
         while pending:
             name = pending.pop()
             for node in self._users[name]:
-                only_moves = (
-                    node.target == GETITEM or is_view(node) or node.op.removeprefix("aten::") in COPIES
-                )
+                only_moves = node.target == GETITEM or is_view(node) or is_copy(node)
                 if only_moves and node.inputs[0] == name:
                     pending.append(node.name)
                 if node.subgraphs:

@@ -10,9 +10,10 @@ from functools import partial
 from typing import Any
 
 from compilespec.core.diagnostics import SpecError, error
+from compilespec.model.damage import reporting_damage
 from compilespec.model.graph import Graph, Model, Port, Ref, TensorType, Value, Weight
 from compilespec.model.guards import read_guards
-from compilespec.model.pt2.container import Container, expect, reporting_damage
+from compilespec.model.pt2.container import Container, expect
 from compilespec.model.pt2.graphs import read_graph
 from compilespec.model.pt2.values import Json, read_value, union
 from compilespec.model.pt2.weights import WeightStore

@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import io
-import lzma
 import struct
 import zipfile
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import IO, Any, cast
 
 from compilespec.core.diagnostics import SpecError, error
@@ -16,25 +12,6 @@ from compilespec.core.diagnostics import SpecError, error
 MIB = 1024 * 1024
 MAX_DOCUMENT_BYTES = 256 * MIB  # the graph, a table of weights, or one of the user's files
 MAX_INFLATED_BYTES = 2048 * MIB  # torch never compresses, but a tool that repacks its archives may
-
-# What zipfile, json and our own look-ups raise for bytes that are not what they should be.
-_SIGNS_OF_DAMAGE = (
-    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error, EOFError, OSError, RuntimeError),
-    *(LookupError, TypeError, ValueError, AttributeError, ArithmeticError),
-)
-
-
-@contextmanager
-def reporting_damage(file: str, part: str) -> Iterator[None]:
-    try:
-        yield
-    except SpecError:
-        raise
-    except _SIGNS_OF_DAMAGE as fault:
-        detail = f"{fault} is missing" if isinstance(fault, KeyError) else str(fault)
-        message = f"the archive is damaged: cannot read {part} ({detail[:200]})"
-        hint = "copy it again, or export the model again"
-        raise SpecError(error("damaged-model", message, hint=hint, file=file)) from fault
 
 
 class Container:

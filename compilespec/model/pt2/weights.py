@@ -7,21 +7,16 @@ import math
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from compilespec.model.pt2.container import Container, expect, reporting_damage
+from compilespec.model.damage import reporting_damage
+from compilespec.model.magnitudes import READABLE_DTYPES, numpy_dtype, values_of
+from compilespec.model.pt2.container import Container, expect
 from compilespec.model.pt2.pickles import View, find_tensors
 from compilespec.model.pt2.values import Json, read_size
 
 if TYPE_CHECKING:
-    import numpy as np
     from numpy.typing import NDArray
 
 _STRIDED = 7
-_NUMPY_DTYPES = {
-    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
-    *("float16", "float32", "float64", "complex64", "complex128"),
-}
-_SMALL_FLOATS = {"bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"}
-READABLE_DTYPES = _NUMPY_DTYPES | _SMALL_FLOATS
 
 
 class WeightStore:
@@ -91,20 +86,3 @@ def _read_tensor(container: Container, member: str, view: View, dtype: str) -> N
     flat = values_of(stream.read(span * stored.itemsize), dtype)
     strides = [stride * flat.itemsize if size > 1 else 0 for size, stride in axes]
     return np.ndarray(view.sizes, flat.dtype, flat, strides=strides)
-
-
-def numpy_dtype(name: str) -> np.dtype[Any]:
-    import numpy as np
-
-    if name not in _NUMPY_DTYPES:
-        import ml_dtypes  # noqa: F401 (it teaches NumPy the name)
-
-    return np.dtype(name)
-
-
-def values_of(stored: Any, dtype: str) -> NDArray[Any]:
-    """Bytes as a flat array. A float type that NumPy itself lacks is widened to float32."""
-    import numpy as np
-
-    values = np.frombuffer(stored, numpy_dtype(dtype))
-    return values.astype(np.float32) if dtype in _SMALL_FLOATS else values

@@ -1,5 +1,6 @@
 """The backends, a file each, and how one is found by name. A file imports its library only to use it."""
 
+import contextlib
 import importlib
 import importlib.util
 import sys
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted
 from compilespec.core.suggest import did_you_mean
+from compilespec.model.graph import Format
 from compilespec.runtime.backends.protocol import REQUIRED_MEMBERS, Backend, optional
 from compilespec.runtime.noise import reason
 from compilespec.spec.backend_names import BUILT_IN_BACKENDS, GLOW_BACKENDS, canonical_backend
@@ -15,6 +17,12 @@ if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 ENTRY_POINT_GROUP = "compilespec.backends"
+PREPARED_WITH: dict[Format, tuple[str, ...]] = {"torch": ("torch",), "onnx": ("onnx", "onnx_ir")}
+# The backend that runs what a plan leaves out, and its options.
+FOR_THE_REST: dict[Format, tuple[str, dict[str, str]]] = {
+    "torch": ("eager", {}),
+    "onnx": ("onnxruntime", {"graph_optimization_level": "ORT_DISABLE_ALL"}),
+}
 
 
 def _plug_ins() -> "dict[str, EntryPoint]":
@@ -59,17 +67,30 @@ def _load_entry_point(name: str, entry: "EntryPoint") -> Backend:
     return backend
 
 
-def lacking_packages(name: str, backend: Backend) -> list[Diagnostic]:
-    # torch runs what a backend leaves out, and prepares what it compiles.
-    missing = [module for module in dict.fromkeys(("torch", *backend.requires)) if not is_installed(module)]
+def lacking_packages(name: str, backend: Backend, model_format: Format) -> list[Diagnostic]:
+    own = PREPARED_WITH[model_format]
+    if model_format == "torch" and "onnx" in optional(backend, "formats"):
+        own += ("onnx", "onnxscript")  # to export it
+    missing = [module for module in dict.fromkeys((*own, *backend.requires)) if not is_installed(module)]
     if not missing:
         return []
-    extra = name if name in ("onnxruntime", "openvino") else "torch"
-    hint = f"pip install 'compilespec[{extra}]'"
-    if name not in BUILT_IN_BACKENDS and missing != ["torch"]:
+    runtime = name if name in ("onnxruntime", "openvino") else ""
+    hint = f"pip install 'compilespec[{runtime or 'torch'}]'"
+    if model_format == "onnx":
+        hint = f"pip install 'compilespec[onnx]' {runtime}".strip()
+    if name not in BUILT_IN_BACKENDS and not set(missing) <= set(PREPARED_WITH[model_format]):
         hint = f"install what the package of {name} needs"
     message = f"{name} cannot run here, for lack of {', '.join(missing)}"
     return [error("backend-unavailable", message, ("backend",), hint=hint)]
+
+
+def backends_for(model_format: Format) -> list[str]:
+    def takes_it(name: str) -> bool:
+        with contextlib.suppress(SpecError):
+            return model_format in optional(find_backend(name), "formats")
+        return False
+
+    return list(filter(takes_it, dict.fromkeys((*BUILT_IN_BACKENDS, *sorted(_plug_ins())))))
 
 
 def serves_with(backend: Backend) -> list[str]:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from compilespec.core.declare.dynamic import plain
 from compilespec.core.diagnostics import Diagnostic, SpecError, error
-from compilespec.model.wording import list_some
+from compilespec.model.wording import RUNS_THE_REST, list_some
 from compilespec.runtime.arrays import is_array, to_numpy, to_torch
-from compilespec.runtime.backends import find_backend
+from compilespec.runtime.backends import FOR_THE_REST, find_backend
 from compilespec.runtime.backends.protocol import Backend, Compiled, Group, Target
 from compilespec.runtime.jobs import Reads
 from compilespec.runtime.manifest import GroupEntry, JobManifest
@@ -49,18 +49,20 @@ class CompiledJob:
         self._lock = threading.Lock()
         self._links: list[_Link] = []
         compute = settings.precision.compute
-        eager, eager_device = find_backend("eager"), device if backend.arrays == "torch" else "cpu"
+        rest, rest_options = FOR_THE_REST[manifest.format]
+        rest_device = device if backend.arrays == "torch" == manifest.format else "cpu"
         for index, (entry, freed) in enumerate(zip(manifest.groups, manifest.last_uses(), strict=True)):
             is_lowered = compute != "float32" and compute in entry.float_types
+            is_lowered &= entry.compiled or manifest.format == "torch"  # The other rounds through casts.
             target = Target(
-                device=device if entry.compiled else eager_device,
+                device=device if entry.compiled else rest_device,
                 precision=compute if is_lowered else "float32",
                 keeps_float32=is_lowered and "float32" in entry.float_types,
-                options=plain(settings.backend_options) if entry.compiled else {},
+                options=plain(settings.backend_options) if entry.compiled else rest_options,
                 shares_threads=len(manifest.groups) > 1,
                 use_cache=use_cache,
             )
-            runs_on = backend if entry.compiled else eager
+            runs_on = backend if entry.compiled else find_backend(rest)
             log.info("Compiling step %d of %d for %s", index + 1, len(manifest.groups), target.device)
             try:
                 compiled = runs_on.compile(groups(index, target), target)
@@ -129,7 +131,8 @@ class CompiledJob:
         return [values[name] for name in self.manifest.results]
 
     def _compile_fault(self, entry: GroupEntry, exception: Exception) -> list[Diagnostic]:
-        hint = "add the operator that it names to fusion.blocklist, to have torch run it"
+        rest = RUNS_THE_REST[self.manifest.format]
+        hint = f"add the operator that it names to fusion.blocklist, to have {rest} run it"
         if isinstance(exception, SpecError):
             return [
                 dataclasses.replace(fault, path="backend", hint=hint)
@@ -138,7 +141,7 @@ class CompiledJob:
                 for fault in exception.diagnostics
             ]
         message = f"{self._describe(entry)} cannot compile {list_some(entry.operators)}: {reason(exception)}"
-        return [error("compile-failed", message, ("backend",), hint=hint)]
+        return [error("compile-failed", message, ("backend",), hint=hint if entry.compiled else None)]
 
     def _call_fault(self, entry: GroupEntry, target: Target, exception: Exception) -> Diagnostic:
         why = reason(exception)
@@ -154,4 +157,4 @@ class CompiledJob:
         return error("call-failed", message, ("backend",), hint=hint)
 
     def _describe(self, entry: GroupEntry) -> str:
-        return self._settings.backend if entry.compiled else "torch"
+        return self._settings.backend if entry.compiled else RUNS_THE_REST[self.manifest.format]

@@ -4,7 +4,8 @@ The largest magnitude of each integer input is carried through the operators tha
 """
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 _IN_FLOAT32, _IN_INT32 = 2**24, 2**31 - 1
@@ -58,16 +59,34 @@ def integer_steps(model: Any) -> list[Step]:
     return steps
 
 
-def require_exact(steps: Sequence[Step], inputs: Sequence[Any]) -> None:
-    import numpy as np
+class ExactIntegers:
+    """Raises for a call that would show it. One that is no larger than an earlier one is not traced again."""
 
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self._steps = steps
+        self.inputs = [int(name) for kind, name, *_ in steps if kind == "Parameter"]
+        self._accepted = [-1] * (len(self.inputs) + 1)
+
+    def __call__(self, values: Sequence[Any]) -> None:
+        import numpy as np
+
+        magnitudes, largest = [], 1
+        for array in (np.asarray(values[index]) for index in self.inputs):
+            low, high = int(array.min(initial=0)), int(array.max(initial=0))
+            if low < -_IN_INT32 - 1 or high > _IN_INT32:
+                raise ValueError("an input holds a number beyond int32, which OpenVINO computes in")
+            magnitudes.append(max(high, -low))
+            largest = max(largest, array.size)
+        if any(map(operator.gt, [*magnitudes, largest], self._accepted)):
+            _require_exact(self._steps, iter(magnitudes), largest)
+            self._accepted = [*magnitudes, largest]
+
+
+def _require_exact(steps: Sequence[Step], magnitudes: Iterator[int], largest: int) -> None:
     bounds: list[float] = []
-    largest = 1
     for kind, name, count, operands in steps:
         if kind == "Parameter":
-            values = np.asarray(inputs[int(name)])
-            bounds.append(max(float(values.max(initial=0)), -float(values.min(initial=0))))
-            largest = max(largest, values.size)
+            bounds.append(next(magnitudes))
             continue
         sizes = [bounds[each] if isinstance(each, int) else each for each in operands]
         bounds.append(_bound(kind, sizes, count or largest))

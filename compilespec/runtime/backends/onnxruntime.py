@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from compilespec.runtime.backends.protocol import Compiled, Group, Target
+from compilespec.runtime.noise import import_onnxruntime
 from compilespec.spec.devices import split_device
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -69,16 +70,9 @@ _DECIDED_BY_SPEC = {
 }
 
 
-def library() -> Any:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is read on import
-    import onnxruntime
-
-    return onnxruntime
-
-
 class Adapter:
-    requires = ("onnxruntime", "onnx", "onnxscript")
-    serves_with = ("onnxruntime",)
+    requires = ("onnxruntime",)
+    formats = ("torch", "onnx")
     arrays: Literal["numpy"] = "numpy"
     devices = ("cuda", "cpu")
     precisions = ("float32", "float16")  # the CPU provider has no bfloat16 MatMul or Conv
@@ -89,10 +83,10 @@ class Adapter:
     }
 
     def version(self) -> str:
-        return str(library().__version__)
+        return str(import_onnxruntime().__version__)
 
     def find_devices(self) -> list[str]:
-        count = _count_cuda_devices() if _CUDA in library().get_available_providers() else 0
+        count = _count_cuda_devices() if _CUDA in import_onnxruntime().get_available_providers() else 0
         return [*(f"cuda:{index}" for index in range(count)), "cpu"]
 
     def compile(self, group: Group, target: Target) -> Compiled:
@@ -120,7 +114,8 @@ class Adapter:
             feed = {}
             for name, index, rank, dtype in inputs:
                 value = values[index]
-                feed[name] = value if isinstance(value, np.ndarray) else np.array(value, dtype, ndmin=rank)
+                is_number = isinstance(value, int | float)
+                feed[name] = np.array(value, dtype, ndmin=rank) if is_number else value
             return (own_session() if is_parallel else session).run(outputs, feed)
 
         # A CUDA provider whose libraries do not load gives way to the CPU, with no more than a log line.
@@ -149,7 +144,7 @@ def _as_text(value: object) -> str:
 
 
 def _session_options(target: Target) -> Any:
-    options = library().SessionOptions()
+    options = import_onnxruntime().SessionOptions()
     options.log_severity_level = 4  # every error is raised as well
     if target.shares_threads:  # a pool that spins on after its group would starve the next one
         options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -168,7 +163,9 @@ def _open_session(path: Path, target: Target, options: Any) -> Any:
     if kind == "cuda":
         chosen = {name: _as_text(value) for name, value in target.options.items() if name in _CUDA_OPTIONS}
         provider = (_CUDA, {**chosen, "device_id": str(index), "use_tf32": "0"})
-    return library().InferenceSession(str(path), options, providers=[provider], enable_fallback=False)
+    return import_onnxruntime().InferenceSession(
+        str(path), options, providers=[provider], enable_fallback=False
+    )
 
 
 def _read_precision(group: Group, target: Target) -> str:
@@ -182,9 +179,9 @@ def _read_precision(group: Group, target: Target) -> str:
     def probe(path: Path) -> None:
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             optimised = Path(folder) / "model.onnx"
-            options = library().SessionOptions()
+            options = import_onnxruntime().SessionOptions()
             options.log_severity_level = 4
-            options.graph_optimization_level = library().GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.graph_optimization_level = import_onnxruntime().GraphOptimizationLevel.ORT_DISABLE_ALL
             options.optimized_model_filepath = str(optimised)
             options.add_session_config_entry(
                 "session.optimized_model_external_initializers_file_name", "weights"

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from compilespec.runtime.backends.exact_integers import Step, integer_steps, require_exact
+from compilespec.runtime.backends.exact_integers import ExactIntegers, Step, integer_steps
 from compilespec.runtime.backends.protocol import Compiled, Group, Target
 from compilespec.runtime.manifest import WEIGHTS_FILE
 
@@ -65,8 +65,8 @@ def _present_devices() -> dict[str, str]:
 
 
 class Adapter:
-    requires = ("openvino", "onnx", "onnxscript")
-    serves_with = ("openvino",)
+    requires = ("openvino",)
+    formats = ("torch", "onnx")
     arrays: Literal["numpy"] = "numpy"
     devices = tuple(_KINDS.values())
     precisions = tuple(_TYPE_NAMES)
@@ -119,7 +119,7 @@ def _compile_or_import(group: Group, device: str, config: Mapping[str, str]) -> 
     def compile_anew(**more: str) -> Any:
         model = core.read_model(graph)
         for constant in (each for each in model.get_ops() if each.get_type_name() == "Constant"):
-            if constant.get_element_type().bitwidth == 64 and not _means_no_limit(constant.data):
+            if constant.get_element_type().bitwidth == 64 and not _means_no_limit(constant):
                 _require_32_bits(constant.get_friendly_name(), constant.data)
         return core.compile_model(model, device, {**config, **more})
 
@@ -145,11 +145,14 @@ def _compile_or_import(group: Group, device: str, config: Mapping[str, str]) -> 
         return core.compile_model(graph, device, config)
 
 
-def _means_no_limit(values: Any) -> bool:
-    """One number at the edge of its type, as at the open end of a slice. OpenVINO keeps it at the edge."""
+def _means_no_limit(constant: Any) -> bool:
+    """The ends of a slice, or one number at the edge of its type. OpenVINO keeps those at the edge."""
     import numpy as np
 
+    values, users = constant.data, constant.output(0).get_target_inputs()
     limits = (np.finfo if values.dtype.kind == "f" else np.iinfo)(values.dtype)
+    if all("Slice" in each.get_node().get_type_name() and each.get_index() for each in users):
+        return True
     return bool(values.size == 1 and abs(values.item()) >= limits.max)
 
 
@@ -167,7 +170,7 @@ def _require_32_bits(name: str, values: Any) -> None:
 
 class _Request:
     def __init__(self, model: Any, integers: Sequence[Step]) -> None:
-        self._integers = integers if any(kind != "Parameter" for kind, *_ in integers) else ()
+        self._require_exact = ExactIntegers(integers)
         self._request = model.create_infer_request()
         # OpenVINO drops an input that nothing reads, so each is found by its name.
         self._inputs = [
@@ -187,11 +190,11 @@ class _Request:
             value = values[index]
             if not isinstance(value, np.ndarray):
                 value = np.array(value, ndmin=rank)
-            if value.itemsize == 8:
+            if value.itemsize == 8 and index not in self._require_exact.inputs:
                 _require_32_bits("an input", value)
             # OpenVINO passes bfloat16 as float16 with the same bits.
             feed[position] = value.view(np.float16) if value.dtype.kind == "V" else value
-        require_exact(self._integers, values)
+        self._require_exact(values)
         self._request.infer(feed, share_inputs=True, share_outputs=True)
         outputs = [tensor.data.copy() for tensor in self._request.output_tensors]
         pairs = zip(outputs, self._is_bfloat16, strict=True)

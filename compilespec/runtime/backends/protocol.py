@@ -23,6 +23,7 @@ REQUIRED_MEMBERS = (
 )
 OPTIONAL_MEMBERS: dict[str, Any] = {
     "supports": lambda operator: True,  # whether it takes an operator; the plan leaves out those it does not
+    "formats": ("torch",),  # of the models that it takes; of an "onnx" one, a group has only its file
     "serves_with": None,  # the modules that serving a build needs; None stands for `requires`
 }
 

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from compilespec.core.declare.dynamic import plain
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, warning
-from compilespec.runtime.backends import is_installed
+from compilespec.model.graph import Model
+from compilespec.runtime.backends import backends_for, is_installed
 from compilespec.runtime.backends.devices import absent_devices
-from compilespec.runtime.backends.protocol import Backend
+from compilespec.runtime.backends.protocol import Backend, optional
 from compilespec.runtime.noise import reason
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.devices import ANY, KINDS, split_device
@@ -22,6 +23,15 @@ def fit(spec: CompileSpec, backend: Backend | SpecError) -> Iterator[Diagnostic]
     else:
         yield from _unsupported(spec, backend)
         yield from _option_faults(spec, backend)
+
+
+@except_for(dump="warning", tune="warning")
+def takes(spec: CompileSpec, backend: Backend, model: Model) -> Iterator[Diagnostic]:
+    if model.format not in optional(backend, "formats"):
+        message = f"{spec.backend} cannot run {'an ONNX' if model.format == 'onnx' else 'a torch'} model"
+        yield error(
+            "unsupported", message, ("backend",), hint=f"use {' or '.join(backends_for(model.format))}"
+        )
 
 
 def check_devices(spec: CompileSpec, backend: Backend) -> tuple[Sequence[str], list[Diagnostic]]:

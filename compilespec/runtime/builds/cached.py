@@ -184,7 +184,7 @@ class CachedBuild:
         except SpecError:
             raise
         except Exception as exception:
-            message = f"cannot compare with eager float32, which fails on this call: {reason(exception)}"
+            message = f"cannot compare with the reference, which fails on this call: {reason(exception)}"
             raise SpecError(error("call-failed", message, ("tolerance",))) from exception
         return distance_of(job, interface, Sample(list(values), expected), state, found, metric)
 
@@ -195,12 +195,12 @@ class CachedBuild:
         return self._distance(job, values, state, found, metric_of(job)).error
 
     def remedy(self, job: Job, values: Sequence[Any], tolerance: float) -> str:
-        """If torch is as far off with the same precision, the backend is not to blame."""
+        """If it is as far off with the same precision and no backend, the backend is not to blame."""
         is_lowered = job.spec.precision.compute != "float32"
         log.info("Finding what is to blame")
         try:
-            in_torch = self.compile_without(job, (each.name for each in job.plan.graph.operators))
-            is_backends = self.error_of(job, in_torch, values) <= tolerance
+            left_out = self.compile_without(job, (each.name for each in job.plan.graph.operators))
+            is_backends = self.error_of(job, left_out, values) <= tolerance
         except SpecError:
             is_backends = not is_lowered
         return _BISECT if is_backends else TUNE if is_lowered else _EXPORT

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from compilespec.runtime.backends import is_installed
 from compilespec.runtime.backends.compiling import COMPILE, CompiledJob
 from compilespec.runtime.builds import samples
 from compilespec.runtime.builds.cut import Cut, JobFiles
@@ -51,6 +52,8 @@ def sample_file(files: JobFiles, are_own: bool) -> tuple[Path | None, str]:
     program: Program = files.job.program
     if program.is_random:
         return None, samples.RANDOM
+    if program.model.format == "onnx" and not is_installed("onnxruntime"):
+        return None, "the reference takes onnxruntime, which is not installed"
 
     def write(path: Path) -> None:
         try:

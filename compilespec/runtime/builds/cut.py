@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from compilespec.model.graph import Format
 from compilespec.model.plan import Plan
 from compilespec.runtime import calls
 from compilespec.runtime.backends import compiles_for
@@ -24,20 +25,24 @@ from compilespec.runtime.report import Outcome
 
 log = logging.getLogger(__name__)
 
-_TOOLS = ("compilespec", "torch", "onnx", "onnxscript", "onnx-ir")
+_TOOLS = {
+    "torch": ("compilespec", "torch", "onnx", "onnxscript", "onnx-ir"),
+    "onnx": ("compilespec", "onnx", "onnx-ir", "onnxruntime", "onnxruntime-gpu"),
+}
 Write = Callable[[Path], object]
 
 
 @functools.cache
-def tool_versions() -> dict[str, str]:
+def tool_versions(model_format: Format) -> dict[str, str]:
     """Of everything that shapes a cached file, but for the backend. Nothing is imported."""
     from importlib.metadata import distributions
 
-    return {name: found.version for name in _TOOLS for found in itertools.islice(distributions(name=name), 1)}
+    tools = _TOOLS[model_format]
+    return {name: found.version for name in tools for found in itertools.islice(distributions(name=name), 1)}
 
 
 def key_of(program: Program, cache: Cache) -> str:
-    return make_key(program.digest if cache.folder else None, tool_versions())
+    return make_key(program.digest if cache.folder else None, tool_versions(program.model.format))
 
 
 @dataclass(eq=False)
@@ -139,18 +144,20 @@ class _Group:
     _target: Target
 
     def program(self) -> Any:
+        self._require_torch()
         return self._cut.program(self._index)
 
     def example_inputs(self) -> list[Any]:
+        self._require_torch()
         return self._cut.example_inputs(self._index)
+
+    def _require_torch(self) -> None:
+        if self._cut.files.job.input_set.model.format != "torch":
+            raise TypeError("a group of an ONNX model has only its `onnx_file`")
 
     def onnx_file(self) -> Path:
         def write(path: Path) -> None:
-            program = self.program()
-            from compilespec.runtime.formats.torch.to_onnx import save_group
-
-            log.info("Exporting to ONNX")
-            save_group(program, path)
+            self._cut.files.job.program.save_group(self._cut.program(self._index), path)
 
         return self._cut.file([self._index], "model.onnx", write)
 

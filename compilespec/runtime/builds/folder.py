@@ -13,7 +13,7 @@ import pydantic
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted
 from compilespec.core.files import StrPath, checksum
 from compilespec.core.keypath import KeyPath
-from compilespec.model.graph import Graph, Guard, Model, Port, TensorType, Weight
+from compilespec.model.graph import Format, Graph, Guard, Model, Port, TensorType, Weight
 from compilespec.model.symbols import Expression, Range
 from compilespec.runtime.calls import Interface
 from compilespec.runtime.manifest import JobManifest, Share
@@ -44,6 +44,7 @@ class StoredState:
 class Signature:
     """Of one trace of the model. A module has one for each branch that its input sets take."""
 
+    format: Format
     inputs: list[StoredPort]
     outputs: list[StoredPort]
     ranges: dict[str, Range]
@@ -58,7 +59,9 @@ class Signature:
             tuple(Port(**vars(each)) for each in ports) for ports in (self.inputs, self.outputs)
         )
         weights = tuple(Weight(**vars(each), load=lambda: None) for each in self.state)
-        return Model(Graph(()), inputs, outputs, weights, self.ranges, guards=tuple(self.guards))
+        return Model(
+            Graph(()), inputs, outputs, weights, self.ranges, guards=tuple(self.guards), format=self.format
+        )
 
 
 @dataclass(frozen=True)
@@ -81,8 +84,7 @@ class Manifest:
     version: int = VERSION
     checksum: str = ""  # of all the rest of this file
     tools: dict[str, str]
-    needs: list[str]  # the modules that serving it takes
-    needs_torch: list[str]  # the causes, if there are any
+    needs: dict[str, list[str]]  # the modules that serving it takes, with any causes that could be removed
     share: Share
     signatures: list[Signature]
     jobs: list[StoredJob]

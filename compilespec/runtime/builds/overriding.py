@@ -89,15 +89,15 @@ class Overriding:
                 yield error("bad-reference", message, ("tolerance",), hint=hint)
 
     def _host(self) -> Iterator[Diagnostic]:
-        name, causes = self._spec.backend, self._manifest.needs_torch
+        name, needs = self._spec.backend, self._manifest.needs
         try:
             backend = find_backend(name)
         except SpecError as refusal:
             yield from refusal.diagnostics
             return
-        if missing := [module for module in self._manifest.needs if not is_installed(module)]:
+        if missing := [module for module in needs if not is_installed(module)]:
             message = f"this build cannot be served here, for lack of {', '.join(missing)}"
-            message += f"; it needs torch as {causes[0]}" if causes and "torch" in missing else ""
+            message += "".join(f"; it needs {each} as {needs[each][0]}" for each in missing if needs[each])
             yield error("backend-unavailable", message, ("backend",), hint=f"pip install {' '.join(missing)}")
             return
         self._present, lacking = check_devices(self._spec, backend)

@@ -93,7 +93,8 @@ class StoredBuild:
         return self._manifest.share
 
     def notes(self, job: Job) -> list[str]:
-        causes = (f"serving needs torch, as {cause}" for cause in self._manifest.needs_torch)
+        needs = self._manifest.needs
+        causes = (f"serving needs {module}, as {cause}" for module in needs for cause in needs[module])
         return [*self._manifest.jobs[self._index[job]].notes, *causes]
 
     def state(self) -> dict[str, Any]:

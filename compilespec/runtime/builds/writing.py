@@ -16,7 +16,7 @@ from compilespec.core.text.writing import to_yaml
 from compilespec.model.graph import Port
 from compilespec.model.wording import list_nodes
 from compilespec.runtime.arrays import numeric, write_arrays
-from compilespec.runtime.backends import serves_with
+from compilespec.runtime.backends import FOR_THE_REST, find_backend, serves_with
 from compilespec.runtime.builds import samples
 from compilespec.runtime.builds.cached import CachedBuild
 from compilespec.runtime.builds.cold_check import sample_file
@@ -101,10 +101,14 @@ def _write_parts(spec: CompileSpec, source: CachedBuild, given: Sequence[Call], 
     }
     (draft / SPEC).write_text(to_yaml(own | {"model": "."}), "utf-8")
     files = sorted(path for path in draft.rglob("*") if path.is_file())
+    model_format = source.program.model.format
+    needs: dict[str, list[str]] = {module: [] for module in serves_with(source.backend)}
+    [rest] = serves_with(find_backend(FOR_THE_REST[model_format][0]))
+    if causes and (rest == "torch" or rest not in needs):
+        needs[rest] = list(dict.fromkeys(causes))
     return Manifest(
-        tools={**tool_versions(), spec.backend: source.backend.version()},
-        needs=list(dict.fromkeys([*serves_with(source.backend), *(["torch"] if causes else [])])),
-        needs_torch=list(dict.fromkeys(causes)),
+        tools={**tool_versions(model_format), spec.backend: source.backend.version()},
+        needs=needs,
         share=source.share(),
         signatures=signatures,
         jobs=jobs,
@@ -134,6 +138,7 @@ def _signature(program: Program, state: Sequence[str]) -> Signature:
 
     weights = [StoredState(each.name, each.input, each.type) for each in model.weights if each.input in state]
     return Signature(
+        model.format,
         stored(model.inputs),
         stored(model.outputs),
         dict(model.ranges),
@@ -160,7 +165,7 @@ def _write_samples(
 
 
 def _causes(job: Job, steps: JobManifest, backend_uses_torch: bool) -> Iterator[str]:
-    """Why serving needs torch."""
+    """Why serving needs torch, or for an ONNX model ONNX Runtime."""
     if backend_uses_torch:
         yield f"the backend is {job.spec.backend}"
     by_cause: dict[str, list[str]] = {}

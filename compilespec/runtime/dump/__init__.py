@@ -25,6 +25,7 @@ from compilespec.core.text.writing import to_yaml
 from compilespec.model.graph import Model, TensorType
 from compilespec.model.guards import fixed_ranks
 from compilespec.model.input_sets import InputSet
+from compilespec.model.reader import format_of
 from compilespec.model.wording import count_of, list_some
 from compilespec.runtime import calls
 from compilespec.runtime.backends import is_installed
@@ -42,8 +43,12 @@ from compilespec.spec.sections import OVERRIDABLE
 
 log = logging.getLogger(__name__)
 
-# For each extension: the modules that writing it takes, and the extra that brings them.
-_FORMATS = {".pt2": (("torch",), "torch"), ".onnx": (("torch", "onnx", "onnxscript"), "onnxruntime")}
+# For a model's format and an extension: the modules that writing it takes, and the extra that brings them.
+_NEEDS = {
+    ("torch", ".pt2"): (("torch",), "torch"),
+    ("torch", ".onnx"): (("torch", "onnx", "onnxscript"), "onnxruntime"),
+    ("onnx", ".onnx"): (("onnx", "onnx_ir"), "onnx"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,10 +153,12 @@ def _check_input_set(request: Request) -> Iterator[Diagnostic]:
 
 def _check_output(request: Request, model: object) -> Iterator[Diagnostic]:
     file = os.fspath(request.output)
-    if request.extension not in _FORMATS:
-        yield error("dump-output", "the output's name must end in .onnx or .pt2", file=file)
+    kinds = format_of(model), request.extension
+    if kinds not in _NEEDS:
+        ending = ".onnx, as the model is an ONNX file" if kinds[0] == "onnx" else ".onnx or .pt2"
+        yield error("dump-output", f"the output's name must end in {ending}", file=file)
         return
-    modules, extra = _FORMATS[request.extension]
+    modules, extra = _NEEDS[kinds]
     if missing := [module for module in modules if not is_installed(module)]:
         message = f"writing {request.extension} takes {', '.join(missing)}"
         yield error("missing-package", message, hint=f"pip install 'compilespec[{extra}]'", file=file)

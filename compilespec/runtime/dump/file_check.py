@@ -1,19 +1,14 @@
 """Runs the file that a dump wrote, with true 16-bit rounding, and holds it to the tolerance."""
 
-import contextlib
 import logging
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, warning
 from compilespec.runtime import calls
-from compilespec.runtime.arrays import Results, is_array, to_numpy
+from compilespec.runtime.arrays import Results, is_array
 from compilespec.runtime.backends import is_installed
-from compilespec.runtime.backends.onnxruntime import library
 from compilespec.runtime.compare import Batch, Call, bind_batches, read_calls
 from compilespec.runtime.formats import open_program
 from compilespec.runtime.formats.names import Names
@@ -78,8 +73,7 @@ class FileCheck:
         log.info("Running the file, to check it")
         job, spec = self._job, self._job.spec
         try:
-            with _as_onnx(file, names) if self._is_onnx else _as_archive(file) as run:
-                found = [run(batch) for batch in self._batches]
+            found = list(map(_as_onnx(file, names) if self._is_onnx else _as_archive(file), self._batches))
         except Exception as exception:  # Each runtime has types of its own.
             message = f"the file cannot be run, so it was not written: {reason(exception)}"
             raise SpecError(error("call-failed", message, file="--inputs")) from exception
@@ -111,20 +105,17 @@ class FileCheck:
         return [warning("wrong-result", message, ("precision", "compute"), hint=hint)]
 
 
-@contextlib.contextmanager
-def _as_archive(file: Path) -> Iterator[_Run]:
+def _as_archive(file: Path) -> _Run:
     program = open_program(file)
-    yield lambda batch: program.reference(calls.lowered(batch.input_set, batch.inputs)).outputs
+    return lambda batch: program.reference(calls.lowered(batch.input_set, batch.inputs)).outputs
 
 
-@contextlib.contextmanager
-def _as_onnx(file: Path, names: Names) -> Iterator[_Run]:
-    from compilespec.runtime.formats.onnx.rounding import write_with_cast_pairs
+def _as_onnx(file: Path, names: Names) -> _Run:
+    from compilespec.runtime.formats.onnx.running import Session
 
     def run(batch: Batch) -> list[Any]:
         given = dict(zip(names.inputs, calls.lowered(batch.input_set, batch.inputs), strict=True))
-        feed = {port.name: _fed(given[port.name], port.type, port.shape) for port in session.get_inputs()}
-        outputs = iter(session.run(None, feed))
+        outputs = iter(session([given[name] for name in session.input_names]))
         # The file has no output for None or text, and gives a number as an array.
         return [
             next(outputs)
@@ -135,14 +126,5 @@ def _as_onnx(file: Path, names: Names) -> Iterator[_Run]:
             for each in batch.expected.outputs
         ]
 
-    with tempfile.TemporaryDirectory() as folder:
-        write_with_cast_pairs(file, widened := Path(folder) / "model.onnx")
-        options = library().SessionOptions()
-        options.log_severity_level = 4
-        options.graph_optimization_level = library().GraphOptimizationLevel.ORT_DISABLE_ALL
-        session = library().InferenceSession(str(widened), options, providers=["CPUExecutionProvider"])
-        yield run
-
-
-def _fed(value: Any, kind: str, shape: Sequence[Any]) -> Any:
-    return np.array(to_numpy(value), np.float32 if kind == "tensor(float)" else None, ndmin=len(shape))
+    session = Session.rounding(file)
+    return run

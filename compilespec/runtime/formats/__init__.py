@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
@@ -15,6 +14,7 @@ from compilespec.model.input_sets import InputSet
 from compilespec.model.plan import Plan
 from compilespec.model.reader import read_model
 from compilespec.runtime.arrays import Results, imported
+from compilespec.runtime.formats.files import ModelFiles
 from compilespec.runtime.formats.torch.program import TorchProgram
 from compilespec.runtime.report import Outcome
 from compilespec.spec.sections import Precision
@@ -69,6 +69,9 @@ class Program(Protocol):
         `state` names the weights that change, which groups take as inputs.
         """
 
+    def save_group(self, group: Any, path: Path) -> None:
+        """One of the graphs that `cut` gives, as the ONNX file that a backend is given."""
+
     def pruned(self, randomize: bool) -> tuple[Self, Redrawn | None]:
         """Without what no output needs, and perhaps with its weights redrawn."""
 
@@ -95,15 +98,18 @@ def is_module(model: object) -> bool:
 
 
 def open_program(model: Any, *, own_copy: bool = False, module: Any = None) -> Program:
-    """From the path of a `.pt2` archive, or an ExportedProgram, whose weights are copied on request.
+    """From a `.pt2` or ONNX file, or an ExportedProgram, whose weights are copied on request.
 
     `module` is the one that was exported, if that is known.
     """
     if isinstance(model, str | os.PathLike):
-        described, file = read_model(model), _File(Path(model))
-        return TorchProgram(
-            described, lambda: file.read(TorchProgram.loader(described)), lambda: file.read(_digest)
-        )
+        described = read_model(model)
+        files = ModelFiles(Path(model), described.data_files.values())
+        if described.format == "onnx":
+            from compilespec.runtime.formats.onnx.program import OnnxProgram
+
+            return OnnxProgram(described, files)
+        return TorchProgram.in_file(described, files)
     if isinstance(model, imported("torch.export", "ExportedProgram")):
         return TorchProgram.of(model, own_copy, module)
     if is_module(model):
@@ -111,33 +117,3 @@ def open_program(model: Any, *, own_copy: bool = False, module: Any = None) -> P
         raise SpecError(error("not-a-model", message, hint="export a module with torch.export.export"))
     message = f"a model is a path, an ExportedProgram or an nn.Module, not a {type(model).__name__}"
     raise SpecError(error("not-a-model", message))
-
-
-class _File:
-    """A model's file, which must stay as it was. Otherwise one model could be cached under another's name."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path.absolute()
-        self._stamp = self._read_stamp()
-
-    def read(self, reader: Callable[[Path], Any]) -> Any:
-        try:
-            return reader(self._path)
-        finally:
-            if self._read_stamp() != self._stamp:
-                message = "the model's file was changed or removed after the launch began"
-                raise SpecError(
-                    error("model-not-loadable", message, hint="launch again", file=str(self._path))
-                )
-
-    def _read_stamp(self) -> tuple[int, ...] | None:
-        try:
-            status = self._path.stat()
-        except OSError:
-            return None
-        return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -80,6 +80,11 @@ def as_identifier(name: str) -> str:
     return name + "_" if name in _RESERVED else name
 
 
+def is_users_trace(stack_trace: str) -> bool:
+    """Code that torch generated has a running number in its file name, and tells the reader nothing."""
+    return "<eval_with_key>" not in stack_trace
+
+
 def _input_name(traced: str, input_set: InputSet, prefer_traced: bool) -> str:
     if prefer_traced and not _AUTOMATIC.fullmatch(traced):
         return traced

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from compilespec.core.diagnostics import Diagnostic, error
 from compilespec.model.effects import find_effects
@@ -42,6 +43,16 @@ class Redrawn:
     changed: list[str] = field(default_factory=list)
     kept: list[str] = field(default_factory=list)  # indices, sizes, masks, and zeros or ones
     exposed: list[str] = field(default_factory=list)  # kept as well, though training may have made them
+
+
+def secret_generator(weights: Iterable[Any]) -> np.random.Generator:
+    """Seeded by the weights' bytes: the draws repeat, yet nobody without the model can undo them."""
+    import numpy as np
+
+    digest = hashlib.sha256()
+    for weight in weights:
+        digest.update(weight)
+    return np.random.default_rng(int.from_bytes(digest.digest()))
 
 
 def redraw(values: NDArray[np.float64], generator: np.random.Generator) -> bool:

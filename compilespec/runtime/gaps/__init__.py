@@ -23,6 +23,8 @@ def gaps_at(call: Call, *places: str) -> Iterator[Gap]:
 
 
 def gaps_of(backend: str, graph: Graph, node: Node) -> Iterator[Gap]:
-    places = (backend, EXPORTER) if backend in _THROUGH_THE_EXPORTER else (backend,)
+    places: tuple[str, ...] = (backend, EXPORTER) if backend in _THROUGH_THE_EXPORTER else (backend,)
+    if node.is_onnx:  # No exporter is involved, and ONNX Runtime is the reference.
+        places = () if backend == "onnxruntime" else (backend,)
     if backend in _PLACES and not node.is_bookkeeping:
         yield from gaps_at(call_of(graph, node), *places)

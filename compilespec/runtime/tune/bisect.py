@@ -13,7 +13,7 @@ from compilespec.core.files import StrPath
 from compilespec.core.load.rewriting import write_edited
 from compilespec.core.settings import located
 from compilespec.model.graph import Node
-from compilespec.model.wording import any_layer, describe_node
+from compilespec.model.wording import RUNS_THE_REST, any_layer, describe_node, is_writable
 from compilespec.runtime.builds.cached import CachedBuild
 from compilespec.runtime.compare import bind_batches, read_calls, sample_inputs
 from compilespec.runtime.jobs import Job
@@ -144,7 +144,8 @@ class _Search:
         if (alone := self.error([])) <= self.tolerance:
             return
         message = (
-            f"with every operator left to torch the error is still {alone:.3g}, beyond {self.tolerance:g}"
+            f"with every operator left to {RUNS_THE_REST[self._build.program.model.format]} "
+            f"the error is still {alone:.3g}, beyond {self.tolerance:g}"
         )
         job = next((job for job, _ in self._calls if job.spec.precision.compute != "float32"), None)
         if job is None:
@@ -208,7 +209,7 @@ def _fewest_selectors(guilty: list[Node], operators: Sequence[Node]) -> dict[Sel
         nodes = [each for each in guilty if each.op == op]
         first = nodes[0]
         options = [Selector(op=op)]
-        if first.module and not set(first.module) & set("[]?/\\*"):
+        if first.module and is_writable(first.module):
             options += [Selector(op=op, module=any_layer(first.module)), Selector(op=op, module=first.module)]
         options.append(Selector(node=first.name))
         covering = (each for each in options if all(map(each.matches, nodes)))

@@ -1,4 +1,4 @@
-"""Runs the model as the eager backend would: on real 16-bit tensors, rounded after every operator."""
+"""Runs the model with no backend, and with its values rounded to 16 bits after every operator."""
 
 import dataclasses
 import logging
@@ -49,7 +49,7 @@ class Judge:
         return worst
 
     def failure(self, added: Iterable[Selector]) -> str | None:
-        """Why torch could not run an earlier trial at all."""
+        """Why an earlier trial could not run at all."""
         return self._failures.get(frozenset(added))
 
     def shares(self, added: Sequence[Selector], batch: Batch) -> Shares:

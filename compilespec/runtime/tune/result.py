@@ -37,7 +37,7 @@ class Peak:
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
-    """Each error is the largest over its batches, against eager float32 and by the spec's `metric`."""
+    """Each error is the largest over its batches, against the reference and by the spec's `metric`."""
 
     spec: CompileSpec
     met: bool  # on every batch, held out or not

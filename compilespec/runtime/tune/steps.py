@@ -13,6 +13,7 @@ from compilespec.core.settings import locate, located
 from compilespec.model.checks import check_model
 from compilespec.model.checks.fp16 import Fp16Checker
 from compilespec.model.graph import Model
+from compilespec.model.reader import format_of
 from compilespec.runtime.backends import is_installed
 from compilespec.runtime.check import Checked, check
 from compilespec.runtime.compare import Batch, Call, bind_batches, read_calls
@@ -28,12 +29,17 @@ from compilespec.spec.rules.scopes import launched_scopes
 
 DEFAULT_TOLERANCE = 0.01
 _COMPUTE, _KEEP = ("precision", "compute"), ("precision", "keep_fp32")
+_NEEDS = {
+    "torch": (("torch",), "'compilespec[torch]'"),
+    "onnx": (("onnx", "onnx_ir", "onnxruntime"), "'compilespec[onnx]' onnxruntime"),
+}
 
 
 def tune(given: CompileSpec, model: Any, samples: Any, tolerance: float | None) -> Tuning:
-    if not is_installed("torch"):
-        message = "tune cannot run here, for lack of torch"
-        raise SpecError(error("missing-package", message, hint="pip install 'compilespec[torch]'"))
+    modules, packages = _NEEDS[format_of(model)]
+    if missing := [each for each in modules if not is_installed(each)]:
+        message = f"tune cannot run here, for lack of {', '.join(missing)}"
+        raise SpecError(error("missing-package", message, hint=f"pip install {packages}"))
     with located(given):
         if tolerance is None:
             tolerance = given.tolerance or DEFAULT_TOLERANCE

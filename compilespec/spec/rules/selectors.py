@@ -3,14 +3,22 @@
 import functools
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from compilespec.core.diagnostics import Diagnostic, at, error, quoted, warning
 from compilespec.core.keypath import KeyPath
 from compilespec.core.suggest import is_near_miss, nearest
-from compilespec.spec.ops import NAMESPACES, catalogue, is_catalogued, is_op_name, joined_ops_hint, split_op
+from compilespec.spec.ops import (
+    NAMESPACES,
+    catalogue,
+    is_catalogued,
+    is_op_name,
+    joined_ops_hint,
+    onnx_catalogue,
+    split_op,
+)
 from compilespec.spec.rules.scopes import Spec, written
-from compilespec.spec.selectors import Selector, glob_covers
+from compilespec.spec.selectors import Selector, glob_covers, node_covers
 
 # These bound the work on an enormous list. Past them, a name gets no suggestion and a glob covers nothing.
 _MOST_SUGGESTIONS = 200
@@ -68,6 +76,13 @@ def _op_fault(name: str, suggest: bool) -> tuple[Diagnostic, bool] | None:
         return error("bad-op-name", f"{quoted(name)} is no op name", hint=hint), False
     op, overload = split_op(name)
     namespace, _, bare = op.partition("::")
+    if namespace == "onnx":
+        match = nearest(bare, _onnx_names()) if suggest else None
+        hint = f"did you mean onnx::{match}?" if match else None
+        if match and is_near_miss(bare, match):
+            return error("misspelt-op", f"ONNX has no {name}", hint=hint), True
+        message = f"{quoted(name)} is not in the catalogue, but a newer ONNX may have it"
+        return warning("unfamiliar-op", message, hint=hint), False
     if namespace != "aten":
         if namespace not in NAMESPACES and is_near_miss(namespace, "aten") and f"aten::{bare}" in catalogue():
             message = f"there is no namespace {quoted(namespace)}"
@@ -92,12 +107,21 @@ def _bare_names() -> tuple[str, ...]:
     return tuple(op.removeprefix("aten::") for op in catalogue())
 
 
+@functools.cache
+def _onnx_names() -> tuple[str, ...]:
+    return tuple(op.removeprefix("onnx::") for op in onnx_catalogue() if op.startswith("onnx::"))
+
+
 def _naming_hint(name: str) -> str:
     if hint := joined_ops_hint(name):
         return hint
     last = re.split(r"[.:]", name.strip(".:"))[-1]
     op = nearest(last, _bare_names(), cutoff=0.85)
     options = [f"aten::{op} for the op"] if op else []
+    if last in _onnx_names():
+        options.append(f"onnx::{last} for ONNX's op")
+    if name.startswith("/"):
+        return f"write {Selector(node=name[:1000])} for an ONNX node"
     if last[:1].isupper() and last.isidentifier():
         options.append(f"{{module_class: {last}}} for a class")
     if "*" in name or "," in name:
@@ -131,14 +155,16 @@ def _wider_conditions(
     ancestors = [".".join(segments[:length]) for length in range(1, len(segments) + 1)]
     return itertools.product(
         dict.fromkeys([None, op and split_op(op)[0], op]),
-        [None, *ancestors, *_globs_over(module, module_globs)],
+        [None, *ancestors, *_globs_over(module, module_globs, glob_covers)],
         dict.fromkeys([None, module_class and module_class.rpartition(".")[2], module_class]),
-        dict.fromkeys([None, node, *_globs_over(node, node_globs)]),
+        dict.fromkeys([None, node, *_globs_over(node, node_globs, node_covers)]),
     )
 
 
-def _globs_over(pattern: str | None, globs: list[str | None]) -> list[str]:
+def _globs_over(
+    pattern: str | None, globs: list[str | None], covers: Callable[[str, str], bool]
+) -> list[str]:
     # A glob's `*` stands in for the pattern's own `*`, but not for its `**`.
     if pattern is None or "**" in pattern:
         return []
-    return [glob for glob in globs if glob and glob_covers(glob, pattern)]
+    return [glob for glob in globs if glob and covers(glob, pattern)]

@@ -5,12 +5,14 @@ The exporter's own optimiser is not used, since some of its rules take the epsil
 
 from collections.abc import Iterable
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 from onnxscript import optimizer, rewriter
 from onnxscript.rewriter.rules import common as rules
+
+from compilespec.runtime.formats.onnx.graph import cast, parameter_at, retype
+from compilespec.runtime.formats.onnx.mending import compare_for_non_finite
 
 _SIXTEEN_BIT = {ir.DataType.FLOAT16: "tensor(float16)", ir.DataType.BFLOAT16: "tensor(bfloat16)"}
 _REWRITES = """
@@ -36,7 +38,7 @@ def tidy(model: ir.Model, *, for_backend: bool) -> None:
             _widen_undefined_operators(model)
         passes.RemoveUnusedNodesPass()(model)
     if for_backend:
-        _compare_for_non_finite(model)
+        compare_for_non_finite(model)
     ir.passes.Sequential(
         passes.RemoveUnusedOpsetsPass(),
         passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
@@ -46,23 +48,6 @@ def tidy(model: ir.Model, *, for_backend: bool) -> None:
         passes.OutputFixPass(),
         passes.NameFixPass(),
     )(model)
-
-
-def _compare_for_non_finite(model: ir.Model) -> None:
-    """Where OpenVINO fuses IsNaN or IsInf, it overwrites their operand. Many translations hold one."""
-    for node in [each for each in model.graph.all_nodes() if each.op_type in ("IsNaN", "IsInf")]:
-        [value], tape = node.inputs, ir.tape.Tape()
-        if node.op_type == "IsNaN":
-            result = tape.op("Not", [tape.op("Equal", [value, value])])
-        elif value is not None and value.dtype is not None and value.dtype.is_floating_point():
-            sides = [node.attributes.get_int(f"detect_{side}", 1) for side in ("positive", "negative")]
-            size = tape.op("Abs" if all(sides) else "Identity" if sides[0] else "Neg", [value])
-            largest = ir.tensor(np.array(value.dtype.max, value.dtype.numpy()))
-            result = tape.op("Greater", [size, tape.op("Constant", [], {"value": largest})])
-        else:
-            continue
-        assert node.graph is not None
-        ir.convenience.replace_nodes_and_values(node.graph, node, [node], tape.nodes, node.outputs, [result])
 
 
 def fold_transposes(weights: Iterable[ir.Value]) -> None:
@@ -90,26 +75,18 @@ def _widen_undefined_operators(model: ir.Model) -> None:
 
 
 def _widen(node: ir.Node, schema: onnx.defs.OpSchema) -> None:
-    widened: dict[str, ir.DataType] = {}  # by the schema's type variable, such as "T"
+    widened: dict[str, ir.DataType] = {}  # by the schema's type variable
     for index, value in enumerate(node.inputs):
         if value is None or value.dtype not in _SIXTEEN_BIT:
             continue
-        parameter = schema.inputs[min(index, len(schema.inputs) - 1)]  # the last may repeat
-        if _SIXTEEN_BIT[value.dtype] not in parameter.types and "tensor(float)" in parameter.types:
-            widened[parameter.type_str] = value.dtype
-            cast = _cast(value, ir.DataType.FLOAT)
-            node.prepend(cast)
-            node.replace_input_with(index, cast.outputs[0])
+        variable, types = parameter_at(schema.inputs, index)
+        if _SIXTEEN_BIT[value.dtype] not in types and "tensor(float)" in types:
+            widened[variable] = value.dtype
+            node.prepend(up := cast(value, ir.DataType.FLOAT))
+            node.replace_input_with(index, up.outputs[0])
     for index, value in enumerate(node.outputs):
-        dtype = widened.get(schema.outputs[min(index, len(schema.outputs) - 1)].type_str)
-        if dtype is not None:
-            cast = _cast(value, dtype)
-            node.append(cast)
-            value.replace_all_uses_with(cast.outputs[0], replace_graph_outputs=True)
-            cast.replace_input_with(0, value)
-            value.type = ir.TensorType(ir.DataType.FLOAT)
-
-
-def _cast(value: ir.Value, dtype: ir.DataType) -> ir.Node:
-    result = ir.Value(name=f"{value.name}_{dtype.name.lower()}", type=ir.TensorType(dtype), shape=value.shape)
-    return ir.node("Cast", [value], {"to": dtype}, outputs=[result])
+        if dtype := widened.get(parameter_at(schema.outputs, index)[0]):
+            node.append(down := cast(value, dtype))
+            value.replace_all_uses_with(down.outputs[0], replace_graph_outputs=True)
+            down.replace_input_with(0, value)
+            retype(value, ir.DataType.FLOAT)

@@ -9,10 +9,12 @@ from pathlib import Path
 
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
 
 from compilespec.core.files import StrPath, atomic_path
 from compilespec.model.reader import SPEC_KEY
+from compilespec.runtime.formats.onnx.graph import values_in
+from compilespec.runtime.formats.onnx.mending import generate_empty_weights
 from compilespec.runtime.manifest import WEIGHTS_FILE, Place
 
 MAX_FILE_BYTES = onnx.checker.MAXIMUM_PROTOBUF
@@ -25,6 +27,9 @@ _DIGEST_LENGTH = 16
 def write_group(model: ir.Model, path: Path) -> None:
     """Inputs and outputs are named by their position."""
     graph = model.graph
+    for value in list(values_in(graph)):
+        if str(value.name).startswith(("input:", "output:")):  # as TensorFlow names them
+            value.name = f"_{value.name}"
     for index, value in enumerate(graph.inputs):
         value.name = f"input:{index}"
     for index, value in enumerate(graph.outputs):
@@ -32,7 +37,8 @@ def write_group(model: ir.Model, path: Path) -> None:
         copy = ir.val(f"output:{index}", type=value.type, shape=value.shape)
         graph.append(ir.node("Identity", [value], outputs=[copy], name=f"output:{index}"))
         graph.outputs[index] = copy
-    _generate_empty_weights(graph)
+    generate_empty_weights(graph)
+    NameFixPass()(model)
     ClearMetadataAndDocStringPass()(model)  # It is slow to read, and has this machine's paths.
     ir.save(model, path, external_data=WEIGHTS_FILE)
 
@@ -47,20 +53,6 @@ def copy_group(source: Path, target: Path, place: Place) -> None:
                 WEIGHTS_FILE, offset, tensor.nbytes, tensor.dtype, shape=tensor.shape, name=str(tensor.name)
             )
     ir.save(model, target)
-
-
-def _generate_empty_weights(graph: ir.Graph) -> None:
-    """OpenVINO reads a stored tensor of a shape like [0, 3] as a scalar."""
-    for weight in list(graph.initializers.values()):
-        tensor = weight.const_value
-        if tensor is None or tensor.size or len(tensor.shape) < 2:
-            continue
-        shape = ir.node("Constant", [], {"value_ints": list(tensor.shape.numpy())})
-        zero = ir.tensor([0], dtype=tensor.dtype)
-        empty = ir.node("ConstantOfShape", shape.outputs, {"value": zero})
-        graph.insert_before(graph[0], [shape, empty])
-        weight.replace_all_uses_with(empty.outputs[0])
-        del graph.initializers[str(weight.name)]
 
 
 def write_onnx(model: ir.Model, spec: str, path: StrPath, verify: Callable[[Path], None]) -> Path | None:

@@ -19,6 +19,7 @@ from compilespec.model.graph import Model, TensorType, Weight
 from compilespec.model.input_sets import InputSet
 from compilespec.model.plan import Plan
 from compilespec.runtime.arrays import Results, as_type, is_tensor, to_torch
+from compilespec.runtime.formats.files import ModelFiles
 from compilespec.runtime.formats.lowering import outcomes_of
 from compilespec.runtime.formats.weights import Redrawn, without_values
 from compilespec.runtime.noise import quietly, reason
@@ -67,18 +68,20 @@ class TorchProgram:
             program._module, program._positional = without_weights(module), positional_names(module)
         return program
 
-    @staticmethod
-    def loader(model: Model) -> Callable[[Path], ExportedProgram]:
-        def load(path: Path) -> ExportedProgram:
-            log.info("Loading %s", path.name)
-            try:  # torch makes a cache folder as its tracer is imported
-                from compilespec.runtime.formats.torch.loading import load_archive
-            except OSError as fault:
-                hint = "set TORCHINDUCTOR_CACHE_DIR to a folder that can be written"
-                raise SpecError(error("cannot-write", f"torch cannot start: {fault}", hint=hint)) from fault
-            return load_archive(path, model.producer)
+    @classmethod
+    def in_file(cls, model: Model, files: ModelFiles) -> Self:
+        def load() -> ExportedProgram:
+            with files.unchanged() as path:
+                log.info("Loading %s", path.name)
+                try:  # torch makes a cache folder as its tracer is imported
+                    from compilespec.runtime.formats.torch.loading import load_archive
+                except OSError as fault:
+                    hint = "set TORCHINDUCTOR_CACHE_DIR to a folder that can be written"
+                    message = f"torch cannot start: {fault}"
+                    raise SpecError(error("cannot-write", message, hint=hint)) from fault
+                return load_archive(path, model.producer)
 
-        return load
+        return cls(model, load, files.digest)
 
     @cached_property
     def _given(self) -> ExportedProgram:
@@ -169,6 +172,12 @@ class TorchProgram:
         with quietly():
             partition = Partition(self.exported, plan, state)
         return partition.manifest, quietly()(partition.program)
+
+    def save_group(self, group: ExportedProgram, path: Path) -> None:
+        from compilespec.runtime.formats.torch.to_onnx import save_group
+
+        log.info("Exporting to ONNX")
+        save_group(group, path)
 
     def pruned(self, randomize: bool) -> tuple[Self, Redrawn | None]:
         exported = self._with_values

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from compilespec.model.masks import ARITHMETIC, SCALING, constant_as_mask
+from compilespec.model.masks import constant_as_mask, needs_float32
 from compilespec.runtime.formats.torch.operators import aten_name, op_name
 from compilespec.runtime.formats.torch.private import schema_of
 
@@ -67,12 +67,8 @@ def has_mask_scalar(node: fx.Node, dtype: torch.dtype) -> bool:
 
 
 def needs_wide_scalar(node: fx.Node, dtype: torch.dtype) -> bool:
-    """Whether rounding the op's scalar would change a result that `dtype` can hold, as in `x / 1e6`."""
-    if aten_name(node) not in ARITHMETIC:
-        return False
     limits = torch.finfo(dtype)
-    smallest = limits.smallest_normal if aten_name(node) in SCALING else 0
-    return any(value and not smallest <= abs(value) <= limits.max for value in _scalars(node).values())
+    return needs_float32(aten_name(node), _scalars(node).values(), limits.smallest_normal, limits.max)
 
 
 def saturate_scalars(node: fx.Node, dtype: torch.dtype) -> None:

@@ -8,21 +8,16 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from compilespec.runtime.formats.readings import LONG, Distance, Kind, Operator, Reading, Shares, Symptom
+from compilespec.runtime.formats.magnitudes import Magnitude, measure
+from compilespec.runtime.formats.readings import SUMS, Distance, Kind, Operator, Reading, Shares, Symptom
 from compilespec.runtime.formats.torch import rounding
 from compilespec.runtime.formats.torch.graph import arguments_of, is_float32
 from compilespec.runtime.formats.torch.operators import aten_name
 from compilespec.runtime.formats.torch.private import pytree
-from compilespec.runtime.formats.torch.ranges.magnitudes import Magnitude, has_masked_row, measure, tensors_in
 from compilespec.runtime.formats.torch.ranges.operators import find_operators, measure_shares, source_of
 
 _ENTERED = {"cond", "while_loop", "map_impl", "scan", "wrap_with_autocast"}  # these just call their subgraphs
 _SUSPECT_LOSS = 16  # times the type's epsilon: no ordinary operator loses this much
-# A kernel for one of these holds a running sum, which is the result, to this power, times the length.
-_AVERAGES = {"mean": 1, "nanmean": 1, "adaptive_avg_pool1d": 1, "adaptive_avg_pool2d": 1}
-_AVERAGES |= {"adaptive_avg_pool3d": 1, "_adaptive_avg_pool2d": 1, "mse_loss": 1, "l1_loss": 1}
-_AVERAGES |= {"var": 1, "std": 2}
-_SUMS = {"sum", "nansum", "logsumexp", "norm", "linalg_norm", "linalg_vector_norm", "dot", *_AVERAGES}
 
 
 class TorchSurvey:
@@ -43,38 +38,14 @@ class TorchSurvey:
             _Watched(self._program.graph_module, self._observe).run(*arguments_of(self._program, inputs))
 
     def _observe(self, call: fx.Node, result: Any, env: dict[fx.Node, Any]) -> None:
-        inputs = [self._magnitudes[used] for used in call.all_input_nodes]
-        magnitude = self._magnitudes[call] = measure(call, result, inputs, self._low)
-        if (operator := self._operator_of.get(call)) is None:
-            return
-        reading, limit = self.readings[operator], torch.finfo(self._low).max
-        reads = max((each.peak for each in inputs), default=0.0)
-        reading.gives, reading.reads = max(reading.gives, magnitude.peak), max(reading.reads, reads)
-        length = _reduced_length(call, result, env)
-        reading.length = max(reading.length, length)
-
-        if magnitude.peak > limit:
-            is_cause = reads <= limit
-            if is_cause and length >= LONG:
-                text = f"adds up {length:,} values to {magnitude.peak:.2g}"
-                reading.suspect(Symptom(True, magnitude.peak, "reduction", text))
-            else:
-                reading.suspect(
-                    Symptom(is_cause, magnitude.peak, "overflow", f"reaches {magnitude.peak:.2g}")
-                )
-        elif reads > limit:
-            reading.suspect(Symptom(False, reads, "overflow", f"reads values up to {reads:.2g}"))
-        elif has_masked_row(result, magnitude):
-            text = "holds a row that is masked throughout, where a saturated mask gives other results"
-            reading.suspect(Symptom(True, 0.0, "mask", text))
-        else:
-            self._try_rounding(operator, call, result, env)
-
-        power = _AVERAGES.get(aten_name(call))
-        if power and length >= LONG and (total := magnitude.peak**power * length) > limit:
-            text = f"adds up {length:,} values to {total:.2g}, which overflows on some accelerators"
-            symptom = Symptom(True, total, "reduction", text)
-            reading.running_sum = max(symptom, reading.running_sum or symptom)
+        inputs, limit = [self._magnitudes[used] for used in call.all_input_nodes], torch.finfo(self._low).max
+        brings_mask = None if call.op == "placeholder" else lambda: rounding.has_mask_scalar(call, self._low)
+        arrays = [each.numpy(force=True) for each in _tensors_in(result)]
+        magnitude = self._magnitudes[call] = measure(arrays, inputs, limit, brings_mask)
+        if operator := self._operator_of.get(call):
+            length = _reduced_length(call, result, env)
+            if not self.readings[operator].record(aten_name(call), magnitude, inputs, length, limit):
+                self._try_rounding(operator, call, result, env)
 
     def _try_rounding(self, operator: Operator, call: fx.Node, result: Any, env: dict[fx.Node, Any]) -> None:
         """Finds underflow and cancellation by their effect: most tensors hold harmless tiny values."""
@@ -155,9 +126,14 @@ def _reduced_length(call: fx.Node, result: Any, env: dict[fx.Node, Any]) -> int:
     if name == "cumsum":
         axis: Any = call.args[1]
         return int(result.shape[axis])
-    return int(operand.numel() // max(1, result.numel())) if name in _SUMS else 0
+    return int(operand.numel() // max(1, result.numel())) if name in SUMS else 0
+
+
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    leaves = pytree.tree_leaves(value)
+    return [each for each in leaves if is_float32(each) and each.numel() and each.layout is torch.strided]
 
 
 def _smallest(value: Any) -> float:
-    sizes = [tensor.abs()[tensor != 0] for tensor in tensors_in(value)]
+    sizes = [tensor.abs()[tensor != 0] for tensor in _tensors_in(value)]
     return min((float(each.nan_to_num(math.inf).min()) for each in sizes if each.numel()), default=math.inf)

@@ -1,7 +1,6 @@
 """Turns a program into an ONNX model with the chosen names, and with its weights as they were traced."""
 
 import contextlib
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -14,17 +13,13 @@ from torch.export.graph_signature import OutputKind
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.model.input_sets import InputSet
 from compilespec.runtime.formats.names import Names, make_unique
+from compilespec.runtime.formats.onnx.dumping import drop_metadata, rename, require_valid
 from compilespec.runtime.formats.onnx.optimising import fold_transposes, tidy
 from compilespec.runtime.formats.torch.graph import results, user_inputs, value_of
-from compilespec.runtime.formats.torch.saving.metadata import is_users_trace
 from compilespec.runtime.formats.torch.shapes import SYMBOLIC
 from compilespec.runtime.formats.torch.to_onnx import to_onnx
 from compilespec.runtime.noise import reason
 
-_STACK_TRACE = "pkg.torch.onnx.stack_trace"
-# Of the rest, `fx_node` spells out devices, and others hold names that are no longer in the graph.
-_MODULE_METADATA = ("namespace", "pkg.torch.onnx.class_hierarchy", "pkg.torch.onnx.name_scopes")
-_FOLDER = re.compile(r'(?<=File ").*[/\\](?=[^/\\]*", line )')
 _CARRIER = "pkg.torch.onnx.original_node_name"
 _TRY_PT2 = "dump to .pt2, which can hold whatever torch traces"
 
@@ -46,8 +41,9 @@ def build_onnx(program: ExportedProgram, input_set: InputSet, names: Names, keep
         _check(model)
     weights = {value: name for value, name in weights.items() if value.is_initializer()}
     fold_transposes(weights)
-    _rename(graph, inputs | _name_outputs(graph, program, names), weights)
-    _drop_metadata(model, keep_traces)
+    rename(graph, inputs | _name_outputs(graph, program, names), weights)
+    drop_metadata(model, keep_traces)
+    model.producer_version = torch.__version__.partition("+")[0]  # the rest names the build's device
     return model
 
 
@@ -71,7 +67,7 @@ def _as_inputs(graph: ir.Graph, weights: list[ir.Value]) -> Iterator[None]:
 
 def _check(model: ir.Model) -> None:
     try:
-        onnx.checker.check_model(ir.to_proto(model), full_check=True)
+        require_valid(model)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as fault:
         message = f"torch exports this graph as ONNX that is not valid: {reason(fault)}"
         raise SpecError(error("export-failed", message, hint=_TRY_PT2)) from fault
@@ -115,41 +111,3 @@ def _name_outputs(graph: ir.Graph, program: ExportedProgram, names: Names) -> di
 
 def _is_variable(value: object) -> bool:
     return isinstance(value, (torch.Tensor, *SYMBOLIC))
-
-
-def _rename(graph: ir.Graph, ports: dict[ir.Value, str], weights: dict[ir.Value, str]) -> None:
-    """Inputs and outputs have the first claim to a name, then weights, then all other values."""
-    weight_names = make_unique(list(weights.values()), taken=ports.values())
-    chosen = ports | dict(zip(weights, weight_names, strict=True))
-    others = [value for value in _values(graph) if value.name and value not in chosen]
-    other_names = make_unique([str(value.name) for value in others], taken=chosen.values())
-    chosen.update(zip(others, other_names, strict=True))
-
-    initializers = list(graph.initializers.values())
-    graph.initializers.clear()  # it is keyed by name
-    for value, name in chosen.items():
-        value.name = name
-    for value in initializers:
-        graph.register_initializer(value)
-    nodes = list(graph.all_nodes())
-    for node, name in zip(nodes, make_unique([node.name or node.op_type for node in nodes]), strict=True):
-        node.name = name
-
-
-def _values(graph: ir.Graph) -> Iterator[ir.Value]:
-    for inner in (graph, *graph.subgraphs()):
-        yield from (*inner.inputs, *inner.initializers.values())
-        yield from (value for node in inner for value in node.outputs)
-
-
-def _drop_metadata(model: ir.Model, keep_traces: bool) -> None:
-    model.producer_version = torch.__version__.partition("+")[0]  # the rest names the build's device
-    holders: list[ir.Graph | ir.Node | ir.Value] = [*model.graphs(), *model.graph.all_nodes()]
-    for holder in (*holders, *_values(model.graph)):
-        holder.doc_string = None
-        has_trace = keep_traces and is_users_trace(holder.metadata_props.get(_STACK_TRACE, ""))
-        kept = (*_MODULE_METADATA, _STACK_TRACE) if has_trace else _MODULE_METADATA
-        for key in holder.metadata_props.keys() - kept:
-            del holder.metadata_props[key]
-        if has_trace and _STACK_TRACE in holder.metadata_props:
-            holder.metadata_props[_STACK_TRACE] = _FOLDER.sub("", holder.metadata_props[_STACK_TRACE])

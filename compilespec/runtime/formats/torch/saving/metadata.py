@@ -3,12 +3,8 @@
 import re
 from typing import Any
 
+from compilespec.runtime.formats.names import is_users_trace
 from compilespec.runtime.formats.torch.graph import Draft, graph_modules
-
-
-def is_users_trace(stack_trace: str) -> bool:
-    """Code that torch generated has a running number in its file name, and tells the reader nothing."""
-    return "<eval_with_key>" not in stack_trace
 
 
 def clean_metadata(draft: Draft, keep_traces: bool) -> None:

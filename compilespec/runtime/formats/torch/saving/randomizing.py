@@ -1,7 +1,5 @@
 """Redraws a program's weights, so that its graph can be shared and its training cannot."""
 
-import hashlib
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -18,7 +16,7 @@ from compilespec.runtime.formats.torch.graph import (
     value_of,
 )
 from compilespec.runtime.formats.torch.private import pytree
-from compilespec.runtime.formats.weights import Redrawn, redraw
+from compilespec.runtime.formats.weights import Redrawn, redraw, secret_generator
 
 
 def randomize(draft: Draft) -> Redrawn:
@@ -29,7 +27,7 @@ def randomize(draft: Draft) -> Redrawn:
         raise SpecError(error("weights-exposed", message, hint="export the model with plain tensors"))
 
     tied = draft.tied_weights()
-    generator = _secret_generator([draft.weights[names[0]] for names in tied])
+    generator = secret_generator(as_bytes(draft.weights[names[0]]).data for names in tied)
     counted = _read_as_integers(draft)
     redrawn = Redrawn()
     for names in tied:
@@ -51,14 +49,6 @@ def randomize(draft: Draft) -> Redrawn:
         draft.weights.update(dict.fromkeys(names, fresh))
         redrawn.changed.append(target)
     return redrawn
-
-
-def _secret_generator(weights: list[torch.Tensor]) -> np.random.Generator:
-    """Seeded by the weights themselves: the draws repeat, yet nobody without the model can undo them."""
-    digest = hashlib.sha256()
-    for weight in weights:
-        digest.update(as_bytes(weight).data)
-    return np.random.default_rng(int.from_bytes(digest.digest()))
 
 
 def _as_floats(weight: torch.Tensor) -> NDArray[np.float64]:

@@ -1,0 +1,108 @@
+"""Small questions about an ONNX graph in memory, and small changes to it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import onnx
+import onnx_ir as ir
+
+from compilespec.model.graph import Node
+
+FLOAT, SIXTEEN_BIT = ir.DataType.FLOAT, (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+OPERATOR = "compilespec.operator"  # in a node's `meta`: the Model's node for it
+FLOAT_NAMES = {
+    FLOAT: "float32",
+    ir.DataType.FLOAT16: "float16",
+    ir.DataType.BFLOAT16: "bfloat16",
+    ir.DataType.DOUBLE: "float64",
+}
+
+
+def operator_of(node: ir.Node) -> Node | None:
+    """None for a node that we added."""
+    operator: Node | None = node.meta.get(OPERATOR)
+    return operator
+
+
+def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
+    for attribute in node.attributes.values():
+        if attribute.type is ir.AttributeType.GRAPH:
+            yield attribute.as_graph()
+        elif attribute.type is ir.AttributeType.GRAPHS:
+            yield from attribute.as_graphs()
+
+
+def with_inner(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
+    """Each is followed by the nodes of its subgraphs."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from with_inner(graph)
+
+
+def values_in(graph: ir.Graph) -> Iterator[ir.Value]:
+    for inner in (graph, *graph.subgraphs()):
+        yield from (*inner.inputs, *inner.initializers.values())
+        yield from (value for node in inner for value in node.outputs)
+
+
+def read_by(node: ir.Node) -> list[ir.Value]:
+    """Its inputs, and what its subgraphs take from the graph that holds it."""
+    taken = (value for inner in with_inner([node]) for value in inner.inputs)
+    return [value for value in dict.fromkeys(taken) if value is not None and value.graph is node.graph]
+
+
+def is_float32(value: ir.Value | None) -> bool:
+    return value is not None and isinstance(value.type, ir.TensorType) and value.type.dtype is FLOAT
+
+
+def float_weights(graph: ir.Graph, fewest: int = 0) -> dict[ir.Value, ir.TensorProtocol]:
+    """Those in float32, with at least so many values."""
+    weights = filter(is_float32, graph.initializers.values())
+    return {
+        each: each.const_value for each in weights if each.const_value and each.const_value.size >= fewest
+    }
+
+
+def retype(value: ir.Value, dtype: ir.DataType) -> None:
+    """The setter of `dtype` would change the graph's clones too, which share their types."""
+
+    def changed(kind: ir.TypeProtocol | None) -> ir.TypeProtocol:
+        if isinstance(kind, ir.SequenceType | ir.OptionalType):
+            return type(kind)(changed(kind.elem_type))
+        return ir.TensorType(dtype)
+
+    value.type = changed(value.type)
+
+
+def result_like(value: ir.Value, suffix: str, dtype: ir.DataType | None = None) -> ir.Value:
+    kind = value.type if dtype is None else ir.TensorType(dtype)
+    return ir.Value(name=f"{value.name}_{suffix}", type=kind, shape=value.shape)
+
+
+def cast(value: ir.Value, dtype: ir.DataType) -> ir.Node:
+    """It is in no graph yet."""
+    to = ir.AttrInt64("to", dtype)
+    return ir.Node("", "Cast", [value], [to], outputs=[result_like(value, dtype.name.lower(), dtype)])
+
+
+def parameter_at(
+    parameters: Sequence[onnx.defs.OpSchema.FormalParameter], index: int
+) -> tuple[str, set[str]]:
+    """Its type variable, such as "T", and the types that it takes. The last parameter may repeat."""
+    parameter = parameters[min(index, len(parameters) - 1)]
+    return parameter.type_str, parameter.types
+
+
+def remove_unused(graph: ir.Graph) -> None:
+    """The library's pass also trims optional results, and so ends a batch norm's training mode."""
+    for node in reversed(graph):
+        if any(value.uses() or value.is_graph_output() for value in node.outputs):
+            for inner in subgraphs(node):
+                remove_unused(inner)
+            continue
+        for inner_node in with_inner([node]):
+            inner_node.resize_inputs(0)
+        graph.remove(node)
+    for name, weight in list(graph.initializers.items()):
+        if not weight.uses() and not weight.is_graph_output():
+            del graph.initializers[name]

@@ -1,0 +1,39 @@
+"""Other spellings for what OpenVINO gets wrong in a graph, whoever made that."""
+
+import numpy as np
+import onnx_ir as ir
+
+_FLOATS_ARE_EQUAL = 11  # the first opset in which Equal takes them
+
+
+def compare_for_non_finite(model: ir.Model) -> None:
+    """Where OpenVINO fuses IsNaN or IsInf, it overwrites their operand. Many translations hold one."""
+    if model.opset_imports.get("", 0) < _FLOATS_ARE_EQUAL:
+        return
+    for node in [each for each in model.graph.all_nodes() if each.op_type in ("IsNaN", "IsInf")]:
+        [value], tape = node.inputs, ir.tape.Tape()
+        if node.op_type == "IsNaN":
+            result = tape.op("Not", [tape.op("Equal", [value, value])])
+        elif value is not None and value.dtype is not None and value.dtype.is_floating_point():
+            sides = [node.attributes.get_int(f"detect_{side}", 1) for side in ("positive", "negative")]
+            size = tape.op("Abs" if all(sides) else "Identity" if sides[0] else "Neg", [value])
+            largest = ir.tensor(np.array(value.dtype.max, value.dtype.numpy()))
+            result = tape.op("Greater", [size, tape.op("Constant", [], {"value": largest})])
+        else:
+            continue
+        assert node.graph is not None
+        ir.convenience.replace_nodes_and_values(node.graph, node, [node], tape.nodes, node.outputs, [result])
+
+
+def generate_empty_weights(graph: ir.Graph) -> None:
+    """OpenVINO reads a stored tensor of a shape like [0, 3] as a scalar."""
+    for weight in list(graph.initializers.values()):
+        tensor = weight.const_value
+        if tensor is None or tensor.size or len(tensor.shape) < 2:
+            continue
+        shape = ir.node("Constant", [], {"value": ir.tensor(np.array(tensor.shape.numpy(), np.int64))})
+        zero = ir.tensor([0], dtype=tensor.dtype)
+        empty = ir.node("ConstantOfShape", shape.outputs, {"value": zero})
+        graph.insert_before(graph[0], [shape, empty])
+        weight.replace_all_uses_with(empty.outputs[0])
+        del graph.initializers[str(weight.name)]

@@ -1,0 +1,193 @@
+"""An ONNX file as a `Program`. Each member imports what it needs: opening needs only the base install."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from compilespec.core.diagnostics import SpecError, error
+from compilespec.core.files import StrPath
+from compilespec.model.checks.uses import Use, computed_types, convertible, kept_by
+from compilespec.model.effects import is_random
+from compilespec.model.graph import Model
+from compilespec.model.input_sets import InputSet
+from compilespec.model.plan import Plan
+from compilespec.model.signature import example_symbols, tensor_inputs
+from compilespec.model.symbols import evaluate
+from compilespec.runtime.arrays import Results, as_type, numpy_dtype, to_numpy
+from compilespec.runtime.calls import Interface
+from compilespec.runtime.formats.files import ModelFiles
+from compilespec.runtime.formats.lowering import Changes, outcomes_of
+from compilespec.runtime.formats.weights import Redrawn
+from compilespec.runtime.noise import quietly, reason
+from compilespec.runtime.report import Outcome
+from compilespec.runtime.trees import Tree
+from compilespec.spec.sections import Precision
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from compilespec.runtime.formats.names import Names
+    from compilespec.runtime.formats.onnx.running import Session
+    from compilespec.runtime.formats.readings import Distance, Survey
+    from compilespec.runtime.manifest import JobManifest
+
+log = logging.getLogger(__name__)
+
+
+class OnnxProgram:
+    is_loaded = True  # as far as `interface` goes
+
+    def __init__(self, model: Model, files: ModelFiles) -> None:
+        self.model, self._files = model, files
+        self._sizes: Mapping[str, int] = {}
+        self._is_edited = self._is_lowered = False
+
+    @cached_property
+    def graph(self) -> ir.Model:
+        from compilespec.runtime.formats.onnx.loading import load_graph
+
+        with self._editing("load", "model-not-loadable") as path:
+            log.info("Loading %s", path.name)
+            return load_graph(path, self.model)
+
+    @cached_property
+    def digest(self) -> str:
+        return self._files.digest()
+
+    @cached_property
+    def interface(self) -> Interface:
+        """Its result can be read by an output's name, or by its position."""
+        inputs, outputs = (
+            [str(port.name) for port in side] for side in (self.model.inputs, self.model.outputs)
+        )
+        result = Tree("object", (Tree("leaf"),) * len(outputs), tuple(outputs))
+        return Interface(dict.fromkeys(inputs, Tree("leaf")), result, inputs, [], [], inputs, [], True)
+
+    def weights(self) -> dict[str, Any]:
+        """No call changes one, so nothing asks for them."""
+        return {}
+
+    def samples(self) -> list[Any]:
+        return [None] * len(self.model.inputs)
+
+    def as_traced(self, values: Sequence[Any]) -> list[Any]:
+        types = tensor_inputs(self.model).values()
+        return [as_type(to_numpy(value), kind.dtype) for value, kind in zip(values, types, strict=True)]
+
+    def run(self, inputs: Sequence[Any], state: Mapping[str, Any] | None = None) -> list[Any]:
+        return (self._as_edited if self._is_edited else self._as_given)(inputs)
+
+    def reference(self, inputs: Sequence[Any], state: Mapping[str, Any] | None = None) -> Results:
+        return Results(self._as_given(inputs), {})
+
+    @cached_property
+    def _as_given(self) -> Session:
+        from compilespec.runtime.formats.onnx.running import Session
+
+        with self._files.unchanged() as path:
+            return Session(path)
+
+    @cached_property
+    def _as_edited(self) -> Session:
+        from compilespec.runtime.formats.onnx.running import Session
+
+        return Session.of(self.graph.clone(), rounds=self._is_lowered)
+
+    @property
+    def is_random(self) -> bool:
+        return any(is_random(node) for _, node in self.model.graph.walk())
+
+    def lower(self, precision: Precision, sizes: Mapping[str, int]) -> tuple[Self, list[Outcome]]:
+        from compilespec.runtime.formats.onnx.loading import fix_sizes
+        from compilespec.runtime.formats.onnx.precision import apply_precision
+
+        lowered, changes = self._edited(), Changes()
+        with self._editing("apply the precision to", "model-not-loadable"):
+            if precision.compute != "float32":
+                kept, free = kept_by(precision.keep_fp32, self._convertible), self._convertible
+                changes = apply_precision(lowered.graph, precision, {id(use.node) for use in free}, kept)
+            fix_sizes(lowered.graph, self.model, sizes)
+        lowered._sizes, lowered._is_lowered = sizes, bool(changes.lowered)
+        types = () if changes.lowered else computed_types(self.model)
+        return lowered, list(outcomes_of(precision, changes, types))
+
+    def cut(self, plan: Plan, state: Collection[str]) -> tuple[JobManifest, Callable[[int], ir.Model]]:
+        from compilespec.runtime.formats.onnx.partition import Partition
+
+        with quietly():
+            partition = Partition(self.graph, plan, self._is_lowered, self._ones)
+        return partition.manifest, quietly()(partition.program)
+
+    def _ones(self) -> list[Any]:
+        import numpy as np
+
+        symbols = example_symbols(self.model) | dict(self._sizes)
+        return [
+            np.ones([evaluate(size, symbols) or 0 for size in kind.shape], numpy_dtype(kind.dtype))
+            for kind in tensor_inputs(self.model).values()
+        ]
+
+    def save_group(self, group: ir.Model, path: Path) -> None:
+        from compilespec.runtime.formats.onnx.saving import write_group
+
+        with self._editing("write a group of", "model-not-loadable"):
+            write_group(group.clone(), path)
+
+    def pruned(self, randomize: bool) -> tuple[Self, Redrawn | None]:
+        """Loading has pruned it."""
+        from compilespec.runtime.formats.onnx import randomizing
+
+        if not randomize:
+            return self, None
+        redrawn = self._edited()
+        with self._editing("dump", "export-failed"):
+            return redrawn, randomizing.randomize(redrawn.graph)
+
+    def save(
+        self,
+        path: StrPath,
+        input_set: InputSet,
+        names: Names,
+        spec: str,
+        samples: Sequence[Any] | None,
+        verify: Callable[[Path], None],
+    ) -> Path | None:
+        from compilespec.runtime.formats.onnx.dumping import finish_dump, require_valid
+        from compilespec.runtime.formats.onnx.saving import write_onnx
+
+        with self._editing("dump", "export-failed"):
+            model = self.graph.clone()
+            finish_dump(model, input_set, names, keep_traces=samples is not None)
+            require_valid(model)
+            return write_onnx(model, spec, path, verify)
+
+    def survey(self, distance: Distance) -> Survey:
+        from compilespec.runtime.formats.onnx.survey import OnnxSurvey
+
+        return OnnxSurvey(self.graph, self._convertible)
+
+    @cached_property
+    def _convertible(self) -> list[Use]:
+        return convertible(self.model)
+
+    def _edited(self) -> Self:
+        edited = type(self)(self.model, self._files)
+        edited.graph, edited._is_edited = self.graph.clone(), True
+        return edited
+
+    @contextlib.contextmanager
+    def _editing(self, verb: str, code: str) -> Iterator[Path]:
+        """External weights are read late, so the files must still be the same afterwards."""
+        with self._files.unchanged() as path, quietly():
+            try:
+                yield path
+            except (SpecError, OSError):
+                raise
+            except Exception as exception:  # protobuf, the checker and the passes have types of their own
+                message = f"cannot {verb} this model: {reason(exception)}"
+                raise SpecError(error(code, message, file=path.name)) from exception
