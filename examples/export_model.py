@@ -1,4 +1,4 @@
-"""Makes model.pt2, a tiny transformer encoder with random weights. Needs torch."""
+"""Makes model.pt2 and model.onnx, a tiny transformer encoder with random weights. Needs torch."""
 
 import re
 from pathlib import Path
@@ -66,6 +66,7 @@ def main() -> None:
         node.meta["stack_trace"] = f'File "{frames[-1]}' if frames else None
         node.meta.pop("from_node", None)
     torch.export.save(program, Path(__file__).with_name("model.pt2"))
+    torch.onnx.export(program, verbose=False).save(Path(__file__).with_name("model.onnx"))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Makes overflow.pt2, a tiny model that gives all zeros in float16, and three batches for it. Needs torch."""
+"""Makes overflow.pt2 and .onnx, a tiny model that gives all zeros in float16, and batches. Needs torch."""
 
 import re
 from pathlib import Path
@@ -50,6 +50,7 @@ def main() -> None:
         node.meta["stack_trace"] = f'File "{frames[-1]}' if frames else None
         node.meta.pop("from_node", None)
     torch.export.save(program, folder / "overflow.pt2")
+    torch.onnx.export(program, verbose=False).save(folder / "overflow.onnx")
     for number in (1, 2, 3):
         np.savez(folder / f"overflow-{number}.npz", x=torch.randn(4, WIDTH).numpy())
 

@@ -55,6 +55,20 @@ def write(tmp_path):
 
 
 @pytest.fixture
+def write_onnx(tmp_path):
+    """Writes a model, or a graph's text with these weights."""
+    pytest.importorskip("onnx")
+    from support.onnx_models import parsed, saved
+
+    def write_model(model, name="model.onnx", *, external=False, **more):
+        return saved(
+            tmp_path / name, parsed(model, **more) if isinstance(model, str) else model, external=external
+        )
+
+    return write_model
+
+
+@pytest.fixture
 def register_backends(tmp_path, monkeypatch):
     """Registers entry points from outside the package, as pip would."""
 

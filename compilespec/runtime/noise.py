@@ -13,6 +13,7 @@ from compilespec.core.diagnostics import SpecError, error
 
 _NOISY_LOGGERS = ("torch", "onnxscript", "onnx_ir")
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+_LIBRARY_PLACES = re.compile(r"(Exception from|Check '.*' failed at) src/\S+:\d+:")  # in OpenVINO's source
 _MAX_REASON_LENGTH = 400
 NEEDS_ONNXRUNTIME = "this takes onnxruntime, which gives an ONNX model's reference, and runs what is left out"
 
@@ -52,5 +53,5 @@ def reason(exception: BaseException) -> str:
     while exception.__cause__ is not None:
         exception = exception.__cause__
     paragraph = _COLOURS.sub("", str(exception)).strip().partition("\n\n")[0]
-    text = " ".join(paragraph.split()) or type(exception).__name__
+    text = " ".join(_LIBRARY_PLACES.sub("", paragraph).split()) or type(exception).__name__
     return text if len(text) <= _MAX_REASON_LENGTH else text[:_MAX_REASON_LENGTH] + "..."

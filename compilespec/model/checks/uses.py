@@ -11,6 +11,7 @@ from compilespec.model.graph import GETITEM, Graph, Model, Node, Ref, TensorType
 from compilespec.spec.selectors import Selector, matcher
 
 AUTOCAST = "higher_order::wrap_with_autocast"  # whose author has chosen its types already
+_OF_EXACT_TYPES = ("Quantize", "QLinear", "BitCast")  # parts of ONNX ops' names
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def convertible(model: Model) -> list[Use]:
 def _can_be_lowered(graph: Graph, node: Node, results: Sequence[str]) -> bool:
     """Of an ONNX node. A scale of a quantised tensor needs float32, and other domains have few kernels."""
     types = [graph.types.get(name) for name in (*node.inputs, *(results[1:] or results))]
-    is_plain = node.op.startswith("onnx::") and "Quantize" not in node.op and "QLinear" not in node.op
+    is_plain = node.op.startswith("onnx::") and not any(each in node.op for each in _OF_EXACT_TYPES)
     return is_plain and all(each is not None and is_numeric(each) for each in types)
 
 

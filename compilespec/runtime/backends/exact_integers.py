@@ -29,6 +29,14 @@ _COMBINING = {"sum": "ScatterSum", "mean": "ScatterSum", "prod": "ScatterProduct
 Step = tuple[str, str, int, list[int | float]]
 
 
+def input_index(port: Any) -> int:
+    """OpenVINO drops an input that nothing reads, so each is found by its name."""
+    for name in port.names:
+        if name.startswith("input:"):
+            return int(name.partition(":")[2])
+    raise ValueError("it has renamed an input, which could then not be given")
+
+
 def integer_steps(model: Any) -> list[Step]:
     steps: list[Step] = []
     positions: dict[str, int] = {}
@@ -40,8 +48,7 @@ def integer_steps(model: Any) -> list[Step]:
             kind, sources, counted = combines, [sources[0], sources[2]], 2  # the target and the updates
         sources = [each.get_node() for each in sources if _is_wide_integer(each)]
         if kind == "Parameter" and _is_wide_integer(op.output(0)):
-            [name] = (each for each in op.output(0).names if each.startswith("input:"))
-            steps.append((kind, name.partition(":")[2], 0, []))
+            steps.append((kind, str(input_index(op.output(0))), 0, []))
         elif kind != "ShapeOf" and any(each.get_name() in positions for each in sources):
             shape = op.get_input_partial_shape(counted)
             operands = [positions.get(each.get_name(), _magnitude(each)) for each in sources]

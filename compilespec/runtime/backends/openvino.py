@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from compilespec.runtime.backends.exact_integers import ExactIntegers, Step, integer_steps
+from compilespec.runtime.backends.exact_integers import ExactIntegers, Step, input_index, integer_steps
 from compilespec.runtime.backends.protocol import Compiled, Group, Target
 from compilespec.runtime.manifest import WEIGHTS_FILE
 
@@ -18,6 +18,7 @@ _TYPE_NAMES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 _PRECISIONS = {short: name for name, short in _TYPE_NAMES.items()}
 _PRECISION_HINT = "INFERENCE_PRECISION_HINT"
 _NARROWED = {"int64": "int32", "float64": "float32"}
+_CHANGED_BY_A_BLOB = {"RoPE"}  # layers that may compute something else once they are imported
 _FLAG = {"type": "boolean"}
 _COUNT = {"type": "integer", "minimum": 0, "maximum": 2**31 - 1}
 _PRIORITY = {"enum": ["LOW", "MEDIUM", "HIGH"]}
@@ -132,17 +133,25 @@ def _compile_or_import(group: Group, device: str, config: Mapping[str, str]) -> 
 
     def export(path: Path) -> None:
         compiled = compile_anew(CACHE_MODE="OPTIMIZE_SIZE") if points else compile_anew()
-        path.write_bytes(compiled.export_model().getbuffer())
+        path.write_bytes(
+            b"" if _CHANGED_BY_A_BLOB & _layer_types(compiled) else compiled.export_model().getbuffer()
+        )
 
     # A blob only suits the hardware it was compiled on, and machines may share a cache.
     hardware = [core.get_property(device, name) for name in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")]
     digest = hashlib.sha256(repr(hardware).encode() + graph.read_bytes()).hexdigest()
-    blob = openvino.Tensor(np.memmap(group.cached_file(f"{digest[:16]}.blob", export), mode="c"), False)
+    if not (file := group.cached_file(f"{digest[:16]}.blob", export)).stat().st_size:
+        return core.compile_model(graph, device, config)
+    blob = openvino.Tensor(np.memmap(file, mode="c"), False)
     source = {"CACHE_MODE": "OPTIMIZE_SIZE", "WEIGHTS_PATH": str(weights)} if points else {}
     try:  # Even one that is new, so that what is checked now is what runs later.
         return core.import_model(blob, device, {**config, **source})
     except RuntimeError:  # the same name, but another instruction set or driver
         return core.compile_model(graph, device, config)
+
+
+def _layer_types(model: Any) -> set[str]:
+    return {each.get_rt_info()["layerType"].astype(str) for each in model.get_runtime_model().get_ops()}
 
 
 def _means_no_limit(constant: Any) -> bool:
@@ -172,11 +181,9 @@ class _Request:
     def __init__(self, model: Any, integers: Sequence[Step]) -> None:
         self._require_exact = ExactIntegers(integers)
         self._request = model.create_infer_request()
-        # OpenVINO drops an input that nothing reads, so each is found by its name.
         self._inputs = [
-            (position, index, len(port.get_partial_shape()))
+            (position, input_index(port), len(port.get_partial_shape()))
             for position, port in enumerate(model.inputs)
-            for index in [int(name.partition(":")[2]) for name in port.names if name.startswith("input:")]
         ]
         self._is_bfloat16 = [port.get_element_type().get_type_name() == "bf16" for port in model.outputs]
 
@@ -192,6 +199,8 @@ class _Request:
                 value = np.array(value, ndmin=rank)
             if value.itemsize == 8 and index not in self._require_exact.inputs:
                 _require_32_bits("an input", value)
+            if value.dtype.char in "qQ":  # ONNX Runtime's own spelling of a 64-bit integer
+                value = value.view(value.dtype.name)
             # OpenVINO passes bfloat16 as float16 with the same bits.
             feed[position] = value.view(np.float16) if value.dtype.kind == "V" else value
         self._require_exact(values)

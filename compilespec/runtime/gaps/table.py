@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from compilespec.model.effects import RANDOM
+from compilespec.model.graph import TensorType
 from compilespec.runtime.gaps.calls import Call
 
 EXPORTER = "torch's ONNX exporter"
@@ -14,7 +15,7 @@ class Gap(NamedTuple):
     where: tuple[str, ...]
     ops: str  # without `aten::`, apart by spaces; none stands for all
     fault: str  # It completes "openvino ...".
-    # "torch" leaves it to torch, and "note" only tells. Any other names a function in
+    # "torch" leaves it out of the backend's groups, and "note" only tells. Any other names a function in
     # formats/torch/remedies.py, which takes the operator's place in the export.
     remedy: str = "torch"
     when: Callable[[Call], object] = lambda call: True
@@ -48,9 +49,20 @@ def _per_axis(call: Call, name: str, default: Any) -> list[int]:
 
 def _has_window_in_padding(call: Call) -> bool:
     """torch leaves out a last window that would start there."""
-    kernel = _per_axis(call, "kernel_size", 1)
-    reach = max(_per_axis(call, "stride", kernel), default=1) + max(_per_axis(call, "padding", 0), default=0)
+    kernel = _per_axis(call, "kernel_size", call("kernel_shape", 1))
+    stride = _per_axis(call, "stride", call("strides", 1) if call("kernel_shape") else kernel)
+    reach = max(stride, default=1) + max(_per_axis(call, "padding", call("pads", 0)), default=0)
     return call("ceil_mode") and reach > min(kernel, default=1)
+
+
+def _repeats_by_sizes(call: Call) -> bool:
+    """Along three axes or more, and not all of them by a constant."""
+    counts = call("repeats", call("dims", ()))
+    return sum(each != 1 for each in counts) > 2 and not all(isinstance(each, int) for each in counts)
+
+
+def _tiles_by_sizes(call: Call) -> bool:
+    return isinstance(call("1"), TensorType) and call("1").shape not in ((1,), (2,), (3,))
 
 
 def _crops(call: Call) -> bool:
@@ -139,6 +151,7 @@ GAPS = (
     Gap(OPENVINO, _AVERAGES, "counts what lies past the padding",
         when=lambda call: call("ceil_mode") and call("count_include_pad", True)),
     Gap(OPENVINO, _INVERSE_FFTS, "loses an axis"),
+    Gap(OPENVINO, "repeat tile", "leaves a part of the result unwritten", when=_repeats_by_sizes),
     Gap(OPENVINO, "cosine_similarity", "crashes on a scalar", when=_of_a_scalar),
     Gap(ORT, "gather scatter scatter_add scatter_reduce", "fails on a scalar", when=_of_a_scalar),
     Gap(ORT, "pad", "fails at the call",
@@ -153,8 +166,25 @@ GAPS = (
     Gap(ONNX, "index_reduce", "has no translation", "index_reduce"),
     Gap(ONNX, "median nanmedian", "has no translation", "median", lambda call: call("dim") is None),
     Gap(ONNX, "softmax log_softmax", "converts to dtype last", "softmax", lambda call: call("dtype")),
+    # Nodes of an ONNX model. An input goes by its position.
+    Gap(OPENVINO, "onnx::Attention", "ignores the window",
+        when=lambda call: max(call("left_window_size", -1), call("right_window_size", -1)) >= 0),
+    Gap(OPENVINO, "onnx::BitShift", "shifts wrongly"),
+    Gap(OPENVINO, "onnx::DFT", "mistakes the axes",
+        when=lambda call: call("onesided") or isinstance(call("2"), TensorType)),
+    Gap(OPENVINO, "onnx::LSTM", "ignores peepholes", when=lambda call: call("7")),
+    Gap(OPENVINO, "onnx::MaxPool onnx::AveragePool", "adds a window in the padding",
+        when=_has_window_in_padding),
+    Gap(OPENVINO, "onnx::Resize", "ignores antialias, exclude_outside and keep_aspect_ratio_policy",
+        when=lambda call: call("antialias") or call("exclude_outside")
+        or call("keep_aspect_ratio_policy", "stretch") != "stretch"),
+    Gap(OPENVINO, "onnx::SpaceToDepth", "ignores the mode", when=lambda call: call("mode") == "CRD"),
+    Gap(OPENVINO, "onnx::Tile", "leaves a part of the result unwritten", when=_tiles_by_sizes),
+    Gap(OPENVINO, "onnx::Unique", "sorts the values", when=lambda call: call("sorted") == 0),
+    Gap(OPENVINO, "onnx::TopK", "may choose another of equal values", "note"),
     # Only with a NaN or an infinity
-    Gap(OPENVINO, "relu softmax _softmax amax amin", "may turn a NaN into a number", "note"),
+    Gap(OPENVINO, "relu softmax _softmax amax amin onnx::Relu onnx::Softmax onnx::ReduceMax onnx::ReduceMin",
+        "may turn a NaN into a number", "note"),
     Gap(BOTH, "argmax argmin", "may pass over a NaN", "note"),
 )
 # fmt: on

@@ -5,9 +5,11 @@ import multiprocessing
 import random
 import subprocess
 import sys
+import tempfile
 import warnings
 
 import numpy as np
+import onnx
 import pytest
 import torch
 import torch.nn.functional as F
@@ -17,6 +19,7 @@ from compilespec.runtime import gaps
 from compilespec.runtime.gaps.table import GAPS
 from support.faults import ROOT
 from support.launching import ONNX_BACKENDS, assert_close, cloned, export, faults, launch, refusal, spec
+from support.onnx_cases import cases
 from support.operators import DTYPES, judge, operators
 
 pytestmark = pytest.mark.filterwarnings("ignore::compilespec.SpecWarning")
@@ -32,6 +35,13 @@ class Transposed(torch.nn.Module):
 
     def forward(self, x):
         return self.weight.t(), x * self.weight
+
+
+class Repeated(torch.nn.Module):
+    dynamic_shapes = ({0: torch.export.Dim.AUTO},)
+
+    def forward(self, x):
+        return x.repeat(1, x.shape[0], 2, 2)
 
 
 def blind_attention(x):
@@ -105,6 +115,18 @@ EXAMPLES = {
     "median": [(lambda x: [x.median(), x.nanmedian()], X)],
     "softmax": [(lambda x: x.softmax(0, dtype=torch.float32), T([1, 2]))],
     "relu": [(lambda x: [x.relu(), x.softmax(1)], NAN)],
+    "repeat": [(Repeated(), torch.arange(120.0).reshape(2, 3, 4, 5))],
+    # The names of ONNX's own cases
+    "onnx::Attention": ["attention_local_window"],
+    "onnx::BitShift": ["bitshift_left_int8_overflow"],
+    "onnx::DFT": ["dft_rfft"],
+    "onnx::LSTM": ["lstm_with_peepholes"],
+    "onnx::MaxPool": ["maxpool_2d_ceil_output_size_reduce_by_one"],
+    "onnx::Resize": ["resize_downsample_scales_linear_antialias"],
+    "onnx::SpaceToDepth": ["spacetodepth_crd_mode_example"],
+    "onnx::Tile": ["tile"],
+    "onnx::TopK": ["top_k_same_values"],
+    "onnx::Unique": ["unique_not_sorted_single_output"],
 }
 
 
@@ -116,9 +138,17 @@ def example_of(gap):
 
 
 def results(gap, backend):
+    if isinstance(name := example_of(gap), str):
+        [(inputs, expected)] = cases()[name].data_sets
+        with tempfile.NamedTemporaryFile(suffix=".onnx") as file:
+            onnx.save(cases()[name].model, file.name)
+            runner = launch(file.name, backend, cache=False)
+            return runner, list(runner(*inputs).values()), expected
     function, *inputs = example_of(gap)
     if isinstance(function, torch.nn.Module):
-        program = torch.export.export(function, tuple(inputs))
+        program = torch.export.export(
+            function, tuple(inputs), dynamic_shapes=getattr(function, "dynamic_shapes", None)
+        )
     else:
         program = export(lambda self, *given: function(*given), *cloned(inputs))
     runner = launch(program, backend, cache=False)
@@ -179,6 +209,7 @@ def test_a_value_is_still_itself_after_it_was_asked_whether_it_is_finite(backend
 
 def needless_rows():
     """In a process of its own, which forks for each row, as a backend may crash."""
+    cases()  # once, for all the children
     for gap in CHECKED:
 
         def check(gap=gap):

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes.common import NameFixPass
 
 from compilespec.model.graph import Node
 
@@ -91,6 +92,14 @@ def parameter_at(
     """Its type variable, such as "T", and the types that it takes. The last parameter may repeat."""
     parameter = parameters[min(index, len(parameters) - 1)]
     return parameter.type_str, parameter.types
+
+
+def fix_names(model: ir.Model) -> None:
+    """The library's pass also names an optional result that is left out, and so has it computed."""
+    left_out = [value for value in values_in(model.graph) if value.name == "" and not value.uses()]
+    NameFixPass()(model)
+    for value in left_out:
+        value.name = ""
 
 
 def remove_unused(graph: ir.Graph) -> None:

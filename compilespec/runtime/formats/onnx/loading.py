@@ -15,10 +15,12 @@ from compilespec.model.onnx.tensors import DTYPES
 from compilespec.model.signature import tensor_inputs
 from compilespec.runtime.formats.onnx.graph import (
     OPERATOR,
+    fix_names,
     operator_of,
     remove_unused,
     result_like,
     retype,
+    subgraphs,
     with_inner,
 )
 
@@ -41,7 +43,7 @@ def load_graph(path: Path, described: Model) -> ir.Model:
     passes.LiftSubgraphInitializersToMainGraphPass()(model)
     remove_unused(model.graph)
     _find_external_data(model.graph, described)
-    passes.NameFixPass()(model)
+    fix_names(model)
     return model
 
 
@@ -72,9 +74,15 @@ def _pair(graph: ir.Graph, described: Graph) -> None:
             raise ValueError(f"{operator.name} is not where it was read")
         node.name, node.meta[OPERATOR] = operator.name, operator
         for index, value in enumerate(node.outputs):
-            known = holder.types.get(items.get((operator.name, index), operator.name))
-            if value.type is None and isinstance(known, TensorType) and known.dtype in _NUMBERS:
-                retype(value, ir.DataType(_NUMBERS[known.dtype]))
+            _complete(value, holder.types.get(items.get((operator.name, index), operator.name)))
+        for inner, body in zip(subgraphs(node), operator.subgraphs, strict=True):
+            for value, name in zip(inner.inputs, body.inputs, strict=False):
+                _complete(value, body.types.get(name))
+
+
+def _complete(value: ir.Value, known: object) -> None:
+    if value.type is None and isinstance(known, TensorType) and known.dtype in _NUMBERS:
+        retype(value, ir.DataType(_NUMBERS[known.dtype]))
 
 
 def _give_outputs_a_node(graph: ir.Graph) -> None:

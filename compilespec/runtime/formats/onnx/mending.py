@@ -18,11 +18,22 @@ def compare_for_non_finite(model: ir.Model) -> None:
             sides = [node.attributes.get_int(f"detect_{side}", 1) for side in ("positive", "negative")]
             size = tape.op("Abs" if all(sides) else "Identity" if sides[0] else "Neg", [value])
             largest = ir.tensor(np.array(value.dtype.max, value.dtype.numpy()))
-            result = tape.op("Greater", [size, tape.op("Constant", [], {"value": largest})])
+            is_beyond = tape.op("Greater", [size, tape.op("Constant", [], {"value": largest})])
+            result = tape.op("And", [is_beyond, tape.op("Equal", [value, value])])  # A NaN may be "greater".
         else:
             continue
         assert node.graph is not None
         ir.convenience.replace_nodes_and_values(node.graph, node, [node], tape.nodes, node.outputs, [result])
+
+
+def skip_idle_dropout(graph: ir.Graph) -> None:
+    """OpenVINO gives an input the name of the Dropout that reads it, and then it cannot be found."""
+    for node in [each for each in graph if each.op_identifier()[:2] == ("", "Dropout")]:
+        if not any(node.inputs[2:]) and not any(mask.uses() for mask in node.outputs[1:]):
+            node.op_type = "Identity"
+            node.attributes.clear()
+            node.resize_inputs(1)
+            node.resize_outputs(1)
 
 
 def generate_empty_weights(graph: ir.Graph) -> None:

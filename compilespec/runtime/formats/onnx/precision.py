@@ -157,7 +157,7 @@ class _Rewriter:
         may, follow = self._following(node)
         takes = [each for value, each in zip(node.inputs, may, strict=True) if value in self._versions]
         gives = [each for value, each in zip(node.outputs, follow, strict=True) if is_float32(value)]
-        return any(takes) and all(gives[:1])
+        return any(takes) and all(gives)
 
     def _rewrite_call(self, node: ir.Node) -> None:
         if node.op_type in _SHAPE_QUERIES and not node.domain:

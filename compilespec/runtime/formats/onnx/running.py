@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from compilespec.runtime.arrays import to_numpy
-from compilespec.runtime.formats.onnx.graph import FLOAT
+from compilespec.runtime.formats.onnx.graph import FLOAT, fix_names
 from compilespec.runtime.formats.onnx.rounding import as_float32, use_cast_pairs
 from compilespec.runtime.noise import import_onnxruntime
 
@@ -34,7 +34,7 @@ class Session:
         """It uses the model up. Weights are fed like inputs, so that they are never copied."""
         if rounds:
             use_cast_pairs(model)
-        passes.NameFixPass()(model)
+        fix_names(model)
         graph, weights = model.graph, {}
         for name, weight in list(graph.initializers.items()):
             tensor = weight.const_value

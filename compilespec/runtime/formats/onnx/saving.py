@@ -9,12 +9,12 @@ from pathlib import Path
 
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
 from compilespec.core.files import StrPath, atomic_path
 from compilespec.model.reader import SPEC_KEY
-from compilespec.runtime.formats.onnx.graph import values_in
-from compilespec.runtime.formats.onnx.mending import generate_empty_weights
+from compilespec.runtime.formats.onnx.graph import fix_names, values_in
+from compilespec.runtime.formats.onnx.mending import generate_empty_weights, skip_idle_dropout
 from compilespec.runtime.manifest import WEIGHTS_FILE, Place
 
 MAX_FILE_BYTES = onnx.checker.MAXIMUM_PROTOBUF
@@ -38,7 +38,8 @@ def write_group(model: ir.Model, path: Path) -> None:
         graph.append(ir.node("Identity", [value], outputs=[copy], name=f"output:{index}"))
         graph.outputs[index] = copy
     generate_empty_weights(graph)
-    NameFixPass()(model)
+    skip_idle_dropout(graph)
+    fix_names(model)
     ClearMetadataAndDocStringPass()(model)  # It is slow to read, and has this machine's paths.
     ir.save(model, path, external_data=WEIGHTS_FILE)
 
