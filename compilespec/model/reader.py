@@ -84,7 +84,8 @@ def read_embedded_spec(path: str | os.PathLike[str]) -> str:
 
     file = os.fspath(path)
     with _open(file) as stream:
-        is_onnx = _format_of(stream, file) == "onnx"
+        code = "damaged-model" if file.lower().endswith(".onnx") else "not-a-model"
+        is_onnx = _format_of(stream, file, code) == "onnx"
         text = (read_properties(stream, file) if is_onnx else read_model(file).extra_files).get(SPEC_KEY)
     if text is None:
         message = "a spec belongs here, but this is a model with no spec in it; only `dump` puts one there"
@@ -109,7 +110,7 @@ def _open(file: str) -> IO[bytes]:
     return stream
 
 
-def _format_of(stream: IO[bytes], file: str) -> Format:
+def _format_of(stream: IO[bytes], file: str, code: str = "not-a-model") -> Format:
     head = stream.read(256)
     if head.startswith(b"PK"):
         return "torch"
@@ -117,7 +118,7 @@ def _format_of(stream: IO[bytes], file: str) -> Format:
         return "onnx"
     for pattern, what, hint in _FOREIGN_FILES:
         if re.match(pattern, head, re.DOTALL):
-            raise _foreign(file, what, hint)
+            raise _foreign(file, what, hint, code)
     if file.lower().endswith(".onnx"):  # Protobuf allows any order of fields.
         return "onnx"
     raise _foreign(file, "a file of an unknown kind", _EXPORT)
@@ -131,12 +132,6 @@ def _describe_zip(members: Iterable[str]) -> tuple[str, str]:
     return "a zip with no exported program in it", _EXPORT
 
 
-def _foreign(file: str, what: str, hint: str) -> SpecError:
-    return SpecError(
-        error(
-            "not-a-model",
-            f"neither a torch.export archive nor an ONNX model: this is {what}",
-            hint=hint,
-            file=file,
-        )
-    )
+def _foreign(file: str, what: str, hint: str, code: str = "not-a-model") -> SpecError:
+    message = f"neither a torch.export archive nor an ONNX model: this is {what}"
+    return SpecError(error(code, message, hint=hint, file=file))

@@ -29,7 +29,7 @@ def refusal(path):
     [
         (b"", "empty"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS"),
-        (b"\x08\x0a\x12\x07pytorch\x1a\x032.9", "ONNX"),
+        (b"\x14\0\0\0ORTM", ".ort format"),
         (pickle.dumps({"weight": 1}, protocol=2), "pickle"),
         (struct.pack("<Q", 64) + b'{"weight": {}}', "safetensors"),
         (b"<!DOCTYPE html><title>Sign in</title>", "web page"),

@@ -217,17 +217,18 @@ def test_weights_past_the_limit_go_to_external_data_which_is_replaced_atomically
     assert len(contents(tmp_path)) == 2 and not data.exists()
 
 
-def test_a_spec_is_read_from_an_archive_without_any_framework(tmp_path):
+def test_a_spec_is_read_from_a_dump_without_any_framework(tmp_path):
     dump(make_spec(backend="inductor"), archive("tied"), tmp_path / "out.pt2")
+    dump(make_spec(backend="openvino"), archive("tied"), tmp_path / "out.onnx")
     code = """if True:
         import sys
         sys.modules["torch"] = sys.modules["onnx"] = None
         import compilespec
-        print(compilespec.load("out.pt2").backend, compilespec.validate("out.onnx")[0].hint)
+        print(compilespec.load("out.pt2").backend, compilespec.load("out.onnx").backend)
         print(compilespec.validate("out.pt2", "out.pt2"))
     """
     result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
-    assert result.stdout == "inductor pip install onnx\n[]\n", result.stderr
+    assert result.stdout == "inductor openvino\n[]\n", result.stderr
 
 
 def test_a_model_that_holds_no_spec_is_explained(write, tmp_path):

@@ -172,6 +172,7 @@ def backends_of(gap):
 
 
 CHECKED = [gap for gap in GAPS if example_of(gap)]
+ON_SOME_PROCESSORS = ("rounds to bfloat16 in another way",)
 
 
 @pytest.mark.parametrize(
@@ -210,7 +211,7 @@ def test_a_value_is_still_itself_after_it_was_asked_whether_it_is_finite(backend
 def needless_rows():
     """In a process of its own, which forks for each row, as a backend may crash."""
     cases()  # once, for all the children
-    for gap in CHECKED:
+    for gap in (each for each in CHECKED if each.fault not in ON_SOME_PROCESSORS):
 
         def check(gap=gap):
             sys.exit(0 if all(is_right_by_itself(gap, backend) for backend in backends_of(gap)) else 1)
