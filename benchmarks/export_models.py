@@ -98,6 +98,16 @@ def archive(name: str, folder: Path = DEFAULT_FOLDER) -> Path:
     return path
 
 
+def onnx_file(name: str, folder: Path = DEFAULT_FOLDER) -> Path:
+    """The same, for what torch's exporter makes of the archive."""
+    path = folder / f"{name}.onnx"
+    if not path.exists():
+        partial = path.with_suffix(".partial")
+        torch.onnx.export(torch.export.load(archive(name, folder)), verbose=False).save(partial)
+        partial.replace(path)
+    return path
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Export the real models that the benchmarks use.")
     parser.add_argument("folder", nargs="?", type=Path, default=DEFAULT_FOLDER)

@@ -2,28 +2,25 @@
 
     python benchmarks/tune.py [FOLDER] [--models NAME ...] [--parts PART ...]
 
-FOLDER holds the archives that export_models.py makes. The `converter` part needs onnxconverter-common.
+FOLDER holds the archives that export_models.py makes. The `modelopt` part needs NVIDIA's ModelOpt.
 """
 
 import argparse
-import contextlib
 import dataclasses
-import io
 import os
 import subprocess
 import sys
 import tempfile
 import time
-import warnings
 from pathlib import Path
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ.update(ORT_DISABLE_TELEMETRY="1", CI="true")
 
 import numpy as np
 import onnx
 import torch
 import transformers
-from export_models import DEFAULT_FOLDER, HUB_NAMES, archive, build_module
+from export_models import DEFAULT_FOLDER, HUB_NAMES, archive, build_module, onnx_file
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
@@ -33,10 +30,16 @@ from compilespec.runtime.formats import open_program
 from compilespec.runtime.metrics import largest_error
 
 TUNING_BATCHES, UNSEEN_BATCHES, SENTENCES_IN_A_BATCH = 4, 20, 3
-REFERENCE_BATCHES, REFERENCE_IMAGES = 5, 2  # onnx.reference is very slow at float16 products and convolutions
-PADDED_LENGTH = 32
-TOLERANCE = 0.01
-PARTS = ("tune", "dump", "half", "converter")
+REFERENCE_IMAGES = 2  # onnx.reference is very slow at float16 convolutions
+PARTS = ("tune", "dump", "of_onnx", "half", "modelopt")
+# A whole process. Its arguments are the model, one batch, and the file to write.
+MODELOPT = """
+import logging, sys, onnx
+logging.disable()
+from modelopt.onnx.autocast import convert_to_mixed_precision
+model, batch, output = sys.argv[1:]
+onnx.save(convert_to_mixed_precision(model, keep_io_types=True, calibration_data=batch), output)
+"""
 
 
 def make_batches(name: str) -> list[dict[str, np.ndarray]]:
@@ -82,42 +85,52 @@ class Case:
         self.seen, self.unseen = batches[:TUNING_BATCHES], batches[TUNING_BATCHES:]
         module = build_module(name)
         self.expected = [run_module(module, batch, torch.float32) for batch in self.unseen]
-        self.tuned = scratch / "tuned.yaml"
+        self.tuned, self.files = scratch / "tuned.yaml", [scratch / f"{n}.npz" for n in range(TUNING_BATCHES)]
+        for file, batch in zip(self.files, self.seen, strict=True):
+            np.savez(file, **batch)
 
     def report(self, method: str, run, notes: str = "", count: int = UNSEEN_BATCHES) -> None:
         with np.errstate(all="ignore"):
             pairs = zip(self.unseen[:count], self.expected, strict=False)
             errors = [largest_error([run(batch)], [expected]) for batch, expected in pairs]
-        passed = sum(error <= TOLERANCE for error in errors)
-        print(f"| {self.name} | {method} | {max(errors):.2g} | {passed} of {count} | {notes} |", flush=True)
+        cells = [
+            f"{np.median(errors):.2g}",
+            f"{max(errors):.2g}",
+            f"{sum(e <= 0.005 for e in errors)} of {count}",
+        ]
+        print(f"| {self.name} | {method} | {' | '.join(cells)} | {notes} |", flush=True)
+
+    def report_file(self, method: str, path: Path, notes: str = "", count: int = UNSEEN_BATCHES) -> None:
+        """In a runtime that shares no code with torch or with us."""
+        model = onnx.load(path)
+        run = ReferenceEvaluator(model, new_ops=[MatMul]).run
+        notes = f"{share_in_float16(model):.1%} of the weights; {notes}"
+        count = REFERENCE_IMAGES if self.name == "resnet50" else count
+        self.report(method, lambda batch: run(None, batch)[0], notes, count)
+
+    def search(self, model: Path, backend: str, output: Path) -> tuple[compilespec.CompileSpec, str]:
+        spec = self.scratch / "spec.yaml"
+        spec.write_text(f"backend: {backend}\nprecision:\n  compute: float16\n")
+        inputs = (each for file in self.files for each in ("--inputs", file))
+        printed, seconds = timed("-m", "compilespec", "tune", spec, "--model", model, "-o", output, *inputs)
+        print(printed, file=sys.stderr)
+        tuned = compilespec.load(output)
+        shares = next(line for line in printed.splitlines() if line.startswith("In float16: "))
+        notes = shares.removeprefix("In float16: ").rstrip(".")
+        return tuned, f"{notes}; {len(tuned.precision.keep_fp32)} selectors; {seconds}"
+
+    def of_onnx(self) -> None:
+        model = onnx_file(self.name, self.archive.parent)
+        tuned, notes = self.search(model, "onnxruntime", self.scratch / "of-onnx.yaml")
+        dump(tuned, model, self.scratch / "of-onnx.onnx")
+        self.report_file("`tune`, of the ONNX file", self.scratch / "of-onnx.onnx", notes)
+
+    def modelopt(self) -> None:
+        model, converted = onnx_file(self.name, self.archive.parent), self.scratch / "modelopt.onnx"
+        self.report_file("ModelOpt", converted, timed("-c", MODELOPT, model, self.files[0], converted)[1])
 
     def tune(self) -> None:
-        spec = self.scratch / "spec.yaml"
-        spec.write_text("backend: eager\nprecision:\n  compute: float16\n")
-        command = [
-            sys.executable,
-            "-m",
-            "compilespec",
-            "tune",
-            spec,
-            "--model",
-            self.archive,
-            "-o",
-            self.tuned,
-        ]
-        for number, batch in enumerate(self.seen):
-            np.savez(self.scratch / f"{number}.npz", **batch)
-            command += ["--inputs", self.scratch / f"{number}.npz"]
-        start, before = time.perf_counter(), os.times()
-        printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-        seconds, after = time.perf_counter() - start, os.times()
-        cpu = after.children_user + after.children_system - before.children_user - before.children_system
-        print(printed, file=sys.stderr)
-
-        tuned = compilespec.load(self.tuned)
-        shares = next(line for line in printed.splitlines() if line.startswith("In float16: "))
-        notes = f"{shares.removeprefix('In float16: ').rstrip('.')}; "
-        notes += f"{len(tuned.precision.keep_fp32)} selectors; {seconds:.0f} s ({cpu:.0f} s of CPU)"
+        tuned, notes = self.search(self.archive, "eager", self.tuned)
         runner = compilespec.launch(tuned, self.archive, cache=False)
         self.report("`tune`", lambda batch: runner(**batch), notes)
 
@@ -136,53 +149,27 @@ class Case:
             "`.half()`", lambda batch: run_module(module, batch, torch.float16), "100% of the weights"
         )
 
-    def converter(self) -> None:
-        """It searches on one batch, in ONNX Runtime. What it approves is then run with true rounding."""
-        from onnxconverter_common.auto_mixed_precision import auto_convert_mixed_precision
-
-        def is_close(expected: list[np.ndarray], found: list[np.ndarray]) -> bool:
-            return largest_error(found, expected) <= TOLERANCE
-
-        # Its conversion of T5 with dynamic shapes does not load, so text is padded to one length.
-        def padded(batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-            return {
-                name: np.pad(array, ((0, 0), (0, PADDED_LENGTH - array.shape[1])))
-                if array.ndim == 2
-                else array
-                for name, array in batch.items()
-            }
-
-        def run(batch: dict[str, np.ndarray]) -> np.ndarray:
-            output = evaluator.run(None, padded(batch))[0]
-            return output[:, : batch["input_ids"].shape[1]] if "input_ids" in batch else output
-
-        sample = padded(self.seen[0])
-        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
-            arguments = tuple(map(torch.from_numpy, sample.values()))
-            exported = torch.onnx.export(build_module(self.name), arguments).model_proto
-            start = time.perf_counter()
-            converted = auto_convert_mixed_precision(exported, sample, is_close, keep_io_types=True)
-            seconds = time.perf_counter() - start
-        evaluator = ReferenceEvaluator(converted, new_ops=[MatMul])
-        notes = f"{share_in_float16(converted):.1%} of the weights; {seconds:.0f} s"
-        count = REFERENCE_IMAGES if self.name == "resnet50" else UNSEEN_BATCHES
-        self.report("`auto_convert_mixed_precision`", run, notes, count)
-
     def dump(self) -> None:
-        """The tuned spec, and the same with nothing kept, in a runtime that shares no code with torch."""
+        """The tuned spec, and the same with nothing kept."""
         tuned = compilespec.load(self.tuned)
         inputs = [
             compilespec.Input(name=name, dtype="int64", shape=("batch", "length")) for name in self.seen[0]
         ]
         tuned = dataclasses.replace(tuned, profiles=(compilespec.Profile(input_sets=(tuple(inputs),)),))
         untuned = dataclasses.replace(tuned, precision=compilespec.Precision(compute="float16"))
-        for label, spec, count in (("tuned", tuned, REFERENCE_BATCHES), ("untuned", untuned, 1)):
+        for label, spec, count in (("tuned", tuned, UNSEEN_BATCHES), ("untuned", untuned, 1)):
             dump(spec, self.archive, self.scratch / f"{label}.onnx")
-            dumped = onnx.load(self.scratch / f"{label}.onnx")
-            run = ReferenceEvaluator(dumped).run
-            notes = f"{share_in_float16(dumped):.1%} of the weights"
-            method = f"{label} `dump`, in `onnx.reference`"
-            self.report(method, lambda batch, run=run: run(None, batch)[0], notes, count)
+            self.report_file(f"{label} `dump`", self.scratch / f"{label}.onnx", count=count)
+
+
+def timed(*arguments: object) -> tuple[str, str]:
+    """What a Python process prints, and how long it takes."""
+    start, before = time.perf_counter(), os.times()
+    command = [sys.executable, *map(str, arguments)]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    seconds, after = time.perf_counter() - start, os.times()
+    cpu = after.children_user + after.children_system - before.children_user - before.children_system
+    return printed, f"{seconds:.1f} s ({cpu:.1f} s of CPU)"
 
 
 def share_in_float16(model: onnx.ModelProto) -> float:
@@ -196,13 +183,17 @@ def share_in_float16(model: onnx.ModelProto) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Tune real models for float16.")
     parser.add_argument("folder", nargs="?", type=Path, default=DEFAULT_FOLDER)
-    parser.add_argument("--models", nargs="+", choices=HUB_NAMES, default=list(HUB_NAMES))
+    parser.add_argument(
+        "--models", nargs="+", choices=HUB_NAMES, default=["t5-small", "t5-base", "minilm", "resnet50"]
+    )
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     arguments = parser.parse_args()
     if "dump" in arguments.parts and "tune" not in arguments.parts:
         parser.error("the dump part needs the tune part")
 
-    print("| Model | Method | Worst error | Within 0.01 | In float16; search |\n|---|---|---|---|---|")
+    print(
+        "| Model | Method | Median error | Worst | Within 0.005 | In float16; search |\n" + "|---" * 6 + "|"
+    )
     for name in arguments.models:
         with tempfile.TemporaryDirectory() as scratch:
             case = Case(name, arguments.folder, Path(scratch))
