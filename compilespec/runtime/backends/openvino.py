@@ -18,7 +18,8 @@ _TYPE_NAMES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 _PRECISIONS = {short: name for name, short in _TYPE_NAMES.items()}
 _PRECISION_HINT = "INFERENCE_PRECISION_HINT"
 _NARROWED = {"int64": "int32", "float64": "float32"}
-_CHANGED_BY_A_BLOB = {"RoPE"}  # layers that may compute something else once they are imported
+# Layers that may compute something else, or never end, once they are imported. The last two hold subgraphs.
+_CHANGED_BY_A_BLOB = {"RoPE", "If", "TensorIterator"}
 _FLAG = {"type": "boolean"}
 _COUNT = {"type": "integer", "minimum": 0, "maximum": 2**31 - 1}
 _PRIORITY = {"enum": ["LOW", "MEDIUM", "HIGH"]}
