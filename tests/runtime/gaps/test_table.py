@@ -155,13 +155,18 @@ def results(gap, backend):
     return runner, runner(*cloned(inputs)), function(*cloned(inputs))
 
 
+def bound_of(gap):
+    """ONNX's cases were worked out in float64, and give this bound themselves."""
+    return 1e-3 if isinstance(example_of(gap), str) else 1e-4
+
+
 def is_right_by_itself(gap, backend):
     """With the row taken out of the table, and with nothing left to torch."""
     for rows in gaps._BY_OP.values():
         rows[:] = [each for each in rows if each is not gap]
     with warnings.catch_warnings(record=True, action="always") as caught:
         try:
-            assert_close(*results(gap, backend)[1:], 1e-4)
+            assert_close(*results(gap, backend)[1:], bound_of(gap))
         except (AssertionError, compilespec.SpecError):
             return False
     return not any("left-to-torch" in str(each.message) for each in caught)
@@ -188,7 +193,7 @@ def test_with_its_row_an_operator_comes_out_right(gap, backend):
     if gap.remedy == "note":
         assert gap.fault in runner.report["backend"].note
     else:
-        assert_close(found, expected, 1e-4)
+        assert_close(found, expected, bound_of(gap))
         assert bool(runner._build.jobs[0].plan.left_out) == (gap.remedy == "torch")
 
 
