@@ -6,9 +6,11 @@ The weights are downloaded from Hugging Face. An archive that is already there i
 """
 
 import argparse
+import shutil
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import torch
 import transformers
 
@@ -20,6 +22,7 @@ HUB_NAMES = {
     "t5-small": "google/flan-t5-small",
     "t5-base": "google/flan-t5-base",
 }
+PUBLISHED_ONNX = {"xenova": "Xenova/all-MiniLM-L6-v2", "kokoro": "onnx-community/Kokoro-82M-v1.0-ONNX"}
 DEFAULT_MODELS = ("minilm", "resnet50", "t5-small")
 
 
@@ -99,11 +102,15 @@ def archive(name: str, folder: Path = DEFAULT_FOLDER) -> Path:
 
 
 def onnx_file(name: str, folder: Path = DEFAULT_FOLDER) -> Path:
-    """The same, for what torch's exporter makes of the archive."""
+    """The same, for a published ONNX file, or what torch's exporter makes of the archive."""
     path = folder / f"{name}.onnx"
     if not path.exists():
         partial = path.with_suffix(".partial")
-        torch.onnx.export(torch.export.load(archive(name, folder)), verbose=False).save(partial)
+        if name in PUBLISHED_ONNX:
+            folder.mkdir(parents=True, exist_ok=True)
+            shutil.copy(huggingface_hub.hf_hub_download(PUBLISHED_ONNX[name], "onnx/model.onnx"), partial)
+        else:
+            torch.onnx.export(torch.export.load(archive(name, folder)), verbose=False).save(partial)
         partial.replace(path)
     return path
 
@@ -111,10 +118,10 @@ def onnx_file(name: str, folder: Path = DEFAULT_FOLDER) -> Path:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Export the real models that the benchmarks use.")
     parser.add_argument("folder", nargs="?", type=Path, default=DEFAULT_FOLDER)
-    parser.add_argument("--models", nargs="+", choices=HUB_NAMES, default=DEFAULT_MODELS)
+    parser.add_argument("--models", nargs="+", choices=HUB_NAMES | PUBLISHED_ONNX, default=DEFAULT_MODELS)
     arguments = parser.parse_args()
     for name in arguments.models:
-        print(archive(name, arguments.folder))
+        print((onnx_file if name in PUBLISHED_ONNX else archive)(name, arguments.folder))
 
 
 if __name__ == "__main__":

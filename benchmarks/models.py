@@ -1,8 +1,8 @@
-"""Time `validate --model` against `torch.export.load`, as whole processes, and planning against graph size.
+"""Time `validate --model` against the framework's loader, as whole processes, and planning by graph size.
 
-python benchmarks/models.py [FOLDER] [--models NAME ...]
+python benchmarks/models.py [FOLDER] [--models FILE ...]
 
-FOLDER holds the archives that export_models.py makes. Linux only, for the peak memory.
+FOLDER holds the files that export_models.py makes. Linux only, for the peak memory.
 """
 
 import argparse
@@ -24,7 +24,11 @@ from compilespec.model.plan import make_plan
 from compilespec.spec.sections import Fusion
 
 ROUNDS = 7
-SETTINGS = "fusion: {blocklist: [aten::linear]}\n"
+# By suffix: the peer's script, and an op to block.
+FORMATS = {
+    ".pt2": ("import sys, torch; torch.export.load(sys.argv[1])", "aten::linear"),
+    ".onnx": ("import sys, onnx; onnx.load(sys.argv[1])", "onnx::MatMul"),
+}
 
 
 def measure(command: list[str]) -> tuple[float, float]:
@@ -38,26 +42,27 @@ def measure(command: list[str]) -> tuple[float, float]:
     return time.perf_counter() - start, usage.ru_maxrss / 1024
 
 
-def compare_with_torch(archive: Path, scratch: Path) -> str:
+def compare_with_loader(archive: Path, scratch: Path) -> str:
     program = str(Path(sys.executable).with_name("compilespec"))
     spec = scratch / "spec.yaml"
     starter = subprocess.run([program, "init", archive], capture_output=True, text=True, check=True).stdout
-    spec.write_text(starter + SETTINGS)
+    peer, op = FORMATS[archive.suffix]
+    spec.write_text(f"{starter}fusion: {{blocklist: [{op}]}}\n")
     validate = [program, "validate", str(spec), "--model", str(archive)]
     commands = [
-        [sys.executable, "-c", f"import torch; torch.export.load({str(archive)!r})"],
+        [sys.executable, "-c", peer, str(archive)],
         validate,
         [*validate, "--set", "precision.compute=float16"],
     ]
     rounds = [[measure(command) for command in commands] for _ in range(ROUNDS)]
     medians = [map(statistics.median, zip(*runs, strict=True)) for runs in zip(*rounds, strict=True)]
-    (torch_time, torch_memory), *ours = medians
-    cells = [f"{torch_time:.2f} s, {torch_memory:.0f} MiB"]
+    (peer_time, peer_memory), *ours = medians
+    cells = [f"{peer_time:.2f} s, {peer_memory:.0f} MiB"]
     cells += [
-        f"{seconds:.2f} s ({torch_time / seconds:.1f}x), {memory:.0f} MiB ({memory / torch_memory:.0%})"
+        f"{seconds:.2f} s ({peer_time / seconds:.1f}x), {memory:.0f} MiB ({memory / peer_memory:.0%})"
         for seconds, memory in ours
     ]
-    return f"| {archive.stem} ({archive.stat().st_size / 1e6:.0f} MB) | {' | '.join(cells)} |"
+    return f"| {archive.name} ({archive.stat().st_size / 1e6:.0f} MB) | {' | '.join(cells)} |"
 
 
 def random_graph(size: int) -> Graph:
@@ -106,17 +111,17 @@ def time_selectors(count: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time model checks and planning.")
     parser.add_argument("folder", nargs="?", type=Path, default=Path(__file__).parent / ".models")
-    parser.add_argument("--models", nargs="*", default=["minilm", "resnet50", "t5-small"])
+    parser.add_argument("--models", nargs="*", default=["minilm.pt2", "resnet50.pt2", "xenova.onnx"])
     arguments = parser.parse_args()
-    archives = [arguments.folder / f"{name}.pt2" for name in arguments.models]
+    archives = [arguments.folder / name for name in arguments.models]
     if missing := [str(archive) for archive in archives if not archive.exists()]:
         parser.error(f"run benchmarks/export_models.py first, to make {', '.join(missing)}")
 
     compileall.compile_dir(Path(compilespec.__file__).parent, quiet=1)  # as pip has done for torch
-    print("| Model | `torch.export.load` | `validate --model` | with the float16 scan |\n|---|---|---|---|")
+    print("| Model | Its loader | `validate --model` | with the float16 scan |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         for archive in archives:
-            print(compare_with_torch(archive, Path(scratch)), flush=True)
+            print(compare_with_loader(archive, Path(scratch)), flush=True)
     rounds = [(time_planning(5_000), time_planning(50_000)) for _ in range(ROUNDS)]
     small, large = map(statistics.median, zip(*rounds, strict=True))
     print(f"\nPlanning: 5,000 nodes in {small:.3f} s, 50,000 in {large:.3f} s ({large / small:.1f}x)")

@@ -83,6 +83,15 @@ def copied(value: Any) -> Any:
     return to_torch(value).clone() if is_tensor(value) else to_numpy(value).copy()
 
 
+def next_float32(value: Any) -> Any:
+    """With each fraction one step further from zero. Whole numbers stay, as they may be masks or counts."""
+    if not is_array(value) or dtype_name(value) != "float32":
+        return value
+    np, array = sys.modules["numpy"], to_numpy(value)
+    moved = np.where(array == np.trunc(array), array, np.nextafter(array, np.copysign(np.inf, array)))
+    return to_torch(moved, value.device) if is_tensor(value) else moved
+
+
 def are_equal(first: Any, second: Any) -> bool:
     return bool(sys.modules["numpy"].array_equal(to_numpy(first), to_numpy(second)))
 

@@ -213,7 +213,7 @@ class Runner:
 
     def _of_launch(self) -> Iterator[Outcome]:
         (total, compiled, groups), backend = self._build.share(), self._spec.backend
-        share = f"{compiled} of {count_of(total, 'operator')} in {count_of(groups, 'group')}"
+        share = f"{compiled:,} of {count_of(total, 'operator')} in {count_of(groups, 'group')}"
         note = ", ".join(filter(None, (share, self._build.cache.use)))
         if total and not groups and backend != "eager":
             model_format = self._build.jobs[0].input_set.model.format

@@ -13,7 +13,7 @@ from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_
 from compilespec.core.settings import locate
 from compilespec.model.plan import Plan
 from compilespec.runtime import calls
-from compilespec.runtime.arrays import Results
+from compilespec.runtime.arrays import Results, next_float32
 from compilespec.runtime.backends.compiling import CompiledJob
 from compilespec.runtime.backends.protocol import Backend
 from compilespec.runtime.builds.cold_check import check_once
@@ -203,4 +203,22 @@ class CachedBuild:
             is_backends = self.error_of(job, left_out, values) <= tolerance
         except SpecError:
             is_backends = not is_lowered
-        return _BISECT if is_backends else TUNE if is_lowered else _EXPORT
+        if is_backends:
+            return self.magnifies_rounding(job, values, tolerance) or _BISECT
+        return TUNE if is_lowered else _EXPORT
+
+    def magnifies_rounding(self, job: Job, values: Sequence[Any], tolerance: float) -> str | None:
+        """Says so, if the reference itself leaves the tolerance when its inputs change in their last bit."""
+        nudged, state = list(map(next_float32, values)), self.state()
+        if all(one is other for one, other in zip(nudged, values, strict=True)):
+            return None
+        try:
+            found = job.program.reference(job.program.as_traced(nudged), state)
+        except Exception:  # The model may raise anything on inputs that it was not given.
+            return None
+        if (moved := self._distance(job, values, state, found, metric_of(job)).error) <= tolerance:
+            return None
+        return (
+            f"the model magnifies any rounding: the last bit of its inputs moves the reference by {moved:.3g}, "
+            "so no backend can be held closer than that"
+        )

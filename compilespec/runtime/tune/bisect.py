@@ -68,6 +68,7 @@ def bisect(spec: CompileSpec, model: Any, batches: Any) -> Bisection:
         before = search.error(search.operators)
         if before > search.tolerance:
             search.require_sound_without_backend()
+            search.require_steady_model()
         found: dict[str, Culprit] = {}
         while search.error([each for each in search.operators if each.name not in found]) > search.tolerance:
             culprit = search.next_culprit(found)
@@ -154,6 +155,13 @@ class _Search:
             )
         message += f": {job.spec.precision.compute} is at fault, and not the backend"
         raise SpecError(error("tolerance-exceeded", message, ("precision", "compute"), hint=TUNE))
+
+    def require_steady_model(self) -> None:
+        """Or nearly every operator would be found guilty."""
+        for job, values in self._calls:
+            if why := self._build.magnifies_rounding(job, values, self.tolerance):
+                hint = "give other inputs, a larger tolerance or another metric"
+                raise SpecError(error("tolerance-exceeded", why, ("tolerance",), hint=hint))
 
     def next_culprit(self, known: Collection[str]) -> Culprit:
         """The last operator of the shortest prefix that is wrong, and the first of its shortest suffix."""

@@ -119,3 +119,14 @@ def test_a_loss_of_precision_is_sent_to_tune(faulty):
     half, examples = spec("faulty", precision={"compute": "float16"}), ROOT / "examples"
     [fault] = refusal(compilespec.bisect, half, examples / "overflow.pt2", [examples / "overflow-1.npz"])
     assert (fault.path, "compilespec tune" in fault.hint) == ("precision.compute", True)
+
+
+def test_no_backend_is_blamed_where_the_model_magnifies_any_rounding(faulty):
+    faulty.planted.append(["sin"])
+    fractions, whole = torch.linspace(0.1, 0.9, 8), torch.arange(8.0)
+    program, held = export(lambda self, x: torch.sin(x * 1e7), fractions), spec("faulty", tolerance=1e-3)
+    [fault] = refusal(compilespec.bisect, held, program, [(fractions,)])
+    assert "magnifies any rounding" in fault.message
+    with pytest.warns(SpecWarning, match="(?s)wrong-result.*magnifies any rounding"):
+        launch(program, "faulty")
+    assert [each.node for each in compilespec.bisect(held, program, [(whole,)]).culprits] == ["sin"]
