@@ -1,6 +1,6 @@
-"""torch's own operator samples, through each backend: which come out right?
+"""torch's own operator samples, or with --onnx the cases of ONNX, through each backend: which come out right?
 
-    python benchmarks/operators.py [--backends NAME ...] [--operators NAME ...] [--every N] [-o OUT.jsonl]
+    python benchmarks/operators.py [--onnx] [--backends NAME ...] [--operators NAME ...] [-o OUT.jsonl]
 
 Needs the `dev` extra. Each operator runs in a forked process, so that a crash or a hang is one verdict.
 """
@@ -18,15 +18,25 @@ from pathlib import Path
 os.environ.update(ORT_DISABLE_TELEMETRY="1", CI="true", OMP_NUM_THREADS="1")  # before any library reads them
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+from compilespec import CompileSpec
+from support import onnx_cases
 from support.operators import DTYPES, Verdict, judge, operators
 
 PATIENCE = 120  # seconds, for one operator and type
 
 
+def judge_case(name: str, backends: list[str]) -> list[Verdict]:
+    with tempfile.TemporaryDirectory() as folder:
+        found = {each: onnx_cases.judge(name, Path(folder), CompileSpec(backend=each)) for each in backends}
+    return [Verdict(name, "onnx", backend, 0, *verdict) for backend, verdict in found.items() if verdict]
+
+
 def in_child(name: str, dtype: str, backends: list[str]) -> list[Verdict]:
     receiving, sending = multiprocessing.Pipe(duplex=False)
     child = multiprocessing.get_context("fork").Process(
-        target=lambda: sending.send(judge(name, dtype, backends))
+        target=lambda: sending.send(
+            judge_case(name, backends) if dtype == "onnx" else judge(name, dtype, backends)
+        )
     )
     child.start()
     sending.close()
@@ -46,7 +56,8 @@ def in_child(name: str, dtype: str, backends: list[str]) -> list[Verdict]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backends", nargs="+", default=["onnxruntime", "openvino"])
-    parser.add_argument("--operators", nargs="+", default=list(operators()), metavar="NAME")
+    parser.add_argument("--onnx", action="store_true")
+    parser.add_argument("--operators", nargs="+", metavar="NAME")
     parser.add_argument("--every", type=int, default=1, help="take one operator in so many")
     parser.add_argument("--start", type=int, default=0)
     parser.add_argument("-o", "--output", default=os.devnull, help="every verdict, as JSON lines")
@@ -57,8 +68,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as cache, Path(args.output).open("w", buffering=1) as output:
         os.environ["COMPILESPEC_CACHE_DIR"] = cache
         judge("abs", "float32", ["onnxruntime"])  # The exporter is slow to start. Children inherit it.
-        for name in args.operators[args.start :: args.every]:
-            for found in (each for dtype in DTYPES for each in in_child(name, dtype, args.backends)):
+        names, dtypes = (onnx_cases.cases(), ["onnx"]) if args.onnx else (operators(), DTYPES)
+        for name in list(args.operators or names)[args.start :: args.every]:
+            for found in (each for dtype in dtypes for each in in_child(name, dtype, args.backends)):
                 counts[found.backend][found.verdict] += 1
                 print(json.dumps(dataclasses.asdict(found)), file=output)
                 if found.verdict in ("wrong", "crashed"):

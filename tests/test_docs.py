@@ -20,7 +20,7 @@ from compilespec.spec.glow_table import HOMES
 from support.faults import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NEED_BACKENDS = {"README.md", "backends.md", "builds.md", "dump.md", "fp16.md"}
+NEED_BACKENDS = {"README.md", "backends.md", "builds.md", "dump.md", "fp16.md", "onnx.md"}
 
 
 def each_page(test):

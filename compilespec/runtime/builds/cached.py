@@ -219,6 +219,6 @@ class CachedBuild:
         if (moved := self._distance(job, values, state, found, metric_of(job)).error) <= tolerance:
             return None
         return (
-            f"the model magnifies any rounding: the last bit of its inputs moves the reference by {moved:.3g}, "
-            "so no backend can be held closer than that"
+            "the model magnifies any rounding: the last bit of its inputs moves the reference by "
+            f"{moved:.3g}, so no backend can be held closer than that"
         )

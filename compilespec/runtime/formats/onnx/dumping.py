@@ -9,6 +9,7 @@ from onnx_ir.passes import common as passes
 from compilespec.model.input_sets import InputSet
 from compilespec.runtime.formats.names import Names, is_users_trace, make_unique
 from compilespec.runtime.formats.onnx.graph import values_in
+from compilespec.runtime.formats.onnx.mending import give_signals_a_channel
 
 _STACK_TRACE = "pkg.torch.onnx.stack_trace"
 # Of the rest, `fx_node` spells out devices, and others hold names that are no longer in the graph.
@@ -25,7 +26,10 @@ def finish_dump(model: ir.Model, input_set: InputSet, names: Names, keep_traces:
     recorded = [value.shape for value in graph.outputs]
     for value in (each for each in values_in(graph) if each.producer()):
         value.shape = None  # Many files have stale ones, which the checker refuses.
-    passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
+    infer_shapes = passes.ShapeInferencePass(check_type=False, strict_mode=False)
+    infer_shapes(model)
+    while give_signals_a_channel(graph):
+        infer_shapes(model)
     for value, shape in zip(graph.outputs, recorded, strict=True):
         if shape is not None and (value.shape is None or len(value.shape) == len(shape)):
             sizes = zip(value.shape or [None] * len(shape), shape, strict=True)

@@ -1,4 +1,4 @@
-"""Other spellings for what OpenVINO gets wrong in a graph, whoever made that."""
+"""Other spellings for what OpenVINO gets wrong in a graph, or ONNX's checker refuses, whoever made that."""
 
 import numpy as np
 import onnx_ir as ir
@@ -48,3 +48,15 @@ def generate_empty_weights(graph: ir.Graph) -> None:
         graph.insert_before(graph[0], [shape, empty])
         weight.replace_all_uses_with(empty.outputs[0])
         del graph.initializers[str(weight.name)]
+
+
+def give_signals_a_channel(graph: ir.Graph) -> bool:
+    """torch's older exporter leaves out the last axis of an STFT's signal, which runtimes do not mind."""
+    transforms = [each for each in graph.all_nodes() if each.op_identifier()[:2] == ("", "STFT")]
+    flat = [each for each in transforms if (signal := each.inputs[0]) and len(signal.shape or ()) == 2]
+    for node in flat:
+        tape = ir.tape.Tape()
+        last = tape.op("Constant", [], {"value_ints": [-1]})
+        node.replace_input_with(0, tape.op("Unsqueeze", [node.inputs[0], last]))
+        node.prepend(tape.nodes)
+    return bool(flat)

@@ -10,7 +10,7 @@ from compilespec import Selector
 from support.faults import ROOT
 from support.launching import ONNX_BACKENDS, launch, refusal, spec
 from support.onnx_cases import stock
-from support.onnx_models import MODEL, OVERFLOW, branching, floats, two_layers
+from support.onnx_models import MODEL, OVERFLOW, branching, floats, parsed, saved, two_layers
 
 BATCHES = sorted(ROOT.glob("examples/overflow-*.npz"))
 SQUARES = "net (float[2] x) => (float[2] y) { [square] s = Mul(x, x) [root] r = Sqrt(s) [flip] y = Neg(r) }"
@@ -129,3 +129,12 @@ def test_tune_selects_by_node_where_nothing_else_is_recorded(write_onnx):
     result = compilespec.tune(spec("onnxruntime", precision={"compute": "float16"}), path, batches)
     assert result.met and {each.node for each in result.findings} == {"square", "root"}
     assert compilespec.validate(result.spec, path) == []
+
+
+def test_a_flat_signal_that_only_the_checker_refuses_is_dumped(lowered, tmp_path):
+    text = "net (float[1, 32] x) => (float[1, 7, 5, 2] y) { y = STFT(x, step, window) }"
+    path = saved(tmp_path / "flat.onnx", parsed(text, step=np.int64(4), window=np.ones(8, np.float32)))
+    with pytest.raises(onnx.shape_inference.InferenceError):
+        onnx.checker.check_model(path, full_check=True)
+    found = stock(lowered(path, "float32").SerializeToString(), [floats(1, 32)])
+    np.testing.assert_array_equal(found, stock(path, [floats(1, 32)]))
