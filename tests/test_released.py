@@ -122,6 +122,17 @@ def test_a_released_dump_launches():
     np.testing.assert_allclose(dumped(IDS), expected, atol=0.02)
 
 
+@pytest.mark.parametrize("folder", sorted(RELEASED.glob("builds/*/*")), ids=lambda path: path.name)
+def test_a_released_build_is_served(folder):
+    torch = pytest.importorskip("torch")
+    runner = compilespec.launch(folder, strict=True)
+    assert runner.report["tolerance"].status == "confirmed"
+    for ids in (IDS, IDS[:1]):
+        found = runner(ids)[0] if folder.name == "of-onnx" else runner(ids)
+        expected = torch.export.load(MODEL).module()(torch.from_numpy(ids)).detach()
+        np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
 def test_a_released_tuned_spec_meets_its_tolerance():
     pytest.importorskip("torch")
     spec = compilespec.load(FIRST / "tuned.yaml")

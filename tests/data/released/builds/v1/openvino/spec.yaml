@@ -1,0 +1,4 @@
+bc_version: 1
+backend: openvino
+tolerance: 0.0001
+model: .
