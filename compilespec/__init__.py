@@ -37,7 +37,16 @@ if TYPE_CHECKING:
     from compilespec.runtime.tune.result import Tuning
     from compilespec.spec.compile_spec import CompileSpec
     from compilespec.spec.glow_section import GlowSettings
-    from compilespec.spec.sections import Fusion, GlowOverrides, Input, Precision, PrecisionOverrides, Profile
+    from compilespec.spec.sections import (
+        Fusion,
+        GlowOverrides,
+        Input,
+        Precision,
+        PrecisionOverrides,
+        Profile,
+        Quantization,
+        QuantizationOverrides,
+    )
     from compilespec.spec.selectors import Selector
 
 __version__ = "0.2.0.dev0"
@@ -46,7 +55,8 @@ __version__ = "0.2.0.dev0"
 __all__ = [
     "Backend", "Bisection", "Change", "CompileSpec", "Compiled", "Diagnostic", "Difference", "Document",
     "Effective", "Fusion", "GlowOverrides", "GlowSettings", "Group", "Input", "Precision",
-    "PrecisionOverrides", "Profile", "RelativePath", "Report", "Runner", "Selector", "Settings", "SpecError",
+    "PrecisionOverrides", "Profile", "Quantization", "QuantizationOverrides",
+    "RelativePath", "Report", "Runner", "Selector", "Settings", "SpecError",
     "SpecWarning", "Target", "Tuning", "add_arguments", "bisect", "build", "compat", "diff", "dump", "error",
     "launch", "load", "save", "setting", "show", "to_glow", "tune", "upgrade", "validate", "warning",
 ]
@@ -68,7 +78,8 @@ _HOMES = {
     "runtime.tune.result": "Tuning",
     "spec.compile_spec": "CompileSpec",
     "spec.glow_section": "GlowSettings",
-    "spec.sections": "Fusion GlowOverrides Input Precision PrecisionOverrides Profile",
+    "spec.sections": "Fusion GlowOverrides Input Precision PrecisionOverrides Profile Quantization "
+    "QuantizationOverrides",
     "spec.selectors": "Selector",
 }
 

@@ -12,7 +12,7 @@ from compilespec.core.load.layers import Overrides, read_settings
 from compilespec.core.settings import Settings, locate
 from compilespec.core.text.text_file import TextFile, is_json_name
 from compilespec.spec.compile_spec import CompileSpec
-from compilespec.spec.file_names import is_build, is_model_name, require_spec_name
+from compilespec.spec.file_names import EMBEDDED, is_build, is_model_name, require_spec_name
 
 if TYPE_CHECKING:
     import argparse
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from compilespec.runtime.tune.bisect import Bisection
     from compilespec.runtime.tune.result import Tuning
 
-_EMBEDDED = " (embedded spec)"
 T = TypeVar("T")
 S = TypeVar("S", bound=Settings)
 G = TypeVar("G", "LoaderSettings", "CompilationSpec")
@@ -287,7 +286,7 @@ def model_of(spec: CompileSpec) -> StrPath | None:
     """Not public. The one that it names, or else the dump that it was read from."""
     names = (layer.name or "" for layer in spec._source.layers)
     return spec.model or next(
-        (each.removesuffix(_EMBEDDED) for each in names if each.endswith(_EMBEDDED)), None
+        (each.removesuffix(EMBEDDED) for each in names if each.endswith(EMBEDDED)), None
     )
 
 
@@ -310,4 +309,4 @@ def _spec_file(path: StrPath | None) -> StrPath | TextFile | None:
         return path
     from compilespec.model.reader import read_embedded_spec
 
-    return TextFile(os.fspath(path) + _EMBEDDED, read_embedded_spec(path))
+    return TextFile(os.fspath(path) + EMBEDDED, read_embedded_spec(path))

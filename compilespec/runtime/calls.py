@@ -46,6 +46,12 @@ class Interface:
     merged: list[list[str]]  # pairs of inputs that were one tensor in tracing; the second is never read
     is_order_known: bool = False  # so that no further argument can be positional
 
+    @classmethod
+    def flat(cls, inputs: list[str], outputs: Sequence[str] = ()) -> Interface:
+        """Arrays in, by name or position, and a result that can be read in either way."""
+        result = Tree("object", (Tree("leaf"),) * len(outputs), tuple(outputs))
+        return cls(dict.fromkeys(inputs, Tree("leaf")), result, inputs, [], [], inputs, [], True)
+
     @property
     def is_portable(self) -> bool:
         return all(tree.is_portable for tree in (*self.parameters.values(), self.result))

@@ -16,7 +16,7 @@ from compilespec.core.settings import Settings
 from compilespec.model.checks import check_model
 from compilespec.model.graph import Format, Graph, Model, Node
 from compilespec.model.guards import fixed_ranks
-from compilespec.model.input_sets import input_sets_of, unreachable
+from compilespec.model.input_sets import InputSet, input_sets_of, unreachable
 from compilespec.model.plan import Plan, make_plan
 from compilespec.model.reader import format_of
 from compilespec.model.wording import (
@@ -32,7 +32,7 @@ from compilespec.runtime.backends.compiling import COMPILE
 from compilespec.runtime.backends.devices import resolve_devices
 from compilespec.runtime.backends.protocol import Backend, optional
 from compilespec.runtime.backends.rules import check_devices, fit, takes
-from compilespec.runtime.formats import Program, is_module, open_program
+from compilespec.runtime.formats import Program, int8, is_module, open_program
 from compilespec.runtime.formats.lowering import LOWER, foresee
 from compilespec.runtime.gaps import EXPORTER, gaps_of
 from compilespec.runtime.gaps.table import BOTH
@@ -54,7 +54,7 @@ PLAN = Reads(
         for key in ("blocklist", "min_group_size", "max_group_size", "start_index", "end_index")
     )
 )
-STAGES = (PLAN, LOWER, COMPILE, SERVE)
+STAGES = (PLAN, LOWER, int8.QUANTIZE, COMPILE, SERVE)
 AT_LAUNCH = "a file can only record it, for a later launch"
 _DECLINED = "not supported by the backend"
 _Call = tuple[Sequence[Any], Mapping[str, Any]]
@@ -89,6 +89,7 @@ class Checked:
         self._of_model: list[Diagnostic] = []
         self._guesses = list(findings(GUESSES, purpose, spec))
         self._of_spec = list(run_rules(spec, self._rules_of))
+        self._of_spec += self._calibration(())
         try:
             self.backend = find_backend(spec.backend)
         except SpecError as refusal:
@@ -119,6 +120,27 @@ class Checked:
             return
         if self.purpose != "plan" and not has_errors(self.faults):
             self._make_jobs(traces)
+            if misfits := self._calibration([job.input_set for job in self.jobs]):
+                self._of_model, self.jobs = self._of_model + misfits, []
+
+    def _calibration(self, input_sets: Sequence[InputSet]) -> list[Diagnostic]:
+        spec = self.spec
+        static = [
+            each for each in launched_scopes(spec) if spec.value_in_force(each, *int8.ACTIVATIONS) == "static"
+        ]
+        if not static or self.purpose == "plan":
+            return []
+        from compilespec.runtime.formats.int8.calibration import calibration_faults
+
+        found = list(calibration_faults(spec, input_sets))
+        if input_sets and (self._host or self.purpose != "validate") and not is_installed("onnxruntime"):
+            path = spec.path_in_force(static[0], *int8.ACTIVATIONS)
+            found.append(
+                error(
+                    "missing-package", "calibrating takes onnxruntime", path, hint="pip install onnxruntime"
+                )
+            )
+        return found
 
     def _placed(self, fault: Diagnostic) -> Diagnostic:
         if self._is_own_model and fault.code == "unreadable-model":
@@ -251,9 +273,9 @@ class Checked:
         def of_profile(index: int | None) -> tuple[CompileSpec, list[Outcome]]:
             in_force = spec.for_profile(index)
             later = [*COMPILE.unfinished(spec, index), *SERVE.unfinished(spec, index)]
-            expected = {
-                each.path: each for each in (*later, *(() if is_dump else forecast(in_force.precision)))
-            }
+            if not is_dump:
+                later += [*forecast(in_force.precision), *int8.foresee(main.model, in_force.quantization)]
+            expected = {each.path: each for each in later}
             return in_force, list(as_written(spec, index, expected.values()))
 
         self.jobs, self._outcomes = (
@@ -298,7 +320,7 @@ def _joined(traces: Mapping[KeyPath, _Trace]) -> list[Diagnostic]:
             path = parse_path(each.path)
             if path[2:3] == ("input_sets",):
                 found += [each] if key == (path[:4] if path[:4] in traces else ()) else []
-            elif {"fusion", "keep_fp32"}.isdisjoint(path) or (
+            elif {"fusion", "keep_fp32", "keep_float"}.isdisjoint(path) or (
                 not key and (each.code, each.path) in everywhere
             ):
                 found.append(each)
@@ -325,8 +347,11 @@ def _value_of(diagnostic: Diagnostic) -> str:
 def _unstarted(spec: CompileSpec) -> Iterator[Outcome]:
     """With no model, all that is known of a setting is whether some stage will read it."""
     for index in launched_scopes(spec):
+        stages = (
+            each for each in STAGES if each is not int8.QUANTIZE or spec.value_in_force(index, *int8.WEIGHTS)
+        )
         yield from as_written(
-            spec, index, (each for stage in STAGES for each in stage.unfinished(spec, index))
+            spec, index, (each for stage in stages for each in stage.unfinished(spec, index))
         )
     for _, path, entries in input_set_places(spec):
         yield Outcome(path, None, "unfinished", request=(None,) if entries is None else ())

@@ -32,6 +32,9 @@ class GroupEntry:
     numbers: list[str]  # the outputs that are Python numbers, which a backend may return as arrays
     operators: list[str]  # their names in the plan
     float_types: list[str]  # the floating-point types that its operators compute in
+    has_int8: bool = False
+    activations: str | None = None  # of `quantization`, where that was applied
+    integers: dict[str, int] = dataclasses.field(default_factory=dict)  # what should run so, by kind
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class JobManifest:
     literals: dict[str, Any]  # the results that are constants
     format: Format = "torch"  # of the model, which decides what runs the steps that are left out
     outcomes: list[Outcome] = dataclasses.field(default_factory=list)
+    calibration: list[str] = dataclasses.field(default_factory=list)  # the SHA-256 of each file
 
     def to_json(self) -> str:
         return json.dumps(self, default=lambda part: vars(part) if type(part) in _PARTS else plain(part))

@@ -11,7 +11,8 @@ from compilespec.model.graph import Model
 from compilespec.runtime.arrays import Results, is_array, to_numpy
 from compilespec.runtime.calls import Interface
 
-EXPLAINED = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 5e-2}  # the error that rounding can account for
+# The error that rounding can account for.
+EXPLAINED = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 5e-2, "int8": 5e-2}
 FAR_BEYOND = 10  # times that: a result is wrong, whatever its author would tolerate
 TUNE = "`compilespec tune` finds the operators to keep in float32"
 

@@ -7,16 +7,17 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator
 
+from compilespec.core.declare.dynamic import changed_settings
 from compilespec.core.declare.fields import setting
 from compilespec.core.declare.types import RelativePath
 from compilespec.core.diagnostics import Diagnostic
-from compilespec.core.keypath import KeyPath
+from compilespec.core.keypath import GONE, KeyPath, edited, value_at
 from compilespec.core.load.document import Document
 from compilespec.core.settings import Settings
 from compilespec.spec.backend_names import canonical_backend
 from compilespec.spec.glow_section import GlowSettings
 from compilespec.spec.glow_table import GLOW_SPELLINGS
-from compilespec.spec.sections import OVERRIDABLE, Devices, Fusion, Precision, Profile, Replicas
+from compilespec.spec.sections import OVERRIDABLE, Devices, Fusion, Precision, Profile, Quantization, Replicas
 
 Metric = Literal["relative_l2", "max_abs", "cosine", "top1"]
 
@@ -59,6 +60,7 @@ class CompileSpec(Settings):
         doc="What `tolerance` bounds. For cosine, 1 minus the worst row's; for top1, the share that differs.",
     )
     precision: Precision = setting(Precision(), doc="The floating-point type that the model computes in.")
+    quantization: Quantization = setting(Quantization(), doc="int8, on ONNX Runtime and OpenVINO.")
     fusion: Fusion = setting(Fusion(), doc="Which operators the backend compiles.")
     profiles: tuple[Profile, ...] = setting(
         (), doc="Shapes to compile for. With none, the model's own signature."
@@ -105,3 +107,12 @@ class CompileSpec(Settings):
         if index is not None and path in self.profiles[index]._overrides:
             return self.profiles[index]._overrides[path]
         return functools.reduce(getattr, path, self)
+
+
+def carried_settings(spec: CompileSpec) -> dict[str, Any]:
+    """What a dump or a build holds of a spec. It is its own model, and its calibration has been applied."""
+    data = changed_settings(spec)
+    holders: list[KeyPath] = [(), *(("profiles", index) for index in range(len(spec.profiles)))]
+    paths = [("model",), *((*each, "quantization", "calibration") for each in holders)]
+    carried: dict[str, Any] = edited(data, {path: GONE for path in paths if value_at(data, path) is not None})
+    return carried

@@ -6,6 +6,7 @@ from compilespec.core.diagnostics import SpecError, error
 from compilespec.core.files import StrPath
 
 MANIFEST, PARTS = "manifest.json", "parts"  # in a build's folder
+EMBEDDED = " (embedded spec)"  # after a dump's name
 
 
 def is_build(model: object) -> bool:

@@ -5,12 +5,13 @@ import functools
 import itertools
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from compilespec.core import limits
 from compilespec.core.declare.fields import setting
+from compilespec.core.declare.types import RelativePath
 from compilespec.core.diagnostics import SpecError, error, quoted
 from compilespec.core.settings import Settings
 from compilespec.spec.devices import Device
@@ -69,6 +70,22 @@ class Precision(Settings):
     )
 
 
+class Quantization(Settings):
+    """Integer weights, and integer arithmetic with them."""
+
+    weights: Literal["int8"] | None = setting(
+        None, doc="The type of the weights of products, convolutions and embedding tables."
+    )
+    activations: Literal["float", "dynamic", "static"] = setting(
+        "float", doc="What meets those weights: floats, or integers scaled at each call or by `calibration`."
+    )
+    reduce_range: bool = setting(False, doc="7-bit weights, for processors whose 8-bit products saturate.")
+    calibration: tuple[RelativePath, ...] = setting(
+        (), doc="For static activations: .npz files of real inputs, relative to this file.", ordered=False
+    )
+    keep_float: tuple[Selector, ...] = setting((), doc="Operators that are not quantised.", ordered=False)
+
+
 class Fusion(Settings):
     """Which operators the backend compiles. The rest run eagerly, or on unoptimised ONNX Runtime."""
 
@@ -112,10 +129,13 @@ if TYPE_CHECKING:
         def __init__(self, **overrides: Any) -> None: ...
         def __getattr__(self, name: str) -> Any: ...
 
+    class QuantizationOverrides(PrecisionOverrides): ...
+
     class GlowOverrides(PrecisionOverrides): ...
 
 else:
     PrecisionOverrides = _overrides_of(Precision, "PrecisionOverrides")
+    QuantizationOverrides = _overrides_of(Quantization, "QuantizationOverrides")
     GlowOverrides = _overrides_of(GlowSettings, "GlowOverrides")
 
 
@@ -127,6 +147,9 @@ class Profile(Settings):
         (), doc="A list of inputs for each call signature. With none, the model's own signature."
     )
     precision: PrecisionOverrides = setting(PrecisionOverrides(), doc="Overrides `precision`, key by key.")
+    quantization: QuantizationOverrides = setting(
+        QuantizationOverrides(), doc="Overrides `quantization`, key by key."
+    )
     devices: Devices | None = setting(None, doc="Replaces `devices`.")
     replicas: Replicas | None = setting(None, doc="Replaces `replicas`.")
     backend_options: Mapping[str, Any] | None = setting(None, doc="Replaces `backend_options`, whole.")
@@ -143,5 +166,6 @@ OVERRIDABLE: tuple[tuple[str, ...], ...] = (
     ("replicas",),
     ("backend_options",),
     *(("precision", field.name) for field in dataclasses.fields(Precision)),
+    *(("quantization", field.name) for field in dataclasses.fields(Quantization)),
     *(("glow", field.name) for field in dataclasses.fields(GlowSettings)),
 )

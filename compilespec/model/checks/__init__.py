@@ -12,7 +12,7 @@ RULES = (
     tracing.guards,
     selectors.blocklist,
     fusion.indices,
-    selectors.keep_fp32,
+    selectors.kept_in_float,
     inputs.signatures,
     inputs.names,
     tracing.devices,

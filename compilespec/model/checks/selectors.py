@@ -30,9 +30,10 @@ def blocklist(spec: CompileSpec, model: Model, plan: Plan) -> Iterator[Diagnosti
 
 
 @except_for(plan="skip")
-def keep_fp32(spec: CompileSpec, model: Model, plan: Plan) -> Iterator[Diagnostic]:
-    for path, selectors in written(spec, "precision", "keep_fp32"):
-        yield from _check_selectors(selectors, model, path)
+def kept_in_float(spec: CompileSpec, model: Model, plan: Plan) -> Iterator[Diagnostic]:
+    for setting in (("precision", "keep_fp32"), ("quantization", "keep_float")):
+        for path, selectors in written(spec, *setting):
+            yield from _check_selectors(selectors, model, path)
 
 
 def _check_selectors(selectors: Sequence[Selector], model: Model, path: KeyPath) -> Iterator[Diagnostic]:

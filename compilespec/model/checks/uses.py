@@ -19,6 +19,11 @@ class Use:
     node: Node
     enclosing: tuple[Node, ...]  # the calls whose subgraphs hold it
 
+    @property
+    def address(self) -> str:
+        """A subgraph may reuse its parent's names."""
+        return " ".join(each.name for each in (*self.enclosing, self.node))
+
 
 def walk_uses(graph: Graph, enclosing: tuple[Node, ...] = ()) -> Iterator[tuple[Graph, Use]]:
     for node in graph.operators:
@@ -51,6 +56,16 @@ def convertible(model: Model) -> list[Use]:
     return found
 
 
+def with_matrices(model: Model) -> list[Use]:
+    """The operators that compute with a weight of two axes or more. Only these can be quantised."""
+    tracer = UseTracer(model.graph, ())
+    matrices = (
+        each for each in model.weights if each.type.shape[1:] and each.type.dtype in ("float32", "int8")
+    )
+    users = {id(use.node) for weight in matrices for use in tracer.uses_of(weight.input)}
+    return [use for _, use in walk_uses(model.graph) if id(use.node) in users]
+
+
 def _can_be_lowered(graph: Graph, node: Node, results: Sequence[str]) -> bool:
     """Of an ONNX node. A scale of a quantised tensor needs float32, and other domains have few kernels."""
     types = [graph.types.get(name) for name in (*node.inputs, *(results[1:] or results))]
@@ -59,7 +74,7 @@ def _can_be_lowered(graph: Graph, node: Node, results: Sequence[str]) -> bool:
 
 
 def kept_by(selectors: Sequence[Selector], uses: Sequence[Use]) -> dict[int, set[int]]:
-    """By the id of each operator that `keep_fp32` selects, the positions of the entries that do."""
+    """By the id of each operator that a list of selectors selects, the positions of the entries that do."""
     matching = matcher(selectors)
     entries = (
         (id(use.node), {entry for node in (use.node, *use.enclosing) for entry in matching(node)})

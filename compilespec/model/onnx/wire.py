@@ -78,6 +78,11 @@ class Message:
         return spans
 
 
+def op_types(model: bytes) -> list[str]:
+    """Of the main graph's nodes."""
+    return [node.text(4) for node in Message(model, slice(0, len(model))).message(7).messages(1)]
+
+
 def _varint(data: Any, at: int) -> tuple[int, int]:
     if (value := data[at]) < 0x80:
         return value, at + 1

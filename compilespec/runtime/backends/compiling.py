@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import logging
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from compilespec.model.wording import RUNS_THE_REST, list_some
 from compilespec.runtime.arrays import is_array, to_numpy, to_torch
 from compilespec.runtime.backends import FOR_THE_REST, find_backend
 from compilespec.runtime.backends.protocol import Backend, Compiled, Group, Target
+from compilespec.runtime.formats.int8 import ACTIVATIONS, list_kinds
 from compilespec.runtime.jobs import Reads
 from compilespec.runtime.manifest import GroupEntry, JobManifest
 from compilespec.runtime.noise import reason
@@ -61,6 +63,7 @@ class CompiledJob:
                 options=plain(settings.backend_options) if entry.compiled else rest_options,
                 shares_threads=len(manifest.groups) > 1,
                 use_cache=use_cache,
+                activations=entry.activations,
             )
             runs_on = backend if entry.compiled else find_backend(rest)
             log.info("Compiling step %d of %d for %s", index + 1, len(manifest.groups), target.device)
@@ -95,6 +98,8 @@ class CompiledJob:
             elif compiled.precision is None and target.precision == compute:
                 yield Outcome(path, None, "handed-over")
 
+        yield from self._of_integers()
+
         groups = [link.compiled for link in self._links if link.entry.compiled]
         if not settings.backend_options:
             yield Outcome(("backend_options",))
@@ -108,6 +113,21 @@ class CompiledJob:
                     yield Outcome(("backend_options", name), compiled.options[name], "read-back")
                 else:
                     yield Outcome(("backend_options", name), None, "handed-over")
+
+    def _of_integers(self) -> Iterator[Outcome]:
+        links = [link for link in self._links if link.entry.integers]
+        wanted, found = Counter[str](), Counter[str]()
+        for link in links:
+            if link.compiled.count_integers is None:
+                yield Outcome(ACTIVATIONS, None, "handed-over")
+                return
+            wanted += Counter(link.entry.integers)
+            found += Counter(link.compiled.count_integers()) & Counter(link.entry.integers)
+        if links:
+            mode = links[0].target.activations
+            actual = mode if found == wanted else f"partly {mode}" if found else "float"
+            note = f"{self._settings.backend} runs {list_kinds(found, of=wanted)} as integers"
+            yield Outcome(ACTIVATIONS, actual, "read-back", note)
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
         """The model's results, mutations first, each as whichever kind of array produced it."""

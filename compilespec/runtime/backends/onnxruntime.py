@@ -8,10 +8,13 @@ import json
 import os
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+from compilespec.model.onnx.wire import op_types
 from compilespec.runtime.backends.protocol import Compiled, Group, Target
 from compilespec.runtime.noise import import_onnxruntime
 from compilespec.spec.devices import split_device
@@ -63,6 +66,15 @@ _CUDA_OPTIONS = {
     "do_copy_in_default_stream": _SWITCH,
     "prefer_nhwc": _SWITCH,
 }
+_INTEGER_KERNELS = {
+    **dict.fromkeys(
+        ("MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "QLinearMatMul", "QGemm"),
+        "product",
+    ),
+    **dict.fromkeys(("ConvInteger", "QLinearConv"), "convolution"),
+}
+# The first makes a float Gemm of an integer product, and the second quantises what was kept in float.
+_UNDO_QUANTIZATION = ["MatMulAddFusion", "WeightBiasQuantization"]
 _DECIDED_BY_SPEC = {
     "providers": {"not": {}, "description": "`devices` chooses the provider"},
     "device_id": {"not": {}, "description": "set `devices`, as in [cuda:1]"},
@@ -73,6 +85,7 @@ _DECIDED_BY_SPEC = {
 class Adapter:
     requires = ("onnxruntime",)
     formats = ("torch", "onnx")
+    quantisations = ("float", "dynamic", "static")
     arrays: Literal["numpy"] = "numpy"
     devices = ("cuda", "cpu")
     precisions = ("float32", "float16")  # the CPU provider has no bfloat16 MatMul or Conv
@@ -126,6 +139,7 @@ class Adapter:
             precision=_read_precision(group, target),
             options=_read_options(session.get_session_options(), cuda or {}, target.options),
             idle_options=_idle_options(target) | _without_profile(session),
+            count_integers=lambda: _count_integers(group, target),
         )
 
 
@@ -148,6 +162,8 @@ def _session_options(target: Target) -> Any:
     options.log_severity_level = 4  # every error is raised as well
     if target.shares_threads:  # a pool that spins on after its group would starve the next one
         options.add_session_config_entry("session.force_spinning_stop", "1")
+    if target.activations == "float":  # or it would round them to int8, unasked
+        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     for name, value in target.options.items():
         if name in _CONFIG_ENTRIES and name not in _idle_options(target):
             options.add_session_config_entry(name, _as_text(value))
@@ -163,8 +179,9 @@ def _open_session(path: Path, target: Target, options: Any) -> Any:
     if kind == "cuda":
         chosen = {name: _as_text(value) for name, value in target.options.items() if name in _CUDA_OPTIONS}
         provider = (_CUDA, {**chosen, "device_id": str(index), "use_tf32": "0"})
+    disabled = _UNDO_QUANTIZATION if target.activations else None
     return import_onnxruntime().InferenceSession(
-        str(path), options, providers=[provider], enable_fallback=False
+        str(path), options, providers=[provider], enable_fallback=False, disabled_optimizers=disabled
     )
 
 
@@ -177,19 +194,31 @@ def _read_precision(group: Group, target: Target) -> str:
         return "float32"
 
     def probe(path: Path) -> None:
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            optimised = Path(folder) / "model.onnx"
-            options = import_onnxruntime().SessionOptions()
-            options.log_severity_level = 4
-            options.graph_optimization_level = import_onnxruntime().GraphOptimizationLevel.ORT_DISABLE_ALL
-            options.optimized_model_filepath = str(optimised)
-            options.add_session_config_entry(
-                "session.optimized_model_external_initializers_file_name", "weights"
-            )
-            _open_session(group.onnx_file(), target, options)
-            path.write_text(json.dumps(b"InsertedPrecisionFreeCast" in optimised.read_bytes()))
+        graph = _optimised(group, target, path.parent, graph_optimization_level="ORT_DISABLE_ALL")
+        path.write_text(json.dumps(b"InsertedPrecisionFreeCast" in graph))
 
     return "float32" if json.loads(group.cached_file("widens.json", probe).read_text()) else target.precision
+
+
+def _count_integers(group: Group, target: Target) -> Mapping[str, int]:
+    def probe(path: Path) -> None:
+        ops = op_types(_optimised(group, target, path.parent))
+        path.write_text(json.dumps(Counter(_INTEGER_KERNELS[op] for op in ops if op in _INTEGER_KERNELS)))
+
+    counts: dict[str, int] = json.loads(group.cached_file("kernels.json", probe).read_text())
+    return counts
+
+
+def _optimised(group: Group, target: Target, scratch: Path, **changes: Any) -> bytes:
+    """The graph that a session runs, without its weights."""
+    options = _session_options(
+        replace(target, options={**target.options, "enable_profiling": False, **changes})
+    )
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        options.optimized_model_filepath = str(file := Path(folder) / "model.onnx")
+        options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+        _open_session(group.onnx_file(), target, options)
+        return file.read_bytes()
 
 
 def _read_options(options: Any, cuda: Mapping[str, str], requested: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -17,6 +18,8 @@ _KINDS = {"GPU": "xpu", "NPU": "npu", "CPU": "cpu"}
 _TYPE_NAMES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 _PRECISIONS = {short: name for name, short in _TYPE_NAMES.items()}
 _PRECISION_HINT = "INFERENCE_PRECISION_HINT"
+_ROUNDS_ACTIVATIONS = "DYNAMIC_QUANTIZATION_GROUP_SIZE"  # unasked, where they meet int8 weights
+_KINDS_OF_LAYER = {"FullyConnected": "product", "MatMul": "product", "Convolution": "convolution"}
 _NARROWED = {"int64": "int32", "float64": "float32"}
 # Layers that may compute something else, or never end, once they are imported. The last two hold subgraphs.
 _CHANGED_BY_A_BLOB = {"RoPE", "If", "TensorIterator"}
@@ -69,6 +72,7 @@ def _present_devices() -> dict[str, str]:
 class Adapter:
     requires = ("openvino",)
     formats = ("torch", "onnx")
+    quantisations = ("float", "dynamic", "static")
     arrays: Literal["numpy"] = "numpy"
     devices = tuple(_KINDS.values())
     precisions = tuple(_TYPE_NAMES)
@@ -93,6 +97,8 @@ class Adapter:
         # Left alone, a CPU with bfloat16 would use it. A 16-bit hint lowers every operator, the kept ones
         # too, whereas "dynamic" follows the types in the graph.
         config[_PRECISION_HINT] = "dynamic" if target.keeps_float32 else _TYPE_NAMES[target.precision]
+        if target.activations == "float" and _ROUNDS_ACTIVATIONS in known:
+            config[_ROUNDS_ACTIVATIONS] = "0"
         model = _compile_or_import(group, device, config)
 
         def note_integers(path: Path) -> None:
@@ -111,6 +117,7 @@ class Adapter:
             idle_options={
                 name: f"{device} has no such property" for name in target.options if name not in known
             },
+            count_integers=lambda: _count_integers(model),
         )
 
 
@@ -153,6 +160,15 @@ def _compile_or_import(group: Group, device: str, config: Mapping[str, str]) -> 
 
 def _layer_types(model: Any) -> set[str]:
     return {each.get_rt_info()["layerType"].astype(str) for each in model.get_runtime_model().get_ops()}
+
+
+def _count_integers(model: Any) -> Mapping[str, int]:
+    """By the kernel's name: a layer's own precision says i8 for int8 weights that it makes float."""
+    layers = (each.get_rt_info() for each in model.get_runtime_model().get_ops())
+    kernels = ((each["layerType"].astype(str), each["primitiveType"].astype(str).lower()) for each in layers)
+    return Counter(
+        _KINDS_OF_LAYER.get(layer, "") for layer, kernel in kernels if kernel.endswith(("_i8", "_u8"))
+    )
 
 
 def _means_no_limit(constant: Any) -> bool:

@@ -24,6 +24,7 @@ REQUIRED_MEMBERS = (
 OPTIONAL_MEMBERS: dict[str, Any] = {
     "supports": lambda operator: True,  # whether it takes an operator; the plan leaves out those it does not
     "formats": ("torch",),  # of the models that it takes; of an "onnx" one, a group has only its file
+    "quantisations": (),  # the values of `quantization.activations` that it takes, in a group's ONNX file
     "serves_with": None,  # the modules that serving a build needs; None stands for `requires`
 }
 
@@ -61,6 +62,7 @@ class Target:
     options: Mapping[str, Any]  # valid under `options_schema`
     shares_threads: bool  # other groups, or eager operators, run between this group's calls
     use_cache: bool  # if not, a backend with a cache of its own should bypass it
+    activations: str | None = None  # with int8 weights: "float", "dynamic" or "static"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +75,8 @@ class Compiled:
     precision: str | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     idle_options: Mapping[str, str] = field(default_factory=dict)  # those without effect here, and why
+    # How many of each kind, "product" and "convolution", run as integers. It is called only for a report.
+    count_integers: Callable[[], Mapping[str, int]] | None = None
 
 
 class Backend(Protocol):

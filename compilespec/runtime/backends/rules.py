@@ -8,6 +8,7 @@ from compilespec.model.graph import Model
 from compilespec.runtime.backends import backends_for, is_installed
 from compilespec.runtime.backends.devices import absent_devices
 from compilespec.runtime.backends.protocol import Backend, optional
+from compilespec.runtime.formats.int8 import ACTIVATIONS, WEIGHTS
 from compilespec.runtime.noise import reason
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.devices import ANY, KINDS, split_device
@@ -21,7 +22,7 @@ def fit(spec: CompileSpec, backend: Backend | SpecError) -> Iterator[Diagnostic]
     if isinstance(backend, SpecError):
         yield from backend.diagnostics
     else:
-        yield from _unsupported(spec, backend)
+        yield from dict.fromkeys(_unsupported(spec, backend))
         yield from _option_faults(spec, backend)
 
 
@@ -68,6 +69,14 @@ def _unsupported(spec: CompileSpec, backend: Backend) -> Iterator[Diagnostic]:
         if compute not in backend.precisions:
             hint = f"it has {', '.join(backend.precisions)}"
             yield error("unsupported", f"{spec.backend} cannot compute in {compute}", path, hint=hint)
+    modes = optional(backend, "quantisations")
+    for scope in (each for each in launched_scopes(spec) if spec.value_in_force(each, *WEIGHTS)):
+        if not modes:
+            path, hint = spec.path_in_force(scope, *WEIGHTS), "use onnxruntime or openvino"
+            yield error("unsupported", f"{spec.backend} cannot run int8 weights", path, hint=hint)
+        elif (mode := spec.value_in_force(scope, *ACTIVATIONS)) not in modes:
+            path, hint = spec.path_in_force(scope, *ACTIVATIONS), f"it has {', '.join(modes)}"
+            yield error("unsupported", f"{spec.backend} has no {mode} activations", path, hint=hint)
 
 
 def _option_faults(spec: CompileSpec, backend: Backend) -> Iterator[Diagnostic]:

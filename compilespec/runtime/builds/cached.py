@@ -18,6 +18,7 @@ from compilespec.runtime.backends.compiling import CompiledJob
 from compilespec.runtime.backends.protocol import Backend
 from compilespec.runtime.builds.cold_check import check_once
 from compilespec.runtime.builds.cut import Cut, JobFiles, key_of
+from compilespec.runtime.builds.quantized import QuantizedCut
 from compilespec.runtime.builds.refusals import find_refusals, known_refusals
 from compilespec.runtime.builds.samples import Sample, distance_of, metric_of
 from compilespec.runtime.cache import Cache, make_key
@@ -52,6 +53,7 @@ class CachedBuild:
         self._refused: dict[Job, dict[str, str]] = {}
         self._files: dict[Job, JobFiles] = {}
         self._cut: Cut | None = None
+        self._quantized: QuantizedCut | None = None
         self.jobs: Sequence[Job] = []
         self.cache = Cache(use_cache, is_shared=False)
         self._accept(self.checked)
@@ -129,7 +131,7 @@ class CachedBuild:
             cut = self.cut(job)
             if not (refused := known_refusals(cut)):
                 try:
-                    return cut.compile(device)
+                    return self.final_cut(job).compile(device)
                 except SpecError as failure:
                     if not (refused := find_refusals(cut, failure)):
                         raise
@@ -137,7 +139,7 @@ class CachedBuild:
             self.checked.leave_out(job, self._refused[job])
 
     def compile_without(self, job: Job, left_out: Iterable[str]) -> CompiledJob:
-        """For an experiment, which leaves the job as it is."""
+        """For an experiment, which leaves the job as it is, and quantises nothing."""
         refused = self._refused.get(job, {}) | dict.fromkeys(left_out, "left out for a trial")
         return self._cut_of(job, self.checked.plan_without(job.input_set.model, refused)).compile(
             job.devices[0]
@@ -146,6 +148,15 @@ class CachedBuild:
     def cut(self, job: Job) -> Cut:
         """By its plan as it is now, which compiling may change."""
         return self._cut_of(job, job.plan)
+
+    def final_cut(self, job: Job) -> Cut:
+        """The one that the backend gets."""
+        cut = self.cut(job)
+        if not job.spec.quantization.weights:
+            return cut
+        if self._quantized is None or self._quantized.source is not cut:
+            self._quantized = QuantizedCut(cut, job.spec, self.cache)
+        return self._quantized
 
     def _cut_of(self, job: Job, plan: Plan) -> Cut:
         if job not in self._files:
@@ -157,7 +168,7 @@ class CachedBuild:
         return self._cut
 
     def finish(self) -> None:
-        self._files, self._cut = {}, None
+        self._files, self._cut, self._quantized = {}, None, None
         self.cache.trim()
 
     def inputs_for(self, job: Job) -> tuple[list[Any], str]:
@@ -165,7 +176,7 @@ class CachedBuild:
         return values, "seeded random inputs" if is_seeded else "the archive's sample inputs"
 
     def check_on_samples(self, job: Job, copies: Sequence[CompiledJob]) -> SampleCheck:
-        return check_once(self.cut(job), copies[0], self.state, self.has_own_samples, self.remedy)
+        return check_once(self.final_cut(job), copies[0], self.state, self.has_own_samples, self.remedy)
 
     def hold(self, job: Job, values: Sequence[Any], state: Mapping[str, Any], found: Results) -> float:
         distance, tolerance = self._distance(job, values, state, found, job.spec.metric), job.spec.tolerance
@@ -199,6 +210,11 @@ class CachedBuild:
         is_lowered = job.spec.precision.compute != "float32"
         log.info("Finding what is to blame")
         try:
+            if (
+                job.spec.quantization.weights
+                and self.error_of(job, self.compile_without(job, ()), values) <= tolerance
+            ):
+                return TUNE
             left_out = self.compile_without(job, (each.name for each in job.plan.graph.operators))
             is_backends = self.error_of(job, left_out, values) <= tolerance
         except SpecError:

@@ -74,7 +74,7 @@ class Cut:
     """One job, lowered and cut into the groups of a plan."""
 
     def __init__(self, files: JobFiles, plan: Plan) -> None:
-        self.files, self.plan = files, plan
+        self.files, self.plan, self.cache = files, plan, files.cache
         steps = [(step.nodes, step.compiled) for step in plan.steps]
         self.key = make_key(files.key, LOWER.key(files.job.spec), steps)
         self._programs: dict[int, Any] = {}
@@ -89,7 +89,7 @@ class Cut:
     def compile(self, device: str) -> CompiledJob:
         files = self.files
         settings = COMPILE.of(files.job.spec)
-        return CompiledJob(settings, files.backend, self.manifest, self.group, device, files.cache.is_enabled)
+        return CompiledJob(settings, files.backend, self.manifest, self.group, device, self.cache.is_enabled)
 
     def group(self, index: int, target: Target) -> Group:
         return _Group(self, index, target)
@@ -108,14 +108,22 @@ class Cut:
 
     def example_inputs(self, index: int) -> list[Any]:
         """What reaches this group when the model runs eagerly on sample inputs."""
-        from compilespec.runtime.formats.torch.graph import run_flat
+        return self.reaching(index, self._example_values)
 
-        values = self._example_values
+    def reaching(self, index: int, values: dict[str, Any]) -> list[Any]:
+        """A group's inputs, from the model's. `values` gains the results of the groups before it."""
         for earlier, entry in enumerate(self.manifest.groups[:index]):
             if any(name not in values for name in entry.outputs):
-                outputs = run_flat(self.program(earlier), [values[name] for name in entry.inputs])
+                inputs = [values[name] for name in entry.inputs]
+                outputs = self.files.job.program.run_group(self.program(earlier), inputs)
                 values.update(zip(entry.outputs, outputs, strict=True))
         return [values[name] for name in self.manifest.groups[index].inputs]
+
+    def onnx_file(self, index: int) -> Path:
+        def write(path: Path) -> None:
+            self.files.job.program.save_group(self.program(index), path)
+
+        return self.file([index], "model.onnx", write)
 
     @functools.cached_property
     def _example_values(self) -> dict[str, Any]:
@@ -126,7 +134,7 @@ class Cut:
 
     def file(self, parts: Sequence[object], name: str, write: Write) -> Path:
         """One that a backend asked for. The report says whether any had to be made."""
-        cache = self.files.cache
+        cache = self.cache
 
         def write_anew(path: Path) -> None:
             cache.use = cache.use and "compiled anew"
@@ -156,10 +164,7 @@ class _Group:
             raise TypeError("a group of an ONNX model has only its `onnx_file`")
 
     def onnx_file(self) -> Path:
-        def write(path: Path) -> None:
-            self._cut.files.job.program.save_group(self._cut.program(self._index), path)
-
-        return self._cut.file([self._index], "model.onnx", write)
+        return self._cut.onnx_file(self._index)
 
     def cached_file(self, name: str, write: Write) -> Path:
         return self._cut.file([self._index, self._cut.files.backend_key, vars(self._target)], name, write)

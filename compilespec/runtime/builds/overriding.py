@@ -1,5 +1,6 @@
 """The `check` stage for a build: what a spec may change about it, and what a host needs to serve it."""
 
+import os
 from collections.abc import Iterator, Sequence
 
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, has_errors
@@ -11,6 +12,7 @@ from compilespec.runtime.backends import find_backend, is_installed
 from compilespec.runtime.backends.devices import resolve_devices
 from compilespec.runtime.backends.rules import check_devices
 from compilespec.runtime.builds.folder import SPEC, Folder, StoredJob
+from compilespec.runtime.formats.int8 import CALIBRATION
 from compilespec.runtime.report import Outcome, ruled_out, show
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.devices import ANY, split_device
@@ -39,9 +41,12 @@ class Overriding:
         if built is None:
             raise SpecError(faults)
         changes = {} if spec == built else {parse_path(each.path): each for each in diff(built, spec)}
+        changes = {path: each for path, each in changes.items() if not self._is_calibrated_by(path)}
         self._changed = {_key_of(path) for path in changes} - {"model"}
         self.diagnostics = [
-            self._needs_new_build(path, f"the build has {show(change.old)}")
+            self._needs_new_build(
+                path, f"the build has {'others' if path[-2:] == CALIBRATION else show(change.old)}"
+            )
             for path, change in changes.items()
             if _key_of(path) not in (*_AT_RUN_TIME, "model") and path[0] in CompileSpec._fields
         ]
@@ -63,6 +68,22 @@ class Overriding:
             yield Outcome(("model",), model, "read-back")
         else:
             yield Outcome(("model",), None, "set-aside", "another model was given")
+
+    def _is_calibrated_by(self, path: KeyPath) -> bool:
+        """The spec that it was built from names files, where its own has none."""
+        if path[-2:] != CALIBRATION:
+            return False
+        from compilespec.runtime.formats.int8.calibration import digests_of
+
+        for job in self._manifest.jobs:
+            files = self._spec.value_in_force(_profile_of(job), *CALIBRATION)
+            if (
+                job.steps.calibration
+                and all(map(os.path.isfile, files))
+                and digests_of(files) != job.steps.calibration
+            ):
+                return False
+        return True
 
     def _rules(self) -> Iterator[Diagnostic]:
         """What was said when it was built still holds, but of the settings that have changed."""

@@ -38,7 +38,8 @@ class Recorder:
 
         log.info("Writing the groups of %s", files.job.input_set)
         settings = COMPILE.of(files.job.spec)
-        CompiledJob(settings, files.backend, cut.manifest, group, device, files.cache.is_enabled)
+        recorded = CompiledJob(settings, files.backend, cut.manifest, group, device, files.cache.is_enabled)
+        list(recorded.outcomes((device,)))  # Reading back may ask for files too.
         compiled = (each for index, each in groups.items() if cut.manifest.groups[index].compiled)
         return files.backend.arrays == "torch" or any(each.uses_torch for each in compiled)
 

@@ -84,7 +84,8 @@ def check_samples(
     if tolerance and worst.error > tolerance:
         raise worst.beyond(tolerance, remedy(job, values, tolerance), f"on {origin}, ")
     note = f"{worst.error:.3g} from the reference, on {origin}"
-    types = (each for group in copies[0].manifest.groups for each in group.float_types)
+    groups = copies[0].manifest.groups
+    types = (each for group in groups for each in (["int8"] if group.has_int8 else group.float_types))
     limit = FAR_BEYOND * max(EXPLAINED.get(each, 0) for each in (job.spec.precision.compute, *types))
     if tolerance or worst.error <= limit or origin == MADE_UP:
         return SampleCheck(worst.error, note)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from compilespec.core.declare.dynamic import changed_settings, plain
+from compilespec.core.declare.dynamic import plain
 from compilespec.core.diagnostics import SpecError, error, raise_or_warn
 from compilespec.core.files import StrPath, checksum
 from compilespec.core.keypath import format_path
@@ -41,7 +41,7 @@ from compilespec.runtime.jobs import Job
 from compilespec.runtime.manifest import JobManifest
 from compilespec.runtime.report import Outcome, Report
 from compilespec.runtime.runner import Runner
-from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.compile_spec import CompileSpec, carried_settings
 from compilespec.spec.file_names import MANIFEST
 
 log = logging.getLogger(__name__)
@@ -79,7 +79,7 @@ def _write_parts(spec: CompileSpec, source: CachedBuild, given: Sequence[Call], 
     for index, job in enumerate(source.jobs):
         count, origin = _write_samples(source, job, index, batches, draft)
         source.compile(job, job.devices[0])  # It finds what the backend refuses, which changes the plan.
-        cut = source.cut(job)
+        cut = source.final_cut(job)
         for device in job.devices:
             causes += _causes(job, cut.manifest, recorder.compile(cut, index, device))
         steps = dataclasses.replace(cut.manifest, outcomes=_plain(cut.manifest.outcomes))
@@ -96,7 +96,7 @@ def _write_parts(spec: CompileSpec, source: CachedBuild, given: Sequence[Call], 
         write_arrays(str(draft / STATE), numeric(source.state()))
     own = {
         key: value
-        for key, value in changed_settings(spec).items()
+        for key, value in carried_settings(spec).items()
         if key in ("bc_version", *CompileSpec._fields)
     }
     (draft / SPEC).write_text(to_yaml(own | {"model": "."}), "utf-8")

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from compilespec.core.declare.dynamic import changed_settings
 from compilespec.core.diagnostics import (
     Diagnostic,
     SpecError,
@@ -32,13 +31,15 @@ from compilespec.runtime.backends import is_installed
 from compilespec.runtime.check import AT_LAUNCH, check
 from compilespec.runtime.compare import sample_inputs
 from compilespec.runtime.dump.file_check import FileCheck
+from compilespec.runtime.dump.quantizing import Quantizer
 from compilespec.runtime.formats import is_module
+from compilespec.runtime.formats.int8 import WEIGHTS
 from compilespec.runtime.formats.lowering import LOWER
 from compilespec.runtime.formats.names import SYMBOL_PREFIX, Names, choose_names
 from compilespec.runtime.formats.weights import Redrawn, without_values
 from compilespec.runtime.jobs import Job, as_written
-from compilespec.runtime.report import Outcome, Report, Row, Status
-from compilespec.spec.compile_spec import CompileSpec
+from compilespec.runtime.report import Outcome, Report, Row, Status, untold
+from compilespec.spec.compile_spec import CompileSpec, carried_settings
 from compilespec.spec.sections import OVERRIDABLE
 
 log = logging.getLogger(__name__)
@@ -115,7 +116,12 @@ def dump(request: Request, model: Any, strict: bool) -> Report:
         outcomes = [*as_written(spec, input_set.profile, outcomes), _signature(job, names, request)]
         outcomes += _set_aside(spec, job)
         file_check.bind(job)
-        warnings = checked.report([*outcomes, *file_check.outcomes()])[1]
+        quantizer = Quantizer(spec, job)
+
+        def report() -> tuple[Report, list[Diagnostic]]:
+            return checked.report([*outcomes, *quantizer.outcomes, *file_check.outcomes()])
+
+        warnings = report()[1]
         weights = {weight.input: weight.name for weight in source.model.weights}
         written = [weights.get(name, name) for name in source.interface.writes]
         warnings += _warnings(request, input_set, names, redrawn, written)
@@ -123,19 +129,19 @@ def dump(request: Request, model: Any, strict: bool) -> Report:
 
         log.info("Writing %s", Path(request.output).name)
         samples = None if redrawn else calls.lowered(input_set, sample_inputs(source, input_set)[0])
-        embedded = to_yaml({key: value for key, value in changed_settings(spec).items() if key != "model"})
+        embedded = to_yaml(carried_settings(spec))
 
         wrong: list[Diagnostic] = []
 
         def verify(written: Path) -> None:
-            wrong.extend(file_check.run(written, names))
+            wrong.extend([*untold(report()[1], warnings), *file_check.run(written, names)])
             if wrong and strict:
                 raise SpecError(as_errors(wrong))
 
-        data_file = program.save(request.output, input_set, names, embedded, samples, verify)
+        quantize = quantizer if job.spec.quantization.weights else None
+        data_file = program.save(request.output, input_set, names, embedded, samples, verify, quantize)
         raise_or_warn(locate(spec, wrong))  # Saving has warnings switched off.
-        report = checked.report([*outcomes, *file_check.outcomes()])[0]
-        return Report((*report, *_flag_rows(request, input_set.model, names, redrawn, data_file)))
+        return Report((*report()[0], *_flag_rows(request, input_set.model, names, redrawn, data_file)))
 
 
 def _check_input_set(request: Request) -> Iterator[Diagnostic]:
@@ -149,6 +155,9 @@ def _check_input_set(request: Request) -> Iterator[Diagnostic]:
         owner, path = ("the spec", ()) if index is None else ("this profile", (index,))
         message = f"there is no input set {quoted(request.input_set)}: {owner} has {count}"
         yield error("no-such-input-set", message, ("profiles", *path), hint="they are counted from 0")
+    if request.extension == ".pt2" and request.spec.value_in_force(index, *WEIGHTS):
+        here = request.spec.path_in_force(index, *WEIGHTS)
+        yield error("unsupported", "a .pt2 file cannot hold int8 weights", here, hint="dump to .onnx")
 
 
 def _check_output(request: Request, model: object) -> Iterator[Diagnostic]:

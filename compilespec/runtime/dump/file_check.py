@@ -93,7 +93,7 @@ class FileCheck:
             for outputs, batch in zip(found, self._batches, strict=True)
         )
         worst, name = max(distances)
-        self._worst, compute = worst, spec.precision.compute
+        self._worst, compute = worst, spec.quantization.weights or spec.precision.compute
         hint = (
             TUNE if compute != "float32" else "`compilespec bisect` finds the operators that come out wrong"
         )
@@ -102,7 +102,8 @@ class FileCheck:
         if spec.tolerance or worst.error <= FAR_BEYOND * EXPLAINED[compute]:
             return []
         message = f"on {name}, the error of {worst.where} is {worst.error:.3g}"
-        return [warning("wrong-result", message, ("precision", "compute"), hint=hint)]
+        path = ("quantization", "weights") if spec.quantization.weights else ("precision", "compute")
+        return [warning("wrong-result", message, path, hint=hint)]
 
 
 def _as_archive(file: Path) -> _Run:

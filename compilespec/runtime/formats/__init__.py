@@ -21,6 +21,7 @@ from compilespec.spec.sections import Precision
 
 if TYPE_CHECKING:  # Checking a spec has no need of these.
     from compilespec.runtime.calls import Interface
+    from compilespec.runtime.formats.int8 import Quantize
     from compilespec.runtime.formats.names import Names
     from compilespec.runtime.formats.readings import Distance, Survey
     from compilespec.runtime.formats.weights import Redrawn
@@ -72,6 +73,9 @@ class Program(Protocol):
     def save_group(self, group: Any, path: Path) -> None:
         """One of the graphs that `cut` gives, as the ONNX file that a backend is given."""
 
+    def run_group(self, group: Any, inputs: Sequence[Any]) -> list[Any]:
+        """One of those graphs, with no backend."""
+
     def pruned(self, randomize: bool) -> tuple[Self, Redrawn | None]:
         """Without what no output needs, and perhaps with its weights redrawn."""
 
@@ -83,6 +87,7 @@ class Program(Protocol):
         spec: str,
         samples: Sequence[Any] | None,
         verify: Callable[[Path], None],
+        quantize: Quantize | None,
     ) -> Path | None:
         """As a dump. Without `samples` it holds nothing of its author's. Gives any file of external data.
 

@@ -66,7 +66,9 @@ def bisect(spec: CompileSpec, model: Any, batches: Any) -> Bisection:
     with located(spec):
         search = _Search(spec, model, batches)
         before = search.error(search.operators)
-        if before > search.tolerance:
+        if before <= search.tolerance:
+            search.require_sound_in_int8()
+        else:
             search.require_sound_without_backend()
             search.require_steady_model()
         found: dict[str, Culprit] = {}
@@ -155,6 +157,14 @@ class _Search:
             )
         message += f": {job.spec.precision.compute} is at fault, and not the backend"
         raise SpecError(error("tolerance-exceeded", message, ("precision", "compute"), hint=TUNE))
+
+    def require_sound_in_int8(self) -> None:
+        """The search itself quantises nothing."""
+        for job, values in (each for each in self._calls if each[0].spec.quantization.weights):
+            found = self._build.error_of(job, self._build.compile(job, job.devices[0]), values)
+            if found > (job.spec.tolerance or EXPLAINED["int8"]):
+                message = f"the error is {found:.3g}: int8 is at fault, and not the backend"
+                raise SpecError(error("tolerance-exceeded", message, ("quantization", "weights"), hint=TUNE))
 
     def require_steady_model(self) -> None:
         """Or nearly every operator would be found guilty."""

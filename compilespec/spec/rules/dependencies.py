@@ -4,17 +4,23 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from compilespec.core.diagnostics import Diagnostic, warning
+from compilespec.core.diagnostics import Diagnostic, error, warning
 from compilespec.core.keypath import KeyPath
 from compilespec.spec.backend_names import GLOW_BACKENDS
 from compilespec.spec.glow_section import GlowSettings
 from compilespec.spec.rules.purposes import except_for
-from compilespec.spec.rules.scopes import Spec, scopes, scopes_that_set, written
-from compilespec.spec.sections import Precision
+from compilespec.spec.rules.scopes import Spec, launched_scopes, scopes, scopes_that_set, written
+from compilespec.spec.sections import Precision, Quantization
 from compilespec.spec.selectors import Selector
 
-_DEFAULTS = {"precision": Precision(), "glow": GlowSettings(), "backend_options": {}}
+_DEFAULTS = {
+    "precision": Precision(),
+    "quantization": Quantization(),
+    "glow": GlowSettings(),
+    "backend_options": {},
+}
 _COMPUTE = ("precision", "compute")
+_WEIGHTS, _ACTIVATIONS = ("quantization", "weights"), ("quantization", "activations")
 _FUSED_TO_FP16 = ("glow", "convert_fused_to_fp16")
 _OPTIONS_FILE = ("glow", "backend_options_file")
 _FUSED_TO_FP32 = ("glow", "enable_convert_8bit_fused_to_fp32")
@@ -23,6 +29,7 @@ _FUSED_TO_FP32 = ("glow", "enable_convert_8bit_fused_to_fp32")
 _Need = tuple[Callable[[Callable[..., Any]], bool], str]
 _REDUCED: _Need = (lambda get: get(*_COMPUTE) != "float32", "while precision.compute is float32")
 _FLOAT16: _Need = (lambda get: get(*_COMPUTE) == "float16", "unless precision.compute is float16")
+_INT8: _Need = (lambda get: get(*_WEIGHTS), "without quantization.weights")
 _FORCED_ON: _Need = (lambda get: False, "as Glow's own flag keeps it on")
 _NEVER_READ: _Need = (lambda get: False, "as Glow never applies it")
 _DUMPING: _Need = (lambda get: get("glow", "write_to_onnx"), "without glow.write_to_onnx")
@@ -49,6 +56,13 @@ _NEEDS: dict[tuple[str, ...], _Need] = {
     ("precision", "keep_fp32"): _REDUCED,
     ("precision", "keep_io_types"): _REDUCED,
     ("precision", "clip"): _FLOAT16,
+    _ACTIVATIONS: _INT8,
+    ("quantization", "reduce_range"): _INT8,
+    ("quantization", "keep_float"): _INT8,
+    ("quantization", "calibration"): (
+        lambda get: get(*_WEIGHTS) and get(*_ACTIVATIONS) == "static",
+        "without both quantization.weights and static activations",
+    ),
     _FUSED_TO_FP16: _FLOAT16,
     ("glow", "convert_placeholders_to_fp16"): (
         lambda get: get(*_COMPUTE) == "float16" and get(*_FUSED_TO_FP16),
@@ -113,11 +127,27 @@ def contradictions(spec: Spec) -> Iterator[Diagnostic]:
         if all(spec.value_in_force(scope, *path) for path in (_FUSED_TO_FP16, _FUSED_TO_FP32)):
             message = "this undoes glow.convert_fused_to_fp16"
             yield warning("contradiction", message, spec.path_in_force(scope, *_FUSED_TO_FP32))
-    for place, selectors in written(spec, "precision", "keep_fp32"):
-        for index, selector in enumerate(selectors):
-            if (selector.module, selector.node) != (None, None) and _takes_everything(selector):
-                message = "this keeps every operator in float32, whatever precision.compute says"
-                yield warning("contradiction", message, (*place, index))
+    for path, overruled in (
+        (("precision", "keep_fp32"), _COMPUTE),
+        (("quantization", "keep_float"), _WEIGHTS),
+    ):
+        for place, selectors in written(spec, *path):
+            for index, selector in enumerate(selectors):
+                if (selector.module, selector.node) != (None, None) and _takes_everything(selector):
+                    message = f"this keeps every operator in float32, whatever {'.'.join(overruled)} says"
+                    yield warning("contradiction", message, (*place, index))
+
+
+def int8_in_16_bits(spec: Spec) -> Iterator[Diagnostic]:
+    clashes = {
+        spec.path_in_force(scope, *_COMPUTE): compute
+        for scope in launched_scopes(spec)
+        if spec.value_in_force(scope, *_WEIGHTS)
+        and (compute := spec.value_in_force(scope, *_COMPUTE)) != "float32"
+    }
+    for path, compute in clashes.items():
+        message = f"what is not int8 computes in float32, so quantization.weights rules out {compute}"
+        yield error("contradiction", message, path, hint="write float32, or leave quantization out")
 
 
 def overridden_everywhere(spec: Spec) -> Iterator[Diagnostic]:

@@ -1,4 +1,4 @@
-"""Rules for the entries of `blocklist` and `keep_fp32`."""
+"""Rules for the entries of `blocklist`, `keep_fp32` and `keep_float`."""
 
 import functools
 import itertools
@@ -55,6 +55,7 @@ def redundancy(spec: Spec) -> Iterator[Diagnostic]:
 def _lists(spec: Spec) -> Iterator[tuple[KeyPath, tuple[Selector, ...]]]:
     yield ("fusion", "blocklist"), spec.fusion.blocklist
     yield from written(spec, "precision", "keep_fp32")
+    yield from written(spec, "quantization", "keep_float")
 
 
 def _op_faults(spec: Spec) -> Iterator[tuple[Diagnostic, bool]]:

@@ -8,10 +8,9 @@ from onnx_ir.passes import common as passes
 
 from compilespec.model.input_sets import InputSet
 from compilespec.runtime.formats.names import Names, is_users_trace, make_unique
-from compilespec.runtime.formats.onnx.graph import values_in
+from compilespec.runtime.formats.onnx.graph import STACK_TRACE, hollow, values_in
 from compilespec.runtime.formats.onnx.mending import give_signals_a_channel
 
-_STACK_TRACE = "pkg.torch.onnx.stack_trace"
 # Of the rest, `fx_node` spells out devices, and others hold names that are no longer in the graph.
 _MODULE_METADATA = ("namespace", "pkg.torch.onnx.class_hierarchy", "pkg.torch.onnx.name_scopes")
 _FOLDER = re.compile(r'(?<=File ").*[/\\](?=[^/\\]*", line )')
@@ -57,14 +56,7 @@ def _renamed(size: ir.SymbolicDim, input_set: InputSet) -> int | str | None:
 
 
 def require_valid(model: ir.Model) -> None:
-    """By the full checker, which is not given the large weights: it could not take more than 2 GB."""
-    hollow = model.clone()
-    for name, weight in list(hollow.graph.initializers.items()):
-        if weight.const_value is not None and weight.const_value.size > 1024:
-            del hollow.graph.initializers[name]
-            weight.const_value = None
-            hollow.graph.inputs.append(weight)
-    onnx.checker.check_model(ir.to_proto(hollow), full_check=True)
+    onnx.checker.check_model(ir.to_proto(hollow(model)), full_check=True)
 
 
 def rename(graph: ir.Graph, ports: dict[ir.Value, str], weights: dict[ir.Value, str]) -> None:
@@ -90,9 +82,9 @@ def drop_metadata(model: ir.Model, keep_traces: bool) -> None:
     holders: list[ir.Graph | ir.Node | ir.Value] = [*model.graphs(), *model.graph.all_nodes()]
     for holder in (*holders, *values_in(model.graph)):
         holder.doc_string = None
-        has_trace = keep_traces and is_users_trace(holder.metadata_props.get(_STACK_TRACE, ""))
-        kept = (*_MODULE_METADATA, _STACK_TRACE) if has_trace else _MODULE_METADATA
+        has_trace = keep_traces and is_users_trace(holder.metadata_props.get(STACK_TRACE, ""))
+        kept = (*_MODULE_METADATA, STACK_TRACE) if has_trace else _MODULE_METADATA
         for key in holder.metadata_props.keys() - kept:
             del holder.metadata_props[key]
-        if has_trace and _STACK_TRACE in holder.metadata_props:
-            holder.metadata_props[_STACK_TRACE] = _FOLDER.sub("", holder.metadata_props[_STACK_TRACE])
+        if has_trace and STACK_TRACE in holder.metadata_props:
+            holder.metadata_props[STACK_TRACE] = _FOLDER.sub("", holder.metadata_props[STACK_TRACE])

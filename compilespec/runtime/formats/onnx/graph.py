@@ -10,6 +10,8 @@ from compilespec.model.graph import Node
 
 FLOAT, SIXTEEN_BIT = ir.DataType.FLOAT, (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 OPERATOR = "compilespec.operator"  # in a node's `meta`: the Model's node for it
+ADDRESS = "compilespec.address"  # in a node's `metadata_props`, which a file keeps: that operator's address
+STACK_TRACE = "pkg.torch.onnx.stack_trace"
 FLOAT_NAMES = {
     FLOAT: "float32",
     ir.DataType.FLOAT16: "float16",
@@ -92,6 +94,17 @@ def parameter_at(
     """Its type variable, such as "T", and the types that it takes. The last parameter may repeat."""
     parameter = parameters[min(index, len(parameters) - 1)]
     return parameter.type_str, parameter.types
+
+
+def hollow(model: ir.Model) -> ir.Model:
+    """A copy with inputs for its large weights. ONNX's own tools cannot take more than 2 GB."""
+    copy = model.clone()
+    for name, weight in list(copy.graph.initializers.items()):
+        if weight.const_value is not None and weight.const_value.size > 1024:
+            del copy.graph.initializers[name]
+            weight.const_value = None
+            copy.graph.inputs.append(weight)
+    return ir.external_data.load_to_model(copy)
 
 
 def fix_names(model: ir.Model) -> None:

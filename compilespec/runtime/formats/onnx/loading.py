@@ -14,6 +14,7 @@ from compilespec.model.onnx.calls import OWN_DOMAIN
 from compilespec.model.onnx.tensors import DTYPES
 from compilespec.model.signature import tensor_inputs
 from compilespec.runtime.formats.onnx.graph import (
+    ADDRESS,
     OPERATOR,
     fix_names,
     operator_of,
@@ -73,6 +74,7 @@ def _pair(graph: ir.Graph, described: Graph) -> None:
         if node.op_type != operator.target.partition("::")[2]:
             raise ValueError(f"{operator.name} is not where it was read")
         node.name, node.meta[OPERATOR] = operator.name, operator
+        node.metadata_props[ADDRESS] = operator.name
         for index, value in enumerate(node.outputs):
             _complete(value, holder.types.get(items.get((operator.name, index), operator.name)))
         for inner, body in zip(subgraphs(node), operator.subgraphs, strict=True):

@@ -50,6 +50,11 @@ def tidy(model: ir.Model, *, for_backend: bool) -> None:
     )(model)
 
 
+def fold_batch_norms(model: ir.Model) -> None:
+    """Into their convolutions, which can then stay in integers from one to the next."""
+    rewriter.RewritePass([rules.fuse_batchnorm_into_conv_rule])(model)
+
+
 def fold_transposes(weights: Iterable[ir.Value]) -> None:
     """Store a weight as it is used, if it is only used transposed. Quantisers pass over any other."""
     for weight in weights:

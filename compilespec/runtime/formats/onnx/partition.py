@@ -98,6 +98,7 @@ class Partition:
             numbers=[],
             operators=[operator.name for operator in map(operator_of, nodes) if operator],
             float_types=sorted(name for dtype, name in FLOAT_NAMES.items() if dtype in types),
+            has_int8=any("Quantize" in node.op_type for node in nodes),
         )
 
     def program(self, group: int) -> ir.Model:

@@ -25,12 +25,12 @@ from compilespec.runtime.formats.lowering import Changes, outcomes_of
 from compilespec.runtime.formats.weights import Redrawn
 from compilespec.runtime.noise import quietly, reason
 from compilespec.runtime.report import Outcome
-from compilespec.runtime.trees import Tree
 from compilespec.spec.sections import Precision
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
+    from compilespec.runtime.formats.int8 import Quantize
     from compilespec.runtime.formats.names import Names
     from compilespec.runtime.formats.onnx.running import Session
     from compilespec.runtime.formats.readings import Distance, Survey
@@ -61,12 +61,10 @@ class OnnxProgram:
 
     @cached_property
     def interface(self) -> Interface:
-        """Its result can be read by an output's name, or by its position."""
         inputs, outputs = (
             [str(port.name) for port in side] for side in (self.model.inputs, self.model.outputs)
         )
-        result = Tree("object", (Tree("leaf"),) * len(outputs), tuple(outputs))
-        return Interface(dict.fromkeys(inputs, Tree("leaf")), result, inputs, [], [], inputs, [], True)
+        return Interface.flat(inputs, outputs)
 
     def weights(self) -> dict[str, Any]:
         """No call changes one, so nothing asks for them."""
@@ -138,6 +136,11 @@ class OnnxProgram:
         with self._editing("write a group of", "model-not-loadable"):
             write_group(group.clone(), path)
 
+    def run_group(self, group: ir.Model, inputs: Sequence[Any]) -> list[Any]:
+        from compilespec.runtime.formats.onnx.running import Session
+
+        return Session.of(group.clone(), rounds=False)(inputs)
+
     def pruned(self, randomize: bool) -> tuple[Self, Redrawn | None]:
         """Loading has pruned it."""
         from compilespec.runtime.formats.onnx import randomizing
@@ -156,12 +159,13 @@ class OnnxProgram:
         spec: str,
         samples: Sequence[Any] | None,
         verify: Callable[[Path], None],
+        quantize: Quantize | None,
     ) -> Path | None:
         from compilespec.runtime.formats.onnx.dumping import finish_dump, require_valid
         from compilespec.runtime.formats.onnx.saving import write_onnx
 
         with self._editing("dump", "export-failed"):
-            model = self.graph.clone()
+            model = quantize(self.graph.clone()) if quantize else self.graph.clone()
             finish_dump(model, input_set, names, keep_traces=samples is not None)
             require_valid(model)
             return write_onnx(model, spec, path, verify)

@@ -13,7 +13,7 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
 from compilespec.core.files import StrPath, atomic_path
 from compilespec.model.reader import SPEC_KEY
-from compilespec.runtime.formats.onnx.graph import fix_names, values_in
+from compilespec.runtime.formats.onnx.graph import ADDRESS, fix_names, values_in
 from compilespec.runtime.formats.onnx.mending import generate_empty_weights, skip_idle_dropout
 from compilespec.runtime.manifest import WEIGHTS_FILE, Place
 
@@ -22,6 +22,7 @@ _LARGEST_INLINE_BYTES = 1024  # shape inference must be able to read sizes and a
 _ALIGNMENT = 65536  # lets a runtime map each weight into memory, on Windows too
 _ENTRY_BYTES = 64  # what a stored tensor takes beyond its name, its shape and its values
 _DIGEST_LENGTH = 16
+_WEIGHTED = ("MatMul", "Gemm", "Conv", "Gather")  # which `keep_float` must be able to find
 
 
 def write_group(model: ir.Model, path: Path) -> None:
@@ -40,7 +41,10 @@ def write_group(model: ir.Model, path: Path) -> None:
     generate_empty_weights(graph)
     skip_idle_dropout(graph)
     fix_names(model)
+    addresses = {node: node.metadata_props.get(ADDRESS, "") for node in graph if node.op_type in _WEIGHTED}
     ClearMetadataAndDocStringPass()(model)  # It is slow to read, and has this machine's paths.
+    for node, address in addresses.items():
+        node.metadata_props[ADDRESS] = address
     ir.save(model, path, external_data=WEIGHTS_FILE)
 
 

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
     from compilespec.runtime.calls import Interface
+    from compilespec.runtime.formats.int8 import Quantize
     from compilespec.runtime.formats.names import Names
     from compilespec.runtime.formats.readings import Distance, Survey
     from compilespec.runtime.manifest import JobManifest
@@ -179,6 +180,11 @@ class TorchProgram:
         log.info("Exporting to ONNX")
         save_group(group, path)
 
+    def run_group(self, group: ExportedProgram, inputs: Sequence[Any]) -> list[Any]:
+        from compilespec.runtime.formats.torch.graph import run_flat
+
+        return run_flat(group, list(map(to_torch, inputs)))
+
     def pruned(self, randomize: bool) -> tuple[Self, Redrawn | None]:
         exported = self._with_values
         from compilespec.runtime.formats.torch.saving import prune_program
@@ -195,11 +201,12 @@ class TorchProgram:
         spec: str,
         samples: Sequence[Any] | None,
         verify: Callable[[Path], None],
+        quantize: Quantize | None,
     ) -> Path | None:
         from compilespec.runtime.formats.torch.saving import save_program
 
         with _editing("dump", "export-failed"):
-            return save_program(self.exported, path, input_set, names, spec, samples, verify)
+            return save_program(self.exported, path, input_set, names, spec, samples, verify, quantize)
 
     def survey(self, distance: Distance) -> Survey:
         exported = self.exported

@@ -9,6 +9,8 @@ import torch
 from torch.export import ExportedProgram
 
 from compilespec.core.diagnostics import SpecError, error
+from compilespec.model.checks.uses import Use
+from compilespec.runtime.formats.onnx.graph import ADDRESS, STACK_TRACE
 from compilespec.runtime.formats.onnx.optimising import tidy
 from compilespec.runtime.formats.onnx.saving import write_group
 from compilespec.runtime.formats.torch.graph import (
@@ -18,7 +20,7 @@ from compilespec.runtime.formats.torch.graph import (
     user_inputs,
     value_of,
 )
-from compilespec.runtime.formats.torch.operators import loosen_views
+from compilespec.runtime.formats.torch.operators import loosen_views, origin_of
 from compilespec.runtime.formats.torch.private import FakeTensorMode, detect_fake_mode, export_to_onnx
 from compilespec.runtime.formats.torch.rewrites import mend
 from compilespec.runtime.formats.torch.shapes import renew_sizes
@@ -36,6 +38,7 @@ def to_onnx(program: ExportedProgram, dimension_names: Mapping[str, str] | None 
             renew_sizes(draft, {})
             loosen_views(draft.module)
             mend(draft.module)
+            _write_addresses(draft)
             _return_numbers_as_tensors(draft)
             model: onnx_ir.Model = export_to_onnx(draft.finish(), _opset(program))
     except SpecError:
@@ -44,6 +47,7 @@ def to_onnx(program: ExportedProgram, dimension_names: Mapping[str, str] | None 
         raise SpecError(
             error("export-failed", f"torch cannot export this graph to ONNX: {reason(exception)}")
         ) from exception
+    _read_addresses(model)
     if dimension_names:
         _rename_dimensions(model, dimension_names)
     return model
@@ -66,6 +70,20 @@ def save_group(program: ExportedProgram, path: Path) -> None:
         message = "a value that enters or leaves this group, such as a tensor subclass, is no ONNX tensor"
         raise SpecError(error("export-failed", message))
     write_group(model, path)
+
+
+def _write_addresses(draft: Draft) -> None:
+    """A stack trace is all of ours that the exporter hands on to each node that it makes of an operator."""
+    for node in all_nodes(draft.module):
+        if origin := origin_of(node):
+            address = Use(origin.operator, origin.enclosing).address
+            node.meta = node.meta | {"stack_trace": f"{node.meta.get('stack_trace') or ''}{ADDRESS}{address}"}
+
+
+def _read_addresses(model: onnx_ir.Model) -> None:
+    for properties in (node.metadata_props for node in model.graph.all_nodes()):
+        if ADDRESS in properties.get(STACK_TRACE, ""):
+            properties[STACK_TRACE], _, properties[ADDRESS] = properties[STACK_TRACE].rpartition(ADDRESS)
 
 
 def _return_numbers_as_tensors(draft: Draft) -> None:

@@ -8,6 +8,7 @@ from torch.export import ExportedProgram
 
 from compilespec.core.files import StrPath
 from compilespec.model.input_sets import InputSet
+from compilespec.runtime.formats.int8 import Quantize
 from compilespec.runtime.formats.names import Names
 from compilespec.runtime.formats.torch.describing import interface_of
 from compilespec.runtime.formats.torch.graph import Draft
@@ -36,13 +37,14 @@ def save_program(
     spec: str,
     samples: Sequence[Any] | None,
     verify: Callable[[Path], None],
+    quantize: Quantize | None,
 ) -> Path | None:
     keep_traces = samples is not None
     if Path(path).suffix.lower() == ".onnx":
         from compilespec.runtime.formats.onnx.saving import write_onnx
         from compilespec.runtime.formats.torch.saving.as_onnx import build_onnx
 
-        return write_onnx(build_onnx(program, input_set, names, keep_traces), spec, path, verify)
+        return write_onnx(build_onnx(program, input_set, names, keep_traces, quantize), spec, path, verify)
     draft = Draft(without_autocast(program))
     prune(draft)  # fixing the sizes leaves more operators without a use
     remove_devices(draft)

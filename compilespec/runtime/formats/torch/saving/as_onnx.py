@@ -12,9 +12,10 @@ from torch.export.graph_signature import OutputKind
 
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.model.input_sets import InputSet
+from compilespec.runtime.formats.int8 import Quantize
 from compilespec.runtime.formats.names import Names, make_unique
 from compilespec.runtime.formats.onnx.dumping import drop_metadata, rename, require_valid
-from compilespec.runtime.formats.onnx.optimising import fold_transposes, tidy
+from compilespec.runtime.formats.onnx.optimising import fold_batch_norms, fold_transposes, tidy
 from compilespec.runtime.formats.torch.graph import results, user_inputs, value_of
 from compilespec.runtime.formats.torch.shapes import SYMBOLIC
 from compilespec.runtime.formats.torch.to_onnx import to_onnx
@@ -24,7 +25,9 @@ _CARRIER = "pkg.torch.onnx.original_node_name"
 _TRY_PT2 = "dump to .pt2, which can hold whatever torch traces"
 
 
-def build_onnx(program: ExportedProgram, input_set: InputSet, names: Names, keep_traces: bool) -> ir.Model:
+def build_onnx(
+    program: ExportedProgram, input_set: InputSet, names: Names, keep_traces: bool, quantize: Quantize | None
+) -> ir.Model:
     try:
         model = to_onnx(program, input_set.dimension_names)
     except SpecError as refusal:
@@ -39,8 +42,11 @@ def build_onnx(program: ExportedProgram, input_set: InputSet, names: Names, keep
     with _as_inputs(graph, list(weights)):
         tidy(model, for_backend=False)
         _check(model)
+    fold_transposes(filter(ir.Value.is_initializer, weights))
+    if quantize:
+        fold_batch_norms(model)
+        _check(model := quantize(model))
     weights = {value: name for value, name in weights.items() if value.is_initializer()}
-    fold_transposes(weights)
     rename(graph, inputs | _name_outputs(graph, program, names), weights)
     drop_metadata(model, keep_traces)
     model.producer_version = torch.__version__.partition("+")[0]  # the rest names the build's device

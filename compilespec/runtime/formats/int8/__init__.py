@@ -1,0 +1,97 @@
+"""The `quantize` stage: what it reads, and what it says of that. It rewrites ONNX, for either format."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from compilespec.model.checks.uses import kept_by, walk_uses, with_matrices
+from compilespec.model.graph import Model
+from compilespec.model.wording import count_of
+from compilespec.runtime.jobs import Reads
+from compilespec.runtime.report import Evidence, Outcome
+from compilespec.spec.sections import Quantization
+
+QUANTIZE = Reads(*(f"quantization.{name}" for name in Quantization._fields))
+WEIGHTS, ACTIVATIONS, REDUCE_RANGE, CALIBRATION, KEEP_FLOAT = QUANTIZE.paths
+PRODUCT, CONVOLUTION, TABLE = KINDS = ("product", "convolution", "table")
+Ranges = Mapping[str, Sequence[float]]  # the lowest and the highest value of each activation, by its name
+Quantize = Callable[[Any], Any]  # from an ONNX model in memory, which it uses up, to another
+_NOTHING = "no product, convolution or table has a float32 weight that is left to quantise"
+_IDLE = "it selects no operator that would be quantised"
+
+
+@dataclass
+class Tally:
+    """One graph, once it is rewritten. Operators go by their addresses."""
+
+    int8: list[tuple[str, str]] = field(default_factory=list)  # each one's kind, and its activations
+    changed: dict[str, int] = field(default_factory=dict)  # the size of each one's weight
+    kept: dict[str, int] = field(default_factory=dict)
+    calibrated: int = 0  # values
+
+    @property
+    def integers(self) -> dict[str, int]:
+        """How many of each kind should run as integers."""
+        return dict(Counter(kind for kind, activations in self.int8 if activations != "float"))
+
+
+def kept_operators(model: Model, quantization: Quantization) -> dict[str, set[int]]:
+    """By its address, the entries of `keep_float` that select each."""
+    uses = [use for _, use in walk_uses(model.graph)]
+    entries = kept_by(quantization.keep_float, uses)
+    return {use.address: entries[id(use.node)] for use in uses if id(use.node) in entries}
+
+
+def list_kinds(counts: Mapping[str, int], of: Mapping[str, int] | None = None) -> str:
+    """As "36 products, 2 tables", or as "30 of 36 products"."""
+    if of is None:
+        return ", ".join(count_of(counts[kind], kind) for kind in KINDS if counts.get(kind))
+    return ", ".join(f"{counts.get(kind, 0):,} of {count_of(of[kind], kind)}" for kind in KINDS if kind in of)
+
+
+def outcomes_of(model: Model, quantization: Quantization, tallies: Sequence[Tally]) -> Iterator[Outcome]:
+    int8 = [each for tally in tallies for each in tally.int8]
+    changed = sum(sum(tally.changed.values()) for tally in tallies)
+    yield _of_keep_float(model, quantization, [name for tally in tallies for name in tally.kept], "changed")
+    if int8:
+        note = list_kinds(Counter(kind for kind, _ in int8)) + ("" if changed else ", as the model had them")
+        yield Outcome(WEIGHTS, "int8", "changed", note)
+    else:
+        yield Outcome(WEIGHTS, note=_NOTHING)
+
+    modes = {activations for kind, activations in int8 if kind != TABLE}
+    if not modes:
+        yield Outcome(ACTIVATIONS, note="no product or convolution is quantised")
+    else:
+        found = quantization.activations if quantization.activations in modes else min(modes)
+        note = "" if found == quantization.activations else "the model is quantised already"
+        yield Outcome(ACTIVATIONS, found, "read-back", note)
+    yield Outcome(
+        REDUCE_RANGE, quantization.reduce_range, "changed" if changed else None, "" if changed else _NOTHING
+    )
+    if calibrated := sum(tally.calibrated for tally in tallies):
+        yield Outcome(CALIBRATION, "applied", "measured", f"the ranges of {count_of(calibrated, 'value')}")
+    else:
+        yield Outcome(CALIBRATION, note="no activation is left to calibrate")
+
+
+def foresee(model: Model, quantization: Quantization) -> Iterator[Outcome]:
+    """What `quantize` will say, as far as the model's description shows it."""
+    if quantization.weights:
+        candidates = [use.address for use in with_matrices(model)]
+        yield _of_keep_float(model, quantization, candidates, "unfinished")
+        is_left = not set(candidates) <= kept_operators(model, quantization).keys()
+        for path in (WEIGHTS, ACTIVATIONS, REDUCE_RANGE, CALIBRATION):
+            yield Outcome(path, None, "unfinished") if is_left else Outcome(path, note=_NOTHING)
+
+
+def _of_keep_float(
+    model: Model, quantization: Quantization, candidates: Collection[str], evidence: Evidence
+) -> Outcome:
+    selected = kept_operators(model, quantization)
+    kept = {name: selected[name] for name in candidates if name in selected}
+    if not kept:
+        return Outcome(KEEP_FLOAT, note=_IDLE, idle=_IDLE if quantization.keep_float else "")
+    entries = [quantization.keep_float[entry] for entry in sorted(set().union(*kept.values()))]
+    return Outcome(KEEP_FLOAT, entries, evidence, f"{count_of(len(kept), 'operator')} kept", _IDLE)
