@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from compilespec import glow as glow
     from compilespec.api import (
         add_arguments,
+        bench,
         bisect,
         build,
         compat,
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
         launch,
         load,
         save,
+        search,
         to_glow,
         tune,
         upgrade,
@@ -31,6 +33,8 @@ if TYPE_CHECKING:
     from compilespec.core.load.document import Document
     from compilespec.core.settings import Settings
     from compilespec.runtime.backends.protocol import Backend, Compiled, Group, Target
+    from compilespec.runtime.bench.comparing import Measurement
+    from compilespec.runtime.bench.searching import Search
     from compilespec.runtime.report import Report
     from compilespec.runtime.runner import Runner
     from compilespec.runtime.tune.bisect import Bisection
@@ -54,16 +58,17 @@ __version__ = "0.2.0.dev0"
 # fmt: off
 __all__ = [
     "Backend", "Bisection", "Change", "CompileSpec", "Compiled", "Diagnostic", "Difference", "Document",
-    "Effective", "Fusion", "GlowOverrides", "GlowSettings", "Group", "Input", "Precision",
-    "PrecisionOverrides", "Profile", "Quantization", "QuantizationOverrides",
-    "RelativePath", "Report", "Runner", "Selector", "Settings", "SpecError",
-    "SpecWarning", "Target", "Tuning", "add_arguments", "bisect", "build", "compat", "diff", "dump", "error",
-    "launch", "load", "save", "setting", "show", "to_glow", "tune", "upgrade", "validate", "warning",
+    "Effective", "Fusion", "GlowOverrides", "GlowSettings", "Group", "Input", "Measurement", "Precision",
+    "PrecisionOverrides", "Profile", "Quantization", "QuantizationOverrides", "RelativePath", "Report",
+    "Runner", "Search", "Selector", "Settings", "SpecError", "SpecWarning", "Target", "Tuning",
+    "add_arguments", "bench", "bisect", "build", "compat", "diff", "dump", "error", "launch", "load", "save",
+    "search", "setting", "show", "to_glow", "tune", "upgrade", "validate", "warning",
 ]
 # fmt: on
 
 _HOMES = {
-    "api": "add_arguments bisect build compat dump launch load save to_glow tune upgrade validate",
+    "api": "add_arguments bench bisect build compat dump launch load save search to_glow tune "
+    "upgrade validate",
     "core.compat": "Change",
     "core.diagnostics": "Diagnostic SpecError SpecWarning error warning",
     "core.effective": "Difference Effective diff show",
@@ -72,6 +77,8 @@ _HOMES = {
     "core.load.document": "Document",
     "core.settings": "Settings",
     "runtime.backends.protocol": "Backend Compiled Group Target",
+    "runtime.bench.comparing": "Measurement",
+    "runtime.bench.searching": "Search",
     "runtime.report": "Report",
     "runtime.runner": "Runner",
     "runtime.tune.bisect": "Bisection",

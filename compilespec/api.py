@@ -16,10 +16,13 @@ from compilespec.spec.file_names import EMBEDDED, is_build, is_model_name, requi
 
 if TYPE_CHECKING:
     import argparse
+    from concurrent.futures import Executor
     from pathlib import Path
 
     from compilespec.core.compat import Change
     from compilespec.glow import CompilationSpec, LoaderSettings
+    from compilespec.runtime.bench.comparing import Measurement
+    from compilespec.runtime.bench.searching import Search
     from compilespec.runtime.report import Report
     from compilespec.runtime.runner import Runner
     from compilespec.runtime.tune.bisect import Bisection
@@ -244,7 +247,7 @@ def tune(
     *,
     tolerance: float | None = None,
 ) -> "Tuning":
-    """Extend `keep_fp32` until the model is within `tolerance` of its float32 result on these batches.
+    """Extend `keep_fp32`, or `keep_float`, until the model is within `tolerance` on these batches.
 
     A batch is a mapping by input name, a sequence by position, or the path of an .npz file. The tolerance
     defaults to the spec's, or else 0.01. Missing it raises nothing: see `Tuning.met`.
@@ -265,6 +268,49 @@ def bisect(
     from compilespec.runtime.tune.bisect import bisect
 
     return bisect(*_with_model(spec, model), batches)
+
+
+def bench(
+    specs: CompileSpec | StrPath | Iterable[CompileSpec | StrPath],
+    model: Any = None,
+    batches: Iterable[Any] | None = None,
+    *,
+    vary: Mapping[str, Sequence[Any]] | None = None,
+    rounds: int = 9,
+    timeout: float = 600,
+) -> "list[Measurement]":
+    """Build each spec, with each combination of the values in `vary`, and measure them side by side.
+
+    Batches are as for `tune`, and default to the model's samples. A candidate that fails, or gives no answer
+    in `timeout` seconds, raises nothing: see `Measurement.failure`.
+    """
+    from compilespec.runtime.bench import comparing
+
+    listed = [specs] if isinstance(specs, CompileSpec | str | os.PathLike) else list(specs)
+    named = [
+        (f"specs[{index}]" if isinstance(each, CompileSpec) else os.fspath(each), *_with_model(each, model))
+        for index, each in enumerate(listed)
+    ]
+    return comparing.bench(named, batches, vary or {}, rounds, timeout)
+
+
+def search(
+    spec: CompileSpec | StrPath,
+    model: Any = None,
+    batches: Iterable[Any] | None = None,
+    *,
+    tolerance: float | None = None,
+    budget: float = 300,
+    vary: Mapping[str, Sequence[Any]] | None = None,
+    executor: "Executor | None" = None,
+) -> "Search":
+    """Find the fastest spec within `tolerance`, in `budget` seconds. An interrupt gives the best so far.
+
+    Batches and the tolerance are as for `tune`. Trials go to `executor`, whose workers need the same files.
+    """
+    from compilespec.runtime.bench import searching
+
+    return searching.search(*_with_model(spec, model), batches, tolerance, budget, vary or {}, executor)
 
 
 def _needed(name: str, value: T | None) -> T:

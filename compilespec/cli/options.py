@@ -67,6 +67,42 @@ model_option = click.option(
 no_cache_option = click.option("--no-cache", is_flag=True, help="Neither read nor write the compile cache.")
 
 
+held_out_inputs_option = click.option(
+    "--inputs",
+    required=True,
+    multiple=True,
+    metavar="X.npz",
+    help="One batch of real inputs. Give several: the last third is held out, to check the result.",
+)
+tolerance_option = click.option(
+    "--tolerance",
+    type=click.FloatRange(min=0, min_open=True),
+    metavar="T",
+    help="The error allowed, by the spec's metric. Default: the spec's, or else 0.01.",
+)
+
+
+def _lists(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, Any]:
+    from compilespec.core.diagnostics import SpecError
+    from compilespec.core.text.text_file import TextFile
+
+    lists: dict[str, Any] = {}
+    for text in texts:
+        key, _, values = (each.strip() for each in text.partition("="))
+        if not key or not values or key in lists:
+            raise click.BadParameter("write KEY=A,B, once for each key")
+        try:
+            lists[key] = TextFile("--vary", f"values: [{values}]").parse()[0]["values"]
+        except SpecError:
+            raise click.BadParameter(printable(f"{quoted(values)} is no list of YAML values")) from None
+    return lists
+
+
+vary_option = click.option(
+    "--vary", multiple=True, callback=_lists, metavar="KEY=A,B", help="Try each of these values of a setting."
+)
+
+
 def spec_and_model(path: str, overrides: Iterable[str], model: str | None) -> "tuple[CompileSpec, str]":
     """The spec's rules are left to the command, which runs them with its other checks."""
     from compilespec.api import model_of, read_spec

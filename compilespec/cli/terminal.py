@@ -13,7 +13,15 @@ from compilespec.core.diagnostics import Diagnostic, printable
 if TYPE_CHECKING:
     from logging import LogRecord
 
-__all__ = ["following_log", "print_diagnostics", "print_json", "print_table", "printable", "progress"]
+__all__ = [
+    "following_log",
+    "print_diagnostics",
+    "print_json",
+    "print_table",
+    "printable",
+    "progress",
+    "stages",
+]
 
 _COLOURS = {"error": "red", "warning": "yellow"}
 _UNLIMITED_WIDTH = 10_000
@@ -65,6 +73,16 @@ def progress() -> Iterator[None]:
         Live(spinner, console=Console(file=sys.stderr), transient=True, redirect_stdout=False),
     ):
         yield
+
+
+def stages(quiet: tuple[str, ...]) -> contextlib.AbstractContextManager[None]:
+    """A terminal shows every step beside a spinner. A log gets a line each, unless it is `quiet`."""
+
+    def print_stage(record: "LogRecord") -> None:
+        if not record.name.endswith(quiet):
+            click.echo(printable(record.getMessage()), err=True)
+
+    return progress() if sys.stderr.isatty() else following_log(print_stage)
 
 
 @contextlib.contextmanager

@@ -1,39 +1,27 @@
-"""The progress and the report of `tune`."""
+"""The report of `tune`."""
 
-import contextlib
-import logging
 import math
-import sys
 
 import click
 
-from compilespec.cli.terminal import following_log, print_table, printable, progress
+from compilespec.cli.terminal import print_table, printable
 from compilespec.core.diagnostics import Diagnostic, error
+from compilespec.core.keypath import format_path, value_at
+from compilespec.runtime.report import show
 from compilespec.runtime.tune.result import Tuning
+from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.rules.scopes import launched_scopes
-from compilespec.spec.sections import Precision
-
-_TRIALS = "compilespec.runtime.tune.judge"
-
-
-def stages() -> contextlib.AbstractContextManager[None]:
-    """A terminal shows every trial beside a spinner. A log gets a line for each stage."""
-
-    def print_stage(record: logging.LogRecord) -> None:
-        if record.name != _TRIALS:
-            click.echo(printable(record.getMessage()), err=True)
-
-    return progress() if sys.stderr.isatty() else following_log(print_stage)
 
 
 def print_tuning(result: Tuning) -> None:
-    if result.findings:
-        click.echo("Added to keep_fp32:")
-    else:
-        click.echo("Nothing was added to keep_fp32.")
+    types = _reduced_types(result)
+    lists = " or ".join(dict.fromkeys("keep_float" if each == "int8" else "keep_fp32" for each in types))
+    for path, why in result._decisions.items():
+        click.echo(f"Set {format_path(path)} to {show(value_at(result.spec.to_dynamic(), path))}: {why}.")
+    click.echo(f"Added to {lists}:" if result.findings else f"Nothing was added to {lists}.")
     for finding in result.findings:
         profile = finding.path.partition(".")[0]
-        click.echo(printable(f"  {finding.selector}" + ("" if profile == "precision" else f" in {profile}")))
+        click.echo(printable(f"  {finding.selector}" + (f" in {profile}" if "[" in profile else "")))
         for line in filter(None, (f"{finding.kind}: {finding.reason}", finding.source)):
             click.echo(printable(f"      {line}"))
     click.echo()
@@ -45,16 +33,17 @@ def print_tuning(result: Tuning) -> None:
         ("held out", _figure(result.error_held_out), held_out),
     ]
     print_table(("", "error", "batches"), rows)
-    types = " or ".join(sorted({each.compute for each in _reduced_precisions(result)}))
     weights = "" if result.weight_share is None else f"{_percent(result.weight_share)} of the weights and "
-    click.echo(f"\nIn {types}: {weights}{_percent(result.operator_share)} of the operators.")
+    click.echo(f"\nIn {' or '.join(types)}: {weights}{_percent(result.operator_share)} of the operators.")
     click.echo(f"The tolerance of {result.tolerance:g} is {'met' if result.met else 'NOT met'}.")
 
 
 def shortfall(result: Tuning) -> Diagnostic:
     worst = max(result.error_after, result.error_held_out or 0.0)
     message = f"the best spec found has an error of {worst:.2g}, beyond the tolerance of {result.tolerance:g}"
-    if all(each.keep_io_types for each in _reduced_precisions(result)):
+    if _reduced_types(result) == ["int8"]:
+        hint = "it is that far off with nothing quantised; `compilespec bisect` finds the operators at fault"
+    elif all(each.precision.keep_io_types for each in _in_force(result)):
         hint = (
             "only float32 throughout is this exact; raise the tolerance, or set precision.compute to float32"
         )
@@ -63,10 +52,14 @@ def shortfall(result: Tuning) -> Diagnostic:
     return error("tolerance-exceeded", message, hint=hint)
 
 
-def _reduced_precisions(result: Tuning) -> list[Precision]:
-    spec = result.spec
-    in_force = [spec.for_profile(index).precision for index in launched_scopes(spec)]
-    return [precision for precision in in_force if precision.compute != "float32"]
+def _in_force(result: Tuning) -> list[CompileSpec]:
+    return [result.spec.for_profile(index) for index in launched_scopes(result.spec)]
+
+
+def _reduced_types(result: Tuning) -> list[str]:
+    return sorted(
+        {each.quantization.weights or each.precision.compute for each in _in_force(result)} - {"float32"}
+    )
 
 
 def _figure(value: float | None) -> str:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import logging
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +21,18 @@ log = logging.getLogger(__name__)
 
 
 class QuantizedCut(Cut):
-    def __init__(self, source: Cut, spec: CompileSpec, cache: Cache) -> None:
-        """`cache` holds the quantised files, which a trial need not keep. The source's holds the ranges."""
+    def __init__(self, source: Cut, spec: CompileSpec, cache: Cache, also_kept: Collection[str] = ()) -> None:
+        """A trial has a `cache` of its own for the quantised files, and keeps more operators, by address."""
         super().__init__(source.files, source.plan)
         self.source, self.cache, self._settings = source, cache, int8.QUANTIZE.of(spec).quantization
         self._files = self._settings.calibration if self._settings.activations == "static" else ()
         self._digests = digests_of(self._files)
-        self.key = make_key(source.key, int8.QUANTIZE.key(spec) | {".".join(int8.CALIBRATION): self._digests})
+        self._kept = {*int8.kept_operators(source.files.job.input_set.model, self._settings), *also_kept}
+        self.key = make_key(
+            source.key,
+            sorted(also_kept),
+            int8.QUANTIZE.key(spec) | {".".join(int8.CALIBRATION): self._digests},
+        )
 
     @functools.cached_property
     def tallies(self) -> dict[int, int8.Tally]:
@@ -65,11 +71,10 @@ class QuantizedCut(Cut):
 
             exported, settings = self.source.onnx_file(index), self._settings
             log.info("Quantising")
-            kept = int8.kept_operators(self.files.job.input_set.model, settings)
             try:
                 with quietly():
                     model = rewrite.load_group(exported, settings.activations)
-                    tally = rewrite.quantize(model, settings, kept, lambda: self._ranges(index, model))
+                    tally = rewrite.quantize(model, settings, self._kept, lambda: self._ranges(index, model))
                     rewrite.save_group(model, path)
             except (SpecError, OSError):
                 raise

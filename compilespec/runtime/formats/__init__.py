@@ -46,6 +46,9 @@ class Program(Protocol):
     def weights(self) -> dict[str, Any]:
         """By the name of the graph's input that carries each."""
 
+    def as_file(self, path: Path) -> Path:
+        """The model as it was given, for another process. It is written to `path` unless it is a file."""
+
     def samples(self) -> list[Any]:
         """For each input, what it was traced with, or None."""
 

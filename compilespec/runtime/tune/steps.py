@@ -1,13 +1,23 @@
 """One call of `tune`, from the checks of what it was given to the verdict."""
 
 import dataclasses
+import functools
 import math
 import numbers
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, raise_or_warn, warning
+from compilespec.core.diagnostics import (
+    Diagnostic,
+    SpecError,
+    SpecWarning,
+    error,
+    quoted,
+    raise_or_warn,
+    warning,
+)
 from compilespec.core.keypath import KeyPath
 from compilespec.core.settings import locate, located
 from compilespec.model.checks import check_model
@@ -15,15 +25,19 @@ from compilespec.model.checks.fp16 import Fp16Checker
 from compilespec.model.graph import Model
 from compilespec.model.reader import format_of
 from compilespec.runtime.backends import is_installed
+from compilespec.runtime.builds.cached import CachedBuild
 from compilespec.runtime.check import Checked, check
 from compilespec.runtime.compare import Batch, Call, bind_batches, read_calls
 from compilespec.runtime.formats import Program, is_module
+from compilespec.runtime.formats.int8 import KEEP_FLOAT, WEIGHTS
+from compilespec.runtime.formats.readings import Shares
 from compilespec.runtime.metrics import largest_error
+from compilespec.runtime.tune.float16 import Float16Repair
+from compilespec.runtime.tune.int8 import Int8Repair
 from compilespec.runtime.tune.judge import Judge
 from compilespec.runtime.tune.places import Layout
 from compilespec.runtime.tune.repair import Repair
 from compilespec.runtime.tune.result import Peak, Tuning
-from compilespec.runtime.tune.search import selectors_of
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.rules.scopes import launched_scopes
 
@@ -45,32 +59,42 @@ def tune(given: CompileSpec, model: Any, samples: Any, tolerance: float | None) 
             tolerance = given.tolerance or DEFAULT_TOLERANCE
         checked, program, calls = _checked(given, model, samples, tolerance)
         spec, input_sets = checked.spec, [job.input_set for job in checked.jobs]
-        batches = _in_16_bits(bind_batches(calls, dict.fromkeys(input_sets, program)), spec, given)
+        batches = _in_fewer_bits(bind_batches(calls, dict.fromkeys(input_sets, program)), spec, given)
         _require_repeatable(batches[0], program, tolerance, spec.metric)
 
-        judge = Judge(program, spec)
-        layout = Layout(judge.operators)
         by_list: dict[KeyPath, list[Batch]] = defaultdict(list)
         for batch in batches:
-            by_list[spec.path_in_force(batch.profile, *_KEEP)].append(batch)
-        repairs = [Repair(path, group, judge, layout) for path, group in by_list.items()]
-        checker = Fp16Checker(program.model)
+            setting = KEEP_FLOAT if spec.value_in_force(batch.profile, *WEIGHTS) else _KEEP
+            by_list[spec.path_in_force(batch.profile, *setting)].append(batch)
+        judge = Judge(program, spec) if any(path[-2:] == _KEEP for path in by_list) else None
+        checker, build = (
+            Fp16Checker(program.model),
+            functools.cache(lambda: _on_its_backend(spec, model, calls)),
+        )
+        repairs: list[Repair] = [
+            Float16Repair(path, group, judge, checker)
+            if judge and path[-2:] == _KEEP
+            else Int8Repair(path, group, spec, build())
+            for path, group in by_list.items()
+        ]
+        tuned = spec
         for repair in repairs:
-            repair.run(tolerance, checker)
-            spec = _extended(spec, repair)
+            repair.run(tolerance)
+            for path, value in repair.changes().items():
+                tuned = _with(tuned, path, value)
 
-        def worst(chosen: Sequence[Batch]) -> float | None:
+        def worst(chosen: Sequence[Batch], before: bool = False) -> float | None:
             pairs = [(each, batch) for each in repairs for batch in by_list[each.path] if batch in chosen]
-            return max((judge.error(selectors_of(each.kept), [batch]) for each, batch in pairs), default=None)
+            return max((each.error([batch], before=before) for each, batch in pairs), default=None)
 
         held_out = [batch for repair in repairs for batch in repair.held_out]
         searched = [batch for repair in repairs for batch in repair.searched]
-        shares = [judge.shares(selectors_of(repair.kept), repair.searched[0]) for repair in repairs]
+        shares = [repair.shares() for repair in repairs]
         result = Tuning(
-            spec=spec,
+            spec=tuned,
             met=(worst(batches) or 0.0) <= tolerance,
             tolerance=float(tolerance),
-            error_before=judge.error([], batches),
+            error_before=worst(batches, before=True) or 0.0,
             error_after=worst(searched) or 0.0,
             error_held_out=worst(held_out),
             batches_searched=len(searched),
@@ -78,19 +102,44 @@ def tune(given: CompileSpec, model: Any, samples: Any, tolerance: float | None) 
             weight_share=min((each.weights for each in shares if each.weights is not None), default=None),
             operator_share=min(each.operators for each in shares),
             findings=tuple(finding for repair in repairs for finding in repair.findings()),
-            peaks=tuple(
-                Peak(
-                    layer=layout.layer_of(operator.node),
-                    node=operator.node.name,
-                    magnitude=reading.gives,
-                    kept=not any(operator in each.reduced for each in shares),
-                )
-                for operator, reading in judge.survey.readings.items()
-            ),
+            peaks=tuple(_peaks(judge, shares)) if judge else (),
             _given=given,
+            _decisions={path: why for repair in repairs for path, why in repair.decisions.items()},
         )
         raise_or_warn(locate(given, _caveats(result, program.model)))
         return result
+
+
+def _on_its_backend(spec: CompileSpec, model: Any, calls: Sequence[Call]) -> CachedBuild:
+    """The quantised profiles alone: another may be refused until it is tuned."""
+    profiles = (each for index, each in enumerate(spec.profiles) if spec.value_in_force(index, *WEIGHTS))
+    with warnings.catch_warnings(action="ignore", category=SpecWarning):  # They have been given.
+        build = CachedBuild(dataclasses.replace(spec, profiles=tuple(profiles)), model, False, use_cache=True)
+        build.trace_for(calls)
+    return build
+
+
+def _peaks(judge: Judge, shares: Sequence[Shares]) -> Iterator[Peak]:
+    layout = Layout(judge.operators)
+    for operator, reading in judge.survey.readings.items():
+        node, is_kept = operator.node, not any(operator in each.reduced for each in shares)
+        yield Peak(layer=layout.layer_of(node), node=node.name, magnitude=reading.gives, kept=is_kept)
+
+
+def _reduced(spec: CompileSpec) -> list[int | None]:
+    """The profiles that are in 16 bits, or in int8."""
+    return [
+        index
+        for index in launched_scopes(spec)
+        if spec.value_in_force(index, *_COMPUTE) != "float32" or spec.value_in_force(index, *WEIGHTS)
+    ]
+
+
+def positive(name: str, value: Any, command: str) -> Iterator[Diagnostic]:
+    if not isinstance(value, numbers.Real) or isinstance(value, bool) or not 0 < float(value) < math.inf:
+        yield error(
+            "bad-value", f"the {name} must be a finite number above 0, not {quoted(value)}", file=command
+        )
 
 
 def _checked(
@@ -98,15 +147,12 @@ def _checked(
 ) -> tuple[Checked, Program, list[Call]]:
     """The spec to tune, the model and the batches. Their faults are reported together."""
     spec, found = given, []
-    if all(given.value_in_force(profile, *_COMPUTE) == "float32" for profile in launched_scopes(given)):
+    if not _reduced(given):
         spec = dataclasses.replace(given, precision=dataclasses.replace(given.precision, compute="float16"))
         message = "the spec computes in float32, so tune takes float16, and the tuned spec says so"
         hint = "set precision.compute to float16 or bfloat16"
         found.append(warning("float16-assumed", message, _COMPUTE, hint=hint))
-    is_number = isinstance(tolerance, numbers.Real) and not isinstance(tolerance, bool)
-    if not is_number or not 0 < tolerance < math.inf:
-        message = f"the tolerance must be a finite number above 0, not {quoted(tolerance)}"
-        found.append(error("bad-value", message, file="tune"))
+    found += positive("tolerance", tolerance, "tune")
 
     checked, calls = check(spec, None, "tune"), []
     try:
@@ -120,9 +166,9 @@ def _checked(
     return checked, checked.program, calls
 
 
-def _in_16_bits(batches: list[Batch], spec: CompileSpec, given: CompileSpec) -> list[Batch]:
+def _in_fewer_bits(batches: list[Batch], spec: CompileSpec, given: CompileSpec) -> list[Batch]:
     """The batches that there is something to tune for."""
-    reduced = [index for index in launched_scopes(spec) if spec.value_in_force(index, *_COMPUTE) != "float32"]
+    reduced = _reduced(spec)
     usable = [batch for batch in batches if batch.profile in reduced]
     if not usable:
         message = "every batch goes to a profile that computes in float32, so there is nothing to tune"
@@ -152,26 +198,24 @@ def _require_repeatable(batch: Batch, program: Program, tolerance: float, metric
         raise SpecError(error("bad-reference", message, hint=hint, file=batch.name))
 
 
-def _extended(spec: CompileSpec, repair: Repair) -> CompileSpec:
-    def with_entries(holder: Any) -> Any:
-        entries = (*holder.precision.keep_fp32, *selectors_of(repair.kept))
-        return dataclasses.replace(holder, precision=dataclasses.replace(holder.precision, keep_fp32=entries))
-
-    if repair.path == _KEEP:
-        extended: CompileSpec = with_entries(spec)
-        return extended
-    profiles = (
-        with_entries(profile) if index == repair.path[1] else profile
-        for index, profile in enumerate(spec.profiles)
-    )
-    return dataclasses.replace(spec, profiles=tuple(profiles))
+def _with(holder: Any, path: KeyPath, value: Any) -> Any:
+    if not path:
+        return value
+    if isinstance(step := path[0], int):
+        return (*holder[:step], _with(holder[step], path[1:], value), *holder[step + 1 :])
+    return dataclasses.replace(holder, **{step: _with(getattr(holder, step), path[1:], value)})
 
 
 def _caveats(result: Tuning, model: Model) -> Iterator[Diagnostic]:
     """What would surprise someone who launches the tuned spec."""
     if result.operator_share == 0:
-        message = "no operator is left in 16 bits, so this gains nothing over float32"
-        yield warning("no-effect", message, _COMPUTE)
+        is_int8 = not result.peaks and any(
+            result.spec.value_in_force(each, *WEIGHTS) for each in _reduced(result.spec)
+        )
+        message = (
+            f"no operator is left in {'int8' if is_int8 else '16 bits'}, so this gains nothing over float32"
+        )
+        yield warning("no-effect", message, WEIGHTS if is_int8 else _COMPUTE)
     own, worst = result.spec.tolerance, max(result.error_after, result.error_held_out or 0.0)
     if result.met and own is not None and worst > own:
         message = f"the tuned error of {worst:.2g} is beyond this, so a launch would be refused"

@@ -70,6 +70,10 @@ class OnnxProgram:
         """No call changes one, so nothing asks for them."""
         return {}
 
+    def as_file(self, path: Path) -> Path:
+        with self._files.unchanged() as own:
+            return own
+
     def samples(self) -> list[Any]:
         return [None] * len(self.model.inputs)
 

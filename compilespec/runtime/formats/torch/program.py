@@ -123,6 +123,13 @@ class TorchProgram:
 
         return weights_of(exported)
 
+    def as_file(self, path: Path) -> Path:
+        import torch
+
+        with _editing("save", "export-failed"):
+            torch.export.save(self._given, path)
+        return path
+
     def samples(self) -> list[Any]:
         if self.exported.example_inputs is None:
             return [None] * len(self.model.inputs)

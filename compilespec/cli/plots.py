@@ -1,8 +1,11 @@
-"""Draws each layer's peak magnitude against the float16 limit."""
+"""The plots of `tune` and `bench`."""
 
 import importlib.util
+import math
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -10,6 +13,9 @@ from compilespec.core.diagnostics import SpecError, error, printable
 from compilespec.core.files import atomic_path
 from compilespec.model.magnitudes import FP16_MAX
 from compilespec.runtime.tune.result import Peak, Tuning
+
+if TYPE_CHECKING:
+    from compilespec.runtime.bench.comparing import Measurement
 
 _FORMATS = (".png", ".svg", ".pdf")
 _MOST_LABELS = 80
@@ -69,11 +75,46 @@ def draw_peaks(result: Tuning, path: str) -> None:
     axes.set_title("Peak magnitude of each layer", loc="left")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize=9)
+    _save(figure, path)
+
+
+def draw_measurements(results: "Sequence[Measurement]", path: str) -> None:
+    """Latency against error. A whisker goes from the median to the 95th percentile."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 5 + _ROW_INCHES * len(results)), layout="constrained")
+    axes = figure.subplots()
+    for number, each in enumerate(results, 1):
+        if each.median and each.p95 and each.error is not None and math.isfinite(each.error):
+            at, tail = (each.error, each.median * 1000), [[0.0], [max(each.p95 - each.median, 0) * 1000]]
+            name = f"{number}. {_label(each.name, 2 * _LONGEST_LABEL)}" + (
+                " (substituted)" if each.substitutions else ""
+            )
+            axes.errorbar(
+                *at, tail, marker="x" if each.substitutions else "o", linestyle="", capsize=3, label=name
+            )
+            axes.annotate(str(number), at, (6, 0), textcoords="offset points", va="center", fontsize=9)
+    for tolerance in {each.spec.tolerance for each in results if each.spec.tolerance}:
+        axes.axvline(tolerance, color=_RED, linestyle=":", label=f"tolerance, {tolerance:g}")
+    axes.set_xscale("symlog", linthresh=min((each.error for each in results if each.error), default=1))
+    axes.set_xlim(left=0, right=axes.get_xlim()[1] * 2)
+    axes.set_ylim(bottom=0)
+    axes.set_xlabel(f"error ({', '.join(sorted({each.spec.metric for each in results}))})")
+    axes.set_ylabel("milliseconds for a call")
+    axes.set_title("Latency against error", loc="left")
+    axes.spines[["top", "right"]].set_visible(False)
+    if axes.get_legend_handles_labels()[0]:
+        for text in figure.legend(loc="outside lower left", frameon=False, fontsize=9).get_texts():
+            text.set_parse_math(False)
+    _save(figure, path)
+
+
+def _save(figure: Any, path: str) -> None:
     with atomic_path(path) as temporary, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # a name in a script that the font lacks
         figure.savefig(temporary, format=Path(path).suffix[1:].lower(), dpi=130)
 
 
-def _label(name: str) -> str:
+def _label(name: str, longest: int = _LONGEST_LABEL) -> str:
     text = printable(name)
-    return text if len(text) <= _LONGEST_LABEL else "..." + text[-_LONGEST_LABEL:]
+    return text if len(text) <= longest else "..." + text[-longest:]

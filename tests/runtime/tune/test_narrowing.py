@@ -20,7 +20,7 @@ from compilespec import (  # noqa: E402
     tune,
 )
 from compilespec.runtime.metrics import largest_error  # noqa: E402
-from compilespec.runtime.tune import search  # noqa: E402
+from compilespec.runtime.tune import narrowing  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -341,7 +341,7 @@ def test_entries_go_into_the_list_that_is_in_force_for_each_batch():
 
 
 def test_a_search_that_runs_out_of_trials_says_so_and_still_passes(monkeypatch):
-    monkeypatch.setattr(search, "MOST_TRIALS", 3)
+    monkeypatch.setattr(narrowing, "MOST_TRIALS", 3)
     result, codes = tuned(Stack(), random_batches(4, 8))
     assert (result.met, codes) == (True, ["search-cut-short"])
 

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 from compilespec.core.diagnostics import raise_or_warn, warning
 from compilespec.model.wording import count_of
@@ -13,10 +14,11 @@ from compilespec.runtime.tune.places import Place
 from compilespec.spec.selectors import Selector
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 MOST_TRIALS = 400
 _EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
-_AIM = 0.8  # of the tolerance, which leaves room for inputs that the search does not see
+AIM = 0.8  # of the tolerance, which leaves room for inputs that the search does not see
 _SLACK = 1.1  # what pruning may add to an error that is beyond the aim already
 _LEAST_SHARE = 0.1  # with less of both the weights and the operators in 16 bits, it is a float32 model
 
@@ -25,11 +27,11 @@ def selectors_of(places: Sequence[Place]) -> list[Selector]:
     return [place.selector for place in places]
 
 
-def prune(places: Sequence[Place], passes: Callable[[list[Place]], bool]) -> list[Place]:
+def prune(places: Sequence[T], passes: Callable[[list[T]], bool]) -> list[T]:
     """Drop what `passes` can do without, the earliest first, until no single place can go."""
     kept = list(places)
 
-    def drop(chunk: list[Place]) -> None:
+    def drop(chunk: list[T]) -> None:
         rest = [place for place in kept if place not in chunk]
         if passes(rest):
             kept[:] = rest
@@ -74,7 +76,7 @@ class Search:
         passing = next((stage for stage in stages if self._error(stage, tolerance) <= tolerance), None)
         if passing is None:
             return self._best_of(stages)
-        kept = self._pruned(passing, min(tolerance, max(tolerance * _AIM, self._error(passing) * _SLACK)))
+        kept = self._pruned(passing, min(tolerance, max(tolerance * AIM, self._error(passing) * _SLACK)))
         # Keeping everything always passes. That is no answer to a tolerance finer than the type itself.
         if passing is not suspects and tolerance < self._epsilon and self._leaves_little(kept):
             return self._best_of([each for each in ([], *stages) if not self._leaves_little(each)] or [[]])

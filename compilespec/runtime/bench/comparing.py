@@ -1,0 +1,117 @@
+"""What `bench` does."""
+
+import dataclasses
+import logging
+import math
+import statistics
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from compilespec.core.diagnostics import SpecError, error
+from compilespec.runtime.bench.process import Patience, Process
+from compilespec.runtime.bench.race import Entrant, race, unchecked
+from compilespec.runtime.bench.variants import Vary, combinations, label, varied
+from compilespec.runtime.bench.workload import Workload, workload_of
+from compilespec.runtime.compare import Call, read_calls
+from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.file_names import is_build
+
+log = logging.getLogger(__name__)
+
+MOST_CANDIDATES = 32  # They are all in memory at once.
+FEWEST_ROUNDS = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measurement:
+    """One candidate. Times are seconds, and sizes bytes. One that failed has `failure`, and no figures."""
+
+    name: str
+    spec: CompileSpec = field(repr=False)
+    failure: str | None = None
+    substitutions: tuple[str, ...] = ()
+    error: float | None = None  # of the worst batch, by the spec's metric
+    median: float | None = None  # of a call
+    spread: float | None = None  # half the distance between the quartiles of the rounds, over `median`
+    p95: float | None = None
+    speedup: float | None = None  # over the first candidate that ran
+    ties: tuple[str, ...] = ()  # the candidates whose speed cannot be told from this one's
+    throughput: float | None = None  # calls in a second, with every replica busy
+    size: int | None = None  # of its build
+    peak_memory: int | None = None
+    first_result: float | None = None  # from the start of a process that serves its build
+
+    def to_dynamic(self) -> dict[str, Any]:
+        data = {each.name: getattr(self, each.name) for each in dataclasses.fields(self) if each.repr}
+        return data | {"error": "Infinity"} if self.error == math.inf else data  # which JSON lacks
+
+
+def bench(
+    named: Sequence[tuple[str, CompileSpec, Any]], batches: Any, vary: Vary, rounds: int, timeout: float
+) -> list[Measurement]:
+    """`named` has each spec's name and model."""
+    variants = combinations(vary)
+    if not 0 < len(named) * len(variants) <= MOST_CANDIDATES or rounds < FEWEST_ROUNDS or not timeout > 0:
+        message = f"it takes 1 to {MOST_CANDIDATES} candidates, {FEWEST_ROUNDS} rounds or more, "
+        message += "and a timeout above 0"
+        raise SpecError(error("bad-value", message, file="bench"))
+    candidates = [
+        (
+            " ".join(filter(None, (name if named[1:] or not changes else "", label(changes)))),
+            varied(spec, changes),
+            model,
+        )
+        for name, spec, model in named
+        for changes in variants
+    ]
+    given = [] if batches is None else read_calls(batches)
+    with tempfile.TemporaryDirectory(prefix="compilespec-") as scratch:
+        entrants: list[Entrant] = []
+        workloads: dict[Any, Workload] = {}
+        for number, (name, spec, model) in enumerate(candidates):
+            (folder := Path(scratch, str(number))).mkdir()
+            if (key := (str(model) if isinstance(model, str | Path) else id(model))) not in workloads:
+                log.info("Running the reference")
+                workloads[key] = workload_of(spec, model, given, folder)
+                given = given or [Call(f"the inputs of {name}", (), each) for each in workloads[key].batches]
+            is_repeated = any(each.name == name for each in entrants)
+            entrants.append(Entrant(f"{name} ({number + 1})" if is_repeated else name, spec, workloads[key]))
+            _build(entrants[-1], folder / "build", Patience(timeout))
+        race(entrants, rounds, Patience(timeout))
+        return [measurement_of(each, [other for other in entrants if not other.failure]) for each in entrants]
+
+
+def _build(entrant: Entrant, folder: Path, patience: Patience) -> None:
+    if not is_build(entrant.workload.model):
+        log.info("Building %s", entrant.name)
+        with entrant.may_fail(), Process(patience) as process:
+            process.ask("build", unchecked(entrant.spec), entrant.workload.model, str(folder))
+            entrant.workload = entrant.workload._replace(model=str(folder))
+
+
+def measurement_of(entrant: Entrant, rivals: Sequence[Entrant]) -> Measurement:
+    """`rivals` ran in the same rounds. Its speed is set against the first."""
+    if entrant.failure:
+        return Measurement(name=entrant.name, spec=entrant.spec, failure=entrant.failure)
+    low, median, high = statistics.quantiles(entrant.rounds, method="inclusive")
+    files = Path(entrant.workload.model).rglob("*")
+    return Measurement(
+        name=entrant.name,
+        spec=entrant.spec,
+        substitutions=tuple(entrant.substitutions),
+        error=max(entrant.errors, default=None),
+        median=median,
+        spread=(high - low) / 2 / median,
+        p95=float(np.percentile(entrant.calls, 95)),
+        speedup=entrant.speed_over(rivals[0]).median,
+        ties=tuple(each.name for each in rivals if each is not entrant and entrant.speed_over(each).is_tie),
+        throughput=entrant.throughput,
+        size=sum(each.stat().st_size for each in files if each.is_file()) or None,
+        peak_memory=entrant.peak_memory,
+        first_result=entrant.first_result if entrant.throughput else None,
+    )

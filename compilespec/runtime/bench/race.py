@@ -1,0 +1,115 @@
+"""Times candidates in interleaved rounds on one host, and says when two are tied."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from compilespec.runtime.bench.process import FailedError, Patience, Process
+from compilespec.runtime.bench.workload import Workload
+from compilespec.runtime.metrics import largest_error
+from compilespec.spec.compile_spec import CompileSpec
+
+log = logging.getLogger(__name__)
+
+_LUCK = 1.03  # Two processes of one spec differ by this much, however long they are timed.
+_RISK = 0.07  # that an interval misses the true median; five rounds can just meet it
+_PAUSE = 0.01  # seconds, in which the threads of the last turn stop spinning
+
+
+class Speed(NamedTuple):
+    """How many times as fast as another, with the interval that the rounds leave open."""
+
+    median: float
+    low: float
+    high: float
+
+    @property
+    def is_tie(self) -> bool:
+        return self.low <= 1 <= self.high or 1 / _LUCK < self.median < _LUCK
+
+    def over(self, other: "Speed") -> "Speed":
+        """Of two that were each timed beside the same baseline."""
+        return Speed(self.median / other.median, self.low / other.high, self.high / other.low)
+
+
+@dataclass
+class Entrant:
+    name: str
+    spec: CompileSpec
+    workload: Workload
+    failure: str | None = None
+    substitutions: list[str] = field(default_factory=list)
+    errors: list[float] = field(default_factory=list)  # for each batch
+    rounds: list[float] = field(default_factory=list)  # the seconds of a call, in each
+    calls: list[float] = field(default_factory=list)
+    first_result: float | None = None
+    throughput: float | None = None
+    peak_memory: int | None = None
+
+    def speed_over(self, other: "Entrant") -> Speed:
+        ratios = sorted(theirs / ours for ours, theirs in zip(self.rounds, other.rounds, strict=True))
+        count, skipped = len(ratios), 0
+        while 2 * sum(math.comb(count, n) for n in range(skipped + 2)) <= _RISK * 2**count:
+            skipped += 1
+        return Speed(statistics.median(ratios), ratios[skipped], ratios[-1 - skipped])
+
+    @contextlib.contextmanager
+    def may_fail(self) -> Iterator[None]:
+        try:
+            yield
+        except FailedError as failure:
+            self.failure = str(failure)
+
+
+def unchecked(spec: CompileSpec) -> CompileSpec:
+    """The error is measured apart, so that one beyond the tolerance still has its figures."""
+    return dataclasses.replace(spec, tolerance=None, metric="relative_l2", model=None)
+
+
+def race(entrants: Sequence[Entrant], rounds: int, patience: Patience, *, timed: int | None = None) -> None:
+    """It fills in their figures. With `timed`, it times so many batches, and measures no throughput."""
+    with contextlib.ExitStack() as stack:
+        running: list[tuple[Entrant, Process]] = []
+        for entrant in (each for each in entrants if not each.failure):
+            log.info("Starting %s", entrant.name)
+            start = time.perf_counter()
+            running.append((entrant, process := stack.enter_context(Process(patience))))
+            with entrant.may_fail():
+                _start(entrant, process, start, timed)
+        for number in range(rounds):
+            log.info("Round %d of %d", number + 1, rounds)
+            first = number % max(len(running), 1)  # Each takes each place in turn.
+            for entrant, process in (
+                each for each in (*running[first:], *running[:first]) if not each[0].failure
+            ):
+                time.sleep(_PAUSE)
+                with entrant.may_fail():
+                    _record(entrant, process.ask("turn"), len(entrant.workload.batches[:timed]))
+        for entrant, process in (each for each in running if timed is None and not each[0].failure):
+            log.info("Measuring the throughput of %s", entrant.name)
+            with entrant.may_fail():
+                entrant.throughput, entrant.peak_memory = (
+                    process.ask("throughput"),
+                    process.ask("peak_memory"),
+                )
+
+
+def _start(entrant: Entrant, process: Process, start: float, timed: int | None) -> None:
+    model, batches, expected = entrant.workload
+    process.ask("launch", unchecked(entrant.spec), model, batches[0])
+    entrant.first_result = time.perf_counter() - start
+    for inputs, wanted in zip(batches, expected or (), strict=False):
+        entrant.errors.append(largest_error(process.ask("outputs", inputs), wanted, entrant.spec.metric))
+    process.ask("hold", batches[:timed])
+    entrant.substitutions = process.ask("substitutions")
+
+
+def _record(entrant: Entrant, calls: list[float], batches: int) -> None:
+    entrant.calls += calls
+    entrant.rounds.append(statistics.mean(statistics.median(calls[each::batches]) for each in range(batches)))

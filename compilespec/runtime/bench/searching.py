@@ -1,0 +1,285 @@
+"""What `search` does: screens candidates, tunes those that are fast and too far off, and races the best."""
+
+import dataclasses
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import BrokenExecutor, Executor, Future, as_completed
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn, warning
+from compilespec.core.effective import diff
+from compilespec.core.files import StrPath
+from compilespec.core.keypath import KeyPath, parse_path
+from compilespec.core.load.rewriting import write_edited
+from compilespec.core.settings import locate, located
+from compilespec.model.reader import format_of
+from compilespec.runtime.bench.comparing import FEWEST_ROUNDS, Measurement
+from compilespec.runtime.bench.process import Patience
+from compilespec.runtime.bench.trial import Arena, Candidate, Verdict
+from compilespec.runtime.bench.variants import (
+    THREAD_OPTIONS,
+    Vary,
+    describe,
+    search_space,
+    with_fewer_threads,
+)
+from compilespec.runtime.bench.workload import workload_of
+from compilespec.runtime.check import check
+from compilespec.runtime.compare import read_calls
+from compilespec.runtime.formats import is_module
+from compilespec.runtime.noise import reason
+from compilespec.runtime.report import show
+from compilespec.runtime.tune.repair import last_third
+from compilespec.runtime.tune.steps import DEFAULT_TOLERANCE, positive
+from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.file_names import is_build, require_spec_name
+
+log = logging.getLogger(__name__)
+
+_FINALISTS, _FINAL_ROUNDS = 3, 11
+_FOR_THE_FINAL = 0.15  # of the budget
+_Trial = Callable[[Arena, Sequence[Candidate], int], list[Verdict]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Search:
+    """Each `speedup` is over the spec that was given, on the host where both were timed."""
+
+    spec: CompileSpec  # the winner's or, if none is within the tolerance, the most accurate one's
+    met: bool
+    tolerance: float
+    winner: Measurement
+    error_held_out: float | None  # None if no batch was
+    trials: tuple[Measurement, ...]
+    front: tuple[Measurement, ...]  # those that no other beats on both speed and error, the fastest first
+    is_complete: bool  # neither the budget nor an interrupt cut it short
+    _given: CompileSpec = field(repr=False, compare=False)
+    _comments: Mapping[KeyPath, Sequence[str]] = field(repr=False, compare=False)
+
+    def save(self, path: StrPath) -> None:
+        """Write the file that was given, with each change under its reason."""
+        require_spec_name(path)
+        write_edited(self.spec, self._given, self._comments, path)
+
+
+def search(
+    given: CompileSpec,
+    model: Any,
+    batches: Any,
+    tolerance: float | None,
+    budget: float,
+    vary: Vary,
+    executor: Executor | None,
+) -> Search:
+    start, tolerance = time.time(), (given.tolerance or DEFAULT_TOLERANCE) if tolerance is None else tolerance
+    with located(given), tempfile.TemporaryDirectory(prefix="compilespec-") as scratch:
+        raise_or_warn([*positive("tolerance", tolerance, "search"), *positive("budget", budget, "search")])
+        if is_build(model):
+            raise SpecError(error("not-a-model", "a build has no model left to search with", file=str(model)))
+        spec, calls = dataclasses.replace(given, tolerance=tolerance), read_calls(batches)
+        raise_or_warn(
+            locate(given, check(spec, None if is_module(model) else model, "validate", host=True).faults)
+        )
+        log.info("Running the reference")
+        workload = workload_of(spec, model, calls, Path(scratch))
+        if workload.expected is None:
+            raise SpecError(error("bad-reference", "the model is random, so no result can be called wrong"))
+        held_out = last_third(calls)
+        files = [os.path.abspath(each.name) for each in calls if each.is_file and each not in held_out]  # noqa: PTH100
+        space = [Candidate(*each) for each in search_space(spec, format_of(model), files, vary)]
+        others = [each for each in space if each.spec != spec]
+        arena = Arena(Candidate(f"{describe(spec)}, as given", spec), workload, tolerance, Patience(budget))
+        searcher = _Searcher(arena, executor, may_win=not vary or others != space)
+        searcher.run(others, start + budget * (1 - _FOR_THE_FINAL), start + budget)
+        result = searcher.result(given)
+        raise_or_warn(_caveats(result))
+        return result
+
+
+def _is_promising(spec: CompileSpec) -> bool:
+    """These share one export, and are the likeliest to win on a processor."""
+    quantization = spec.quantization
+    is_integer = quantization.activations != "float" or not quantization.weights
+    return spec.backend in THREAD_OPTIONS and spec.precision.compute == "float32" and is_integer
+
+
+class _Searcher:
+    def __init__(self, arena: Arena, executor: Executor | None, may_win: bool) -> None:
+        """`may_win` is of the baseline, which `--vary` may rule out."""
+        self._arena, self._executor, self._may_win = arena, executor, may_win
+        self._verdicts: dict[str, Verdict] = {}
+        self._final: list[Verdict] = []
+        self._is_complete = True
+
+    def run(self, space: Sequence[Candidate], final_starts: float, deadline: float) -> None:
+        likely = [each for each in space if _is_promising(each.spec)]
+        rest = sorted((each for each in space if each not in likely), key=_order_of_the_rest)
+        try:
+            self._try(Arena.time, [[self._arena.baseline]], deadline)
+            if any(each.measurement.failure for each in self._verdicts.values()):
+                return
+            self._try(Arena.time, ([each] for each in likely), final_starts)
+            self._try(Arena.tune, self._worth_tuning(), final_starts)
+            for best in self._sound()[:1]:
+                variants = with_fewer_threads(best.candidate.spec)
+                tail = ", tuned" if best.candidate.is_tuned else ""
+                renamed = (
+                    dataclasses.replace(best.candidate, name=describe(each) + tail, spec=each)
+                    for each in variants
+                )
+                self._try(Arena.time, ([each] for each in renamed), final_starts)
+            self._try(Arena.time, ([each] for each in rest), final_starts)
+            self._try(Arena.tune, self._worth_tuning(), final_starts)
+            if (finalists := self._finalists())[1:]:
+                self._final = self._try(Arena.time, [finalists], deadline, _FINAL_ROUNDS)
+        except KeyboardInterrupt:
+            if not self._verdicts:
+                raise
+            self._is_complete = False
+
+    def result(self, given: CompileSpec) -> Search:
+        ran = [each for each in self._verdicts.values() if self._is_eligible(each)]
+        if not ran:
+            first = next(iter(self._verdicts.values()), None)
+            why = (
+                first.measurement.failure or "; ".join(first.measurement.substitutions)
+                if first
+                else "the budget ended"
+            )
+            raise SpecError(
+                error(
+                    "search-failed",
+                    f"no candidate can win; of the spec as it was given: {why or 'ruled out'}",
+                )
+            )
+        sound = self._sound()
+        winner = self._winner(sound) if sound else min(ran, key=lambda each: max(each.errors))
+        held_out = last_third(list(winner.errors)) if winner.candidate.is_held_out else []
+        front: list[Verdict] = []
+        for each in sorted(ran, key=lambda each: -each.speed.median):
+            front += [each] if not front or max(each.errors) < max(front[-1].errors) else []
+        return Search(
+            spec=winner.candidate.spec,
+            met=bool(sound),
+            tolerance=self._arena.tolerance,
+            winner=winner.measurement,
+            error_held_out=max(held_out, default=None),
+            trials=tuple(each.measurement for each in self._verdicts.values()),
+            front=tuple(each.measurement for each in front),
+            is_complete=self._is_complete,
+            _given=given,
+            _comments={**_reasons(given, winner), **winner.candidate.comments},
+        )
+
+    def _is_eligible(self, verdict: Verdict) -> bool:
+        is_allowed = self._may_win or verdict.candidate != self._arena.baseline
+        return is_allowed and not verdict.measurement.failure and not verdict.measurement.substitutions
+
+    def _sound(self) -> list[Verdict]:
+        """Those that could win, the fastest first."""
+        eligible = filter(self._is_eligible, self._verdicts.values())
+        within = (each for each in eligible if max(each.errors) <= self._arena.tolerance)
+        return sorted(within, key=lambda each: -each.speed.median)
+
+    def _changes(self, verdict: Verdict) -> tuple[int, float]:
+        """Fewer is simpler."""
+        return len(diff(self._arena.baseline.spec, verdict.candidate.spec)), -verdict.speed.median
+
+    def _tied(self, sound: Sequence[Verdict]) -> list[Verdict]:
+        return [each for each in sound if each.speed.over(sound[0].speed).is_tie]
+
+    def _finalists(self) -> list[Candidate]:
+        """The fastest, and of those that may be as fast, the simplest."""
+        sound = self._sound()
+        chosen = [*sound[: _FINALISTS - 1], *sorted(self._tied(sound), key=self._changes)[:1]]
+        return list({each.candidate.name: each.candidate for each in chosen}.values())
+
+    def _winner(self, sound: Sequence[Verdict]) -> Verdict:
+        if finalists := [each for each in sound if each in self._final]:
+            ties = (finalists[0].candidate.name, *finalists[0].measurement.ties)
+            return min((each for each in finalists if each.candidate.name in ties), key=self._changes)
+        return min(self._tied(sound), key=self._changes)
+
+    def _worth_tuning(self) -> Iterator[list[Candidate]]:
+        """Tuning only makes a candidate slower, so one that is no faster than the best has lost."""
+        for verdict in sorted(self._verdicts.values(), key=lambda each: -each.speed.median):
+            candidate, spec = verdict.candidate, verdict.candidate.spec
+            is_reduced = spec.quantization.weights or spec.precision.compute != "float32"
+            is_new = not candidate.is_tuned and f"{candidate.name}, tuned" not in self._verdicts
+            best = max((each.speed.median for each in self._sound()), default=0)
+            if is_reduced and is_new and self._is_eligible(verdict) and verdict.speed.median > best:
+                yield [candidate]
+
+    def _try(
+        self,
+        trial: _Trial,
+        fields: Iterable[Sequence[Candidate]],
+        deadline: float,
+        rounds: int = FEWEST_ROUNDS,
+    ) -> list[Verdict]:
+        """With no executor they run in turn, so each is chosen in the light of those before it."""
+        arena = dataclasses.replace(self._arena, patience=self._arena.patience._replace(deadline=deadline))
+        futures: dict[Future[list[Verdict]], Sequence[Candidate]] = {}
+        verdicts: list[Verdict] = []
+        try:
+            for candidates in fields:
+                if time.time() >= deadline:
+                    raise TimeoutError
+                names = "; ".join(each.name for each in candidates)
+                log.info("%s %s", "Tuning" if trial is Arena.tune else "Timing", names)
+                if self._executor is None:
+                    verdicts += self._note(trial(arena, candidates, rounds))
+                else:
+                    futures[self._executor.submit(trial, arena, candidates, rounds)] = candidates
+            for future in as_completed(futures, max(deadline - time.time(), 0)):
+                if (fault := future.exception()) is None:
+                    verdicts += self._note(future.result())
+                else:
+                    self._note(
+                        [
+                            Verdict.failed(each, f"its worker failed: {reason(fault)}")
+                            for each in futures[future]
+                        ]
+                    )
+        except (TimeoutError, BrokenExecutor):
+            self._is_complete = False
+        finally:
+            for future in futures:
+                future.cancel()
+        self._is_complete &= time.time() < deadline
+        return verdicts
+
+    def _note(self, verdicts: list[Verdict]) -> list[Verdict]:
+        """A later trial that fails, as the final may for lack of time, does not undo an earlier one."""
+        for each in verdicts:
+            if not each.measurement.failure or each.candidate.name not in self._verdicts:
+                self._verdicts[each.candidate.name] = each
+        return verdicts
+
+
+def _order_of_the_rest(candidate: Candidate) -> tuple[bool, bool, bool]:
+    """The cheapest to try first."""
+    spec = candidate.spec
+    return spec.backend == "inductor", spec.backend not in THREAD_OPTIONS, spec.precision.compute != "float32"
+
+
+def _reasons(given: CompileSpec, winner: Verdict) -> dict[KeyPath, list[str]]:
+    gain = f"{winner.speed.median:.2f} times as fast, at an error of {max(winner.errors):.2g}"
+    reasons = {}
+    for number, change in enumerate(diff(given, winner.candidate.spec)):
+        path = parse_path(change.path)
+        why = {"tolerance": "what the search held it to", "calibration": "the inputs that were not held out"}
+        lines = [f"search: {why.get(str(path[-1]), f'was {show(change.old)}')}"]
+        reasons[path] = lines if number else [f"search: with these changes it is {gain}", *lines]
+    return reasons
+
+
+def _caveats(result: Search) -> Iterator[Diagnostic]:
+    if result.met and result.error_held_out is None:
+        message = "no batch was left to hold out, so the winner was not checked on unseen inputs"
+        yield warning("nothing-held-out", message, hint="give more batches of real inputs")

@@ -1,0 +1,80 @@
+"""One trial of `search`. It may run on another host, so it times the baseline there too."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from compilespec.core.keypath import KeyPath
+from compilespec.runtime.bench.comparing import Measurement, measurement_of
+from compilespec.runtime.bench.process import FailedError, Patience, Process
+from compilespec.runtime.bench.race import Entrant, Speed, race
+from compilespec.runtime.bench.workload import Workload
+from compilespec.spec.compile_spec import CompileSpec
+
+_TIMED_BATCHES = 2
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    spec: CompileSpec
+    comments: Mapping[KeyPath, Sequence[str]] = field(default_factory=dict)  # `tune`'s
+    is_tuned: bool = False
+    is_held_out: bool = True  # some batch has had no part in choosing its settings
+
+
+@dataclass(frozen=True)
+class Verdict:
+    candidate: Candidate
+    measurement: Measurement
+    errors: Sequence[float] = ()  # for each batch
+    speed: Speed = Speed(0, 0, 0)  # noqa: RUF009 (a tuple)
+
+    @classmethod
+    def failed(cls, candidate: Candidate, why: str) -> "Verdict":
+        return cls(candidate, Measurement(name=candidate.name, spec=candidate.spec, failure=why))
+
+
+@dataclass(frozen=True)
+class Arena:
+    """What every trial shares."""
+
+    baseline: Candidate
+    workload: Workload
+    tolerance: float
+    patience: Patience
+
+    def time(self, candidates: Sequence[Candidate], rounds: int) -> list[Verdict]:
+        others = [each for each in candidates if each.spec != self.baseline.spec]
+        first, *rest = entrants = [
+            Entrant(each.name, each.spec, self.workload) for each in (self.baseline, *others)
+        ]
+        if len(others) == len(candidates):
+            first.workload = self.workload._replace(expected=None)
+        race(entrants, rounds, self.patience, timed=_TIMED_BATCHES)
+        verdicts = []
+        for candidate in candidates:
+            entrant = rest[others.index(candidate)] if candidate in others else first
+            if why := entrant.failure or first.failure:
+                verdicts.append(Verdict.failed(candidate, why))
+            else:
+                rivals = [each for each in entrants if not each.failure]
+                verdicts.append(
+                    Verdict(
+                        candidate, measurement_of(entrant, rivals), entrant.errors, entrant.speed_over(first)
+                    )
+                )
+        return verdicts
+
+    def tune(self, candidates: Sequence[Candidate], rounds: int) -> list[Verdict]:
+        [given] = candidates
+        given = dataclasses.replace(given, name=f"{given.name}, tuned", is_tuned=True)
+        model, batches, _ = self.workload
+        try:
+            with Process(self.patience) as process:
+                spec, comments, held_out = process.ask("tune", given.spec, model, batches, self.tolerance)
+        except FailedError as failure:
+            return [Verdict.failed(given, str(failure))]
+        return self.time(
+            [dataclasses.replace(given, spec=spec, comments=comments, is_held_out=bool(held_out))], rounds
+        )

@@ -1,0 +1,98 @@
+"""A candidate's own process. It imports little, as its start and its memory are measured."""
+
+import os
+import pickle
+import re
+import sys
+import time
+import warnings
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from compilespec import api
+from compilespec.core.diagnostics import SpecError
+from compilespec.runtime.arrays import to_numpy
+from compilespec.runtime.noise import reason
+from compilespec.runtime.runner import call_job
+from compilespec.spec.compile_spec import CompileSpec
+
+Inputs = Mapping[str, Any]  # by their traced names
+_TURN, _UNDER_LOAD = 0.05, 0.5  # seconds, at the least
+
+
+class Worker:
+    """Each method is one request."""
+
+    def build(self, spec: CompileSpec, model: str, folder: str) -> None:
+        api.build(spec, model, folder)
+
+    def tune(self, spec: CompileSpec, model: str, batches: Sequence[Inputs], tolerance: float) -> Any:
+        tuned = api.tune(spec, model, batches, tolerance=tolerance)
+        return tuned.spec, tuned._comments, tuned.batches_held_out
+
+    def launch(self, spec: CompileSpec, model: str, first: Inputs) -> None:
+        self._runner = api.launch(spec, model)
+        self._runner(**first)
+
+    def outputs(self, inputs: Inputs) -> list[Any]:
+        """Of a first call, whatever earlier ones have written."""
+        runner, build = self._runner, self._runner._build
+        values = build.interface.flatten(build.jobs[0].input_set.model.inputs, (), inputs)
+        runner._compile([job := runner._choose(values)])
+        found = call_job(job, build.interface_of(job), next(runner._turns[job]), values, build.state())
+        return list(map(to_numpy, found.outputs))
+
+    def substitutions(self) -> list[str]:
+        rows = (row for row in self._runner.report if row.status == "substituted")
+        return [f"{row.path} is {row.actual}" + (f": {row.note}" if row.note else "") for row in rows]
+
+    def hold(self, batches: Sequence[Inputs]) -> None:
+        self._batches = batches
+
+    def turn(self) -> list[float]:
+        """The seconds of each call, in whole passes over the batches. One call first warms the caches."""
+        self._runner(**self._batches[-1])
+        return self._calls(_TURN)
+
+    def throughput(self) -> float:
+        """Calls in a second, with a thread for each replica on each device."""
+        threads = max(job.spec.replicas * len(job.devices) for job in self._runner._build.jobs)
+        with ThreadPoolExecutor(threads) as pool:
+            return sum(len(times) / sum(times) for times in pool.map(self._calls, [_UNDER_LOAD] * threads))
+
+    def peak_memory(self) -> int | None:
+        """`getrusage` would count the parent's too. Only Linux has this."""
+        status = Path("/proc/self/status")
+        found = re.search(r"VmHWM:\s*(\d+) kB", status.read_text()) if status.exists() else None
+        return int(found[1]) * 1024 if found else None
+
+    def _calls(self, seconds: float) -> list[float]:
+        times: list[float] = []
+        end = time.perf_counter() + seconds
+        while not times or time.perf_counter() < end:
+            for batch in self._batches:
+                start = time.perf_counter()
+                self._runner(**batch)
+                times.append(time.perf_counter() - start)
+        return times
+
+
+def serve_requests() -> None:
+    """Until the parent closes its end. What a library prints must not land among the replies."""
+    replies, worker = os.fdopen(os.dup(1), "wb"), Worker()
+    os.dup2(2, 1)
+    warnings.simplefilter("ignore")
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
+        result, failure = None, None
+        try:
+            method, arguments = pickle.load(sys.stdin.buffer)
+            result = getattr(worker, method)(*arguments)
+        except SpecError as refusal:
+            fault = next(each for each in refusal.diagnostics if each.severity == "error")
+            failure = f"{fault.path}: {fault.message}" if fault.path else fault.message
+        except Exception as exception:
+            failure = reason(exception)
+        pickle.dump((result, failure), replies)
+        replies.flush()
