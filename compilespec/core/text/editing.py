@@ -62,7 +62,9 @@ def _edited(
     written = _composed(stream.getvalue())
     lines: dict[int, list[int]] = {}
     tree.trace(new_root, written, lines, set())
-    above = {_line_of(written, path): remarks for path, remarks in comments.items()}
+    above: dict[int, list[str]] = {}
+    for path, remarks in comments.items():
+        above.setdefault(_line_of(written, path), []).extend(remarks)
     return Remarks(text).put_into(stream.getvalue(), lines, above)
 
 
@@ -249,11 +251,19 @@ def _children(node: Any) -> list[Any]:
 
 
 def _line_of(node: Any, path: KeyPath) -> int:
+    """Of the entry or its key. For one that is not written, of the nearest that holds it."""
+    line = node.start_mark.line
     for step in path:
-        node = (
-            node.value[step] if isinstance(step, int) else next(v for k, v in node.value if k.value == step)
+        pairs = (
+            {key.value: (key, value) for key, value in node.value} if isinstance(node, MappingNode) else {}
         )
-    return int(node.start_mark.line)
+        pairs |= {
+            n: (each, each) for n, each in enumerate(node.value if isinstance(node, SequenceNode) else ())
+        }
+        if step not in pairs:
+            break
+        line, node = pairs[step][0].start_mark.line, pairs[step][1]
+    return int(line)
 
 
 def _indentation(root: Any) -> tuple[int, int, int]:

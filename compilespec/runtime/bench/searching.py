@@ -173,7 +173,7 @@ class _Searcher:
             front=tuple(each.measurement for each in front),
             is_complete=self._is_complete,
             _given=given,
-            _comments={**_reasons(given, winner), **winner.candidate.comments},
+            _comments=_reasons(given, winner),
         )
 
     def _is_eligible(self, verdict: Verdict) -> bool:
@@ -270,13 +270,17 @@ def _order_of_the_rest(candidate: Candidate) -> tuple[bool, bool, bool]:
 
 def _reasons(given: CompileSpec, winner: Verdict) -> dict[KeyPath, list[str]]:
     gain = f"{winner.speed.median:.2f} times as fast, at an error of {max(winner.errors):.2g}"
-    reasons = {}
-    for number, change in enumerate(diff(given, winner.candidate.spec)):
+    known = {"tolerance": "what the search held it to", "calibration": "the inputs that were not held out"}
+    reasons: dict[KeyPath, list[str]] = {}
+    for change in diff(given, winner.candidate.spec):
         path = parse_path(change.path)
-        why = {"tolerance": "what the search held it to", "calibration": "the inputs that were not held out"}
-        lines = [f"search: {why.get(str(path[-1]), f'was {show(change.old)}')}"]
-        reasons[path] = lines if number else [f"search: with these changes it is {gain}", *lines]
-    return reasons
+        key, whole = str(path[-1]), [] if reasons else [f"search: {gain}"]
+        reasons[path] = [*whole, f"{key}: {known[key]}" if key in known else f"{key} was {show(change.old)}"]
+    tuned = winner.candidate.comments  # A list's entries have their own.
+    explained = {each[:-1] if isinstance(each[-1], int) else each for each in tuned}
+    return {path: lines[:-1] if path in explained else lines for path, lines in reasons.items()} | {
+        path: [*reasons.get(path, [""])[:-1], *lines] for path, lines in tuned.items()
+    }
 
 
 def _caveats(result: Search) -> Iterator[Diagnostic]:

@@ -39,7 +39,7 @@ from compilespec.runtime.compare import Batch, Call, bind_batches, read_calls
 from compilespec.runtime.formats import Program
 from compilespec.runtime.jobs import Job
 from compilespec.runtime.manifest import JobManifest
-from compilespec.runtime.report import Outcome, Report
+from compilespec.runtime.report import Outcome, Report, Row
 from compilespec.runtime.runner import Runner
 from compilespec.spec.compile_spec import CompileSpec, carried_settings
 from compilespec.spec.file_names import MANIFEST
@@ -65,7 +65,9 @@ def build(spec: CompileSpec, model: Any, output: StrPath, batches: Any, strict: 
         runner = Runner(spec, StoredBuild(spec, Folder(draft), strict, cache, remedy), strict)
         runner._compile(runner._build.jobs)  # whatever `lazy` says
         rows = [row for row in runner.report if row.path != "model"]
-        (draft / MANIFEST).write_text(dataclasses.replace(manifest, report=rows).to_json())
+        (draft / MANIFEST).write_text(
+            dataclasses.replace(manifest, report=list(map(_pathless, rows))).to_json()
+        )
         return Report([*rows, *(row for row in source.report([])[0] if row.path == "model")])
 
 
@@ -119,6 +121,10 @@ def _write_parts(spec: CompileSpec, source: CachedBuild, given: Sequence[Call], 
         report=[],
         files={path.relative_to(draft).as_posix(): checksum(path) for path in files},
     )
+
+
+def _pathless(row: Row) -> Row:
+    return dataclasses.replace(row, requested=[]) if row.path.endswith("quantization.calibration") else row
 
 
 def _plain(outcomes: Iterable[Outcome]) -> list[Outcome]:

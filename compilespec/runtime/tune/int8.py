@@ -110,11 +110,10 @@ class Int8Repair(Repair):
         return Shares(sum(left) / sum(sizes) if sizes else None, len(left) / max(len(sizes), 1), frozenset())
 
     def _search(self, tolerance: float) -> None:
-        start = self._better_range()
-        if start.reduce_range != self._result.reduce_range:
-            self._alone.clear()
-        self._result = start
-        if self._worst(start, self.searched).by_metric <= tolerance:
+        log.info("Trying weights of 8 bits and of 7")
+        self._result = self._result._replace(kept=frozenset())
+        self._take_better_range()
+        if self.error(self.searched) <= tolerance:
             return
         if not self._passes(self._sizes, tolerance):  # The backend is that far off by itself.
             return
@@ -127,22 +126,25 @@ class Int8Repair(Repair):
         log.info("Keeping those with the most error for their cost")
         enough = halving.bisect_left(range(len(parts)), True, 1, key=lambda count: passes(parts[:count]))
         kept = prune(sorted(parts[:enough], key=self._cost, reverse=True), passes)
-        self._result = start._replace(kept=frozenset(name for part in kept for name in part))
+        self._result = self._result._replace(kept=frozenset(name for part in kept for name in part))
+        if self._take_better_range(aim):  # What is now kept may have hidden the difference.
+            kept = prune(kept, passes)
+            self._result = self._result._replace(kept=frozenset(name for part in kept for name in part))
 
-    def _better_range(self) -> _Trial:
+    def _take_better_range(self, bound: float = math.inf) -> bool:
         """Fewer bits are less exact, unless this processor's 8-bit products saturate."""
-        log.info("Trying weights of 8 bits and of 7")
-        other = self._before._replace(reduce_range=not self._before.reduce_range)
-        own, changed = (self._worst(each, self.searched).relative for each in (self._before, other))
-        self.decisions = {}
-        if changed >= own * _WORTH_CHANGING:
-            return self._before
+        other = self._result._replace(reduce_range=not self._result.reduce_range)
+        own, changed = (self._worst(each, self.searched) for each in (self._result, other))
+        if changed.relative >= own.relative * _WORTH_CHANGING or changed.by_metric > bound:
+            return False
         path = self._spec.path_in_force(self._profile, "quantization", "reduce_range")
         here = (*self.path[:-1], "reduce_range") if len(self.path) > len(path) else path
-        self.decisions[here] = (
-            f"on this processor it takes the relative error from {own:.2g} to {changed:.2g}"
+        why = (
+            f"on this processor it takes the relative error from {own.relative:.2g} to {changed.relative:.2g}"
         )
-        return other
+        self._result = other
+        self.decisions = {} if other.reduce_range == self._before.reduce_range else {here: why}
+        return True
 
     def _parts(self) -> list[_Part]:
         """The same place in every layer is one part, until its error makes it worth splitting."""

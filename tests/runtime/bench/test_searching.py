@@ -1,0 +1,131 @@
+"""`search`, with a plug-in whose speeds are known, and on the real backends."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+
+import compilespec
+from compilespec import Selector
+from support.launching import faults, refusal, spec
+from support.outliers import with_outlier
+from support.paced import paced  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("paced")
+PACED = {"backend": ["paced"]}
+IN_FLOAT = PACED | {"quantization.weights": [None]}
+
+
+@pytest.fixture
+def given(tmp_path, write):
+    """The arguments of the command."""
+    model, files = with_outlier(tmp_path)
+    path = write(f"# Mine\nbackend: paced  # so far\nmodel: {model.name}\n")
+    return [path, *(each for file in files for each in ("--inputs", file)), "-o", tmp_path / "best.yaml"]
+
+
+def when_written(path):
+    deadline = time.monotonic() + 120
+    while not (path.exists() and path.read_text()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return path.read_text()
+
+
+def test_a_fast_candidate_is_tuned_and_written_with_its_reasons(given, cli):
+    result = cli("search", *given, "--tolerance", 0.08, "--vary", "backend=paced")
+    assert result.exit_code == 0 and "paced, int8 dynamic, tuned" in result.stdout, result.output
+    best, text = compilespec.load(given[-1]), given[-1].read_text()
+    assert (best.tolerance, best.quantization.keep_float) == (0.08, (Selector(module="fragile"),))
+    for comment in ("# Mine", "# so far", "times as fast", "# weights was null", "# rounding: in int8"):
+        assert comment in text
+    assert cli("run", given[-1], "--inputs", given[2], "--strict").exit_code == 0
+
+
+def test_a_substitution_cannot_win_and_on_a_tie_the_simpler_spec_does(tmp_path):
+    model, files = with_outlier(tmp_path)
+    options = [{}, {"pause": 0.0595}, {"pause": 0.001, "computes_in": "bfloat16"}]
+    found = compilespec.search(spec("paced"), model, files, vary=IN_FLOAT | {"backend_options": options})
+    assert found.met and found.is_complete and found.error_held_out < 1e-5
+    assert found.spec == spec("paced", tolerance=0.01)
+    assert [each.speedup > 2 for each in found.trials if each.substitutions] == [True]
+
+
+def test_the_real_backends_are_tried_with_the_threads_that_were_given(tmp_path):
+    model, files = with_outlier(tmp_path)
+    given = spec("onnxruntime", backend_options={"intra_op_num_threads": 1})
+    vary = {"backend": ["openvino"], "precision.compute": ["float32"], "quantization.activations": ["static"]}
+    found = compilespec.search(given, model, files, tolerance=0.08, vary=vary)
+    assert "openvino, int8 static, threads=1" in [each.name for each in found.trials]
+    assert (found.spec.backend, found.spec.backend_options) == ("openvino", {"INFERENCE_NUM_THREADS": 1})
+    found.save(tmp_path / "best.yaml")
+    compilespec.launch(tmp_path / "best.yaml", model, strict=True)
+
+
+def test_the_end_of_the_budget_gives_the_best_so_far(tmp_path):
+    model, files = with_outlier(tmp_path)
+    found = compilespec.search(
+        spec("paced"), model, files, budget=20, vary=IN_FLOAT | {"backend_options": [{}, {"end": "hang"}]}
+    )
+    assert (found.met, found.is_complete, found.trials[-1].failure) == (True, False, "the budget ended")
+
+
+def test_an_interrupt_writes_the_best_so_far(given, tmp_path):
+    vary = [
+        "backend=paced",
+        "quantization.weights=null",
+        f"backend_options={{}},{{mark: {tmp_path / 'mark'}}}",
+    ]
+    command = [sys.executable, "-m", "compilespec", "search", *given, *(f"--vary={each}" for each in vary)]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
+        when_written(tmp_path / "mark")
+        process.send_signal(signal.SIGINT)
+        assert "cut short" in process.communicate()[0]
+    assert process.returncode == 0 and compilespec.load(given[-1]).backend == "paced"
+
+
+def test_trials_go_to_a_dask_cluster_in_which_a_worker_dies(given, cli, tmp_path):
+    distributed = pytest.importorskip("distributed")
+    local = {
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+        "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0", "dashboard": False},
+    }
+    with distributed.LocalCluster(n_workers=2, threads_per_worker=1, **local) as cluster:
+        workers, killed = {each.pid for each in cluster.workers.values()}, []
+
+        def kill_a_worker():
+            if (pid := int(when_written(tmp_path / "mark"))) in workers:
+                os.kill(pid, signal.SIGKILL)
+                killed.append(pid)
+
+        (killer := threading.Thread(target=kill_a_worker)).start()
+        vary = [
+            "backend=paced",
+            "quantization.weights=null",
+            f"backend_options={{}},{{pause: 0.01, mark: {tmp_path / 'mark'}}}",
+        ]
+        result = cli(
+            "search", *given, *(f"--vary={each}" for each in vary), "--dask", cluster.scheduler_address
+        )
+        killer.join()
+    assert result.exit_code == 0 and killed, result.output
+    assert compilespec.load(given[-1]).backend_options["pause"] == 0.01
+
+
+@pytest.mark.parametrize(
+    ("more", "code"),
+    [
+        ({"vary": {"backend": ["onxruntime"]}}, "unknown-backend"),
+        ({"budget": 0}, "bad-value"),
+        ({"budget": 1e-3}, "search-failed"),
+    ],
+)
+def test_what_cannot_be_searched_is_refused(tmp_path, more, code):
+    model, files = with_outlier(tmp_path)
+    assert faults(refusal(compilespec.search, spec("paced"), model, files, **more))[0][0] == code
