@@ -20,7 +20,16 @@ from compilespec.spec.glow_table import HOMES
 from support.faults import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NEED_BACKENDS = {"README.md", "backends.md", "builds.md", "dump.md", "fp16.md", "onnx.md"}
+NEED_BACKENDS = {
+    "README.md",
+    "backends.md",
+    "builds.md",
+    "dump.md",
+    "fp16.md",
+    "int8.md",
+    "onnx.md",
+    "speed.md",
+}
 
 
 def each_page(test):
