@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from compilespec import api
 from compilespec.core.diagnostics import SpecError
 from compilespec.runtime.arrays import to_numpy
+from compilespec.runtime.builds.launching import launch
 from compilespec.runtime.noise import reason
 from compilespec.runtime.runner import call_job
 from compilespec.spec.compile_spec import CompileSpec
@@ -26,14 +26,18 @@ class Worker:
     """Each method is one request."""
 
     def build(self, spec: CompileSpec, model: str, folder: str) -> None:
-        api.build(spec, model, folder)
+        from compilespec.runtime.builds.writing import build
+
+        build(spec, model, folder, None, strict=False, cache=True)
 
     def tune(self, spec: CompileSpec, model: str, batches: Sequence[Inputs], tolerance: float) -> Any:
-        tuned = api.tune(spec, model, batches, tolerance=tolerance)
+        from compilespec.runtime.tune.steps import tune
+
+        tuned = tune(spec, model, batches, tolerance)
         return tuned.spec, tuned._comments, tuned.batches_held_out
 
     def launch(self, spec: CompileSpec, model: str, first: Inputs) -> None:
-        self._runner = api.launch(spec, model)
+        self._runner = launch(spec, model, strict=False, cache=True)
         self._runner(**first)
 
     def outputs(self, inputs: Inputs) -> list[Any]:
