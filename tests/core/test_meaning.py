@@ -17,7 +17,7 @@ FULL = {
     "fusion": {"blocklist": [{"op": "aten::add", "module": "a"}]},
     "profiles": [{"input_sets": [[{"dtype": "int64", "shape": [1]}]]}],
 }
-OTHER_VALUES = [True, False, 7, "float16", "top1", ["cuda:3"], [7], {"a": 1}]
+OTHER_VALUES = [True, False, 7, "float16", "top1", "int8", "dynamic", ["cuda:3"], ["a.npz"], [7], {"a": 1}]
 
 
 def leaf_paths(settings, path=()):

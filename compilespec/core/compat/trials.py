@@ -5,6 +5,7 @@ that differed must still differ, and all must load.
 """
 
 import dataclasses
+import functools
 import itertools
 import json
 from collections.abc import Iterable, Iterator
@@ -26,10 +27,16 @@ from compilespec.core.settings import Settings
 _MOST_SAMPLES = 60
 
 
-class _Outcome(NamedTuple):
-    meaning: str | None
+@dataclasses.dataclass
+class _Outcome:
+    settings: Settings | None
     fault: str | None = None  # With neither, a validator that no schema shows has refused the sample.
     has_warning: bool = False
+
+    @functools.cached_property
+    def meaning(self) -> str | None:
+        """It is slow to work out, and most trials ask only for `fault`."""
+        return None if self.settings is None else meaning_of(self.settings)
 
 
 class _Failure(NamedTuple):
@@ -179,7 +186,7 @@ class Trials:
         except SpecError as refused:
             settings, found = None, refused.diagnostics
         if settings is not None:
-            return _Outcome(meaning_of(settings), has_warning=bool(found))
+            return _Outcome(settings, has_warning=bool(found))
         first = next(each for each in found if each.severity == "error")
         if first.code != "cannot-migrate" and self._is_valid_by_schema(file):
             return _Outcome(None)

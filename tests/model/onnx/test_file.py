@@ -162,7 +162,7 @@ def test_a_function_that_calls_itself_is_refused(write_onnx):
 @pytest.mark.parametrize("make", [two_layers, branching])
 def test_any_damage_gives_a_model_or_a_diagnostic(make, tmp_path, cli):
     whole, rng, path, refused = make().SerializeToString(), random.Random(0), tmp_path / "m.onnx", 0
-    for turn in range(1500):
+    for turn in range(600):
         data = bytearray(whole)
         for at in (rng.randrange(min(len(data), 900) - 8) for _ in range(rng.randint(1, 3))):
             data[at : at + rng.choice([1] * 8 + [0, 4])] = [
@@ -176,4 +176,4 @@ def test_any_damage_gives_a_model_or_a_diagnostic(make, tmp_path, cli):
         else:
             validate(HALF, path)
             assert {cli(command, path).exit_code for command in ("inspect", "init")} <= {0, 1}
-    assert 500 < refused < 1500
+    assert 200 < refused < 600

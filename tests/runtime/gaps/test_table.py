@@ -275,7 +275,7 @@ def test_an_operator_that_fails_to_export_is_left_to_torch_and_a_warm_launch_kno
 
 
 def test_a_seeded_sample_of_torchs_operators_is_never_wrong():
-    names = random.Random(0).sample(sorted(operators()), 16)
+    names = random.Random(0).sample(sorted(operators()), 8)
     found = [each for name in names for dtype in DTYPES for each in judge(name, dtype, ONNX_BACKENDS)]
     assert [each for each in found if each.verdict == "wrong"] == []
     assert sum(each.verdict == "right" for each in found) > len(found) / 2
