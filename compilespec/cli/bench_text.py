@@ -51,10 +51,11 @@ def print_search(result: Search) -> None:
         print_table(
             ("also tried", "speed", "error", ""), rows(sorted(others, key=lambda each: -(each.speedup or 0)))
         )
+    click.echo()
     winner, held_out = result.winner, _figure(result.error_held_out, ".2g")
     click.echo(
         printable(
-            f"\n{winner.name}: {_speed(winner)}, with an error of {winner.error:.2g} ({held_out} held out)."
+            f"{winner.name}: {_speed(winner)}, with an error of {winner.error:.2g} ({held_out} held out)."
         )
     )
     click.echo(f"The tolerance of {result.tolerance:g} is {'met' if result.met else 'NOT met'}.")

@@ -275,7 +275,8 @@ def _reasons(given: CompileSpec, winner: Verdict) -> dict[KeyPath, list[str]]:
     for change in diff(given, winner.candidate.spec):
         path = parse_path(change.path)
         key, whole = str(path[-1]), [] if reasons else [f"search: {gain}"]
-        reasons[path] = [*whole, f"{key}: {known[key]}" if key in known else f"{key} was {show(change.old)}"]
+        was = f"{key} was {'not set' if change.old is None else show(change.old)}"
+        reasons[path] = [*whole, f"{key}: {known[key]}" if key in known else was]
     tuned = winner.candidate.comments  # A list's entries have their own.
     explained = {each[:-1] if isinstance(each[-1], int) else each for each in tuned}
     return {path: lines[:-1] if path in explained else lines for path, lines in reasons.items()} | {

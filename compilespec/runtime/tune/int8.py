@@ -24,7 +24,7 @@ from compilespec.runtime.jobs import Job
 from compilespec.runtime.metrics import largest_error
 from compilespec.runtime.runner import call_job
 from compilespec.runtime.tune import judge
-from compilespec.runtime.tune.narrowing import AIM, prune
+from compilespec.runtime.tune.narrowing import AIM
 from compilespec.runtime.tune.reasons import source_line
 from compilespec.runtime.tune.repair import Repair
 from compilespec.runtime.tune.result import Finding
@@ -33,7 +33,7 @@ from compilespec.spec.selectors import Selector
 
 log = logging.getLogger(__name__)
 
-_MOST_PARTS = 64  # whose errors are measured alone
+_MOST_PARTS = 24  # Each takes a trial, which compiles the whole model.
 _WORTH_SPLITTING = 0.04  # of the squared errors of all parts
 _WORTH_CHANGING = 0.95  # the error with the other range, over that with the spec's own
 _PRICE_OF_SIZE = 0.25  # a share of the weights, against the same share of the arithmetic
@@ -125,11 +125,17 @@ class Int8Repair(Repair):
 
         log.info("Keeping those with the most error for their cost")
         enough = halving.bisect_left(range(len(parts)), True, 1, key=lambda count: passes(parts[:count]))
-        kept = prune(sorted(parts[:enough], key=self._cost, reverse=True), passes)
-        self._result = self._result._replace(kept=frozenset(name for part in kept for name in part))
+        self._keep_needed(parts[:enough], aim)
         if self._take_better_range(aim):  # What is now kept may have hidden the difference.
-            kept = prune(kept, passes)
-            self._result = self._result._replace(kept=frozenset(name for part in kept for name in part))
+            self._keep_needed([part for part in parts if part[0] in self._result.kept], aim)
+
+    def _keep_needed(self, parts: Sequence[_Part], aim: float) -> None:
+        """The dearest is the first to be tried without."""
+        kept = frozenset(name for part in parts for name in part)
+        for part in sorted(parts, key=self._cost, reverse=True):
+            if self._passes(rest := kept.difference(part), aim):
+                kept = rest
+        self._result = self._result._replace(kept=kept)
 
     def _take_better_range(self, bound: float = math.inf) -> bool:
         """Fewer bits are less exact, unless this processor's 8-bit products saturate."""
@@ -156,7 +162,7 @@ class Int8Repair(Repair):
         parts = list(map(tuple, places.values()))
         if len(parts) > _MOST_PARTS // 2:
             parts = list(_split(tuple(self._sizes), 8))
-        while len(parts) < _MOST_PARTS:
+        while len(parts) <= _MOST_PARTS - 4:
             squares = {part: self._error_alone(part) ** 2 for part in parts}
             worst = max((part for part in parts if part[1:]), key=squares.__getitem__, default=None)
             if worst is None or squares[worst] < _WORTH_SPLITTING * sum(squares.values()):

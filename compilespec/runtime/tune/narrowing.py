@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
 
 from compilespec.core.diagnostics import raise_or_warn, warning
 from compilespec.model.wording import count_of
@@ -14,7 +13,6 @@ from compilespec.runtime.tune.places import Place
 from compilespec.spec.selectors import Selector
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 MOST_TRIALS = 400
 _EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
@@ -27,11 +25,11 @@ def selectors_of(places: Sequence[Place]) -> list[Selector]:
     return [place.selector for place in places]
 
 
-def prune(places: Sequence[T], passes: Callable[[list[T]], bool]) -> list[T]:
+def prune(places: Sequence[Place], passes: Callable[[list[Place]], bool]) -> list[Place]:
     """Drop what `passes` can do without, the earliest first, until no single place can go."""
     kept = list(places)
 
-    def drop(chunk: list[T]) -> None:
+    def drop(chunk: list[Place]) -> None:
         rest = [place for place in kept if place not in chunk]
         if passes(rest):
             kept[:] = rest

@@ -41,7 +41,7 @@ def test_a_fast_candidate_is_tuned_and_written_with_its_reasons(given, cli):
     assert result.exit_code == 0 and "paced, int8 dynamic, tuned" in result.stdout, result.output
     best, text = compilespec.load(given[-1]), given[-1].read_text()
     assert (best.tolerance, best.quantization.keep_float) == (0.08, (Selector(module="fragile"),))
-    for comment in ("# Mine", "# so far", "times as fast", "# weights was null", "# rounding: in int8"):
+    for comment in ("# Mine", "# so far", "times as fast", "# weights was not set", "# rounding: in int8"):
         assert comment in text
     assert cli("run", given[-1], "--inputs", given[2], "--strict").exit_code == 0
 
