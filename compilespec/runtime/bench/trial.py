@@ -1,6 +1,7 @@
 """One trial of `search`. It may run on another host, so it times the baseline there too."""
 
 import dataclasses
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -70,9 +71,12 @@ class Arena:
         [given] = candidates
         given = dataclasses.replace(given, name=f"{given.name}, tuned", is_tuned=True)
         model, batches, _ = self.workload
+        hurry = (time.time() + self.patience.deadline) / 2  # A coarse answer is better than one too late.
         try:
             with Process(self.patience) as process:
-                spec, comments, held_out = process.ask("tune", given.spec, model, batches, self.tolerance)
+                spec, comments, held_out = process.ask(
+                    "tune", given.spec, model, batches, self.tolerance, hurry
+                )
         except FailedError as failure:
             return [Verdict.failed(given, str(failure))]
         return self.time(

@@ -30,10 +30,12 @@ class Worker:
 
         build(spec, model, folder, None, strict=False, cache=True)
 
-    def tune(self, spec: CompileSpec, model: str, batches: Sequence[Inputs], tolerance: float) -> Any:
+    def tune(
+        self, spec: CompileSpec, model: str, batches: Sequence[Inputs], tolerance: float, hurry: float
+    ) -> Any:
         from compilespec.runtime.tune.steps import tune
 
-        tuned = tune(spec, model, batches, tolerance)
+        tuned = tune(spec, model, batches, tolerance, hurry)
         return tuned.spec, tuned._comments, tuned.batches_held_out
 
     def launch(self, spec: CompileSpec, model: str, first: Inputs) -> None:

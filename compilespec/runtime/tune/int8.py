@@ -4,6 +4,7 @@ import bisect as halving
 import dataclasses
 import logging
 import math
+import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -51,7 +52,10 @@ class _Errors(NamedTuple):
 
 
 class Int8Repair(Repair):
-    def __init__(self, path: KeyPath, batches: list[Batch], spec: CompileSpec, build: CachedBuild) -> None:
+    def __init__(
+        self, path: KeyPath, batches: list[Batch], spec: CompileSpec, build: CachedBuild, hurry: float
+    ) -> None:
+        """From the time `hurry` on, it settles for a coarser answer."""
         super().__init__(path, [batches])
         self._spec, self._build, self._profile = spec, build, batches[0].profile
         self._given = spec.for_profile(self._profile).quantization
@@ -61,7 +65,7 @@ class Int8Repair(Repair):
         self._errors: dict[tuple[_Trial, Batch], _Errors] = {}
         self._latest: dict[tuple[_Trial, Job], Any] = {}
         self._alone: dict[_Part, float] = {}
-        self._trials = 0
+        self._trials, self._hurry = 0, hurry
         self._sizes: dict[str, int] = {}
         self._already_kept: dict[str, int] = {}
         self._uses = {use.address: (graph, use) for graph, use in walk_uses(build.program.model.graph)}
@@ -133,7 +137,7 @@ class Int8Repair(Repair):
         """The dearest is the first to be tried without."""
         kept = frozenset(name for part in parts for name in part)
         for part in sorted(parts, key=self._cost, reverse=True):
-            if self._passes(rest := kept.difference(part), aim):
+            if time.time() < self._hurry and self._passes(rest := kept.difference(part), aim):
                 kept = rest
         self._result = self._result._replace(kept=kept)
 
@@ -162,7 +166,7 @@ class Int8Repair(Repair):
         parts = list(map(tuple, places.values()))
         if len(parts) > _MOST_PARTS // 2:
             parts = list(_split(tuple(self._sizes), 8))
-        while len(parts) <= _MOST_PARTS - 4:
+        while len(parts) <= _MOST_PARTS - 4 and time.time() < self._hurry:
             squares = {part: self._error_alone(part) ** 2 for part in parts}
             worst = max((part for part in parts if part[1:]), key=squares.__getitem__, default=None)
             if worst is None or squares[worst] < _WORTH_SPLITTING * sum(squares.values()):

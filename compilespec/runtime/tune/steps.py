@@ -49,7 +49,9 @@ _NEEDS = {
 }
 
 
-def tune(given: CompileSpec, model: Any, samples: Any, tolerance: float | None) -> Tuning:
+def tune(
+    given: CompileSpec, model: Any, samples: Any, tolerance: float | None, hurry: float = math.inf
+) -> Tuning:
     modules, packages = _NEEDS[format_of(model)]
     if missing := [each for each in modules if not is_installed(each)]:
         message = f"tune cannot run here, for lack of {', '.join(missing)}"
@@ -74,7 +76,7 @@ def tune(given: CompileSpec, model: Any, samples: Any, tolerance: float | None) 
         repairs: list[Repair] = [
             Float16Repair(path, group, judge, checker)
             if judge and path[-2:] == _KEEP
-            else Int8Repair(path, group, spec, build())
+            else Int8Repair(path, group, spec, build(), hurry)
             for path, group in by_list.items()
         ]
         tuned = spec
