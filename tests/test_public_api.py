@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import click
+import pytest
 
 import compilespec
 from compilespec.cli.main import main
@@ -85,3 +86,10 @@ def test_each_step_imports_only_what_it_needs():
         "rich",
     }
     assert not imported_by("compilespec.validate('spec.yaml', 'model.pt2')") & {*frameworks, "numpy"}
+
+
+def test_serving_a_build_imports_nothing_that_reads_or_edits_a_model():
+    pytest.importorskip("onnxruntime")
+    folder = ROOT / "tests/data/released/builds/v1/onnxruntime"
+    unwanted = {"compilespec.runtime.formats", "compilespec.model.checks", "compilespec.model.reader"}
+    assert imported_by(f"compilespec.launch({str(folder)!r}); assert not {unwanted} & sys.modules.keys()")

@@ -2,16 +2,25 @@
 
 import dataclasses
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from compilespec.core.declare.dynamic import plain
 from compilespec.model.graph import Format
+from compilespec.model.wording import count_of
 from compilespec.runtime.report import Outcome
 
 WEIGHTS_FILE = "weights.bin"  # beside the graphs whose weights it holds
 Place = Callable[[Any], int]  # puts these bytes into that file, and gives their offset
+KINDS = ("product", "convolution", "table")  # of operator that can be quantised
+
+
+def list_kinds(counts: Mapping[str, int], of: Mapping[str, int] | None = None) -> str:
+    """As "36 products, 2 tables", or as "30 of 36 products"."""
+    if of is None:
+        return ", ".join(count_of(counts[kind], kind) for kind in KINDS if counts.get(kind))
+    return ", ".join(f"{counts.get(kind, 0):,} of {count_of(of[kind], kind)}" for kind in KINDS if kind in of)
 
 
 class Share(NamedTuple):

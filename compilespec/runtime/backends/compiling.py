@@ -14,9 +14,8 @@ from compilespec.model.wording import RUNS_THE_REST, list_some
 from compilespec.runtime.arrays import is_array, to_numpy, to_torch
 from compilespec.runtime.backends import FOR_THE_REST, find_backend
 from compilespec.runtime.backends.protocol import Backend, Compiled, Group, Target
-from compilespec.runtime.formats.int8 import ACTIVATIONS, list_kinds
 from compilespec.runtime.jobs import Reads
-from compilespec.runtime.manifest import GroupEntry, JobManifest
+from compilespec.runtime.manifest import GroupEntry, JobManifest, list_kinds
 from compilespec.runtime.noise import reason
 from compilespec.runtime.report import Outcome
 from compilespec.spec.compile_spec import CompileSpec
@@ -24,6 +23,7 @@ from compilespec.spec.compile_spec import CompileSpec
 log = logging.getLogger(__name__)
 
 COMPILE = Reads("backend", "backend_options", "devices", "precision.compute")
+_ACTIVATIONS = ("quantization", "activations")
 Groups = Callable[[int, Target], Group]  # by position in the manifest
 
 
@@ -119,7 +119,7 @@ class CompiledJob:
         wanted, found = Counter[str](), Counter[str]()
         for link in links:
             if link.compiled.count_integers is None:
-                yield Outcome(ACTIVATIONS, None, "handed-over")
+                yield Outcome(_ACTIVATIONS, None, "handed-over")
                 return
             wanted += Counter(link.entry.integers)
             found += Counter(link.compiled.count_integers()) & Counter(link.entry.integers)
@@ -127,7 +127,7 @@ class CompiledJob:
             mode = links[0].target.activations
             actual = mode if found == wanted else f"partly {mode}" if found else "float"
             note = f"{self._settings.backend} runs {list_kinds(found, of=wanted)} as integers"
-            yield Outcome(ACTIVATIONS, actual, "read-back", note)
+            yield Outcome(_ACTIVATIONS, actual, "read-back", note)
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
         """The model's results, mutations first, each as whichever kind of array produced it."""

@@ -8,7 +8,6 @@ from compilespec.model.graph import Model
 from compilespec.runtime.backends import backends_for, is_installed
 from compilespec.runtime.backends.devices import absent_devices
 from compilespec.runtime.backends.protocol import Backend, optional
-from compilespec.runtime.formats.int8 import ACTIVATIONS, WEIGHTS
 from compilespec.runtime.noise import reason
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.devices import ANY, KINDS, split_device
@@ -70,12 +69,17 @@ def _unsupported(spec: CompileSpec, backend: Backend) -> Iterator[Diagnostic]:
             hint = f"it has {', '.join(backend.precisions)}"
             yield error("unsupported", f"{spec.backend} cannot compute in {compute}", path, hint=hint)
     modes = optional(backend, "quantisations")
-    for scope in (each for each in launched_scopes(spec) if spec.value_in_force(each, *WEIGHTS)):
+    for scope in (
+        each for each in launched_scopes(spec) if spec.value_in_force(each, "quantization", "weights")
+    ):
         if not modes:
-            path, hint = spec.path_in_force(scope, *WEIGHTS), "use onnxruntime or openvino"
+            path, hint = spec.path_in_force(scope, "quantization", "weights"), "use onnxruntime or openvino"
             yield error("unsupported", f"{spec.backend} cannot run int8 weights", path, hint=hint)
-        elif (mode := spec.value_in_force(scope, *ACTIVATIONS)) not in modes:
-            path, hint = spec.path_in_force(scope, *ACTIVATIONS), f"it has {', '.join(modes)}"
+        elif (mode := spec.value_in_force(scope, "quantization", "activations")) not in modes:
+            path, hint = (
+                spec.path_in_force(scope, "quantization", "activations"),
+                f"it has {', '.join(modes)}",
+            )
             yield error("unsupported", f"{spec.backend} has no {mode} activations", path, hint=hint)
 
 

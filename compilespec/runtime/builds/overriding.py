@@ -12,13 +12,13 @@ from compilespec.runtime.backends import find_backend, is_installed
 from compilespec.runtime.backends.devices import resolve_devices
 from compilespec.runtime.backends.rules import check_devices
 from compilespec.runtime.builds.folder import SPEC, Folder, StoredJob
-from compilespec.runtime.formats.int8 import CALIBRATION
 from compilespec.runtime.report import Outcome, ruled_out, show
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.devices import ANY, split_device
 
 # Every group is compiled from its portable form when it is served, so no option is fixed.
 _AT_RUN_TIME = ("backend_options", "devices", "replicas", "lazy", "tolerance", "metric")
+_CALIBRATION = ("quantization", "calibration")
 _REBUILD = "build it again, from the model"
 
 
@@ -45,7 +45,7 @@ class Overriding:
         self._changed = {_key_of(path) for path in changes} - {"model"}
         self.diagnostics = [
             self._needs_new_build(
-                path, f"the build has {'others' if path[-2:] == CALIBRATION else show(change.old)}"
+                path, f"the build has {'others' if path[-2:] == _CALIBRATION else show(change.old)}"
             )
             for path, change in changes.items()
             if _key_of(path) not in (*_AT_RUN_TIME, "model") and path[0] in CompileSpec._fields
@@ -71,12 +71,12 @@ class Overriding:
 
     def _is_calibrated_by(self, path: KeyPath) -> bool:
         """The spec that it was built from names files, where its own has none."""
-        if path[-2:] != CALIBRATION:
+        if path[-2:] != _CALIBRATION:
             return False
         from compilespec.runtime.formats.int8.calibration import digests_of
 
         for job in self._manifest.jobs:
-            files = self._spec.value_in_force(_profile_of(job), *CALIBRATION)
+            files = self._spec.value_in_force(_profile_of(job), *_CALIBRATION)
             if (
                 job.steps.calibration
                 and all(map(os.path.isfile, files))

@@ -9,12 +9,13 @@ from compilespec.model.checks.uses import kept_by, walk_uses, with_matrices
 from compilespec.model.graph import Model
 from compilespec.model.wording import count_of
 from compilespec.runtime.jobs import Reads
+from compilespec.runtime.manifest import KINDS, list_kinds
 from compilespec.runtime.report import Evidence, Outcome
 from compilespec.spec.sections import Quantization
 
 QUANTIZE = Reads(*(f"quantization.{name}" for name in Quantization._fields))
 WEIGHTS, ACTIVATIONS, REDUCE_RANGE, CALIBRATION, KEEP_FLOAT = QUANTIZE.paths
-PRODUCT, CONVOLUTION, TABLE = KINDS = ("product", "convolution", "table")
+PRODUCT, CONVOLUTION, TABLE = KINDS
 Ranges = Mapping[str, Sequence[float]]  # the lowest and the highest value of each activation, by its name
 Quantize = Callable[[Any], Any]  # from an ONNX model in memory, which it uses up, to another
 _NOTHING = "no product, convolution or table has a float32 weight that is left to quantise"
@@ -41,13 +42,6 @@ def kept_operators(model: Model, quantization: Quantization) -> dict[str, set[in
     uses = [use for _, use in walk_uses(model.graph)]
     entries = kept_by(quantization.keep_float, uses)
     return {use.address: entries[id(use.node)] for use in uses if id(use.node) in entries}
-
-
-def list_kinds(counts: Mapping[str, int], of: Mapping[str, int] | None = None) -> str:
-    """As "36 products, 2 tables", or as "30 of 36 products"."""
-    if of is None:
-        return ", ".join(count_of(counts[kind], kind) for kind in KINDS if counts.get(kind))
-    return ", ".join(f"{counts.get(kind, 0):,} of {count_of(of[kind], kind)}" for kind in KINDS if kind in of)
 
 
 def outcomes_of(model: Model, quantization: Quantization, tallies: Sequence[Tally]) -> Iterator[Outcome]:
