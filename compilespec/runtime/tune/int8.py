@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from compilespec.core.keypath import KeyPath, format_path
-from compilespec.model.checks.uses import Use, walk_uses
+from compilespec.model.checks.uses import Use, kept_by, walk_uses
 from compilespec.model.graph import Graph, TensorType
 from compilespec.model.signature import example_symbols
 from compilespec.model.symbols import evaluate
@@ -238,9 +238,10 @@ class Int8Repair(Repair):
     def _selectors(self) -> dict[Selector, list[str]]:
         """The fewest that keep what is to be kept, and no more."""
         wanted = [name for name in self._sizes if name in self._result.kept]
-        options = {}
-        for selector in (each for name in wanted for each in _spellings(self._uses[name][1])):
-            selected = [name for name in self._sizes if _selects(selector, self._uses[name][1])]
+        uses, options = [self._uses[name][1] for name in self._sizes], {}
+        for selector in dict.fromkeys(each for name in wanted for each in _spellings(self._uses[name][1])):
+            matched = kept_by([selector], uses)
+            selected = [use.address for use in uses if id(use.node) in matched]
             if selector.node or self._result.kept.issuperset(selected):
                 options[selector] = selected
         chosen = {}
@@ -276,7 +277,3 @@ def _spellings(use: Use) -> Iterator[Selector]:
         yield from (Selector(module=path), Selector(module=any_layer(path)))
     yield Selector(op=node.op)
     yield Selector(node=node.name)
-
-
-def _selects(selector: Selector, use: Use) -> bool:
-    return any(map(selector.matches, (use.node, *use.enclosing)))

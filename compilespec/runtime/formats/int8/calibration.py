@@ -1,6 +1,5 @@
 """The files that static activations are calibrated on. Checking them needs no framework."""
 
-import dataclasses
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -82,5 +81,5 @@ def _values(arrays: Mapping[str, Any], input_set: InputSet) -> list[Any] | Diagn
         values = calls.Interface.flat(names).flatten(ports, (), calls.by_input(named, ports))
         calls.choose([input_set], values)
     except SpecError as refusal:
-        return dataclasses.replace(refusal.diagnostics[0], path="")
+        return refusal.diagnostics[0]
     return values

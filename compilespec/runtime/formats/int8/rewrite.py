@@ -25,16 +25,14 @@ def quantize(
 ) -> Tally:
     """In place. `kept` has operators' addresses. `ranges` is called only if it is needed."""
     mode, tally = quantization.activations, Tally()
-    is_static = mode == "static" and any(
-        site.kind != TABLE and site.address not in kept for site in find_sites(model.graph)
-    )
-    rewriter = _Rewriter(model, 63 if quantization.reduce_range else 127, ranges() if is_static else {})
     sites = []
     for site in find_sites(model.graph):
         sizes = tally.kept if site.address in kept else tally.changed
         sizes[site.address] = sizes.get(site.address, 0) + site.values.size
         sites += [] if site.address in kept else [site]
-    if mode == "static":
+    is_static = mode == "static" and any(site.kind != TABLE for site in sites)
+    rewriter = _Rewriter(model, 63 if quantization.reduce_range else 127, ranges() if is_static else {})
+    if is_static:
         rewriter.hold(held_as_integers(model.graph, sites))
     for site in sites:
         rewriter.rewrite(site, mode)
