@@ -19,6 +19,7 @@ HUB_NAMES = {
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
     "reranker": "cross-encoder/ms-marco-MiniLM-L6-v2",
     "resnet50": "microsoft/resnet-50",
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "t5-small": "google/flan-t5-small",
     "t5-base": "google/flan-t5-base",
 }
@@ -43,6 +44,17 @@ class Reranker(TextEncoder):
         return self.run(input_ids=input_ids, attention_mask=attention_mask).logits
 
 
+class Decoder(TextEncoder):
+    """One step of a language model. Its cache comes and goes as a key and a value for each layer."""
+
+    def forward(self, input_ids: torch.Tensor, position_ids: torch.Tensor, past: Any) -> Any:
+        cache = transformers.DynamicCache()
+        for layer, (keys, values) in enumerate(past):
+            cache.update(keys, values, layer)
+        logits = self.run(input_ids=input_ids, position_ids=position_ids, past_key_values=cache).logits
+        return logits, [(layer.keys, layer.values) for layer in cache.layers]
+
+
 class ImageClassifier(torch.nn.Module):
     def __init__(self, source: torch.nn.Module) -> None:
         super().__init__()
@@ -61,6 +73,10 @@ def build_module(name: str) -> torch.nn.Module:
         return ImageClassifier(classifier).eval()
     if name == "reranker":
         return Reranker(transformers.AutoModelForSequenceClassification.from_pretrained(hub_name)).eval()
+    if name == "smollm2":
+        return Decoder(
+            transformers.AutoModelForCausalLM.from_pretrained(hub_name, dtype=torch.float32)
+        ).eval()
     if name == "minilm":
         return TextEncoder(transformers.AutoModel.from_pretrained(hub_name, dtype=torch.float32)).eval()
     # T5's default attention exports to .pt2, but not on to ONNX.
@@ -70,11 +86,14 @@ def build_module(name: str) -> torch.nn.Module:
     return TextEncoder(encoder).eval()
 
 
-def example_inputs(name: str) -> tuple[torch.Tensor, ...]:
+def example_inputs(name: str) -> tuple[Any, ...]:
     generator = torch.Generator().manual_seed(0)
     if name == "resnet50":
         return (torch.randn(1, 3, 224, 224, generator=generator),)
     input_ids = torch.randint(1000, 20000, (2, 32), generator=generator)
+    if name == "smollm2":
+        past = [tuple(torch.randn(2, 3, 5, 64, generator=generator) for _ in "kv") for _ in range(30)]
+        return input_ids, torch.arange(5, 37).repeat(2, 1), past
     attention_mask = torch.ones_like(input_ids)
     attention_mask[1, 24:] = 0
     return input_ids, attention_mask
@@ -85,7 +104,11 @@ def export_program(name: str) -> torch.export.ExportedProgram:
         0: torch.export.Dim("batch", min=1, max=64),
         1: torch.export.Dim("sequence", min=2, max=512),
     }
-    dynamic_shapes = None if name == "resnet50" else (axes, axes)
+    dynamic_shapes: Any = None if name == "resnet50" else (axes, axes)
+    if name == "smollm2":
+        tokens = {0: axes[0], 1: torch.export.Dim("sequence", min=1, max=512)}
+        cached = {0: axes[0], 2: torch.export.Dim("past", min=0, max=2048)}
+        dynamic_shapes = (tokens, tokens, [(cached, cached)] * 30)
     return torch.export.export(build_module(name), example_inputs(name), dynamic_shapes=dynamic_shapes)
 
 
