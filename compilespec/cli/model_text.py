@@ -3,15 +3,14 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import click
 
 from compilespec.cli.terminal import print_table, printable
+from compilespec.model.axis_names import AxisNames
 from compilespec.model.graph import Model, Node, Port, TensorType
 from compilespec.model.magnitudes import largest_magnitude
-from compilespec.model.signature import show_range, size_range
-from compilespec.model.symbols import Expression
 from compilespec.model.wording import count_of, modules_by_layer
 
 MAX_MODULES = 40
@@ -29,11 +28,21 @@ def print_model(model: Model) -> None:
 
 
 def print_signature(model: Model) -> None:
+    names = AxisNames(model)
     _print(
         ("input", "dtype", "shape", "dynamic"),
-        [(*_port(port), _ranges(model, port)) for port in model.inputs],
+        [(port.name or "", *_kind(port, names), _ranges(port, names)) for port in model.inputs],
     )
-    _print(("output", "dtype", "shape"), [_port(port) for port in model.outputs])
+    traced = [port.name or "" for port in model.outputs]
+    called = list(model.output_names) or traced
+    rows = [(name, *_kind(port, names)) for name, port in zip(called, model.outputs, strict=True)]
+    if called == traced:
+        _print(("output", "dtype", "shape"), rows)
+    else:
+        _print(
+            ("output", "dtype", "shape", "traced as"),
+            [(*row, name) for row, name in zip(rows, traced, strict=True)],
+        )
 
 
 def _print_operators(model: Model) -> None:
@@ -82,7 +91,8 @@ def _print_weights(model: Model) -> None:
     rows = [
         (
             weight.name,
-            *_tensor(weight.type),
+            weight.type.dtype,
+            _shape(weight.type.shape),
             "unknown" if (peak := peaks[weight.name]) is None else f"{peak:.5g}",
         )
         for weight in ranked[:MAX_WEIGHTS]
@@ -94,22 +104,18 @@ def _print_weights(model: Model) -> None:
         )
 
 
-def _tensor(tensor: TensorType) -> tuple[str, str]:
-    return tensor.dtype, f"[{', '.join(map(str, tensor.shape))}]"
+def _shape(sizes: Iterable[object]) -> str:
+    return f"[{', '.join(map(str, sizes))}]"
 
 
-def _port(port: Port) -> tuple[str, str, str]:
+def _kind(port: Port, names: AxisNames) -> tuple[str, str]:
     if isinstance(port.type, TensorType):
-        return port.name or "", *_tensor(port.type)
-    if port.type is None:
-        return port.name or "", "constant", repr(port.value)
-    return port.name or "", "number", str(port.type)
+        return port.type.dtype, _shape(map(names.of, port.type.shape))
+    return ("constant", repr(port.value)) if port.type is None else ("number", str(names.of(port.type)))
 
 
-def _ranges(model: Model, port: Port) -> str:
-    sizes = port.type.shape if isinstance(port.type, TensorType) else (port.type,)
-    dynamic = dict.fromkeys(size for size in sizes if isinstance(size, Expression))
-    return ", ".join(f"{size}: {show_range(size_range(model, size))}" for size in dynamic)
+def _ranges(port: Port, names: AxisNames) -> str:
+    return "; ".join(names.describe(port.type.shape if isinstance(port.type, TensorType) else (port.type,)))
 
 
 def _print(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -201,6 +201,12 @@ class Model:
     format: Format = "torch"
     opset: int = 0  # of ONNX's own domain
     data_files: Mapping[str, Path] = field(default_factory=dict)  # of external weights, by the name recorded
+    output_names: tuple[str, ...] = ()  # what `run` calls them; empty where that is not known
+
+
+def name_outputs(keys: Sequence[object], count: int) -> list[str]:
+    """By their keys if the result is a flat mapping or record, and else by their positions."""
+    return [str(key) for key in keys] if len(keys) == count else [f"output_{index}" for index in range(count)]
 
 
 def flatten(value: Value) -> Iterator[Value]:

@@ -6,14 +6,18 @@ from functools import cached_property
 from typing import Any
 
 from compilespec.core.keypath import KeyPath
+from compilespec.model.affine import always_holds
+from compilespec.model.binding import bind
 from compilespec.model.graph import Guard, Model, TensorType
-from compilespec.model.signature import bind, broken, example_symbols, match_shapes, size_range, tensor_inputs
-from compilespec.model.symbols import Expression, Size, as_linear, evaluate
+from compilespec.model.signature import broken, example_symbols, match_shapes, size_range, tensor_inputs
+from compilespec.model.symbols import Expression, Size, as_linear, evaluate, symbols_in
 from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.globs import is_glob
 from compilespec.spec.rules.scopes import input_set_places
 from compilespec.spec.sections import Input
 
 _SIZE_WITHOUT_EXAMPLE = 2
+Misfit = tuple[str, str]  # an input's name, and a message
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +25,7 @@ class InputSet:
     model: Model
     profile: int | None  # None if the spec has no profiles
     path: KeyPath
-    entries: Mapping[str, Input]  # by traced name; empty for the model's own signature
+    entries: Mapping[str, Input]  # by traced name, with globs expanded; empty for the model's own signature
     float_type: str  # of the inputs and outputs that were traced in float32, once the precision is applied
     assumed: tuple[Guard, ...] = ()  # by the backend, beyond what the model assumes
 
@@ -32,7 +36,11 @@ class InputSet:
     @property
     def names(self) -> dict[str, str]:
         """The spec's name for each traced input that it names."""
-        return {name: entry.name for name, entry in self.entries.items() if entry.name}
+        return {
+            name: entry.name
+            for name, entry in self.entries.items()
+            if entry.name and not is_glob(entry.name, self.entries)
+        }
 
     @cached_property
     def sizes(self) -> dict[str, int]:
@@ -86,20 +94,35 @@ class InputSet:
 
     def undecided(self, guards: Iterable[Guard]) -> list[Guard]:
         """Those that depend on a size which this set leaves to the call."""
+        axes = (size for tensor in tensor_inputs(self.model).values() for size in tensor.shape)
+        values = {symbol: {symbol: 1} for size in axes for symbol in symbols_in(size)}
+        values |= {symbol: {f"named {name}": 1} for symbol, name in self.dimension_names.items()}
+        values |= {symbol: {"": size} for symbol, size in self.sizes.items()}
         return [
-            each for each in guards if each.condition is None or evaluate(each.condition, self.sizes) is None
+            each
+            for each in guards
+            if each.condition is None
+            or (evaluate(each.condition, self.sizes) is None and not always_holds(each.condition, values))
         ]
 
-    def mismatches(self, shapes: Mapping[str, tuple[int, ...]], numbers: Mapping[str, int]) -> list[str]:
-        """Why a call with these shapes, and these symbols' values, does not fit. Empty if it does."""
-        match = match_shapes(self.model, shapes)
-        return (
-            list(self._shape_mismatches(shapes))
-            or [each.message for each in match.mismatches if not each.tolerated]
-            or list(broken((*self.model.guards, *self.undecided(self.assumed)), {**match.symbols, **numbers}))
-        )
+    @cached_property
+    def _left_to_calls(self) -> list[Guard]:
+        """The model's other guards were checked with the spec."""
+        return self.undecided((*self.model.guards, *self.assumed))
 
-    def _shape_mismatches(self, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[str]:
+    def mismatches(
+        self, shapes: Mapping[str, tuple[int, ...]], numbers: Mapping[str, int]
+    ) -> Iterator[Misfit]:
+        """Why a call with these shapes, and these symbols' values, does not fit. Empty if it does."""
+        if any(self._shape_mismatches(shapes)):
+            return self._shape_mismatches(shapes)
+        match = match_shapes(self.model, shapes)
+        if found := [(each.input, each.message) for each in match.mismatches if not each.tolerated]:
+            return iter(found)
+        message = broken(self._left_to_calls, {**match.symbols, **numbers})
+        return iter([("", message)] if message else [])
+
+    def _shape_mismatches(self, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[Misfit]:
         named: dict[str, int] = {}
         for name, wanted in self.shapes.items():
             given = shapes[name]
@@ -107,18 +130,20 @@ class InputSet:
             if len(wanted) != len(given) or any(
                 isinstance(size, int) and size != found for size, found in pairs
             ):
-                yield f"{name} has shape {_show(given)}, not {_show(wanted)}"
+                yield name, f"{name} has shape {_show(given)}, not {_show(wanted)}"
                 continue
             for size, found in pairs:
                 if isinstance(size, str) and named.setdefault(size, found) != found:
-                    yield f"{size} is {named[size]}, but {found} in {name}"
+                    yield name, f"{size} is {named[size]}, but {found} in {name}"
 
     def __str__(self) -> str:
-        traced = tensor_inputs(self.model)
-        return ", ".join(
-            f"{self.names.get(name, name)}: {tensor.dtype}{_show(self.shapes.get(name, tensor.shape))}"
-            for name, tensor in traced.items()
-        )
+        """A glob stands once for all its inputs."""
+        parts = {}
+        for name, tensor in tensor_inputs(self.model).items():
+            label = (self.entries[name].name if self.entries else None) or name
+            key = label if is_glob(label, self.entries) else name
+            parts[key] = f"{label}: {tensor.dtype}{_show(self.shapes.get(name, tensor.shape))}"
+        return ", ".join(parts.values())
 
 
 def _show(shape: Sequence[object]) -> str:
@@ -132,10 +157,8 @@ def input_sets_of(spec: CompileSpec, model_for: Callable[[KeyPath], Model]) -> I
         compute, keeps = (
             spec.value_in_force(index, "precision", key) for key in ("compute", "keep_io_types")
         )
-        names = map(str, bind([entry.name for entry in entries or ()], model))
-        yield InputSet(
-            model, index, path, dict(zip(names, entries or (), strict=True)), "float32" if keeps else compute
-        )
+        by_input = bind(entries, tensor_inputs(model)).by_input if entries else {}
+        yield InputSet(model, index, path, by_input, "float32" if keeps else compute)
 
 
 def by_precedence(input_sets: Sequence[InputSet]) -> list[InputSet]:

@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from compilespec.model.graph import ANY_SHAPE, Guard, Model, TensorType
-from compilespec.model.symbols import Expression, Range, Size, as_linear, evaluate, parse_size
+from compilespec.model.symbols import (
+    Expression,
+    Range,
+    Size,
+    as_linear,
+    evaluate,
+    parse_size,
+    show,
+    symbols_in,
+)
+from compilespec.model.wording import list_some
 
 _UNBOUNDED = 2**62  # torch 2.4 and 2.5 write a number near 2**63 for "no limit"
 _LIKELY_BATCH, _LIKELY_LENGTH = 2, 32  # An image of that size survives the usual five halvings.
@@ -15,22 +25,6 @@ _LIKELY_BATCH, _LIKELY_LENGTH = 2, 32  # An image of that size survives the usua
 def tensor_inputs(model: Model) -> dict[str, TensorType]:
     """The inputs that an input set describes, in call order. Numbers and constants are not among them."""
     return {port.name: port.type for port in model.inputs if port.name and isinstance(port.type, TensorType)}
-
-
-def bind(names: Sequence[str | None], model: Model) -> list[str | None]:
-    """For each entry of an input set, the model's input that it describes; None for one too many.
-
-    An entry that bears a traced name is that input, wherever it stands. The others take the remaining inputs
-    in order, so a new name renames an input and never swaps two.
-    """
-    free = dict.fromkeys(tensor_inputs(model))
-    bound: list[str | None] = [None] * len(names)
-    for index, name in enumerate(names):
-        if name is not None and name in free:
-            bound[index] = name
-            del free[name]
-    remaining = iter(free)
-    return [name or next(remaining, None) for name in bound]
 
 
 @dataclass(frozen=True)
@@ -51,23 +45,26 @@ class ShapeMatch:
 def match_shapes(model: Model, shapes: Mapping[str, Sequence[int | str]]) -> ShapeMatch:
     """Compare shapes, keyed by traced input name, with the model's. A string is a dimension left dynamic."""
     matcher = _Matcher(model)
+    fitting = set()  # The layers of a cache are alike, and each step of decoding brings new shapes.
     for name, traced in tensor_inputs(model).items():
-        if name not in shapes or traced.shape == ANY_SHAPE:
+        if name not in shapes or traced.shape == ANY_SHAPE or (traced.shape, tuple(shapes[name])) in fitting:
             continue
-        shape = shapes[name]
+        shape, faults = shapes[name], len(matcher.result.mismatches)
         if len(shape) != len(traced.shape):
             message = f"{name} has {len(traced.shape)} dimensions in the model, not {len(shape)}"
             matcher.result.mismatches.append(Mismatch(name, None, message))
             continue
         for axis, (given, size) in enumerate(zip(shape, traced.shape, strict=True)):
             matcher.match(_Axis(name, axis, given, size))
+        if len(matcher.result.mismatches) == faults and all(map(matcher.is_settled, traced.shape)):
+            fitting.add((traced.shape, tuple(shape)))
     return matcher.result
 
 
-def broken(guards: Iterable[Guard], symbols: Mapping[str, int]) -> Iterator[str]:
-    for guard in guards:
-        if guard.condition is not None and evaluate(guard.condition, symbols) == 0:
-            yield f"the model was traced assuming {guard.text}"
+def broken(guards: Iterable[Guard], symbols: Mapping[str, int]) -> str | None:
+    """Says which of them these sizes break, if any."""
+    texts = [each.text for each in guards if each.condition and evaluate(each.condition, symbols) == 0]
+    return f"the model was traced assuming {list_some(texts)}" if texts else None
 
 
 def size_range(model: Model, size: Size) -> Range:
@@ -143,6 +140,10 @@ class _Matcher:
         elif isinstance(axis.given, int):
             self._require(axis, evaluate(axis.size, self.result.symbols), "it follows from the other sizes")
 
+    def is_settled(self, size: Size) -> bool:
+        """Whether no later input can change how it is judged."""
+        return symbols_in(size) <= self._first_use.keys()
+
     def _is_possible(self, axis: _Axis, given: int, factor: int, offset: int) -> bool:
         low, high = bounds = size_range(self.model, axis.size)
         if (low is not None and given < low) or (high is not None and given > high):
@@ -170,7 +171,8 @@ class _Matcher:
             message = f"{axis} is {axis.given}, but {relation}, which is {first.given}"
             self._refuse(axis, message, f"write {first.given} for both")
         elif not is_same and (axis.given == first.given or type(axis.given) is not type(first.given)):
-            sizes = f"they are {axis.size} and {first.size}"
+            names = dict.fromkeys(symbols_in(axis.size), "n")
+            sizes = f"they are {show(axis.size, names)} and {show(first.size, names)}"
             message = f"{axis} is {axis.given}, but {relation}, which is {first.given} ({sizes})"
             self._refuse(axis, message, "give each a name of its own, or give both a size")
 

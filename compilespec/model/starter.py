@@ -7,13 +7,16 @@ from collections.abc import Iterator
 
 from compilespec.core.diagnostics import printable
 from compilespec.core.text.writing import flow_yaml
+from compilespec.model.axis_names import AxisNames
 from compilespec.model.checks.tracing import fixed_devices
 from compilespec.model.checks.uses import computed_types
+from compilespec.model.families import family_globs
 from compilespec.model.graph import ANY_SHAPE, Model
-from compilespec.model.signature import show_range, size_range, tensor_inputs
-from compilespec.model.symbols import Expression, as_linear, show
+from compilespec.model.signature import tensor_inputs
+from compilespec.model.wording import count_of
 from compilespec.spec.dtypes import DTYPES
 from compilespec.spec.ops import is_catalogued
+from compilespec.spec.rules.profiles import holds_nothing
 
 _TEMPLATE = """\
 # After each edit, check this file with `compilespec validate SPEC --model MODEL`.
@@ -77,43 +80,22 @@ def starter_spec(model: Model | None) -> str:
 
 def _profile_lines(model: Model) -> Iterator[str]:
     inputs = tensor_inputs(model)
-    if not inputs or any(
-        tensor.dtype not in DTYPES or 0 in tensor.shape or tensor.shape == ANY_SHAPE
-        for tensor in inputs.values()
+    if (
+        not inputs
+        or holds_nothing(tensor.shape for tensor in inputs.values())
+        or any(tensor.dtype not in DTYPES or tensor.shape == ANY_SHAPE for tensor in inputs.values())
     ):
         return  # no input set could describe them
-    names = _name_dimensions(model)
-    symbol_names = {str(size): name for size, name in names.items() if size.head == "Symbol"}
-    if names:
+    names = AxisNames(model)
+    if legend := names.describe(size for tensor in inputs.values() for size in tensor.shape):
         yield "# A name keeps a dimension dynamic; write a number in its place to fix it."
-    for size, name in names.items():
-        yield printable(f"#   {name}: {show_range(size_range(model, size))}{_relation(size, symbol_names)}")
+    yield from (printable(f"#   {line}") for line in legend)
     yield from ("profiles:", "  - name: default", "    input_sets:")
-    for index, (name, tensor) in enumerate(inputs.items()):
-        shape = [size if isinstance(size, int) else names[size] for size in tensor.shape]
-        entry = flow_yaml({"name": name, "dtype": tensor.dtype, "shape": shape})
-        yield f"      {' ' if index else '-'} - {entry}"
-
-
-def _name_dimensions(model: Model) -> dict[Expression, str]:
-    """An archive does not keep the names of its dimensions, and an ONNX file need not."""
-    names: dict[Expression, str] = {}
-    for tensor in tensor_inputs(model).values():
-        for axis, size in enumerate(tensor.shape):
-            if isinstance(size, Expression) and size not in names:
-                name = "batch" if axis == 0 and not names else f"size{len(names)}"
-                if model.format == "onnx" and str(size).isascii() and str(size).isidentifier():
-                    name = str(size)
-                while name in names.values():
-                    name += "_"
-                names[size] = name
-    return names
-
-
-def _relation(size: Expression, symbol_names: dict[str, str]) -> str:
-    if size.head == "Symbol":
-        return ""
-    linear = as_linear(size)
-    if linear is None or linear[0] in symbol_names:
-        return f", always {show(size, symbol_names)}"
-    return f", of the form {show(size, {linear[0]: 'n'})}"
+    kinds = {name: (tensor.dtype, tuple(map(names.of, tensor.shape))) for name, tensor in inputs.items()}
+    globs = family_globs(kinds)
+    counts = Counter(globs.values())
+    entries = {globs.get(name, name): kind for name, kind in kinds.items()}
+    for index, (name, (dtype, shape)) in enumerate(entries.items()):
+        entry = flow_yaml({"name": name, "dtype": dtype, "shape": list(shape)})
+        note = f"   # {count_of(counts[name], 'input')}" if name in counts else ""
+        yield f"      {' ' if index else '-'} - {entry}{note}"

@@ -13,10 +13,11 @@ from typing import Any
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, warning
 from compilespec.core.keypath import format_path
 from compilespec.core.suggest import did_you_mean
-from compilespec.model.graph import Port, TensorType
-from compilespec.model.input_sets import InputSet, by_precedence
+from compilespec.model.graph import Port, TensorType, name_outputs
+from compilespec.model.input_sets import InputSet, Misfit, by_precedence
 from compilespec.model.signature import size_range
 from compilespec.model.symbols import as_linear
+from compilespec.model.wording import list_some
 from compilespec.runtime.arrays import (
     are_equal,
     as_type,
@@ -29,6 +30,7 @@ from compilespec.runtime.arrays import (
     to_torch,
 )
 from compilespec.runtime.trees import Tree
+from compilespec.spec.folding import InputFault, folded
 
 _MISSING = object()
 
@@ -59,9 +61,8 @@ class Interface:
     @property
     def output_names(self) -> list[str]:
         tree = self.result
-        if len(tree.keys) == tree.size and all(child.kind == "leaf" for child in tree.children):
-            return [str(key) for key in tree.keys]
-        return [f"output_{index}" for index in range(tree.size)]
+        is_flat = all(child.kind == "leaf" for child in tree.children)
+        return name_outputs(tree.keys if is_flat else (), tree.size)
 
     @cached_property
     def _starts(self) -> dict[str, int]:
@@ -93,7 +94,7 @@ class Interface:
             elif values[index] is _MISSING:
                 missing.append(str(port.name))
         if missing:
-            raise self._refusal(f"the call lacks {', '.join(missing)}")
+            raise self._refusal(f"the call lacks {list_some(missing)}")
         return _checked(ports, values)
 
     def guessed_order(self, positional: int) -> Iterator[Diagnostic]:
@@ -105,19 +106,27 @@ class Interface:
             yield warning("argument-order", message, hint="pass them by name")
 
     def aliasing_faults(self, given: Mapping[str, Any]) -> Iterator[Diagnostic]:
-        for written in (name for name in self.writes if name in given):
-            for name in (
-                each for each in given if each != written and share_memory(given[written], given[each])
-            ):
-                message = (
-                    f"the model writes to {written}, which shares memory with {name}; in tracing it did not"
-                )
-                if [written, name] not in self.merged:
-                    yield error("call-mismatch", message, hint="pass a copy")
+        clashes = [
+            (written, name)
+            for written in self.writes
+            for name in (given if written in given else ())
+            if name != written and share_memory(given[written], given[name])
+            if [written, name] not in self.merged
+        ]
+        if clashes:
+            writes, shared = (list_some(side) for side in zip(*clashes, strict=True))
+            message = (
+                f"the model writes to {writes}, which shares memory with {shared}; in tracing it did not"
+            )
+            yield error("call-mismatch", message, hint="pass a copy")
+        yield from folded(self._unread(given))
+
+    def _unread(self, given: Mapping[str, Any]) -> Iterator[InputFault]:
         for read, unread in self.merged:
             if given[read] is not given[unread] and not are_equal(given[read], given[unread]):
                 message = f"{unread} is never read: in tracing it was the same tensor as {read}"
-                yield warning("merged-inputs", message, hint="export the model with a tensor for each input")
+                hint = "export the model with a tensor for each input"
+                yield unread, warning("merged-inputs", message, hint=hint)
 
     def _place(self, ports: Sequence[Port], name: str, value: Any) -> tuple[int, list[Any]]:
         if name in self.parameters:
@@ -145,8 +154,9 @@ def _checked(ports: Sequence[Port], values: Sequence[Any]) -> list[Any]:
         np.asarray(value) if isinstance(value, np.generic) and isinstance(port.type, TensorType) else value
         for port, value in zip(ports, values, strict=True)
     ]
-    if faults := [fault for port, value in zip(ports, found, strict=True) for fault in _faults(port, value)]:
-        raise SpecError(faults)
+    pairs = zip(ports, found, strict=True)
+    if faults := [(str(port.name), fault) for port, value in pairs for fault in _faults(port, value)]:
+        raise SpecError(folded(faults))
     return [int(value) if isinstance(value, np.integer) else value for value in found]
 
 
@@ -189,33 +199,36 @@ def by_position(arrays: Mapping[str, Any]) -> int:
 
 
 def choose(input_sets: Sequence[InputSet], values: Sequence[Any]) -> InputSet:
-    misfits = {}
-    for input_set in by_precedence(input_sets):
-        misfits[input_set] = "; ".join(_mismatches(input_set, values))
-        if not misfits[input_set]:
+    ordered = by_precedence(input_sets)
+    for input_set in ordered:
+        if not any(_mismatches(input_set, values)):
             return input_set
-    nearest = min(misfits, key=lambda each: len(misfits[each]))
+    misfits = {each: list(_mismatches(each, values)) for each in ordered}
+    nearest = min(misfits, key=lambda each: sum(len(message) for _, message in misfits[each]))
+    faults = folded((name, error("call-mismatch", message)) for name, message in misfits[nearest])
+    why = "; ".join(fault.message for fault in faults)
     if len(misfits) == 1:
-        message, path = f"the call does not fit: {misfits[nearest]}", nearest.path if nearest.entries else ()
-        hint = f"expected {nearest}"
-        raise SpecError(error("call-mismatch", message, path, hint=hint))
-    message = f"the call fits none of the {len(misfits)} input sets; for {format_path(nearest.path)}, "
-    hint = "add an input set for these shapes"
-    raise SpecError(error("call-mismatch", message + misfits[nearest], ("profiles",), hint=hint))
+        path = nearest.path if nearest.entries else ()
+        raise SpecError(
+            error("call-mismatch", f"the call does not fit: {why}", path, hint=f"expected {nearest}")
+        )
+    message = f"the call fits none of the {len(misfits)} input sets; for {format_path(nearest.path)}, {why}"
+    raise SpecError(error("call-mismatch", message, ("profiles",), hint="add an input set for these shapes"))
 
 
-def _mismatches(input_set: InputSet, values: Sequence[Any]) -> Iterator[str]:
+def _mismatches(input_set: InputSet, values: Sequence[Any]) -> Iterator[Misfit]:
     shapes, symbols = {}, {}
     for port, value in zip(input_set.model.inputs, values, strict=True):
+        name = str(port.name)
         if isinstance(port.type, TensorType):
-            shapes[str(port.name)] = tuple(value.shape)
+            shapes[name] = tuple(value.shape)
             allowed = dict.fromkeys((port.type.dtype, input_set.type_of(port.type)))
             if dtype_name(value) not in allowed:
-                yield f"{port.name} is {dtype_name(value)}, not {' or '.join(allowed)}"
+                yield name, f"{name} is {dtype_name(value)}, not {' or '.join(allowed)}"
         elif port.type is not None:
             low, high = size_range(input_set.model, port.type)
             if (low is not None and value < low) or (high is not None and value > high):
-                yield f"{port.name} is {value}, outside the range that the model was exported for"
+                yield name, f"{name} is {value}, outside the range that the model was exported for"
             if linear := as_linear(port.type):
                 symbols[linear[0]] = (value - linear[2]) // linear[1]
     yield from input_set.mismatches(shapes, symbols)

@@ -102,7 +102,9 @@ class Input(Settings):
     """One input tensor."""
 
     name: str | None = setting(
-        None, doc="The model's name for it. Without one, it goes by position.", min_length=1
+        None,
+        doc="The model's name for it, or a glob with `*` for several. Without one, it goes by position.",
+        min_length=1,
     )
     dtype: Dtype = setting(doc="The element type.")
     shape: _Shape = setting(doc="A size for each dimension, or a name to keep it dynamic. [] is a scalar.")

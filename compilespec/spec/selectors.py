@@ -12,6 +12,7 @@ from compilespec.core.declare.dynamic import plain
 from compilespec.core.declare.fields import setting
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.core.settings import Settings
+from compilespec.spec.globs import name_covers
 from compilespec.spec.ops import canonical_op, split_op
 
 _LONGEST = 1000
@@ -142,9 +143,7 @@ def class_covers(name: str, qualified: str) -> bool:
 
 def node_covers(pattern: str, name: str) -> bool:
     """An ONNX node's name may have dots, which mean nothing there."""
-    if "." in name:
-        pattern, name = pattern.replace(".", "\0"), name.replace(".", "\0")
-    return glob_covers(pattern, name)
+    return name_covers(pattern, name) if "." in name else glob_covers(pattern, name)
 
 
 @functools.lru_cache(maxsize=2**16)

@@ -19,6 +19,8 @@ from compilespec.glow import (
 )
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.dtypes import DTYPES
+from compilespec.spec.folding import InputFault, folded, label_of
+from compilespec.spec.globs import is_glob
 from compilespec.spec.glow_table import HOMES, Home
 from compilespec.spec.ops import split_op
 from compilespec.spec.sections import Input
@@ -147,9 +149,16 @@ def _profile_losses(spec: CompileSpec, index: int) -> Iterator[Diagnostic]:
         )
     yield from _value_losses(profile.precision.compute, profile.backend_options, here)
     for row, inputs in enumerate(profile.input_sets):
-        for column, tensor in enumerate(inputs):
-            path_of_input = (*here, "input_sets", row, column)
-            if tensor.name is not None:
-                yield _lost((*path_of_input, "name"), "Glow's inputs go by position", "remove it")
-            if any(isinstance(size, str) for size in tensor.shape):
-                yield _lost((*path_of_input, "shape"), "Glow has no dynamic dimensions")
+        yield from folded(_input_losses(inputs, (*here, "input_sets", row)))
+
+
+def _input_losses(inputs: tuple[Input, ...], path: KeyPath) -> Iterator[InputFault]:
+    for column, tensor in enumerate(inputs):
+        label = label_of(tensor, column)
+        if is_glob(tensor.name):  # Without its name, it would stand for one input.
+            hint = "write an entry with no name for each input that it matches"
+            yield label, _lost((*path, column, "name"), "Glow has no globs", hint)
+        elif tensor.name is not None:
+            yield label, _lost((*path, column, "name"), "Glow's inputs go by position", "remove it")
+        if any(isinstance(size, str) for size in tensor.shape):
+            yield label, _lost((*path, column, "shape"), "Glow has no dynamic dimensions")

@@ -1,7 +1,6 @@
 import pytest
 
-from compilespec.model.graph import Graph, Model, Port, TensorType
-from compilespec.model.signature import bind, example_symbols, match_shapes
+from compilespec.model.signature import example_symbols, match_shapes
 from compilespec.model.symbols import as_linear, evaluate, parse_size
 from support.models import model
 
@@ -34,22 +33,6 @@ def test_any_other_text_has_no_value(text):
 def test_only_a_factor_and_an_offset_make_a_size_linear():
     assert as_linear(parse_size("3*(s0 + 1) - 1")) == ("s0", 3, 2)
     assert [as_linear(parse_size(text)) for text in ("s0*s0", "s0//2", "s0 + s1", "4")] == [None] * 4
-
-
-@pytest.mark.parametrize(
-    ("names", "bound"),
-    [
-        ([None, None], ["ids", "mask"]),
-        (["mask", "ids"], ["mask", "ids"]),
-        (["tokens", "padding"], ["ids", "mask"]),
-        (["mask", "tokens"], ["mask", "ids"]),
-        ([None, "ids", None], ["mask", "ids", None]),
-    ],
-)
-def test_a_traced_name_binds_to_its_own_input_and_the_rest_go_in_order(names, bound):
-    tensor = TensorType("int64", (2,))
-    ports = (Port("ids", tensor), Port("scale", value=2), Port("mask", tensor))
-    assert bind(names, Model(Graph(()), ports)) == bound
 
 
 def test_shapes_give_the_symbols_from_which_output_sizes_follow():

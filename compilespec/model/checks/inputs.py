@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from compilespec.core.diagnostics import Diagnostic, error, quoted, warning
 from compilespec.core.keypath import KeyPath
 from compilespec.core.suggest import nearest
+from compilespec.model.binding import Binding, bind
+from compilespec.model.families import family_globs
 from compilespec.model.graph import Model
 from compilespec.model.plan import Plan
-from compilespec.model.signature import bind, broken, example_symbols, match_shapes, size_range, tensor_inputs
+from compilespec.model.signature import (
+    ShapeMatch,
+    broken,
+    example_symbols,
+    match_shapes,
+    size_range,
+    tensor_inputs,
+)
 from compilespec.model.symbols import Expression
-from compilespec.model.wording import count_of
+from compilespec.model.wording import count_of, list_some
 from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.folding import InputFault, folded
 from compilespec.spec.rules.purposes import except_for
 from compilespec.spec.rules.scopes import input_set_places
 from compilespec.spec.sections import Input
@@ -20,70 +32,90 @@ from compilespec.spec.sections import Input
 
 @except_for(plan="skip")
 def signatures(spec: CompileSpec, model: Model, plan: Plan) -> Iterator[Diagnostic]:
-    for path, entries in _input_sets(spec):
-        yield from _check_input_set(entries, model, path)
+    for path, binding in _bindings(spec, model):
+        yield from binding.glob_faults(path)
+        if len(binding.unplaced) != len(binding.unclaimed) and all(binding.matches.values()):
+            yield _wrong_count(binding, model, path)
+        match = match_shapes(model, {name: entry.shape for name, entry in binding.by_input.items()})
+        faults = [*_wrong_dtypes(binding, model, path), *_wrong_shapes(binding, match, path)]
+        yield from folded(_with_safe_hints(faults, binding))
+        if message := broken(model.guards, match.symbols):
+            yield error("input-shape", message, path, hint="export the model with inputs of these shapes")
 
 
 @except_for(plan="skip", dump="skip")  # a dump gives the input the new name
 def names(spec: CompileSpec, model: Model, plan: Plan) -> Iterator[Diagnostic]:
+    for path, binding in _bindings(spec, model):
+        traced, faults = binding.inputs, []
+        listing = _list_inputs(model)
+        for name, index in binding.positions.items():
+            given = binding.entries[index].name
+            # A repeated name is a fault without any model.
+            if given is not None and given not in traced and index not in binding.matches:
+                message = f"the model, whose inputs are {listing}, has no input {quoted(given)}"
+                hint = f"write {nearest(given, binding.unclaimed) or name}"
+                faults.append(
+                    (quoted(given), error("input-name", message, (*path, index, "name"), hint=hint))
+                )
+        yield from folded(faults)
+
+
+def _bindings(spec: CompileSpec, model: Model) -> Iterator[tuple[KeyPath, Binding]]:
     traced = tensor_inputs(model)
-    for path, entries in _input_sets(spec):
-        for name, index in _positions(entries, model).items():
-            given = entries[index].name
-            if given not in (None, name, *traced):  # a repeated name is a fault without any model
-                meant = nearest(str(given), traced) or name
-                message = f"the model has no input {quoted(given)}; its inputs are {', '.join(traced)}"
-                yield error("input-name", message, (*path, index, "name"), hint=f"write {meant}")
+    return (
+        (path, bind(entries, traced)) for _, path, entries in input_set_places(spec) if entries is not None
+    )
 
 
-def _input_sets(spec: CompileSpec) -> Iterator[tuple[KeyPath, Sequence[Input]]]:
-    return ((path, entries) for _, path, entries in input_set_places(spec) if entries is not None)
+def _list_inputs(model: Model) -> str:
+    traced = tensor_inputs(model)
+    globs = family_globs(dict.fromkeys(traced))
+    return ", ".join(dict.fromkeys(globs.get(name, name) for name in traced))
 
 
-def _positions(entries: Sequence[Input], model: Model) -> dict[str, int]:
-    """The entry that describes each traced input."""
-    bound = bind([entry.name for entry in entries], model)
-    if len(entries) != len(tensor_inputs(model)):
-        # Positions mean nothing now, so only the entries that name their input can be checked.
-        bound = [name if name == entry.name else None for entry, name in zip(entries, bound, strict=True)]
-    return {name: index for index, name in enumerate(bound) if name is not None}
-
-
-def _check_input_set(entries: Sequence[Input], model: Model, path: KeyPath) -> Iterator[Diagnostic]:
-    traced, index_of = tensor_inputs(model), _positions(entries, model)
-    if len(entries) != len(traced):
-        yield _wrong_count(entries, model, path)
-    for name, index in index_of.items():
-        entry = entries[index]
-        if entry.dtype != traced[name].dtype:
-            message = f"{name} is {traced[name].dtype} in the model, not {entry.dtype}"
-            hint = f"write {traced[name].dtype}"
-            if "float" in entry.dtype and "float" in traced[name].dtype:
+def _wrong_dtypes(binding: Binding, model: Model, path: KeyPath) -> Iterator[InputFault]:
+    traced = tensor_inputs(model)
+    for name, index in binding.positions.items():
+        given, dtype = binding.entries[index].dtype, traced[name].dtype
+        if given != dtype:
+            hint = f"write {dtype}"
+            if "float" in given and "float" in dtype:
                 hint += "; an input set describes the traced model, and `precision` converts it"
-            yield error("input-dtype", message, (*path, index, "dtype"), hint=hint)
+            message = f"{name} is {dtype} in the model, not {given}"
+            yield name, error("input-dtype", message, (*path, index, "dtype"), hint=hint)
 
-    shapes = {name: entries[index].shape for name, index in index_of.items()}
-    match = match_shapes(model, shapes)
-    for message in broken(model.guards, match.symbols):
-        yield error("input-shape", message, path, hint="export the model with inputs of these shapes")
-    for mismatch in match.mismatches:
-        where = (*path, index_of[mismatch.input], "shape")
-        if mismatch.axis is None:
-            yield error("input-rank", mismatch.message, where, hint=mismatch.hint)
-        elif mismatch.tolerated:
-            yield warning("input-shape", mismatch.message, (*where, mismatch.axis), hint=mismatch.hint)
+
+def _wrong_shapes(binding: Binding, match: ShapeMatch, path: KeyPath) -> Iterator[InputFault]:
+    positions = binding.positions
+    for each in match.mismatches:
+        where = (*path, positions[each.input], "shape")
+        if each.axis is None:
+            yield each.input, error("input-rank", each.message, where, hint=each.hint)
         else:
-            yield error("input-shape", mismatch.message, (*where, mismatch.axis), hint=mismatch.hint)
+            report = warning if each.tolerated else error
+            yield each.input, report("input-shape", each.message, (*where, each.axis), hint=each.hint)
 
 
-def _wrong_count(entries: Sequence[Input], model: Model, path: KeyPath) -> Diagnostic:
-    traced = tensor_inputs(model)
-    message = f"this input set has {count_of(len(entries), 'input')}, but the model takes {len(traced)}"
-    if traced:
-        message += f": {', '.join(traced)}"
+def _with_safe_hints(faults: Sequence[InputFault], binding: Binding) -> Iterator[InputFault]:
+    """To change a glob's entry for some of its inputs would break the others."""
+    counts = Counter((fault.path, fault.hint) for _, fault in faults)
+    for name, fault in faults:
+        if counts[fault.path, fault.hint] < len(binding.matches.get(binding.named.get(name, -1), ())):
+            hint = "the glob matches inputs that differ: narrow it, or give these entries of their own"
+            fault = dataclasses.replace(fault, hint=hint)
+        yield name, fault
+
+
+def _wrong_count(binding: Binding, model: Model, path: KeyPath) -> Diagnostic:
+    traced, count = binding.inputs, len(binding.named) + len(binding.unplaced)
+    message = f"this input set has {count_of(count, 'input')}, but the model takes {len(traced)}"
+    if not binding.unplaced:
+        message += f"; it lacks {list_some(binding.unclaimed)}"
+    elif traced:
+        message += f": {_list_inputs(model)}"
     hint = "`compilespec init MODEL` writes an input set that fits"
     numbers = [str(port.name) for port in model.inputs if port.name not in traced]
-    if numbers and len(entries) > len(traced):
+    if numbers and count > len(traced):
         hint = f"leave out what is not a tensor: {', '.join(numbers)}"
     return error("input-count", message, path, hint=hint)
 
@@ -93,6 +125,5 @@ def largest_symbols(entries: Sequence[Input], model: Model) -> dict[str, int]:
     values = example_symbols(model)
     for symbol in values:
         values[symbol] = size_range(model, Expression("Symbol", (symbol,)))[1] or values[symbol]
-    bound = bind([entry.name for entry in entries], model)
-    shapes = {name: entry.shape for name, entry in zip(bound, entries, strict=True) if name is not None}
+    shapes = {name: entry.shape for name, entry in bind(entries, tensor_inputs(model)).by_input.items()}
     return values | match_shapes(model, shapes).symbols

@@ -29,6 +29,7 @@ def read_onnx(stream: IO[bytes], file: str) -> Model:
             graph=builder.graph,
             inputs=tuple(map(_port, resolver.main.inputs)),
             outputs=tuple(map(_port, resolver.main.outputs)),
+            output_names=tuple(tensor.name for tensor in resolver.main.outputs),
             weights=tuple(builder.weights),
             extra_files=model.pairs(_PROPERTIES),
             producer=f"{model.text(2) or 'an unnamed producer'} {model.text(3)}".strip(),

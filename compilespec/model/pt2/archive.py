@@ -11,10 +11,11 @@ from typing import Any
 
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.model.damage import reporting_damage
-from compilespec.model.graph import Graph, Model, Port, Ref, TensorType, Value, Weight
+from compilespec.model.graph import Graph, Model, Port, Ref, TensorType, Value, Weight, name_outputs
 from compilespec.model.guards import read_guards
 from compilespec.model.pt2.container import Container, expect
 from compilespec.model.pt2.graphs import read_graph
+from compilespec.model.pt2.results import result_keys
 from compilespec.model.pt2.values import Json, read_value, union
 from compilespec.model.pt2.weights import WeightStore
 from compilespec.model.symbols import Range, parse_size, symbols_in
@@ -76,11 +77,13 @@ def read_program(document: bytes, load: _Load, file: str | None = None) -> Model
     output_specs = [union(entry) for entry in signature["output_specs"]]
     results = zip(output_specs, graph.outputs, strict=True)
     inputs = tuple(_read_inputs(input_specs, graph))
+    outputs = tuple(_port(value, graph) for (kind, _), value in results if kind == "user_output")
     return Model(
         graph=graph,
         inputs=inputs,
         guards=tuple(dict.fromkeys(read_guards(program.get("guards_code") or (), inputs, graph))),
-        outputs=tuple(_port(value, graph) for (kind, _), value in results if kind == "user_output"),
+        outputs=outputs,
+        output_names=tuple(name_outputs(result_keys(program["graph_module"]), len(outputs))),
         weights=tuple(_read_weights(input_specs, graph, load)),
         ranges=_read_ranges(program["range_constraints"], graph),
         producer=f"torch {expect(str, program.get('torch_version', '2.4'))}",

@@ -1,12 +1,14 @@
 """Rules for profiles and their input sets."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from compilespec.core.diagnostics import Diagnostic, error, quoted, warning
 from compilespec.core.keypath import KeyPath
 from compilespec.spec.backend_names import GLOW_BACKENDS
 from compilespec.spec.dtypes import OFFSET_RANGES
-from compilespec.spec.rules.scopes import Spec
+from compilespec.spec.folding import InputFault, folded, label_of
+from compilespec.spec.globs import is_glob
+from compilespec.spec.rules.scopes import Spec, input_set_places
 from compilespec.spec.sections import Input
 
 
@@ -41,35 +43,48 @@ def repeats(spec: Spec) -> Iterator[Diagnostic]:
 
 def input_sets(spec: Spec) -> Iterator[Diagnostic]:
     expected = None
-    for index, profile in enumerate(spec.profiles):
-        for row, inputs in enumerate(profile.input_sets):
-            here = ("profiles", index, "input_sets", row)
+    for _, here, inputs in input_set_places(spec):
+        if inputs is None:
+            continue
+        if not _has_globs(inputs):  # Only the model knows how many inputs those stand for.
             expected = len(inputs) if expected is None else expected
             if len(inputs) != expected:
-                message = f"this input set has {len(inputs)} inputs, and the first has {expected}"
+                message = f"this input set has {len(inputs)} inputs, and an earlier one has {expected}"
                 yield error("unequal-input-sets", message, here)
-            names = set()
-            for column, tensor in enumerate(inputs):
-                if tensor.name is not None and tensor.name in names:
-                    message = f"an earlier input of this set is called {quoted(tensor.name)}"
-                    yield warning("repeated-input", message, (*here, column, "name"))
-                names.add(tensor.name)
-                if 0 in tensor.shape:
-                    hint = "a name, such as batch, keeps a dimension dynamic"
-                    yield warning(
-                        "bad-shape",
-                        "a size of 0 leaves the tensor empty",
-                        (*here, column, "shape"),
-                        hint=hint,
-                    )
-                if tensor.dtype in OFFSET_RANGES or tensor.scale is not None or tensor.offset is not None:
-                    yield from _quantisation(tensor, (*here, column))
+        if holds_nothing(tensor.shape for tensor in inputs):
+            column = next(column for column, tensor in enumerate(inputs) if tensor.shape)
+            message = "a size of 0 leaves the tensor empty, and no other input has any values"
+            hint = "a name, such as batch, keeps a dimension dynamic"
+            yield warning("bad-shape", message, (*here, column, "shape"), hint=hint)
+        yield from folded(_entry_faults(inputs, here))
+
+
+def holds_nothing(shapes: Iterable[Sequence[object]]) -> bool:
+    """Scalars aside. An empty input beside a full one is usual, as a cache is before the first token."""
+    return {0 in shape for shape in shapes if shape} == {True}
+
+
+def _has_globs(inputs: Sequence[Input]) -> bool:
+    return any(is_glob(tensor.name) for tensor in inputs)
+
+
+def _entry_faults(inputs: Sequence[Input], path: KeyPath) -> Iterator[InputFault]:
+    names = set()
+    for column, tensor in enumerate(inputs):
+        if tensor.name is not None and tensor.name in names:
+            report = error if is_glob(tensor.name) else warning
+            message = f"an earlier input of this set is called {quoted(tensor.name)}"
+            yield label_of(tensor, column), report("repeated-input", message, (*path, column, "name"))
+        names.add(tensor.name)
+        if tensor.dtype in OFFSET_RANGES or tensor.scale is not None or tensor.offset is not None:
+            yield from ((label_of(tensor, column), each) for each in _quantisation(tensor, (*path, column)))
 
 
 def _signature(inputs: tuple[Input, ...]) -> Hashable:
     """Equal for input sets that take the same calls, whatever their dimensions are called."""
     numbers: dict[str, int] = {}
-    signature: list[Hashable] = []
+    # Beside a glob, an entry's position does not say which inputs it is for.
+    signature: list[Hashable] = [tensor.name for tensor in inputs] if _has_globs(inputs) else []
     for tensor in inputs:
         shape = tensor.shape
         if str in map(type, shape):

@@ -38,7 +38,7 @@ def describe(program: ExportedProgram) -> Model:
             in_spec, out_spec = pytree.tree_structure((inputs, {})), pytree.tree_structure(outputs)
             draft.call, draft.example_inputs = ModuleCallSignature([], [], in_spec, out_spec), None
             serialised = serialize(draft.finish(), serialize_state_dict=False, serialize_constants=False)
-        return read_program(serialised.exported_program, load)
+        return dataclasses.replace(read_program(serialised.exported_program, load), output_names=())
     except Exception as exception:
         message = (
             f"torch {torch.__version__} cannot describe this program to have it checked: {reason(exception)}"

@@ -3,12 +3,14 @@
 import inspect
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.export import Dim, ExportedProgram
 
-from compilespec.core.diagnostics import SpecError, error
+from compilespec.core.diagnostics import SpecError, at, error
+from compilespec.model.binding import bind
 from compilespec.runtime.arrays import is_array, to_torch
 from compilespec.runtime.formats.torch.private import pytree
 from compilespec.runtime.noise import quietly, reason
@@ -81,9 +83,10 @@ def _export(
 
 def _trace_input_sets(module: torch.nn.Module, given: Sequence[Sequence[Input]]) -> ExportedProgram:
     """Export for all these input sets: an axis is dynamic if it has a name, or differs among them."""
-    parameters = inspect.signature(module.forward).parameters.values()
-    names = [each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
-    input_sets = [_by_parameter(inputs, names) for inputs in given]
+    signature = inspect.signature(module.forward).parameters.values()
+    parameters = [each for each in signature if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+    names = [each.name for each in parameters]
+    input_sets = [_by_parameter(_without_globs(inputs, parameters), names) for inputs in given]
     if not input_sets:
         message = "an nn.Module has no signature of its own, and the spec has no input set to export it with"
         raise SpecError(error("export-failed", message, ("profiles",), hint="add a profile with input_sets"))
@@ -99,6 +102,24 @@ def _trace_input_sets(module: torch.nn.Module, given: Sequence[Sequence[Input]])
     args = [example for key, example in examples.items() if isinstance(key, int)]
     kwargs = {key: example for key, example in examples.items() if isinstance(key, str)}
     return _export(module, args, kwargs, dynamic_axes)
+
+
+def _without_globs(entries: Sequence[Input], parameters: Sequence[inspect.Parameter]) -> list[Input]:
+    """An entry for each parameter that a glob matches. One that defaults to a constant is no tensor."""
+    traced = {  # torch names an input after its parameter, in lower case.
+        each.name.lower(): each.name
+        for each in parameters
+        if each.default is each.empty or each.default is None or torch.is_tensor(each.default)
+    }
+    binding = bind(entries, traced)
+    if faults := [at(("profiles",), each) for each in binding.glob_faults(())]:
+        hint = "a glob matches the parameters of `forward`; for *args or a container, export the module first"
+        is_unmatched = not all(binding.matches.values())
+        raise SpecError(replace(each, hint=hint) if is_unmatched else each for each in faults)
+    found: list[Input] = []
+    for index, entry in enumerate(entries):
+        found += [replace(entry, name=traced[name]) for name in binding.matches.get(index, ())] or [entry]
+    return found
 
 
 def _by_parameter(inputs: Sequence[Input], names: Sequence[str]) -> dict[int | str, Input]:
