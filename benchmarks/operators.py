@@ -8,6 +8,8 @@ Needs the `dev` extra. Each operator runs in a forked process, so that a crash o
 import argparse
 import collections
 import dataclasses
+import functools
+import gc
 import json
 import multiprocessing
 import os
@@ -67,7 +69,15 @@ def main() -> None:
     }
     with tempfile.TemporaryDirectory() as cache, Path(args.output).open("w", buffering=1) as output:
         os.environ["COMPILESPEC_CACHE_DIR"] = cache
-        judge("abs", "float32", ["onnxruntime"])  # The exporter is slow to start. Children inherit it.
+        # An exporter is slow to start, and children inherit it. OpenVINO's threads would not survive a fork.
+        judge("abs", "float32", ["onnxruntime" if each == "openvino" else each for each in args.backends])
+        # ExecuTorch has torch list its composite ops anew, for half of each lowering's time.
+        listing = sys.modules["torch._export.utils"]
+        listing._collect_all_valid_cia_ops_for_namespace = functools.cache(
+            listing._collect_all_valid_cia_ops_for_namespace
+        )
+        listing._collect_all_valid_cia_ops()
+        gc.freeze()
         names, dtypes = (onnx_cases.cases(), ["onnx"]) if args.onnx else (operators(), DTYPES)
         for name in list(args.operators or names)[args.start :: args.every]:
             for found in (each for dtype in dtypes for each in in_child(name, dtype, args.backends)):

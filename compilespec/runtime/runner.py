@@ -201,7 +201,7 @@ class Runner:
         found = self._sample_checks[job] = build.check_on_samples(job, copies[: len(job.devices)])
         if self._settings.tolerance and found.error is not None and not build.hold:
             self._errors[job] = found.error
-        self._notes.update(dict.fromkeys(build.notes(job)))
+        self._notes.update(dict.fromkeys(filter(None, [copies[0].placement, *build.notes(job)])))
         build.finish()
         self._turns[job] = itertools.cycle(copies)
         self._outcomes[job] = [*as_written(self._spec, profile, outcomes), job.outcome("measured")]

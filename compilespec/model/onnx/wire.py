@@ -78,9 +78,10 @@ class Message:
         return spans
 
 
-def op_types(model: bytes) -> list[str]:
-    """Of the main graph's nodes."""
-    return [node.text(4) for node in Message(model, slice(0, len(model))).message(7).messages(1)]
+def main_nodes(model: bytes) -> list[tuple[str, list[str]]]:
+    """The op of each node in the main graph, and the names of the values that it takes and gives."""
+    nodes = Message(model, slice(0, len(model))).message(7).messages(1)
+    return [(node.text(4), node.texts(1) + node.texts(2)) for node in nodes]
 
 
 def _varint(data: Any, at: int) -> tuple[int, int]:

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 ENTRY_POINT_GROUP = "compilespec.backends"
 PREPARED_WITH: dict[Format, tuple[str, ...]] = {"torch": ("torch",), "onnx": ("onnx", "onnx_ir")}
+# A plug-in may have had such a name first. It then wins, and the spec's own rules assume nothing of the name.
+_YIELDING = ("executorch",)
 # The backend that runs what a plan leaves out, and its options.
 FOR_THE_REST: dict[Format, tuple[str, dict[str, str]]] = {
     "torch": ("eager", {}),
@@ -36,14 +38,23 @@ def is_glow_only(name: str) -> bool:
     return name in GLOW_BACKENDS and name not in _plug_ins()
 
 
+def backend_names() -> list[str]:
+    return list(dict.fromkeys((*BUILT_IN_BACKENDS, *_YIELDING, *sorted(_plug_ins()))))
+
+
+def own_name(backend: object) -> str:
+    """That of one of ours, and nothing for a plug-in."""
+    package, _, name = type(backend).__module__.rpartition(".")
+    return name if package == __name__ else ""
+
+
 def find_backend(name: str) -> Backend:
-    if name in BUILT_IN_BACKENDS:
-        backend: Backend = importlib.import_module(f"{__name__}.{name}").Adapter()
+    if name not in BUILT_IN_BACKENDS and (entry := _plug_ins().get(name)):
+        return _load_entry_point(name, entry)
+    if name in BUILT_IN_BACKENDS or name.lower() in _YIELDING:
+        backend: Backend = importlib.import_module(f"{__name__}.{name.lower()}").Adapter()
         return backend
-    plug_ins = _plug_ins()
-    if name in plug_ins:
-        return _load_entry_point(name, plug_ins[name])
-    names = list(dict.fromkeys((*BUILT_IN_BACKENDS, *sorted(plug_ins))))
+    names = backend_names()
     those_that_run = f"the backends that run are {', '.join(names)}"
     if name in GLOW_BACKENDS:
         message = f"{name} is one of Glow's backends, which compilespec cannot launch"
@@ -67,21 +78,30 @@ def _load_entry_point(name: str, entry: "EntryPoint") -> Backend:
     return backend
 
 
-def lacking_packages(name: str, backend: Backend, model_format: Format) -> list[Diagnostic]:
+def needed_modules(backend: Backend, model_format: Format) -> list[str]:
     own = PREPARED_WITH[model_format]
     if model_format == "torch" and "onnx" in optional(backend, "formats"):
         own += ("onnx", "onnxscript")  # to export it
-    missing = [module for module in dict.fromkeys((*own, *backend.requires)) if not is_installed(module)]
+    return list(dict.fromkeys((*own, *backend.requires)))
+
+
+def lacking_packages(name: str, backend: Backend, model_format: Format) -> list[Diagnostic]:
+    missing = [module for module in needed_modules(backend, model_format) if not is_installed(module)]
     if not missing:
         return []
-    runtime = name if name in ("onnxruntime", "openvino") else ""
-    hint = f"pip install 'compilespec[{runtime or 'torch'}]'"
-    if model_format == "onnx":
-        hint = f"pip install 'compilespec[onnx]' {runtime}".strip()
-    if name not in BUILT_IN_BACKENDS and not set(missing) <= set(PREPARED_WITH[model_format]):
-        hint = f"install what the package of {name} needs"
+    hint = install_command(name, backend)
+    lacks_only_ours = set(missing) <= set(PREPARED_WITH[model_format])
+    if model_format == "onnx" and (own_name(backend) or lacks_only_ours):
+        hint = f"pip install 'compilespec[onnx]' {own_name(backend)}".strip()
+    elif lacks_only_ours and not own_name(backend):
+        hint = "pip install 'compilespec[torch]'"
     message = f"{name} cannot run here, for lack of {', '.join(missing)}"
     return [error("backend-unavailable", message, ("backend",), hint=hint)]
+
+
+def install_command(name: str, backend: Backend) -> str:
+    extra = optional(backend, "extra")
+    return f"pip install 'compilespec[{extra}]'" if extra else f"install what the package of {name} needs"
 
 
 def backends_for(model_format: Format) -> list[str]:
@@ -90,7 +110,7 @@ def backends_for(model_format: Format) -> list[str]:
             return model_format in optional(find_backend(name), "formats")
         return False
 
-    return list(filter(takes_it, dict.fromkeys((*BUILT_IN_BACKENDS, *sorted(_plug_ins())))))
+    return list(filter(takes_it, backend_names()))
 
 
 def serves_with(backend: Backend) -> list[str]:

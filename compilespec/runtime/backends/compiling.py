@@ -3,17 +3,18 @@
 import dataclasses
 import functools
 import logging
+import re
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from compilespec.core.declare.dynamic import plain
 from compilespec.core.diagnostics import Diagnostic, SpecError, error
-from compilespec.model.wording import RUNS_THE_REST, list_some
-from compilespec.runtime.arrays import is_array, to_numpy, to_torch
+from compilespec.model.wording import RUNS_THE_REST, count_of, list_some
+from compilespec.runtime.arrays import is_array, is_tensor, to_numpy, to_torch
 from compilespec.runtime.backends import FOR_THE_REST, find_backend
-from compilespec.runtime.backends.protocol import Backend, Compiled, Group, Target
+from compilespec.runtime.backends.protocol import Backend, Compiled, Group, Target, optional
 from compilespec.runtime.jobs import Reads
 from compilespec.runtime.manifest import GroupEntry, JobManifest, list_kinds
 from compilespec.runtime.noise import reason
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 
 COMPILE = Reads("backend", "backend_options", "devices", "precision.compute")
 _ACTIVATIONS = ("quantization", "activations")
+_AN_OPERATOR = re.compile(r"\b(aten|prims?|onnx)(::|\.)\w|\bnode_\w")
 Groups = Callable[[int, Target], Group]  # by position in the manifest
 
 
@@ -33,6 +35,42 @@ class _Link(NamedTuple):
     compiled: Compiled
     convert: Callable[[Any], Any]  # to the kind of array that it takes
     freed: list[str]
+
+
+def describe_placement(groups: Iterable[Compiled]) -> str:
+    """Which part of the backend took which operators."""
+    taken: dict[str, Counter[str]] = {}
+    for compiled in groups:
+        for part, ops in compiled.placement.items():
+            taken.setdefault(part, Counter()).update(ops)
+    return "; ".join(
+        f"{part} took {count_of(ops.total(), 'node')}"
+        + (f" ({', '.join(f'{count} {op}' for op, count in ops.most_common())})" if ops else "")
+        for part, ops in taken.items()
+    )
+
+
+def _device_for_the_rest(backend: Backend, manifest: JobManifest, device: str) -> str:
+    """The backend's own, if torch's tensors can pass between the two without leaving it."""
+    if device == "cpu" or manifest.format != "torch" or all(each.compiled for each in manifest.groups):
+        return "cpu"
+    can_share = optional(backend, "takes_device_tensors") and device in find_backend("eager").find_devices()
+    return device if backend.arrays == "torch" or can_share else "cpu"
+
+
+def _converter(backend: Backend, device: str) -> Callable[[Any], Any]:
+    if backend.arrays == "torch":
+        return functools.partial(to_torch, device=device)
+    if device == "cpu" or not optional(backend, "takes_device_tensors"):
+        return to_numpy
+    return lambda value: value if is_tensor(value) and str(value.device) == device else to_numpy(value)
+
+
+def _is_identifier_in(text: str, name: str) -> bool:
+    """A name that is also a word, such as `mode` or `mean`, counts only in quotes."""
+    is_word = name.isalpha() and name.islower()
+    pattern = f"['\"`]{name}['\"`]" if is_word else rf"(?<![\w.]){re.escape(name)}(?!\w)"
+    return bool(re.search(pattern, text))
 
 
 class CompiledJob:
@@ -52,7 +90,7 @@ class CompiledJob:
         self._links: list[_Link] = []
         compute = settings.precision.compute
         rest, rest_options = FOR_THE_REST[manifest.format]
-        rest_device = device if backend.arrays == "torch" == manifest.format else "cpu"
+        rest_device = _device_for_the_rest(backend, manifest, device)
         for index, (entry, freed) in enumerate(zip(manifest.groups, manifest.last_uses(), strict=True)):
             is_lowered = compute != "float32" and compute in entry.float_types
             is_lowered &= entry.compiled or manifest.format == "torch"  # The other rounds through casts.
@@ -70,11 +108,12 @@ class CompiledJob:
             try:
                 compiled = runs_on.compile(groups(index, target), target)
             except Exception as exception:
-                raise SpecError(self._compile_fault(entry, exception)) from exception
-            convert = (
-                to_numpy if runs_on.arrays == "numpy" else functools.partial(to_torch, device=target.device)
-            )
-            self._links.append(_Link(entry, target, compiled, convert, freed))
+                raise SpecError(self._compile_fault(entry, target, exception)) from exception
+            self._links.append(_Link(entry, target, compiled, _converter(runs_on, target.device), freed))
+
+    @property
+    def placement(self) -> str:
+        return describe_placement(link.compiled for link in self._links)
 
     @property
     def stray_device(self) -> str | None:
@@ -87,32 +126,53 @@ class CompiledJob:
         settings = self._settings
         yield from self.manifest.outcomes
         is_readable = all(link.compiled.device for link in self._links)
-        note = "the best device present" if devices != settings.devices else ""
-        yield Outcome(("devices",), devices, "measured" if is_readable else "handed-over", note)
+        notes = ["the best device present"] if devices != settings.devices else []
+        apart = [
+            name for link in self._links if link.target.device not in devices for name in link.entry.operators
+        ]
+        if apart:
+            notes.append(
+                f"{RUNS_THE_REST[self.manifest.format]} runs {count_of(len(apart), 'operator')} on cpu"
+            )
+        yield Outcome(("devices",), devices, "measured" if is_readable else "handed-over", "; ".join(notes))
 
         path, compute = ("precision", "compute"), settings.precision.compute
         for entry, target, compiled, *_ in self._links:
+            why = compiled.notes.get("precision", "")
             if compiled.precision not in (None, target.precision):
                 note = f"{self._describe(entry)} computes in {compiled.precision} on {target.device}"
-                yield Outcome(path, compiled.precision, "read-back", note)
+                yield Outcome(path, compiled.precision, "read-back", f"{note}: {why}" if why else note)
             elif compiled.precision is None and target.precision == compute:
-                yield Outcome(path, None, "handed-over")
+                yield Outcome(path, None, "handed-over", why)
 
         yield from self._of_integers()
 
-        groups = [link.compiled for link in self._links if link.entry.compiled]
         if not settings.backend_options:
             yield Outcome(("backend_options",))
-        for name in settings.backend_options:
-            if not groups:
-                yield Outcome(("backend_options", name), note="the backend compiles nothing")
-            for compiled in groups:
-                if name in compiled.idle_options:
-                    yield Outcome(("backend_options", name), note=compiled.idle_options[name])
-                elif name in compiled.options:
-                    yield Outcome(("backend_options", name), compiled.options[name], "read-back")
-                else:
-                    yield Outcome(("backend_options", name), None, "handed-over")
+        for name, requested in plain(settings.backend_options).items():
+            yield from self._of_option(name, requested)
+
+    def _of_option(self, name: str, requested: Any) -> Iterator[Outcome]:
+        path, groups = (
+            ("backend_options", name),
+            [link.compiled for link in self._links if link.entry.compiled],
+        )
+        if not groups:
+            yield Outcome(path, note="the backend compiles nothing")
+        partly = [each for each in groups if name in each.idle_options and name in each.options]
+        if partly and isinstance(requested, list):  # An entry is in force if it is in any group.
+            found = [entry for each in groups for entry in each.options.get(name, requested)]
+            in_force = [entry for entry in requested if entry in found]
+            yield Outcome(path, in_force, "read-back", idle=partly[0].idle_options[name])
+            return
+        for compiled in groups:
+            note = compiled.notes.get(name, "")
+            if name in compiled.idle_options:
+                yield Outcome(path, note=compiled.idle_options[name])
+            elif name in compiled.options:
+                yield Outcome(path, compiled.options[name], "read-back", note)
+            else:
+                yield Outcome(path, None, "handed-over", note)
 
     def _of_integers(self) -> Iterator[Outcome]:
         links = [link for link in self._links if link.entry.integers]
@@ -150,7 +210,7 @@ class CompiledJob:
                     del values[name]
         return [values[name] for name in self.manifest.results]
 
-    def _compile_fault(self, entry: GroupEntry, exception: Exception) -> list[Diagnostic]:
+    def _compile_fault(self, entry: GroupEntry, target: Target, exception: Exception) -> list[Diagnostic]:
         rest = RUNS_THE_REST[self.manifest.format]
         hint = f"add the operator that it names to fusion.blocklist, to have {rest} run it"
         if isinstance(exception, SpecError):
@@ -160,8 +220,16 @@ class CompiledJob:
                 else fault
                 for fault in exception.diagnostics
             ]
-        message = f"{self._describe(entry)} cannot compile {list_some(entry.operators)}: {reason(exception)}"
-        return [error("compile-failed", message, ("backend",), hint=hint if entry.compiled else None)]
+        why, backend = reason(exception), self._describe(entry)
+        if refused := [name for name in target.options if entry.compiled and _is_identifier_in(why, name)]:
+            return [error("bad-option", f"{backend} refuses this: {why}", ("backend_options", refused[0]))]
+        names_one = _AN_OPERATOR.search(why) or any(_is_identifier_in(why, each) for each in entry.operators)
+        message = f"{backend} cannot compile {list_some(entry.operators)}: {why}"
+        return [
+            error(
+                "compile-failed", message, ("backend",), hint=hint if entry.compiled and names_one else None
+            )
+        ]
 
     def _call_fault(self, entry: GroupEntry, target: Target, exception: Exception) -> Diagnostic:
         why = reason(exception)

@@ -1,13 +1,84 @@
-"""Which of a spec's devices are present on this host."""
+"""Which of a spec's devices are present on this host, and whether each can do what is asked of it."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+from compilespec.core.declare.dynamic import plain
 from compilespec.core.diagnostics import Diagnostic, error, quoted
 from compilespec.core.keypath import KeyPath
+from compilespec.model.input_sets import InputSet
+from compilespec.model.signature import size_range, tensor_inputs
+from compilespec.model.symbols import evaluate
+from compilespec.runtime.backends.protocol import Backend, Demand, optional
+from compilespec.runtime.jobs import Job
+from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.devices import ANY, split_device
 
 _VARIABLE = "CUDA_VISIBLE_DEVICES"
+
+
+class Needs(NamedTuple):
+    """The part of a `Demand` that no setting gives."""
+
+    copies: int
+    dynamic_axes: Mapping[str, int | None]
+    on_host: bool
+
+
+def _dynamic_axes(input_set: InputSet) -> dict[str, int | None]:
+    model, fixed = input_set.model, input_set.sizes
+    return {
+        f"axis {axis} of {name}": size_range(model, size)[1]
+        for name, traced in tensor_inputs(model).items()
+        for axis, size in enumerate(traced.shape)
+        if evaluate(size, fixed) is None
+    }
+
+
+def objections(
+    spec: CompileSpec, backend: Backend, profile: int | None, needs: Needs
+) -> Iterator[Diagnostic]:
+    """`any` is at fault only if the last kind of device, which it falls back on, cannot do it either."""
+    for index, device in enumerate(spec.value_in_force(profile, "devices")):
+        judged = backend.devices[-1] if device == ANY else device
+        for setting, why in _objections_to(spec, backend, profile, judged, needs).items():
+            key, _, rest = setting.partition(".")
+            path = spec.path_in_force(profile, *filter(None, (key, rest)))
+            code = "bad-option" if key == "backend_options" else "unsupported"
+            message = f"{spec.backend} cannot do this on {judged}: {why}"
+            yield error(code, message, (*path, index) if key == "devices" else path)
+
+
+def place_jobs(
+    spec: CompileSpec, backend: Backend, jobs: Sequence[Job], present: Sequence[str]
+) -> list[Diagnostic]:
+    """Resolves each job's `any`, now that its shapes are known, and gives what its devices cannot do."""
+    copies = sum(job.spec.replicas * len(job.plan.groups) for job in jobs)
+    faults: list[Diagnostic] = []
+    for job in jobs:
+        profile, needs = job.input_set.profile, Needs(copies, _dynamic_axes(job.input_set), bool(present))
+        faults += objections(spec, backend, profile, needs)
+        able = [each for each in present if not _objections_to(spec, backend, profile, each, needs)]
+        job.devices = resolve_devices(job.devices, able or present, backend.devices)
+    return list(dict.fromkeys(faults))
+
+
+def _objections_to(
+    spec: CompileSpec, backend: Backend, profile: int | None, device: str, needs: Needs
+) -> Mapping[str, str]:
+    def setting(*path: str) -> Any:
+        return spec.value_in_force(profile, *path)
+
+    demand = Demand(
+        device=device,
+        precision=setting("precision", "compute"),
+        keeps_float32=bool(setting("precision", "keep_fp32")),
+        options=plain(setting("backend_options")),
+        **needs._asdict(),
+    )
+    found: Mapping[str, str] = optional(backend, "objections")(demand)
+    return found
 
 
 def resolve_devices(devices: Sequence[str], present: Sequence[str], kinds: Sequence[str]) -> tuple[str, ...]:
@@ -18,9 +89,10 @@ def resolve_devices(devices: Sequence[str], present: Sequence[str], kinds: Seque
 
 
 def absent_devices(
-    backend: str, devices: Sequence[str], present: Sequence[str], kinds: Sequence[str], path: KeyPath
+    name: str, backend: Backend, devices: Sequence[str], present: Sequence[str], path: KeyPath
 ) -> Iterator[Diagnostic]:
-    found = f"{backend} finds {', '.join(present) or 'no device'} here"
+    kinds = backend.devices
+    found = f"{name} finds {', '.join(present) or 'no device'} here"
     for index, device in enumerate(devices):
         kind, number = split_device(device)
         if device == ANY and not resolve_devices(devices, present, kinds):
@@ -28,6 +100,7 @@ def absent_devices(
         elif kind in kinds and device not in present:
             visible = sum(other.startswith("cuda:") for other in present)
             hint = explain_visible_devices(number or 0, visible) if kind == "cuda" else None
+            hint = optional(backend, "why_absent")(device) or hint
             yield error("device-absent", f"{device} is not present: {found}", (*path, index), hint=hint)
 
 

@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from compilespec.runtime.backends.protocol import Compiled, Group, Target
-
-if TYPE_CHECKING:
-    from torch.export import ExportedProgram
-
-_PRODUCTS = ("linear", "matmul", "mm", "attention", "einsum")
 
 
 class Adapter:
     requires = ("torch",)
+    extra = "torch"
     arrays: Literal["torch"] = "torch"
     devices = ("cuda", "xpu", "mps", "cpu")
     precisions = ("float32", "float16", "bfloat16")
@@ -48,41 +44,23 @@ class Adapter:
         program = move_to_device(group.program(), target.device)
         forward = functools.partial(program.graph_module.forward, *weights_of(program).values())
         return Compiled(
-            run=in_inference(forward, target.device),
-            device=target.device,
-            precision=precision_in_force(program, target),
+            run=in_inference(forward, target.device), device=target.device, precision=target.precision
         )
 
 
 def in_inference(forward: Callable[..., Any], device: str) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """Without gradients, and without the caller's autocast, which would override the spec's precision."""
+    """Without gradients, and without the caller's autocast and TF32, which would override the precision."""
     import torch
+
+    from compilespec.runtime.formats.torch.exactness import exact_float32
 
     kind = torch.device(device).type
 
     def run(inputs: Sequence[Any]) -> Any:
-        with torch.no_grad():
+        with torch.no_grad(), exact_float32(kind):
             if not torch.is_autocast_enabled(kind):
                 return forward(*inputs)
             with torch.autocast(kind, enabled=False):
                 return forward(*inputs)
 
     return run
-
-
-def precision_in_force(program: ExportedProgram, target: Target) -> str:
-    """torch has process-wide switches that lower float32 products and convolutions, such as to TF32."""
-    import torch
-
-    from compilespec.runtime.formats.torch.operators import op_name
-
-    backends: Any = torch.backends
-    products, convolutions = backends.mkldnn.matmul, backends.mkldnn.conv
-    if target.device.startswith("cuda"):
-        products, convolutions = backends.cuda.matmul, backends.cudnn.conv
-    ops = {op_name(node) for node in program.graph.nodes}
-    for switch, words in ((products, _PRODUCTS), (convolutions, ("conv",))):
-        lowered = {"tf32": "tensorfloat32", "bf16": "bfloat16"}.get(switch.fp32_precision)
-        if lowered and target.precision == "float32" and any(word in op for op in ops for word in words):
-            return lowered
-    return target.precision

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
 import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
@@ -26,6 +28,9 @@ _JSON_TYPES = {
 _MAX_RECOMPILES = 64
 _MOST_SIGNATURES = 4096
 _GPU_PREFIXES = ("triton.", "cuda.", "cutlass.", "rocm.", "xpu.")
+
+# CUDA graphs on one device share torch's tree of recordings and its memory, which take no lock.
+_replaying: dict[str, threading.Lock] = {}
 
 
 class Adapter(eager.Adapter):
@@ -64,7 +69,7 @@ class Adapter(eager.Adapter):
         return Compiled(
             run=function,
             device=target.device,
-            precision=eager.precision_in_force(program, target) if emulates else "float32",
+            precision=target.precision if emulates else "float32",
             idle_options=_idle_options(target),
         )
 
@@ -75,10 +80,13 @@ class _CompiledFunction:
 
         self._options, self._device = options, device
         self._reuses_outputs = bool(options.get("triton.cudagraphs")) and device != "cpu"
-        self._signatures: set[tuple[Any, ...]] = set()
-        compiled = torch.compile(  # type: ignore[call-overload]
-            forward, options=options, fullgraph=True, recompile_limit=_MAX_RECOMPILES
+        self._turn = (
+            _replaying.setdefault(device, threading.Lock())
+            if self._reuses_outputs
+            else contextlib.nullcontext()
         )
+        self._signatures: set[tuple[Any, ...]] = set()
+        compiled = torch.compile(forward, options=options, fullgraph=True)
         self._call = eager.in_inference(compiled, device)
 
     def warm_up(self, examples: Sequence[Any], traced: Sequence[Any]) -> None:
@@ -104,24 +112,26 @@ class _CompiledFunction:
         import torch
 
         # Inference mode, its tensors and another layout would each be compiled anew.
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), self._turn:
             inputs = [_ordinary(value) if is_tensor(value) else value for value in inputs]
             signature = tuple(value.shape if is_tensor(value) else value for value in inputs)
             outputs = (
                 self._call(inputs) if signature in self._signatures else self._call_first(inputs, signature)
             )
-        if self._reuses_outputs:
-            return [value.clone() if is_tensor(value) else value for value in outputs]
+            if self._reuses_outputs:
+                return [value.clone() if is_tensor(value) else value for value in outputs]
         return outputs
 
     def _call_first(self, inputs: Sequence[Any], signature: tuple[Any, ...]) -> Sequence[Any]:
         """This call may compile, and torch gives a function up for good if another thread is tracing then."""
-        from compilespec.runtime.formats.torch.private import inductor_config
+        from compilespec.runtime.formats.torch.private import dynamo, inductor_config
 
+        # Tracing reads some options too, such as `freezing`.
         with (
             quietly(),
             inductor_config.patch(self._options),
-        ):  # tracing reads some options too, such as `freezing`
+            dynamo.config.patch(recompile_limit=_MAX_RECOMPILES),
+        ):
             outputs = self._call(inputs)
         if len(self._signatures) >= _MOST_SIGNATURES:
             self._signatures.clear()
@@ -149,8 +159,9 @@ def _is_switched_off() -> bool:
         calls.append(graph)
         return graph
 
-    probe = torch.compile(lambda value: value + 1, backend=note, isolate_recompiles=True)  # type: ignore[call-overload]
-    probe(torch.zeros(1))
+    # A graph's `forward` is new code each time, so nothing that was compiled before stands in for it.
+    probe = torch.fx.symbolic_trace(lambda value: value + 1).forward
+    torch.compile(probe, backend=note)(torch.zeros(1))
     return not calls
 
 

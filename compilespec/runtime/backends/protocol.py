@@ -26,6 +26,13 @@ OPTIONAL_MEMBERS: dict[str, Any] = {
     "formats": ("torch",),  # of the models that it takes; of an "onnx" one, a group has only its file
     "quantisations": (),  # the values of `quantization.activations` that it takes, in a group's ONNX file
     "serves_with": None,  # the modules that serving a build needs; None stands for `requires`
+    "objections": lambda demand: {},  # for each setting that it cannot meet in a `Demand`, why not
+    "listed_names": lambda: (),  # what its installed library takes, beyond the catalogue in `options_schema`
+    "why_absent": lambda device: None,  # a hint, for a device that `find_devices` did not give
+    "fails_by_operator": False,  # after a failed compile, the operators that fail alone are left out
+    "takes_device_tensors": False,  # though its arrays are NumPy's, `run` takes torch tensors on its GPU
+    "dumps_as": None,  # the suffix of a `cached_file` that is a whole program, which `dump` can then write
+    "extra": None,  # of compilespec, that installs it
 }
 
 
@@ -66,6 +73,19 @@ class Target:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Demand:
+    """What a spec asks of one device, as far as that is known before anything is compiled."""
+
+    device: str
+    precision: str
+    keeps_float32: bool
+    options: Mapping[str, Any]  # valid under `options_schema`
+    copies: int  # of compiled groups, that will be loaded at once
+    dynamic_axes: Mapping[str, int | None]  # with the largest size of each, if it has one
+    on_host: bool  # it is to run here, so the backend's library may be imported
+
+
+@dataclass(frozen=True, kw_only=True)
 class Compiled:
     """A group that is ready to run, and what the backend says of it. Leave out what cannot be read back."""
 
@@ -77,6 +97,9 @@ class Compiled:
     idle_options: Mapping[str, str] = field(default_factory=dict)  # those without effect here, and why
     # How many of each kind, "product" and "convolution", run as integers. It is called only for a report.
     count_integers: Callable[[], Mapping[str, int]] | None = None
+    notes: Mapping[str, str] = field(default_factory=dict)  # for the row of an option, or of "precision"
+    # For each part of the backend, such as a delegate, how many nodes of each operator it took.
+    placement: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
 
 
 class Backend(Protocol):

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from compilespec.core.declare.dynamic import plain
-from compilespec.core.diagnostics import Diagnostic, SpecError, error, warning
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, has_errors, warning
 from compilespec.model.graph import Model
-from compilespec.runtime.backends import backends_for, is_installed
-from compilespec.runtime.backends.devices import absent_devices
+from compilespec.runtime.backends import backends_for, is_installed, own_name
+from compilespec.runtime.backends.devices import Needs, absent_devices, objections
 from compilespec.runtime.backends.protocol import Backend, optional
 from compilespec.runtime.noise import reason
+from compilespec.spec.backend_names import BUILT_IN_BACKENDS
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.devices import ANY, KINDS, split_device
 from compilespec.spec.rules.purposes import except_for
@@ -16,13 +17,18 @@ from compilespec.spec.rules.scopes import launched_scopes, written
 
 
 @except_for(dump="warning")  # the file may be meant for another machine
-def fit(spec: CompileSpec, backend: Backend | SpecError) -> Iterator[Diagnostic]:
-    """Whether there is such a backend, with the devices, precisions and options that the spec asks for."""
+def fit(spec: CompileSpec, backend: Backend | SpecError, on_host: bool = False) -> Iterator[Diagnostic]:
+    """Whether there is such a backend, with the devices, precisions and options that the spec asks for.
+
+    Its library is only asked `on_host`, where it has been found to start.
+    """
     if isinstance(backend, SpecError):
         yield from backend.diagnostics
     else:
-        yield from dict.fromkeys(_unsupported(spec, backend))
-        yield from _option_faults(spec, backend)
+        found = [*dict.fromkeys(_unsupported(spec, backend)), *_option_faults(spec, backend, on_host)]
+        yield from found
+        if not has_errors(found):
+            yield from dict.fromkeys(_objections(spec, backend, on_host))
 
 
 @except_for(dump="warning", tune="warning")
@@ -51,8 +57,15 @@ def check_devices(spec: CompileSpec, backend: Backend) -> tuple[Sequence[str], l
     return present, [
         fault
         for path, devices in in_force.items()
-        for fault in absent_devices(spec.backend, devices, present, backend.devices, path)
+        for fault in absent_devices(spec.backend, backend, devices, present, path)
     ]
+
+
+def _objections(spec: CompileSpec, backend: Backend, on_host: bool) -> Iterator[Diagnostic]:
+    for profile in launched_scopes(spec):
+        yield from objections(
+            spec, backend, profile, Needs(spec.value_in_force(profile, "replicas"), {}, on_host)
+        )
 
 
 def _unsupported(spec: CompileSpec, backend: Backend) -> Iterator[Diagnostic]:
@@ -60,7 +73,7 @@ def _unsupported(spec: CompileSpec, backend: Backend) -> Iterator[Diagnostic]:
         for index, device in enumerate(devices):
             kind = split_device(device)[0]
             # The spec's own rules report a kind that no built-in backend has.
-            is_reported = kind not in KINDS and _is_built_in(backend)
+            is_reported = kind not in KINDS and spec.backend in BUILT_IN_BACKENDS
             if kind not in (*backend.devices, ANY) and not is_reported:
                 hint = f"it runs on {', '.join(backend.devices)}"
                 yield error("unsupported", f"{spec.backend} cannot run on {kind}", (*path, index), hint=hint)
@@ -83,12 +96,12 @@ def _unsupported(spec: CompileSpec, backend: Backend) -> Iterator[Diagnostic]:
             yield error("unsupported", f"{spec.backend} has no {mode} activations", path, hint=hint)
 
 
-def _option_faults(spec: CompileSpec, backend: Backend) -> Iterator[Diagnostic]:
+def _option_faults(spec: CompileSpec, backend: Backend, on_host: bool) -> Iterator[Diagnostic]:
     places = [(path, options) for path, options in written(spec, "backend_options") if options]
     in_force = (spec.path_in_force(index, "backend_options") for index in launched_scopes(spec))
     bare = [path for path in dict.fromkeys(in_force) if path not in dict(places)]
     # Ours require no option, which spares importing jsonschema, and for some backends their library.
-    if not places and _is_built_in(backend):
+    if not places and own_name(backend):
         return
     from compilespec.runtime.backends.options import check_options
 
@@ -99,9 +112,6 @@ def _option_faults(spec: CompileSpec, backend: Backend) -> Iterator[Diagnostic]:
         message = f"these options cannot be checked without {missing or spec.backend}"
         yield from (warning("options-unchecked", message, path) for path, _ in places)
         return
+    listed = optional(backend, "listed_names") if on_host else tuple
     for path, options in [*places, *((path, None) for path in bare)]:
-        yield from check_options(spec.backend, schema, plain(options or {}), path)
-
-
-def _is_built_in(backend: Backend) -> bool:
-    return type(backend).__module__.startswith("compilespec.")
+        yield from check_options(spec.backend, schema, plain(options or {}), path, listed)

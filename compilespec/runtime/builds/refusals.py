@@ -7,10 +7,9 @@ from pathlib import Path
 
 from compilespec.core.diagnostics import SpecError
 from compilespec.model.plan import alike_operators, each_alone
-from compilespec.runtime.backends.protocol import Target
+from compilespec.runtime.backends.protocol import Target, optional
 from compilespec.runtime.builds.cut import Cut, JobFiles
 from compilespec.runtime.cache import Cache, make_key
-from compilespec.runtime.gaps.table import BOTH
 from compilespec.runtime.noise import reason
 
 log = logging.getLogger(__name__)
@@ -23,8 +22,9 @@ def known_refusals(cut: Cut) -> dict[str, str]:
 
 def find_refusals(cut: Cut, failure: SpecError) -> dict[str, str]:
     """Why each operator is refused, by its name. There are none if no one operator is to blame."""
+    tries_compiling = optional(cut.files.backend, "fails_by_operator")
     is_export = failure.diagnostics[0].code == "export-failed"
-    if not is_export and not (failure.diagnostics[0].code == "compile-failed" and _loads_onnx(cut)):
+    if not is_export and not (failure.diagnostics[0].code == "compile-failed" and tries_compiling):
         return {}
     log.info("Finding the operators that %s cannot take", cut.files.job.spec.backend)
     kinds = alike_operators(cut.plan)
@@ -46,11 +46,6 @@ def _stored(cut: Cut, found: dict[str, str]) -> dict[str, str]:
     return found | stored
 
 
-def _loads_onnx(cut: Cut) -> bool:
-    """Another backend's failure is its own to explain."""
-    return cut.files.job.spec.backend in BOTH
-
-
 def _refused(cut: Cut, kinds: Mapping[str, Sequence[str]]) -> dict[str, str]:
     files = cut.files
     found: dict[str, str] = {}
@@ -70,9 +65,10 @@ def _refused(cut: Cut, kinds: Mapping[str, Sequence[str]]) -> dict[str, str]:
         if entry.compiled:
             try:
                 group = alone.group(index, target)
-                group.onnx_file()
-                if _loads_onnx(cut):
+                if optional(files.backend, "fails_by_operator"):
                     files.backend.compile(group, target)
+                else:  # Its own failures are for it to explain.
+                    group.onnx_file()
             except Exception as exception:
                 why = f"{files.job.spec.backend} cannot compile it: {reason(exception)}"
                 why = exception.diagnostics[0].message if isinstance(exception, SpecError) else why

@@ -1,9 +1,11 @@
 """Writes a model as a static, device-neutral file: the pipeline as far as `lower`, for one job."""
 
+import contextlib
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +29,11 @@ from compilespec.model.input_sets import InputSet
 from compilespec.model.reader import format_of
 from compilespec.model.wording import count_of, list_some
 from compilespec.runtime import calls
-from compilespec.runtime.backends import is_installed
+from compilespec.runtime.backends import backend_names, find_backend, is_installed, lacking_packages
+from compilespec.runtime.backends.protocol import Backend, optional
 from compilespec.runtime.check import AT_LAUNCH, check
 from compilespec.runtime.compare import sample_inputs
+from compilespec.runtime.dump.by_backend import BackendFile, Run
 from compilespec.runtime.dump.file_check import FileCheck
 from compilespec.runtime.dump.quantizing import Quantizer
 from compilespec.runtime.formats import is_module
@@ -64,8 +68,18 @@ class Request:
     batches: Any = None
 
     @property
-    def extension(self) -> str:
+    def suffix(self) -> str:
         return Path(self.output).suffix.lower()
+
+    @cached_property
+    def backend(self) -> Backend | None:
+        """The spec's, if the file is to be in that backend's own format."""
+        return None if self.suffix in (".onnx", ".pt2") else _dumping(self.spec.backend, self.suffix)
+
+    @property
+    def extension(self) -> str:
+        """Of the graph, from which such a backend makes its file."""
+        return ".pt2" if self.backend else self.suffix
 
     def profile_index(self) -> int | None:
         """None for a spec without profiles. A name wins over a position."""
@@ -81,6 +95,13 @@ class Request:
         hint = did_you_mean(str(self.profile), filter(None, names)) or listing
         message = f"the spec has no profile {quoted(self.profile)}"
         raise SpecError(error("no-such-input-set", message, ("profiles",), hint=hint))
+
+
+def _dumping(name: str, suffix: str) -> Backend | None:
+    with contextlib.suppress(SpecError):
+        if optional(backend := find_backend(name), "dumps_as") == suffix:
+            return backend
+    return None
 
 
 def dump(request: Request, model: Any, strict: bool) -> Report:
@@ -115,11 +136,18 @@ def dump(request: Request, model: Any, strict: bool) -> Report:
         )
         outcomes = [*as_written(spec, input_set.profile, outcomes), _signature(job, names, request)]
         outcomes += _set_aside(spec, job)
+        examples = (
+            calls.lowered(input_set, sample_inputs(source, input_set)[0])
+            if request.backend or not redrawn
+            else []
+        )
+        own_file = request.backend and BackendFile(request.backend, job, examples)
         file_check.bind(job)
         quantizer = Quantizer(spec, job)
 
         def report() -> tuple[Report, list[Diagnostic]]:
-            return checked.report([*outcomes, *quantizer.outcomes, *file_check.outcomes()])
+            of_backend = as_written(spec, input_set.profile, own_file.outcomes() if own_file else ())
+            return checked.report([*outcomes, *of_backend, *quantizer.outcomes, *file_check.outcomes()])
 
         warnings = report()[1]
         weights = {weight.input: weight.name for weight in source.model.weights}
@@ -128,18 +156,26 @@ def dump(request: Request, model: Any, strict: bool) -> Report:
         raise_or_warn(locate(spec, found + warnings), strict)
 
         log.info("Writing %s", Path(request.output).name)
-        samples = None if redrawn else calls.lowered(input_set, sample_inputs(source, input_set)[0])
+        samples = None if redrawn else examples
         embedded = to_yaml(carried_settings(spec))
 
         wrong: list[Diagnostic] = []
 
-        def verify(written: Path) -> None:
+        def verify(written: Path | Run) -> None:
             wrong.extend([*untold(report()[1], warnings), *file_check.run(written, names)])
             if wrong and strict:
                 raise SpecError(as_errors(wrong))
 
         quantize = quantizer if job.spec.quantization.weights else None
-        data_file = program.save(request.output, input_set, names, embedded, samples, verify, quantize)
+
+        def save(path: StrPath, verify: Callable[[Path], None] = lambda path: None) -> Path | None:
+            return program.save(path, input_set, names, embedded, samples, verify, quantize)
+
+        data_file = None
+        if own_file:
+            own_file.write(request.output, save, verify)
+        else:
+            data_file = save(request.output, verify)
         raise_or_warn(locate(spec, wrong))  # Saving has warnings switched off.
         return Report((*report()[0], *_flag_rows(request, input_set.model, names, redrawn, data_file)))
 
@@ -157,7 +193,9 @@ def _check_input_set(request: Request) -> Iterator[Diagnostic]:
         yield error("no-such-input-set", message, ("profiles", *path), hint="they are counted from 0")
     if request.extension == ".pt2" and request.spec.value_in_force(index, *WEIGHTS):
         here = request.spec.path_in_force(index, *WEIGHTS)
-        yield error("unsupported", "a .pt2 file cannot hold int8 weights", here, hint="dump to .onnx")
+        yield error(
+            "unsupported", f"a {request.suffix} file cannot hold int8 weights", here, hint="dump to .onnx"
+        )
 
 
 def _check_output(request: Request, model: object) -> Iterator[Diagnostic]:
@@ -165,8 +203,12 @@ def _check_output(request: Request, model: object) -> Iterator[Diagnostic]:
     kinds = format_of(model), request.extension
     if kinds not in _NEEDS:
         ending = ".onnx, as the model is an ONNX file" if kinds[0] == "onnx" else ".onnx or .pt2"
-        yield error("dump-output", f"the output's name must end in {ending}", file=file)
+        makers = [name for name in backend_names() if kinds[0] == "torch" and _dumping(name, request.suffix)]
+        hint = f"for {request.suffix}, set backend to {makers[0]}" if makers else None
+        yield error("dump-output", f"the output's name must end in {ending}", hint=hint, file=file)
         return
+    if request.backend:
+        yield from lacking_packages(request.spec.backend, request.backend, "torch")
     modules, extra = _NEEDS[kinds]
     if missing := [module for module in modules if not is_installed(module)]:
         message = f"writing {request.extension} takes {', '.join(missing)}"
@@ -284,13 +326,18 @@ def _warnings(
     if changed:
         listing = list_some(f"{quoted(given)} became {actual}" for given, actual in changed)
         yield warning("renamed", f"{listing}: {rule}")
+    if request.backend and written:
+        message = f"the model writes to {list_some(written)}, which a {request.suffix} dump would not keep"
+        yield error("unsupported", message, hint="return the new values as outputs, or make a build")
     if request.extension == ".onnx" and written:
         message = f"the model writes to {list_some(written)}, and an ONNX graph cannot"
         yield warning("state-dropped", message, hint="return the new values as outputs, or dump to .pt2")
-    open_guards = input_set.undecided((*input_set.model.guards, *fixed_ranks(input_set.model)))
-    if request.extension == ".onnx" and open_guards:
+    open_guards = input_set.undecided(
+        (*input_set.model.guards, *(() if request.backend else fixed_ranks(input_set.model)))
+    )
+    if request.suffix != ".pt2" and open_guards:
         assumed = list_some(each.text for each in open_guards)
-        message = f"the graph is right only if {assumed}, and ONNX cannot check that"
+        message = f"the graph is right only if {assumed}, and such a file cannot check that"
         yield warning(
             "guard-dropped", message, hint="dump an input set with fixed sizes, or check it in the caller"
         )

@@ -10,6 +10,7 @@ from compilespec.runtime import calls
 from compilespec.runtime.arrays import Results, is_array
 from compilespec.runtime.backends import is_installed
 from compilespec.runtime.compare import Batch, Call, bind_batches, read_calls
+from compilespec.runtime.dump.by_backend import Run
 from compilespec.runtime.formats import open_program
 from compilespec.runtime.formats.names import Names
 from compilespec.runtime.jobs import Job
@@ -66,14 +67,19 @@ class FileCheck:
         if tolerance:
             yield Outcome(("metric",), metric, "measured")
 
-    def run(self, file: Path, names: Names) -> list[Diagnostic]:
+    def _runner(self, file: Path | Run, names: Names) -> _Run:
+        if not isinstance(file, Path):  # A backend has loaded it.
+            return lambda batch: list(file(calls.lowered(batch.input_set, batch.inputs)))
+        return _as_onnx(file, names) if self._is_onnx else _as_archive(file)
+
+    def run(self, file: Path | Run, names: Names) -> list[Diagnostic]:
         """Raises beyond the tolerance. With none, a result that is far off is warned of."""
         if not self._batches:
             return []
         log.info("Running the file, to check it")
         job, spec = self._job, self._job.spec
         try:
-            found = list(map(_as_onnx(file, names) if self._is_onnx else _as_archive(file), self._batches))
+            found = list(map(self._runner(file, names), self._batches))
         except Exception as exception:  # Each runtime has types of its own.
             message = f"the file cannot be run, so it was not written: {reason(exception)}"
             raise SpecError(error("call-failed", message, file="--inputs")) from exception

@@ -13,6 +13,7 @@ from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export import graph_signature as signatures
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec
 
+from compilespec.runtime.formats.torch.exactness import exact_float32
 from compilespec.runtime.formats.torch.private import guards_of, pytree, set_guards
 
 _ARGUMENT_KINDS = (
@@ -100,7 +101,7 @@ def run_flat(
     program: ExportedProgram, inputs: Sequence[Any], state: Mapping[str, Any] | None = None
 ) -> list[Any]:
     """Run a prepared program eagerly, from flat inputs to the caller's flat outputs. It changes nothing."""
-    with torch.no_grad():
+    with torch.no_grad(), exact_float32():
         returned = program.graph_module(*arguments_of(program, inputs, state))
     pairs = zip(returned, program.graph_signature.output_specs, strict=True)
     return [value for value, spec in pairs if spec.kind is OutputKind.USER_OUTPUT]

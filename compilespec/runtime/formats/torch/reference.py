@@ -9,6 +9,7 @@ import torch
 from torch.export import ExportedProgram
 
 from compilespec.runtime.arrays import Results, is_tensor
+from compilespec.runtime.formats.torch.exactness import exact_float32
 from compilespec.runtime.formats.torch.graph import (
     all_nodes,
     arguments_of,
@@ -32,7 +33,12 @@ def run_as_given(
     exposed = [name for name in names if is_dense(before[name]) and name not in fixed] if writes else []
     after = before | {name: before[name].clone() for name in exposed}
     written = {}
-    with torch.no_grad(), torch.random.fork_rng(devices=[]), torch.autocast("cpu", enabled=False):
+    with (
+        torch.no_grad(),
+        torch.random.fork_rng(devices=[]),
+        torch.autocast("cpu", enabled=False),
+        exact_float32(),
+    ):
         if module is not None:
             args, kwargs = program.call_spec.in_spec.unflatten(
                 [after[each.name] for each in user_inputs(program)]

@@ -5,49 +5,43 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
+import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal
 
-from compilespec.runtime.backends.exact_integers import ExactIntegers, Step, input_index, integer_steps
-from compilespec.runtime.backends.protocol import Compiled, Group, Target
+from compilespec.core.diagnostics import SpecError, error
+from compilespec.runtime.backends.openvino.exact_integers import (
+    ExactIntegers,
+    Step,
+    input_index,
+    integer_steps,
+)
+from compilespec.runtime.backends.openvino.properties import (
+    CATALOGUE,
+    DENORMALS,
+    PRECISION_HINT,
+    RESERVATION,
+    ROUNDS_ACTIVATIONS,
+    SCHEMA,
+    THREADS,
+    as_text,
+    in_force,
+    is_automatic,
+)
+from compilespec.runtime.backends.protocol import Compiled, Demand, Group, Target
 from compilespec.runtime.manifest import WEIGHTS_FILE
 
 _KINDS = {"GPU": "xpu", "NPU": "npu", "CPU": "cpu"}
 _TYPE_NAMES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 _PRECISIONS = {short: name for name, short in _TYPE_NAMES.items()}
-_PRECISION_HINT = "INFERENCE_PRECISION_HINT"
-_ROUNDS_ACTIVATIONS = "DYNAMIC_QUANTIZATION_GROUP_SIZE"  # unasked, where they meet int8 weights
+_INTEL = "vendor=0x8086"
 _KINDS_OF_LAYER = {"FullyConnected": "product", "MatMul": "product", "Convolution": "convolution"}
 _NARROWED = {"int64": "int32", "float64": "float32"}
 # Layers that may compute something else, or never end, once they are imported. The last two hold subgraphs.
 _CHANGED_BY_A_BLOB = {"RoPE", "If", "TensorIterator"}
-_FLAG = {"type": "boolean"}
-_COUNT = {"type": "integer", "minimum": 0, "maximum": 2**31 - 1}
-_PRIORITY = {"enum": ["LOW", "MEDIUM", "HIGH"]}
-_PROPERTIES = {
-    "PERFORMANCE_HINT": {"enum": ["LATENCY", "THROUGHPUT"]},
-    "PERFORMANCE_HINT_NUM_REQUESTS": _COUNT,
-    "EXECUTION_MODE_HINT": {"enum": ["PERFORMANCE", "ACCURACY"]},
-    "NUM_STREAMS": {"anyOf": [_COUNT, {"enum": ["AUTO"]}]},
-    "INFERENCE_NUM_THREADS": _COUNT,
-    "COMPILATION_NUM_THREADS": _COUNT,
-    "ENABLE_CPU_PINNING": _FLAG,
-    "ENABLE_CPU_RESERVATION": _FLAG,
-    "ENABLE_HYPER_THREADING": _FLAG,
-    "SCHEDULING_CORE_TYPE": {"enum": ["ANY_CORE", "PCORE_ONLY", "ECORE_ONLY"]},
-    "CPU_DENORMALS_OPTIMIZATION": _FLAG,
-    "PERF_COUNT": _FLAG,
-    "MODEL_PRIORITY": _PRIORITY,
-    "GPU_QUEUE_PRIORITY": _PRIORITY,
-    "GPU_QUEUE_THROTTLE": _PRIORITY,
-    "GPU_HOST_TASK_PRIORITY": _PRIORITY,
-    "NPU_TURBO": _FLAG,
-    _PRECISION_HINT: {"not": {}, "description": "set `precision.compute`"},
-    "DEVICE_ID": {"not": {}, "description": "set `devices`, as in [xpu:1]"},
-    "CACHE_DIR": {"not": {}, "description": "compiled models are cached in COMPILESPEC_CACHE_DIR"},
-}
 
 
 @functools.cache
@@ -57,30 +51,40 @@ def _core() -> Any:
     return openvino.Core()
 
 
-def _device_name(name: str) -> str:
-    """`GPU.1` as `xpu:1`."""
-    kind, _, index = name.partition(".")
-    return "cpu" if kind == "CPU" else f"{_KINDS.get(kind, kind)}:{index or 0}"
-
-
 @functools.cache
 def _present_devices() -> dict[str, str]:
-    names = [name for name in _core().available_devices if name.partition(".")[0] in _KINDS]
-    return {_device_name(name): name for name in names}
+    """OpenVINO's name for each. Its GPUs are any with OpenCL, and the integrated ones come first."""
+    core = _core()
+    by_kind = {
+        kind: [each for each in core.available_devices if each.partition(".")[0] == kind] for kind in _KINDS
+    }
+    by_kind["GPU"] = sorted(
+        (name for name in by_kind["GPU"] if _INTEL in core.get_property(name, "DEVICE_ARCHITECTURE")),
+        key=lambda name: core.get_property(name, "DEVICE_TYPE").name != "DISCRETE",
+    )
+    return {
+        "cpu" if kind == "CPU" else f"{_KINDS[kind]}:{index}": name
+        for kind, names in by_kind.items()
+        for index, name in enumerate(names)
+    }
+
+
+def _device_name(name: str) -> str:
+    """A compiled model may say `GPU.0` of the device that is listed as `GPU`."""
+    names = {own.removesuffix(".0"): ours for ours, own in _present_devices().items()}
+    return names.get(name.removesuffix(".0"), name)
 
 
 class Adapter:
     requires = ("openvino",)
+    extra = "openvino"
+    fails_by_operator = True
     formats = ("torch", "onnx")
     quantisations = ("float", "dynamic", "static")
     arrays: Literal["numpy"] = "numpy"
     devices = tuple(_KINDS.values())
     precisions = tuple(_TYPE_NAMES)
-    options_schema: Mapping[str, Any] = {
-        "type": "object",
-        "properties": _PROPERTIES,
-        "additionalProperties": False,
-    }
+    options_schema: Mapping[str, Any] = SCHEMA
 
     def version(self) -> str:
         import openvino
@@ -90,16 +94,42 @@ class Adapter:
     def find_devices(self) -> list[str]:
         return list(_present_devices())
 
+    def listed_names(self) -> list[str]:
+        tables = (_core().get_property(each, "SUPPORTED_PROPERTIES") for each in _present_devices().values())
+        return [name for table in tables for name, access in table.items() if access != "RO"]
+
+    def objections(self, demand: Demand) -> dict[str, str]:
+        found = {}
+        if demand.device.startswith("npu"):
+            if demand.precision != "float16":
+                found["precision.compute"] = "an NPU computes in float16 alone"
+            elif demand.keeps_float32:
+                found["precision.keep_fp32"] = "an NPU computes in float16 alone"
+            if demand.dynamic_axes:
+                found["devices"] = (
+                    f"an NPU needs fixed sizes, and {next(iter(demand.dynamic_axes))} is dynamic"
+                )
+        if demand.device == "cpu" and demand.options.get(RESERVATION) and (why := _overbooked(demand)):
+            found[f"backend_options.{RESERVATION}"] = why
+        return found
+
     def compile(self, group: Group, target: Target) -> Compiled:
         device = _present_devices()[target.device]
         known = _core().get_property(device, "SUPPORTED_PROPERTIES")
-        config = {name: _as_text(value) for name, value in target.options.items() if name in known}
+        idle = [name for name in target.options if name not in known and name in CATALOGUE]
+        config = {name: as_text(value) for name, value in target.options.items() if name not in idle}
         # Left alone, a CPU with bfloat16 would use it. A 16-bit hint lowers every operator, the kept ones
         # too, whereas "dynamic" follows the types in the graph.
-        config[_PRECISION_HINT] = "dynamic" if target.keeps_float32 else _TYPE_NAMES[target.precision]
-        if target.activations == "float" and _ROUNDS_ACTIVATIONS in known:
-            config[_ROUNDS_ACTIVATIONS] = "0"
-        model = _compile_or_import(group, device, config)
+        config[PRECISION_HINT] = "dynamic" if target.keeps_float32 else _TYPE_NAMES[target.precision]
+        if target.activations == "float" and ROUNDS_ACTIVATIONS in known:
+            config[ROUNDS_ACTIVATIONS] = "0"
+        try:
+            model = _compile_or_import(group, device, config)
+        except RuntimeError as failure:
+            if "No CPU resources" not in str(failure):
+                raise
+            message = f"other models in this process hold every core, by {RESERVATION}"
+            raise SpecError(error("backend-unavailable", message, ("backend",))) from None
 
         def note_integers(path: Path) -> None:
             path.write_text(json.dumps(integer_steps(_core().read_model(group.onnx_file()))))
@@ -110,15 +140,23 @@ class Adapter:
             device=_device_name("".join(model.get_property("EXECUTION_DEVICES"))),
             precision=_read_precision(model),
             options={
-                name: _read_option(model.get_property(name), value)
+                name: in_force(name, model.get_property(name), value)
                 for name, value in target.options.items()
-                if name in readable and name in known and not _is_automatic(name, value)
+                if name in readable and name not in idle and not is_automatic(name, value)
             },
-            idle_options={
-                name: f"{device} has no such property" for name in target.options if name not in known
-            },
+            idle_options=dict.fromkeys(idle, f"{device} has no such property"),
             count_integers=lambda: _count_integers(model),
         )
+
+
+def _overbooked(demand: Demand) -> str | None:
+    threads, each = demand.options.get(THREADS), f"each of {demand.copies} compiled copies reserves"
+    if demand.copies > 1 and not threads:
+        return f"{each} every core; set {THREADS}"
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if demand.on_host and threads and demand.copies > 1 and demand.copies * threads > cores:
+        return f"{each} {threads} of {cores} cores"
+    return None
 
 
 def _compile_or_import(group: Group, device: str, config: Mapping[str, str]) -> Any:
@@ -133,6 +171,9 @@ def _compile_or_import(group: Group, device: str, config: Mapping[str, str]) -> 
         return core.compile_model(model, device, {**config, **more})
 
     core, graph = _core(), group.onnx_file()
+    if DENORMALS in config:  # Only compiling applies it, and also to the thread that compiles.
+        with ThreadPoolExecutor(1) as apart:
+            return apart.submit(compile_anew).result()
     if "EXPORT_IMPORT" not in core.get_property(device, "OPTIMIZATION_CAPABILITIES"):
         return compile_anew()
     # A blob can point into the graph's weights, which are then stored and mapped once.
@@ -227,23 +268,8 @@ class _Request:
         return [array.view(numpy_dtype("bfloat16")) if is_bfloat16 else array for array, is_bfloat16 in pairs]
 
 
-def _as_text(value: object) -> str:
-    return ("YES" if value else "NO") if isinstance(value, bool) else str(value)
-
-
-def _is_automatic(name: str, value: object) -> bool:
-    """Whatever the device chose for such a value is no substitute for it."""
-    return value == "AUTO" or (value == 0 and name.endswith("_NUM_THREADS"))
-
-
-def _read_option(found: Any, requested: Any) -> Any:
-    """A property comes back as a number, an enum or text, whatever it was set with."""
-    value = getattr(found, "name", found)
-    return requested if _as_text(value) == _as_text(requested) else value
-
-
 def _read_precision(model: Any) -> str:
-    hint = model.get_property(_PRECISION_HINT).get_type_name()
+    hint = model.get_property(PRECISION_HINT).get_type_name()
     if hint in _PRECISIONS:
         return _PRECISIONS[hint]
     layers = [operation.get_rt_info() for operation in model.get_runtime_model().get_ops()]

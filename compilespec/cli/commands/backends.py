@@ -1,0 +1,56 @@
+"""`compilespec backends`."""
+
+from typing import Any
+
+import click
+
+from compilespec.cli.options import format_option
+from compilespec.cli.terminal import print_json, print_table, printable
+
+
+@click.command()
+@click.argument("name", required=False)
+@format_option
+def command(name: str | None, output_format: str) -> None:
+    """List the backends, with their devices here and their precisions. NAME adds that backend's options."""
+    from compilespec.runtime.backends import backend_names
+    from compilespec.runtime.backends.describing import describe, describe_with_options
+
+    described = [describe_with_options(name)] if name else list(map(describe, backend_names()))
+    if output_format == "json":
+        print_json(described[0] if name else described)
+        return
+    print_table(("backend", "version", "devices", "precisions", "note"), map(_row, described))
+    if name:
+        _print_options(described[0]["options"])
+        if listed := described[0]["also_listed"]:
+            click.echo(f"\nThe installed library also has: {printable(', '.join(listed))}")
+
+
+def _row(backend: dict[str, Any]) -> list[str]:
+    present = backend["devices"]
+    absent = [kind for kind in backend["device_kinds"] if not any(each.startswith(kind) for each in present)]
+    devices = [*present, *([f"(absent: {', '.join(absent)})"] if present and absent else [])]
+    int8 = ["int8"] if backend["quantisations"] else []
+    note = backend["fault"] or ""
+    return [
+        backend["name"],
+        backend["version"] or "-",
+        " ".join(devices) or "-",
+        " ".join([*backend["precisions"], *int8]),
+        f"{note}: {backend['install']}" if backend["install"] else note,
+    ]
+
+
+def _print_options(options: list[dict[str, str]] | None) -> None:
+    click.echo()
+    if not options:
+        click.echo(
+            "Its options cannot be listed without its library." if options is None else "It has no options."
+        )
+        return
+    if documented := [each for each in options if each["description"]]:
+        print_table(("option", "takes", "meaning"), (list(each.values()) for each in documented))
+    if others := [each["name"] for each in options if not each["description"]]:
+        lead = "\nOthers" if documented else "Options"
+        click.echo(f"{lead}, which its own manual explains: {printable(', '.join(others))}")

@@ -1,0 +1,48 @@
+"""What a backend offers on this host, as plain data. An installed one is imported."""
+
+from typing import Any
+
+from compilespec.core.diagnostics import SpecError
+from compilespec.runtime.backends import find_backend, install_command, is_installed, needed_modules
+from compilespec.runtime.backends.options import expected
+from compilespec.runtime.backends.protocol import optional
+from compilespec.runtime.noise import reason
+from compilespec.spec.backend_names import canonical_backend
+
+
+def describe(name: str) -> dict[str, Any]:
+    """One that is broken has a `fault`, and hides no other."""
+    found: dict[str, Any] = {"name": name, "version": None, "install": None, "fault": None}
+    found |= {key: [] for key in ("devices", "device_kinds", "precisions", "quantisations", "formats")}
+    try:
+        backend = find_backend(name)
+        found |= {key: list(optional(backend, key)) for key in ("quantisations", "formats")}
+        found |= {"device_kinds": list(backend.devices), "precisions": list(backend.precisions)}
+        if missing := [module for module in needed_modules(backend, "torch") if not is_installed(module)]:
+            is_usable = set(missing).isdisjoint(backend.requires)  # for builds, at least
+            fault = f"for torch models it lacks {', '.join(missing)}" if is_usable else "not installed"
+            found |= {"fault": fault, "install": install_command(name, backend)}
+        if all(map(is_installed, backend.requires)):
+            found |= {"version": backend.version(), "devices": list(backend.find_devices())}
+    except SpecError as refusal:
+        found["fault"] = refusal.diagnostics[0].message
+    except Exception as exception:  # such as a shared library that does not load
+        found["fault"] = f"it cannot start: {reason(exception)}"
+    return found
+
+
+def describe_with_options(name: str) -> dict[str, Any]:
+    backend = find_backend(name := canonical_backend(name))
+    found = describe(name)
+    try:
+        properties = backend.options_schema.get("properties", {})
+    except ImportError:
+        return found | {"options": None, "also_listed": []}
+    listed = () if found["version"] is None else optional(backend, "listed_names")()
+    found["also_listed"] = [each for each in listed if each not in properties]
+    options = [
+        {"name": name, "takes": expected(schema), "description": schema.get("description", "")}
+        for name, schema in properties.items()
+        if isinstance(schema, dict) and schema.get("not") != {}
+    ]
+    return found | {"options": options}

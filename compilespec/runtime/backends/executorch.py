@@ -1,0 +1,187 @@
+"""ExecuTorch, with XNNPACK. It uses nothing but the protocol, as a backend from another package would."""
+
+import contextlib
+import functools
+import json
+import logging
+import os
+import re
+import sys
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from compilespec.runtime.backends.protocol import Compiled, Demand, Group, Target
+
+_PLACEMENT = "placement.json"
+_DELEGATE, _PORTABLE = "XNNPACK", "the portable kernels"
+_UNBOUNDED = "it plans its memory ahead, so a dynamic size needs a largest value"
+_loaded: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class Adapter:
+    requires = ("torch", "executorch")
+    extra = "executorch"
+    arrays: Literal["torch"] = "torch"
+    devices = ("cpu",)
+    precisions = ("float32", "float16")
+    dumps_as = ".pte"
+    fails_by_operator = True
+    options_schema: Mapping[str, Any] = {
+        "type": "object",
+        "properties": {
+            "threads": {
+                "type": "integer",
+                "minimum": 1,
+                "maximum": 4096,
+                "description": "The size of the process's one thread pool. The file does not hold it.",
+            },
+            "per_op_mode": {"type": "boolean", "description": "Delegate each operator by itself."},
+        },
+        "additionalProperties": False,
+    }
+
+    def version(self) -> str:
+        from importlib.metadata import version
+
+        return version("executorch")
+
+    def find_devices(self) -> list[str]:
+        _runtime()  # It fails beside a torch that it was not built for.
+        return ["cpu"]
+
+    def objections(self, demand: Demand) -> dict[str, str]:
+        if not (unbounded := [name for name, most in demand.dynamic_axes.items() if most is None]):
+            return {}
+        cure = "export the model with Dim(max=...), or fix the size in an input set"
+        return {"backend": f"{_UNBOUNDED}, and {unbounded[0]} has none: {cure}"}
+
+    def compile(self, group: Group, target: Target) -> Compiled:
+        import torch
+
+        file = group.cached_file(f"model{self.dumps_as}", lambda path: _write(group, target, path))
+        threads = _threads(target.options.get("threads"))
+        method = _load(file)
+
+        def run(inputs: Sequence[Any]) -> Any:
+            return method.execute([each.contiguous() if torch.is_tensor(each) else each for each in inputs])
+
+        shared = "the process has one pool, which cannot change while a model is loaded"
+        return Compiled(
+            run=run,
+            device="cpu",
+            precision="float32" if target.precision == "float32" else None,
+            options={"threads": threads},
+            notes={} if target.options.get("threads") == threads else {"threads": shared},
+            placement=json.loads(file.with_name(_PLACEMENT).read_text()),
+        )
+
+
+def _write(group: Group, target: Target, path: Path) -> None:
+    import torch
+
+    program = group.program()
+    with _hushed(), _with_contiguous_inputs(program) as traced:
+        from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+        from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
+
+        largest = _largest_sizes(traced)
+        if not all(size.is_Integer for size in largest):
+            raise ValueError(_UNBOUNDED)  # or it would take the example's size for the largest
+        partitioner = XnnpackPartitioner(per_op_mode=target.options.get("per_op_mode", False))
+        config = EdgeCompileConfig(_check_ir_validity=False)  # That check fixes dynamic sizes as it goes.
+        edge = to_edge_transform_and_lower(program, partitioner=[partitioner], compile_config=config)
+        placement = _placement(edge.exported_program().graph_module)
+        lowered = edge.to_executorch()
+        if _largest_sizes(traced) != largest:
+            raise ValueError("lowering has narrowed a dynamic size: fix the sizes in an input set")
+    kernels = lowered.executorch_program.execution_plan[0].operators
+    needed = {".".join(filter(None, (each.name, each.overload))) for each in kernels}
+    if missing := needed - _runtime().operator_registry.operator_names:
+        raise NotImplementedError(f"its runtime has no kernel for {', '.join(sorted(missing))}")
+    with path.open("wb") as stream:
+        lowered.write_to_file(stream)
+    path.with_name(_PLACEMENT).write_text(json.dumps(placement))
+
+    # A kernel looks at its types only when it is run.
+    examples = [each.contiguous() if torch.is_tensor(each) else each for each in group.example_inputs()]
+    with _hushed():
+        _load(path).execute(examples)
+
+
+@contextlib.contextmanager
+def _with_contiguous_inputs(program: Any) -> Iterator[list[Any]]:
+    """A method reads its inputs in the layout that they were traced in, and cannot hold every layout."""
+    import torch
+
+    names = program.graph_signature.user_inputs
+    inputs = (node for node in program.graph.find_nodes(op="placeholder") if node.name in names)
+    traced = {node: node.meta["val"] for node in inputs if torch.is_tensor(node.meta.get("val"))}
+    for node, value in traced.items():
+        node.meta["val"] = value.new_empty(value.shape)
+    try:
+        yield list(traced.values())
+    finally:
+        for node, value in traced.items():
+            node.meta["val"] = value
+
+
+def _largest_sizes(tensors: Sequence[Any]) -> list[Any]:
+    dynamic = (size.node for each in tensors for size in each.shape if not isinstance(size, int))
+    return [size.shape_env.bound_sympy(size.expr).upper for size in dynamic]
+
+
+def _placement(module: Any) -> dict[str, Counter[str]]:
+    def operators(graph: Any) -> Counter[str]:
+        targets = (str(getattr(node.target, "__name__", "")) for node in graph.nodes)
+        return Counter(found[1] for name in targets if (found := re.fullmatch(r"\w+\.(\w+)\.\w+", name)))
+
+    delegates = (each.original_module for each in module.modules() if hasattr(each, "backend_id"))
+    return {
+        _DELEGATE: sum((operators(each.graph) for each in delegates), Counter()),
+        _PORTABLE: operators(module.graph),
+    }
+
+
+def _load(file: Path) -> Any:
+    method = _runtime().load_program(file).load_method("forward")
+    _loaded.add(method)
+    return method
+
+
+def _threads(wanted: int | None) -> int:
+    from executorch.extension.pybindings import portable_lib
+
+    with _hushed():
+        if wanted and not _loaded:  # A loaded method goes on using the pool that this frees.
+            portable_lib._unsafe_reset_threadpool(wanted)
+        return int(portable_lib._threadpool_get_thread_count())
+
+
+@functools.cache
+def _runtime() -> Any:
+    with _hushed():
+        from executorch.extension.pybindings import portable_lib
+        from executorch.runtime import Runtime
+
+        portable_lib._threadpool_get_thread_count()  # The pool logs what it finds out about the processor.
+        return Runtime.get()
+
+
+@contextlib.contextmanager
+def _hushed() -> Iterator[None]:
+    """Its C++ writes to standard error, and every fault is raised as well."""
+    sys.stderr.flush()
+    kept, level = os.dup(2), logging.root.manager.disable
+    try:
+        with open(os.devnull, "wb") as nowhere, warnings.catch_warnings(action="ignore"):  # noqa: PTH123
+            os.dup2(nowhere.fileno(), 2)
+            logging.disable()
+            yield
+    finally:
+        logging.disable(level)
+        os.dup2(kept, 2)
+        os.close(kept)
