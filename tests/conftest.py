@@ -1,9 +1,14 @@
+import gc
 import os
+import sys
 import textwrap
 
 # Both libraries report usage over the network from the moment they are imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["CI"] = "true"
+# An idle thread that spins takes its core from the other worker.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import pytest
 from click.testing import CliRunner
@@ -20,6 +25,26 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+gc.set_threshold(100_000)  # At the default, passes over torch's heap take a tenth of the run.
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "sweep: slow, so left out unless -m is given; scripts/sweep runs these"
+    )
+    config.option.markexpr = config.option.markexpr or "not sweep"
+
+
+def pytest_collection_finish():
+    if "torch" in sys.modules:
+        from support.quick_torch import skip_repeated_work
+
+        skip_repeated_work()
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # or pytest and Python each walk the whole heap on the way out
 
 
 @pytest.fixture(autouse=True)
@@ -27,6 +52,19 @@ def cache_folder(tmp_path, monkeypatch):
     folder = tmp_path / "cache"
     monkeypatch.setenv("COMPILESPEC_CACHE_DIR", str(folder))
     return folder
+
+
+@pytest.fixture
+def shared_cache(cache_folder, tmp_path_factory, monkeypatch):
+    """For a test that holds for a warm launch as for a cold one. It reuses what other such tests exported."""
+    monkeypatch.setenv("COMPILESPEC_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "shared-cache"))
+
+
+@pytest.fixture
+def forked_candidates(monkeypatch):
+    from support.forking import fork_candidates
+
+    fork_candidates(monkeypatch)
 
 
 @pytest.fixture

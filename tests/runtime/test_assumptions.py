@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.export import Dim
 
@@ -16,6 +15,7 @@ import compilespec
 from compilespec import SpecWarning
 from compilespec.model.reader import read_model
 from support.launching import Function, assert_close, cloned, export, faults, inputs, launch, refusal, spec
+from support.sweeps import given_samples
 
 
 def padded_mean(self, x):
@@ -227,8 +227,8 @@ def program_of(recipe):
     return Function(forward, buffers={"total": torch.eye(4)})
 
 
-@settings(max_examples=40)
-@given(
+@pytest.mark.filterwarnings("ignore::compilespec.SpecWarning")
+@given_samples(
     st.lists(steps, min_size=3, max_size=9),
     st.sampled_from(["eager", "eager", "onnxruntime"]),
     st.fixed_dictionaries(
@@ -239,8 +239,9 @@ def program_of(recipe):
             "start_index": st.integers(0, 2),
         },
     ),
+    quick=20,
+    swept=100,
 )
-@pytest.mark.filterwarnings("ignore::compilespec.SpecWarning")
 def test_any_graph_of_views_and_writes_runs_as_its_module_does(recipe, backend, fusion):
     torch.manual_seed(0)
     ours, module = [torch.randn(4, 4), torch.randn(4, 4)], program_of(recipe)

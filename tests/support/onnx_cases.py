@@ -1,6 +1,8 @@
 """The test cases that the installed onnx package has for each operator, as models to launch and judge."""
 
 import functools
+import importlib
+import pkgutil
 import warnings
 
 import numpy as np
@@ -15,7 +17,18 @@ def cases():
     from onnx.backend.test.case.node import collect_testcases
 
     with warnings.catch_warnings(action="ignore"):
-        return {case.name.removeprefix("test_"): case for case in collect_testcases(None)}
+        return {each.name.removeprefix("test_"): each for each in collect_testcases(None)}
+
+
+def case(name):
+    """A case is worked out when its operator's module is imported, so this is far quicker than `cases`."""
+    from onnx.backend.test.case import node
+
+    for module in pkgutil.iter_modules(node.__path__):
+        if name.replace("_", "").startswith(module.name.replace("_", "")):
+            with warnings.catch_warnings(action="ignore"):
+                importlib.import_module(f"{node.__name__}.{module.name}")
+    return next((each for each in node._NodeTestCases if each.name == f"test_{name}"), None) or cases()[name]
 
 
 def stock(model, inputs):
@@ -27,12 +40,12 @@ def stock(model, inputs):
 
 def judge(name, folder, spec, tolerance=1e-3):
     """A verdict and its detail. None unless the case has plain arrays, and stock ONNX Runtime passes it."""
-    case = cases()[name]
-    inputs, expected = case.data_sets[0]
+    given = case(name)
+    inputs, expected = given.data_sets[0]
     if not all(map(_is_plain, (*inputs, *expected))):
         return None
     inputs = [np.asarray(each) for each in inputs]
-    onnx.save(case.model, path := folder / f"{name}.onnx")
+    onnx.save(given.model, path := folder / f"{name}.onnx")
     try:
         if _fault(stock(path, inputs), expected, 1e-3):
             return None

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import jsonschema
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume
 from hypothesis import strategies as st
 from pydantic import ByteSize, Field
 
@@ -18,6 +18,7 @@ import compilespec
 from compilespec import Settings, SpecError, setting
 from compilespec.core.text.text_file import TextFile
 from support.formats import format_with, section_with
+from support.sweeps import given_samples
 
 pytestmark = pytest.mark.filterwarnings("ignore::compilespec.SpecWarning")
 
@@ -152,8 +153,7 @@ def seen(value):
     )
 
 
-@settings(max_examples=300)
-@given(types, st.data())
+@given_samples(types, st.data(), quick=100, swept=500)
 def test_what_loads_is_saved_whole_and_hashed_by_its_meaning(recipe, data):
     cls = class_of(recipe, data.draw(data_of(recipe)))
     one, other = (loaded(cls, data.draw(files_of(recipe))) for _ in range(2))
@@ -178,8 +178,7 @@ def changed(draw, recipe):
     return draw(scalars | st.sampled_from([recipe, Type("optional", (recipe,))]))
 
 
-@settings(max_examples=500)
-@given(types, st.data())
+@given_samples(types, st.data(), quick=150, swept=1000)
 def test_when_the_gate_says_safe_every_old_file_means_the_same(recipe, data):
     default = data.draw(data_of(recipe))
     old, renamed = class_of(recipe, default), {"key": "b", "deprecated": {"a": "b"}}

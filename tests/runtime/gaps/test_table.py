@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -19,7 +20,7 @@ from compilespec.runtime import gaps
 from compilespec.runtime.gaps.table import GAPS
 from support.faults import ROOT
 from support.launching import ONNX_BACKENDS, assert_close, cloned, export, faults, launch, refusal, spec
-from support.onnx_cases import cases
+from support.onnx_cases import case, cases
 from support.operators import DTYPES, judge, operators
 
 pytestmark = pytest.mark.filterwarnings("ignore::compilespec.SpecWarning")
@@ -137,12 +138,12 @@ def example_of(gap):
     return EXAMPLES[first(gap)][[each for each in GAPS if first(each) == first(gap)].index(gap)]
 
 
-def results(gap, backend):
+def results(gap, backend, cache=True):
     if isinstance(name := example_of(gap), str):
-        [(inputs, expected)] = cases()[name].data_sets
+        [(inputs, expected)] = case(name).data_sets
         with tempfile.NamedTemporaryFile(suffix=".onnx") as file:
-            onnx.save(cases()[name].model, file.name)
-            runner = launch(file.name, backend, cache=False)
+            onnx.save(case(name).model, file.name)
+            runner = launch(file.name, backend, cache=cache)
             return runner, list(runner(*inputs).values()), expected
     function, *inputs = example_of(gap)
     if isinstance(function, torch.nn.Module):
@@ -151,7 +152,7 @@ def results(gap, backend):
         )
     else:
         program = export(lambda self, *given: function(*given), *cloned(inputs))
-    runner = launch(program, backend, cache=False)
+    runner = launch(program, backend, cache=cache)
     return runner, runner(*cloned(inputs)), function(*cloned(inputs))
 
 
@@ -162,11 +163,13 @@ def bound_of(gap):
 
 def is_right_by_itself(gap, backend):
     """With the row taken out of the table, and with nothing left to torch."""
-    for rows in gaps._BY_OP.values():
-        rows[:] = [each for each in rows if each is not gap]
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    others = {op: [each for each in rows if each is not gap] for op, rows in gaps._BY_OP.items()}
+    with (
+        mock.patch.dict(gaps._BY_OP, others),
+        warnings.catch_warnings(record=True, action="always") as caught,
+    ):
         try:
-            assert_close(*results(gap, backend)[1:], bound_of(gap))
+            assert_close(*results(gap, backend, cache=False)[1:], bound_of(gap))
         except (AssertionError, compilespec.SpecError):
             return False
     return not any("left-to-torch" in str(each.message) for each in caught)
@@ -185,6 +188,7 @@ ON_SOME_PROCESSORS = ("rounds to bfloat16 in another way",)
     [(gap, backend) for gap in CHECKED for backend in backends_of(gap)],
     ids=lambda each: each if isinstance(each, str) else f"{each.ops[:12]} {each.fault[:30]}",
 )
+@pytest.mark.usefixtures("shared_cache")
 def test_with_its_row_an_operator_comes_out_right(gap, backend):
     if (gap.remedy, backend) in [("modulus", "openvino"), ("divide_integers", "openvino")]:
         assert faults(refusal(results, gap, backend)) == [("call-failed", "backend")]  # for limits of its own
@@ -199,7 +203,7 @@ def test_with_its_row_an_operator_comes_out_right(gap, backend):
 
 @pytest.mark.parametrize("backend", ONNX_BACKENDS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.filterwarnings("ignore::compilespec.SpecWarning")
+@pytest.mark.usefixtures("shared_cache")
 def test_a_value_is_still_itself_after_it_was_asked_whether_it_is_finite(backend, dtype):
     def function(self, x, y):
         tests = (torch.isnan, torch.isinf, torch.isfinite, torch.isposinf, torch.isneginf)
@@ -228,10 +232,17 @@ def needless_rows():
             yield f"{gap.ops}: {gap.fault}"
 
 
+@pytest.mark.parametrize("op", ["logcumsumexp", "atan2", "soft_margin_loss"])
+def test_without_its_row_an_operator_comes_out_wrong(op):
+    [gap] = gaps._BY_OP[op]
+    assert not all(is_right_by_itself(gap, backend) for backend in backends_of(gap))
+
+
+@pytest.mark.sweep
 def test_no_row_is_needless():
     script = (
         "import runpy, sys; sys.path.insert(0, sys.argv[2]); rows = runpy.run_path(sys.argv[1]); "
-        "rows['torch'].set_num_threads(1); rows['results'](rows['CHECKED'][4], 'onnxruntime'); "
+        "rows['torch'].set_num_threads(1); rows['results'](rows['CHECKED'][4], 'onnxruntime', False); "
         "print(list(rows['needless_rows']()))"
     )
     assert (
@@ -274,8 +285,16 @@ def test_an_operator_that_fails_to_export_is_left_to_torch_and_a_warm_launch_kno
     ] * 2
 
 
-def test_a_seeded_sample_of_torchs_operators_is_never_wrong():
-    names = random.Random(0).sample(sorted(operators()), 8)
+def assert_never_wrong(names):
     found = [each for name in names for dtype in DTYPES for each in judge(name, dtype, ONNX_BACKENDS)]
     assert [each for each in found if each.verdict == "wrong"] == []
     assert sum(each.verdict == "right" for each in found) > len(found) / 2
+
+
+def test_torchs_own_samples_of_an_operator_are_never_wrong():
+    assert_never_wrong(["cumsum"])
+
+
+@pytest.mark.sweep
+def test_a_seeded_sample_of_torchs_operators_is_never_wrong():
+    assert_never_wrong(random.Random(0).sample(sorted(operators()), 8))

@@ -80,6 +80,7 @@ def residual(tmp_path):
     ("backend", "activations"),
     [*((each, mode) for each in ONNX_BACKENDS for mode in ("float", "static")), ("onnxruntime", "dynamic")],
 )
+@pytest.mark.usefixtures("shared_cache")
 def test_it_is_near_the_module_and_the_report_has_what_ran(model, backend, activations, expected):
     runner = launch(model, backend, strict=True, quantization=int8(activations))
     assert 1e-3 < distance(result(runner, IDS), expected) < 0.04
@@ -122,6 +123,7 @@ def test_dynamic_activations_give_what_onnx_runtimes_quantiser_does(write_onnx, 
     ("backend", "activations"),
     [("onnxruntime", "static"), ("openvino", "static"), ("onnxruntime", "dynamic")],
 )
+@pytest.mark.usefixtures("shared_cache")
 def test_convolutions_run_as_integers(residual, tmp_path, backend, activations):
     program, x, wanted = residual
     runner = launch(program, backend, strict=True, quantization=int8(activations, tmp_path / "x.npz"))
@@ -130,6 +132,7 @@ def test_convolutions_run_as_integers(residual, tmp_path, backend, activations):
 
 
 @pytest.mark.parametrize("model", MODELS, ids=lambda path: path.suffix)
+@pytest.mark.usefixtures("shared_cache")
 def test_what_is_kept_is_exact_and_an_idle_entry_is_warned_of(model, expected):
     kept = [{"module": "layers.*"}, {"module_class": "Embedding"}]
     with pytest.warns(SpecWarning, match="quantization.*no effect"):
@@ -165,6 +168,7 @@ def test_one_call_of_a_shared_weight_can_be_kept_even_inside_a_block():
 
 
 @pytest.mark.parametrize("model", MODELS, ids=lambda path: path.suffix)
+@pytest.mark.usefixtures("shared_cache")
 def test_each_group_of_a_cut_graph_is_calibrated(model, expected):
     runner = launch(model, "onnxruntime", quantization=int8("static"), fusion={"blocklist": ["aten::gelu"]})
     assert distance(result(runner, IDS), expected) < 0.04
@@ -197,6 +201,7 @@ def test_the_cache_follows_the_content_of_a_calibration_file(write_onnx, tmp_pat
     assert errors[0] > 0.5 > 0.05 > errors[1]
 
 
+@pytest.mark.usefixtures("shared_cache")
 def test_a_profile_overrides_it_key_by_key(expected):
     profiles = [
         {"input_sets": [inputs([1, 8], dtype="int64")], "quantization": {"weights": "int8"}},
@@ -241,6 +246,7 @@ def test_calibration_files_must_fit_and_serve_every_input_set():
 
 
 @pytest.mark.parametrize("backend", ONNX_BACKENDS)
+@pytest.mark.usefixtures("shared_cache")
 def test_a_build_is_served_without_its_calibration_files(tmp_path, backend, expected):
     file = shutil.copy(EXAMPLES / "inputs.npz", tmp_path / "real.npz")
     given = spec(backend, tolerance=0.05, quantization=int8("static", file))

@@ -1,8 +1,10 @@
 """An ONNX file on each backend, judged by stock ONNX Runtime."""
 
+import json
 import random
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -23,14 +25,22 @@ def assert_as_stock(runner, path, *values):
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5, strict=True)
 
 
-def without(modules, *arguments):
-    script = (
-        f"import sys; sys.modules.update(dict.fromkeys({modules.split()}));"
-        "from compilespec.cli.main import main; main()"
-    )
-    return subprocess.run(
-        [sys.executable, "-c", script, *arguments], capture_output=True, text=True, check=False
-    )
+WITHOUT = """
+import json, sys
+modules, commands = json.load(sys.stdin)
+sys.modules.update(dict.fromkeys(modules))
+from click.testing import CliRunner
+from compilespec.cli.main import main
+results = [CliRunner().invoke(main, each, catch_exceptions=False) for each in commands]
+print(json.dumps([dict(exit_code=r.exit_code, stdout=r.stdout, stderr=r.stderr) for r in results]))
+"""
+
+
+def without(modules, *commands):
+    """The result of each command, in one new process that cannot import these modules."""
+    request = json.dumps([modules.split(), commands], default=str)
+    reply = subprocess.check_output([sys.executable, "-c", WITHOUT], input=request, text=True)
+    return [SimpleNamespace(**each) for each in json.loads(reply)]
 
 
 @each_backend
@@ -108,30 +118,36 @@ def test_a_build_is_served_with_no_model_and_no_onnx_package(backend, write_onnx
     )
     assert_as_stock(compilespec.launch(folder, strict=True), path, x)
     path.unlink(), path.with_name("weights.data").unlink()
-    assert "stored inputs" in without("torch onnx onnx_ir", "run", folder, "--strict").stdout
+    [result] = without("torch onnx onnx_ir", ["run", folder, "--strict"])
+    assert "stored inputs" in result.stdout
 
 
 def test_no_command_imports_torch(write, tmp_path):
     np.savez(batch := tmp_path / "ids.npz", IDS)
     given = [write(f"{{backend: openvino, model: {MODEL}, tolerance: 0.01}}"), "--inputs", batch]
-    for command, *more in (
+    commands = [
         ["run", "--set", "fusion.blocklist=[onnx::Gelu]"],
         ["bisect"],
         ["tune", "-o", tmp_path / "tuned.yaml"],
         ["dump", "-o", tmp_path / "out.onnx", "--set", "precision.compute=float16"],
         ["build", "-o", tmp_path / "out"],
-    ):
-        result = without("torch onnxscript", command, *given, *more)
-        assert result.returncode == 0, result.stderr
+    ]
+    for result in without("torch onnxscript", *([*each, *given] for each in commands)):
+        assert result.exit_code == 0, result.stderr
 
 
 def test_an_openvino_user_needs_onnx_runtime_only_for_the_reference_or_a_blocklist(write):
-    arguments = ["torch onnxruntime", "run", write(f"{{backend: openvino, model: {MODEL}}}"), "--strict"]
-    assert without(*arguments).returncode == 0
-    for setting in ("tolerance=0.1", "fusion.blocklist=[onnx::Gelu]"):
-        assert "pip install onnxruntime" in without(*arguments, "--set", setting).stderr
-    assert "pip install onnxruntime" in without(arguments[0], "bisect", arguments[2]).stderr
-    assert "compilespec[onnx]" in without("onnx_ir", *arguments[1:]).stderr
+    given = write(f"{{backend: openvino, model: {MODEL}}}")
+    run = ["run", given, "--strict"]
+    needy = [
+        [*run, "--set", "tolerance=0.1"],
+        [*run, "--set", "fusion.blocklist=[onnx::Gelu]"],
+        ["bisect", given],
+    ]
+    plain, *refused = without("torch onnxruntime", run, *needy)
+    assert plain.exit_code == 0
+    assert ["pip install onnxruntime" in each.stderr for each in refused] == [True] * 3
+    assert "compilespec[onnx]" in without("onnx_ir", run)[0].stderr
 
 
 def test_a_node_that_openvino_cannot_load_is_left_to_onnx_runtime(write_onnx):

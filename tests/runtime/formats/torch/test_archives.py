@@ -65,6 +65,7 @@ def test_an_archive_runs_eagerly_whole_and_cut_after_every_operator(path):
         *((name, "openvino") for name in ("cnn", "cond", "intinput", "kwargs", "multi", "views", "while")),
     ],
 )
+@pytest.mark.usefixtures("shared_cache")
 def test_an_archive_runs_whole_through_onnx(name, backend):
     assert_runs_like_torch(archive(name), backend)
 
