@@ -7,9 +7,9 @@ starts with `# NAME.yaml` or `# NAME.py` is written to that file first.
 
 import os
 import re
+import runpy
 import shlex
 import shutil
-import subprocess
 import sys
 import types
 
@@ -51,6 +51,7 @@ def run_console(cli, block):
 
 @each_page
 @pytest.mark.filterwarnings("ignore::compilespec.SpecWarning")
+@pytest.mark.usefixtures("forked_candidates")
 def test_the_examples_run(page, cli, tmp_path, monkeypatch):
     if page.name in NEED_BACKENDS:
         pytest.importorskip("onnxruntime")
@@ -114,11 +115,16 @@ def test_every_example_spec_is_sound_by_itself(path):
 
 
 @pytest.mark.parametrize(("spec", "batch"), [("app.yaml", 4), ("app-v2.yaml", 4), ("app-v1.yaml", 1)])
-def test_the_example_launcher_runs_from_each_version_of_its_settings(spec, batch):
+def test_the_example_launcher_runs_from_each_version_of_its_settings(spec, batch, monkeypatch, capsys):
     pytest.importorskip("torch")
     folder = ROOT / "examples/launcher"
-    arguments = [sys.executable, folder / "launcher.py", "--spec", folder / spec, "--compile.lazy"]
-    output = subprocess.check_output(arguments, env={**os.environ, "APP_SIGNING_KEY": "abc"}, text=True)
-    assert re.findall(r"(.*), signed", output) == [
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setenv("APP_SIGNING_KEY", "abc")
+    monkeypatch.setattr(sys, "argv", ["launcher.py", "--spec", str(folder / spec), "--compile.lazy"])
+    try:
+        runpy.run_path(folder / "launcher.py", run_name="__main__")
+    finally:
+        sys.modules.pop("settings", None)
+    assert re.findall(r"(.*), signed", capsys.readouterr().out) == [
         f"request {number}: ({batch}, 8, 16)" for number in range(2)
     ]

@@ -21,6 +21,14 @@ class Mine(Settings):
     f: tuple[int, ...] = setting(min_length=1)
 Mine(d=1)
 """
+# No public signature names these, and they are most of what mypy would read.
+MYPY_INI = """\
+[mypy]
+follow_imports = silent
+[mypy-torch.*,onnx.*,onnx_ir.*,onnxscript.*,openvino.*,executorch.*,matplotlib.*,distributed.*,rich.*]
+follow_imports = skip
+follow_imports_for_stubs = True
+"""
 
 
 def python_blocks(page):
@@ -46,9 +54,7 @@ def test_a_checker_finds_the_mistakes_and_passes_the_manual(checker, tmp_path):
     for name, text in files.items():
         (tmp_path / name).write_text(text, "utf-8")
     (tmp_path / "compilespec").symlink_to(ROOT / "compilespec")
-    (tmp_path / "mypy.ini").write_text(
-        "[mypy]\nfollow_imports = silent\n[mypy-torch.*]\nfollow_imports = skip\n"
-    )
+    (tmp_path / "mypy.ini").write_text(MYPY_INI)
     result = subprocess.run(
         [sys.executable, "-m", *checker, *files], cwd=tmp_path, capture_output=True, text=True, check=False
     )

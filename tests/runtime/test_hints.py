@@ -1,8 +1,7 @@
 """A hint that gives text to paste removes the fault, and not only the message."""
 
+import dataclasses
 import re
-import subprocess
-import sys
 import warnings
 
 import pytest
@@ -155,13 +154,14 @@ def test_a_dropout_that_is_always_on_is_told_of_its_argument():
     assert "training=True" in fault.hint
 
 
-def test_a_container_class_that_cannot_be_imported_is_named(tmp_path):
-    script = "import dataclasses, sys, torch\n" + (
-        "Batch = dataclasses.make_dataclass('Batch', ['x']); Batch.__module__ = '__main__'\n"
-        "torch.export.register_dataclass(Batch, serialized_type_name='example.Batch')\n"
-        "model = type('Model', (torch.nn.Module,), {'forward': lambda self, batch: batch.x * 2})()\n"
-        "torch.export.save(torch.export.export(model, (Batch(torch.ones(2)),)), sys.argv[1])"
-    )
-    subprocess.run([sys.executable, "-c", script, tmp_path / "model.pt2"], check=True)
+def test_a_container_class_that_cannot_be_imported_is_named(tmp_path, monkeypatch):
+    batch_class = dataclasses.make_dataclass("Batch", ["x"])
+    batch_class.__module__ = "__main__"
+    torch.export.register_dataclass(batch_class, serialized_type_name="example.Batch")
+    with monkeypatch.context() as exporting_script:
+        exporting_script.setattr("__main__.Batch", batch_class, raising=False)
+        program = export(lambda self, batch: batch.x * 2, batch_class(torch.ones(2)))
+        torch.export.save(program, tmp_path / "model.pt2")
+    torch.utils._pytree._deregister_pytree_node(batch_class)
     [fault] = refusal(launch, tmp_path / "model.pt2")
     assert "Batch" in fault.hint

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from concurrent.futures import Future, wait
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,8 +21,12 @@ class Paced(onnxruntime.Adapter):
         calls = iter(range(10**9))
 
         def run(values):
-            if next(calls) > 3 and (end := options.get("end")):  # past the checks of a build
-                time.sleep(1000) if end == "hang" else os.kill(os.getpid(), signal.SIGKILL)
+            if next(calls) > 3:  # past the checks of a build
+                if options.get("crash"):
+                    os.kill(os.getpid(), signal.SIGKILL)
+                if sign := options.get("hang"):
+                    Path(sign).touch()
+                    time.sleep(1000)
             if (mark := options.get("mark")) and not Path(mark).exists():
                 Path(mark).write_text(str(os.getppid()))
                 time.sleep(5)
@@ -34,3 +39,21 @@ class Paced(onnxruntime.Adapter):
 @pytest.fixture
 def paced(register_backends):
     register_backends(paced="support.paced:Paced")
+
+
+@pytest.fixture
+def hanging(tmp_path, monkeypatch):
+    """Options with which the plug-in hangs. Once it does, the clock jumps to the end of the wait for it."""
+    sign, skipped, now, result = tmp_path / "hangs", [], time.time, Future.result
+
+    def result_or_jump(future, timeout=None):
+        while not wait([future], 0.05).done:
+            if sign.exists():
+                sign.unlink()
+                skipped.append(float(timeout))
+                break
+        return result(future, 0)
+
+    monkeypatch.setattr(Future, "result", result_or_jump)
+    monkeypatch.setattr(time, "time", lambda: now() + sum(skipped))
+    return {"hang": str(sign)}

@@ -9,9 +9,10 @@ from compilespec.runtime.bench.race import Entrant
 from support.faults import ROOT
 from support.launching import faults, refusal, spec
 from support.outliers import with_outlier
-from support.paced import paced  # noqa: F401
+from support.paced import hanging, paced  # noqa: F401
 
 
+@pytest.mark.usefixtures("forked_candidates")
 def test_each_variant_is_a_row_and_the_plot_is_drawn(tmp_path, cli, write):
     model, files = with_outlier(tmp_path, width=256)
     given, plot = (
@@ -42,10 +43,10 @@ def test_each_variant_is_a_row_and_the_plot_is_drawn(tmp_path, cli, write):
     assert "3. quantization.weights=int8 backend=onnxruntime" in plot.read_text()
 
 
-@pytest.mark.usefixtures("paced")
-def test_a_crash_or_a_hang_is_one_row(tmp_path):
+@pytest.mark.usefixtures("paced", "forked_candidates")
+def test_a_crash_or_a_hang_is_one_row(tmp_path, hanging):  # noqa: F811
     model, files = with_outlier(tmp_path)
-    vary = {"backend_options": [{"pause": 0.1}, {"end": "crash"}, {"end": "hang"}, {"pause": 0.01}]}
+    vary = {"backend_options": [{"pause": 0.1}, {"crash": True}, hanging, {"pause": 0.01}]}
     slow, crashed, hung, fast = compilespec.bench(
         spec("paced", replicas=2), model, files[:1], vary=vary, rounds=5, timeout=20
     )

@@ -1,5 +1,6 @@
 """`search`, with a plug-in whose speeds are known, and on the real backends."""
 
+import functools
 import os
 import signal
 import subprocess
@@ -13,9 +14,9 @@ import compilespec
 from compilespec import Selector
 from support.launching import faults, refusal, spec
 from support.outliers import with_outlier
-from support.paced import paced  # noqa: F401
+from support.paced import hanging, paced  # noqa: F401
 
-pytestmark = pytest.mark.usefixtures("paced")
+pytestmark = pytest.mark.usefixtures("paced", "forked_candidates")
 PACED = {"backend": ["paced"]}
 IN_FLOAT = PACED | {"quantization.weights": [None]}
 
@@ -66,10 +67,10 @@ def test_the_real_backends_are_tried_with_the_threads_that_were_given(tmp_path):
     compilespec.launch(tmp_path / "best.yaml", model, strict=True)
 
 
-def test_the_end_of_the_budget_gives_the_best_so_far(tmp_path):
+def test_the_end_of_the_budget_gives_the_best_so_far(tmp_path, hanging):  # noqa: F811
     model, files = with_outlier(tmp_path)
     found = compilespec.search(
-        spec("paced"), model, files, budget=20, vary=IN_FLOAT | {"backend_options": [{}, {"end": "hang"}]}
+        spec("paced"), model, files, vary=IN_FLOAT | {"backend_options": [{}, hanging]}
     )
     assert (found.met, found.is_complete, found.trials[-1].failure) == (True, False, "the budget ended")
 
@@ -82,21 +83,40 @@ def test_an_interrupt_writes_the_best_so_far(given, tmp_path):
     ]
     command = [sys.executable, "-m", "compilespec", "search", *given, *(f"--vary={each}" for each in vary)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A background job ignores it.
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, env=environment, preexec_fn=heed
+    ) as process:
         when_written(tmp_path / "mark")
         process.send_signal(signal.SIGINT)
         assert "cut short" in process.communicate()[0]
     assert process.returncode == 0 and compilespec.load(given[-1]).backend == "paced"
 
 
-def test_trials_go_to_a_dask_cluster_in_which_a_worker_dies(given, cli, tmp_path):
-    distributed = pytest.importorskip("distributed")
-    local = {
-        "host": "127.0.0.1",
-        "dashboard_address": None,
-        "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0", "dashboard": False},
-    }
-    with distributed.LocalCluster(n_workers=2, threads_per_worker=1, **local) as cluster:
+def dask_cluster(**options):
+    return pytest.importorskip("distributed").LocalCluster(
+        host="127.0.0.1",
+        protocol="tcp://",
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard_address": "127.0.0.1:0", "dashboard": False},
+        threads_per_worker=1,
+        **options,
+    )
+
+
+def test_trials_go_to_a_dask_cluster(given, cli):
+    vary = ["backend=paced", "quantization.weights=null", "backend_options={},{pause: 0.01}"]
+    with dask_cluster(n_workers=1, processes=False) as cluster:
+        result = cli(
+            "search", *given, *(f"--vary={each}" for each in vary), "--dask", cluster.scheduler_address
+        )
+        assert result.exit_code == 0 and cluster.workers[0].state.executed_count >= 2, result.output
+    assert compilespec.load(given[-1]).backend_options["pause"] == 0.01
+
+
+@pytest.mark.sweep
+def test_a_trial_is_run_again_when_its_dask_worker_dies(given, cli, tmp_path):
+    with dask_cluster(n_workers=2) as cluster:
         workers, killed = {each.pid for each in cluster.workers.values()}, []
 
         def kill_a_worker():

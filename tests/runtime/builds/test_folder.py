@@ -130,12 +130,14 @@ def test_nothing_else_is_ever_replaced(tmp_path, write, name):
 def test_a_kill_in_mid_write_leaves_the_old_build(folder, original):
     script = (
         "import os, sys, compilespec; os.fsync = lambda descriptor: os._exit(9);"
-        "compilespec.build(compilespec.CompileSpec(backend='eager'), *sys.argv[1:])"
+        "compilespec.build(compilespec.CompileSpec(backend='onnxruntime'), *sys.argv[1:])"
     )
-    assert subprocess.run([sys.executable, "-c", script, MODEL, folder], check=False).returncode == 9
-    assert contents(folder) == contents(original)
+    model = MODEL.with_suffix(".onnx")  # which needs no torch
+    assert subprocess.run([sys.executable, "-c", script, model, folder], check=False).returncode == 9
+    assert list(folder.parent.glob(".b.*.tmp")) and contents(folder) == contents(original)
 
 
+@pytest.mark.usefixtures("shared_cache")
 def test_a_runner_outlives_its_folder_and_never_mixes_two_builds(folder):
     running, waiting = compilespec.launch(folder), serve(folder, "lazy=true")
     before = running(IDS)
