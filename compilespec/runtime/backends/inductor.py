@@ -37,21 +37,23 @@ class Adapter(eager.Adapter):
     @property
     def options_schema(self) -> Mapping[str, Any]:
         """Read from the installed torch, because the options change with every release."""
-        from compilespec.runtime.formats.torch.private import inductor
+        from compilespec.runtime.formats.torch.private import inductor_options
 
-        properties = {name: _schema_of(_type_of(name)) for name in inductor.list_options()}
-        properties["mode"] = {"enum": list(inductor.list_mode_options())}
+        annotations, modes = inductor_options()
+        properties = {name: _schema_of(each) for name, each in annotations.items()}
+        properties["mode"] = {"enum": list(modes), "description": "A preset of the other options."}
         return {"type": "object", "properties": properties, "additionalProperties": False}
 
     def compile(self, group: Group, target: Target) -> Compiled:
         from compilespec.runtime.formats.torch.graph import move_to_device, user_inputs, value_of
-        from compilespec.runtime.formats.torch.private import inductor
+        from compilespec.runtime.formats.torch.private import inductor_options
 
         # torch.compile refuses a mode together with options, so the mode is expanded into options.
-        options = dict(inductor.list_mode_options(target.options.get("mode", "default")))
+        annotations, modes = inductor_options()
+        options = dict(modes[target.options.get("mode", "default")])
         for name, value in target.options.items():
             if name != "mode":
-                options[name] = float(value) if _type_of(name) is float else value
+                options[name] = float(value) if annotations[name] is float else value
         if target.precision != "float32":
             options.setdefault("emulate_precision_casts", True)  # or fused operators would not round
         if not target.use_cache:
@@ -141,12 +143,6 @@ class _CompiledFunction:
 
 def _ordinary(tensor: Any) -> Any:
     return (tensor.clone() if tensor.is_inference() else tensor).contiguous()
-
-
-def _type_of(option: str) -> Any:
-    from compilespec.runtime.formats.torch.private import inductor_config
-
-    return inductor_config.get_type(option)  # type: ignore[attr-defined]
 
 
 def _is_switched_off() -> bool:

@@ -107,6 +107,9 @@ def _option_faults(spec: CompileSpec, backend: Backend, on_host: bool) -> Iterat
 
     try:
         schema = backend.options_schema
+    except SpecError as refusal:
+        yield from refusal.diagnostics
+        return
     except ImportError:
         missing = ", ".join(module for module in backend.requires if not is_installed(module))
         message = f"these options cannot be checked without {missing or spec.backend}"

@@ -169,7 +169,8 @@ def dump(request: Request, model: Any, strict: bool) -> Report:
         quantize = quantizer if job.spec.quantization.weights else None
 
         def save(path: StrPath, verify: Callable[[Path], None] = lambda path: None) -> Path | None:
-            return program.save(path, input_set, names, embedded, samples, verify, quantize)
+            saved: Path | None = program.save(path, input_set, names, embedded, samples, verify, quantize)
+            return saved
 
         data_file = None
         if own_file:

@@ -1,18 +1,20 @@
 """Each backend: its options, its devices, and what it reads back."""
 
 import json
-import subprocess
+import re
+import runpy
 import sys
 
 import numpy as np
 import pytest
 import torch
 from torch.export import Dim
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import compilespec
 from compilespec.runtime.arrays import numpy_dtype
 from compilespec.runtime.backends import find_backend, openvino
-from compilespec.runtime.backends.devices import explain_visible_devices
+from compilespec.runtime.formats.torch import private
 from support.launching import QUICK_BACKENDS, assert_close, export, faults, launch, refusal, spec
 from support.models import CUDA, archive
 
@@ -24,41 +26,6 @@ quiet = pytest.mark.filterwarnings("ignore::compilespec.SpecWarning")
 
 def validate(backend, host=False, **settings):
     return faults(compilespec.validate(spec(backend, **settings), host=host))
-
-
-@pytest.mark.parametrize(
-    ("backend", "options", "code"),
-    [
-        ("eager", {"threads": 1}, "unknown-option"),
-        ("inductor", {"max_autotun": True}, "unknown-option"),
-        ("inductor", {"triton": {"cudagraphs": True}}, "unknown-option"),
-        ("inductor", {"max_autotune": "yes"}, "bad-option"),
-        ("inductor", {"mode": "fastest"}, "bad-option"),
-        ("onnxruntime", {"intra_op_threads": 1}, "unknown-option"),
-        ("onnxruntime", {"session.intra_op.allow_spining": 0}, "unknown-option"),
-        ("onnxruntime", {"intra_op_num_threads": 2.0}, "bad-option"),
-        ("onnxruntime", {"intra_op_num_threads": -1}, "bad-option"),
-        ("onnxruntime", {"device_id": 1}, "bad-option"),
-        ("openvino", {"num_streams": 1}, "unknown-option"),
-        ("openvino", {"NUM_STREAMS": "many"}, "bad-option"),
-        ("openvino", {"INFERENCE_PRECISION_HINT": "bf16"}, "bad-option"),
-    ],
-)
-def test_a_misspelt_or_mistyped_option_is_an_error_wherever_it_is_written(backend, options, code):
-    (top,) = compilespec.validate(spec(backend, backend_options=options))
-    assert top.code == code
-    assert next(iter(options)) in top.path
-    assert validate(backend, profiles=[{"backend_options": options}]) == [(code, f"profiles[0].{top.path}")]
-
-
-def test_options_are_checked_without_importing_the_backend():
-    script = (
-        "import sys, compilespec\n"
-        "for name in ('eager', 'onnxruntime', 'openvino'):\n"
-        "    assert compilespec.validate(compilespec.CompileSpec(backend=name, backend_options={'x': 1}))\n"
-        "assert not {'torch', 'onnxruntime', 'openvino'} & set(sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_what_a_backend_cannot_do_is_an_error():
@@ -97,69 +64,6 @@ def test_a_broken_entry_point_is_an_error(recorder, name):
     assert validate(name) == [("backend-unavailable", "backend")]
 
 
-@pytest.mark.parametrize("backend", ALL_BACKENDS)
-def test_an_absent_device_is_an_error_and_no_fall_back(backend):
-    devices = ["cpu", "npu:99" if backend == "openvino" else "cuda:99"]
-    assert validate(backend, devices=devices) == []
-    assert validate(backend, devices=devices, host=True) == [("device-absent", "devices[1]")]
-    assert faults(refusal(launch, SMALL, backend, devices=devices, lazy=True)) == [
-        ("device-absent", "devices[1]")
-    ]
-
-
-def test_a_backend_that_lands_on_another_device_is_an_error(recorder):
-    found = refusal(launch, SMALL, "recorder", devices=["npu:1"], backend_options={"lands_on": "cpu"})
-    assert faults(found) == [("device-absent", "devices[0]")]
-
-
-@pytest.mark.parametrize(
-    ("value", "wanted", "advice"),
-    [
-        ("1", 1, "write cuda:0"),
-        ("3, 2", 2, "write cuda:1"),
-        ("GPU-8a2f,MIG-77", 2, "the last is cuda:1"),
-        ("0;1", 1, "the last is cuda:0"),
-        ("0,-1,2", 1, "the last is cuda:0"),
-        ("", 0, "hides every GPU"),
-        ("cuda:0", 0, "hides every GPU"),
-        ("0,0", 0, "repeated"),
-    ],
-)
-def test_cuda_visible_devices_is_explained(monkeypatch, value, wanted, advice):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", value)
-    assert advice in explain_visible_devices(wanted, visible=0)
-
-
-def test_onnxruntime_options_take_effect_and_are_read_back(tmp_path):
-    options = {
-        "intra_op_num_threads": 1,
-        "graph_optimization_level": "ORT_DISABLE_ALL",
-        "enable_profiling": True,
-        "profile_file_prefix": str(tmp_path / "profile"),
-        "session.intra_op.allow_spinning": False,
-    }
-    runner = launch(SMALL, "onnxruntime", backend_options=options, strict=True)
-    statuses = [row.status for row in runner.report if row.path.startswith("backend_options")]
-    assert statuses == ["confirmed"] * 4 + ["passed"]
-    assert list(tmp_path.glob("profile*"))
-
-
-@quiet
-@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
-def test_the_installed_backend_takes_every_option_that_is_declared(backend):
-    def example(schema):
-        schema = schema.get("anyOf", [schema])[0]
-        return (
-            schema["enum"][0]
-            if "enum" in schema
-            else {"boolean": False, "integer": 2, "string": "1"}[schema["type"]]
-        )
-
-    declared = find_backend(backend).options_schema["properties"]
-    options = {name: example(schema) for name, schema in declared.items() if "not" not in schema}
-    assert_close(launch(SMALL, backend, backend_options=options)(X), launch(SMALL)(X))
-
-
 def test_onnxruntime_computing_float16_in_float32_is_reported():
     settings = {"precision": {"compute": "float16"}, "backend_options": {"gpu_mem_limit": 1000}}
     with pytest.warns(compilespec.SpecWarning) as caught:
@@ -167,6 +71,7 @@ def test_onnxruntime_computing_float16_in_float32_is_reported():
     expected = [("no-effect", "backend_options.gpu_mem_limit"), ("substituted", "precision.compute")]
     assert faults(each.message.diagnostic for each in caught) == expected
     assert runner.report["precision.compute"].actual == "float32"
+    assert re.search(r"no float16 kernel for \d+ of \d+ nodes", runner.report["precision.compute"].note)
     assert faults(refusal(launch, SMALL, "onnxruntime", strict=True, **settings)) == expected
 
 
@@ -220,6 +125,68 @@ def test_inductor_compiles_dynamic_groups_in_true_float16_with_its_options(tmp_p
     ):
         assert_close(runner(torch.ones(3, 5).t()), torch.full((5, 3), -5.0))
     assert any("cpp_fused" in event.name for event in profile.events())
+
+
+def test_float32_is_float32_whatever_the_process_has_set_and_its_switches_are_put_back():
+    def switches():
+        backends = torch.backends
+        found = (backends.mkldnn.matmul, backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+        return (
+            torch.get_float32_matmul_precision(),
+            backends.cudnn.allow_tf32,
+            [each.fp32_precision for each in found],
+        )
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if "mm" in op.name():
+                during.append(switches())
+            return op(*args, **kwargs or {})
+
+    during, x = [], torch.linspace(-1, 1, 4096).reshape(64, 64)
+    exact = x @ x
+    torch.set_float32_matmul_precision("medium")
+    try:
+        before = switches()
+        runner = launch(export(lambda self, x: x @ x, x), strict=True, tolerance=1e-6)
+        assert torch.equal(runner(x), exact)
+        with Watching():
+            runner(x)
+        assert during == [("highest", False, ["ieee"] * 4)]
+        assert switches() == before
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_a_torch_that_lacks_a_private_name_gets_a_message(monkeypatch):
+    monkeypatch.delattr(torch._inductor, "list_mode_options")
+    (fault,) = compilespec.validate(spec("inductor", backend_options={"mode": "default"}))
+    assert "list_mode_options" in fault.message
+    assert "pip install 'torch>=" in fault.hint
+
+    monkeypatch.delattr(torch._guards, "detect_fake_mode")
+    assert "detect_fake_mode" in refusal(runpy.run_path, private.__file__)[0].message
+
+
+@pytest.mark.parametrize(
+    ("why", "path", "is_advised"),
+    [
+        ("no lowering for aten.linear.default", "backend", True),
+        ("cannot take 'linear'", "backend", True),
+        ("the driver is too old for a linear layout, or this level", "backend", False),
+        ("lands_on must be a device", "backend_options.lands_on", False),
+    ],
+)
+def test_the_blocklist_is_advised_only_when_an_operator_is_named(
+    recorder, monkeypatch, why, path, is_advised
+):
+    def fail(self, group, target):
+        raise RuntimeError(why)
+
+    monkeypatch.setattr(recorder.Recorder, "compile", fail)
+    model = torch.export.export(torch.nn.Linear(3, 3), (torch.ones(2, 3),))
+    (fault,) = refusal(launch, model, "recorder", backend_options={"level": 1, "lands_on": "cpu"})
+    assert (fault.path, "fusion.blocklist" in (fault.hint or "")) == (path, is_advised)
 
 
 def test_inductor_switched_off_is_an_error_and_no_eager_run():
@@ -307,13 +274,6 @@ def test_a_query_that_may_see_no_key_gets_zeros_as_in_torch(backend):
     left_padded = torch.ones(4, 4, dtype=torch.bool).tril() & torch.tensor([False, False, True, True])
     inputs = (torch.linspace(-1, 1, 64).reshape(1, 2, 4, 8), left_padded)
     assert_close(launch(torch.export.export(Attention(), inputs), backend)(*inputs), Attention()(*inputs))
-
-
-@quiet
-def test_a_profile_that_cannot_be_written_is_not_confirmed(tmp_path):
-    options = {"enable_profiling": True, "profile_file_prefix": str(tmp_path / "absent" / "profile")}
-    report = launch(SMALL, "onnxruntime", backend_options=options).report
-    assert [report[f"backend_options.{name}"].status for name in options] == ["no-effect"] * 2
 
 
 def test_openvino_takes_an_open_ended_slice_and_leaves_to_torch_a_constant_beyond_32_bits():

@@ -22,6 +22,7 @@ def _binding(session: Any, device: str) -> Any:
 def run_on_tensors(session: Any, device: str, feed: Mapping[str, Any]) -> list[Any]:
     """From torch tensors on the device, and any arrays, to torch tensors there."""
     import torch
+    from torch.utils.dlpack import from_dlpack
 
     (kind, index), binding = split_device(device), _binding(session, device)
     held = {
@@ -37,7 +38,7 @@ def run_on_tensors(session: Any, device: str, feed: Mapping[str, Any]) -> list[A
     getattr(torch, kind).synchronize(device)  # The two compute on streams of their own.
     session.run_with_iobinding(binding)
     binding.synchronize_outputs()
-    outputs = ((torch.from_dlpack(each._get_c_value().to_dlpack()), each) for each in binding.get_outputs())
+    outputs = ((from_dlpack(each._get_c_value().to_dlpack()), each) for each in binding.get_outputs())
     return [
         tensor.view(torch.bool) if each.data_type() == "tensor(bool)" else tensor for tensor, each in outputs
     ]

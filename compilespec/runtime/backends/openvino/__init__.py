@@ -9,6 +9,7 @@ import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -114,6 +115,15 @@ class Adapter:
         return found
 
     def compile(self, group: Group, target: Target) -> Compiled:
+        if DENORMALS not in target.options:
+            return self._compile(group, target)
+        # That property is a mode of the thread that compiles, which importing a blob does not set. So the
+        # group gets a thread of its own, and the caller's arithmetic stays as it is.
+        apart = ThreadPoolExecutor(1)
+        compiled = apart.submit(self._compile, group, target).result()
+        return replace(compiled, run=lambda inputs: apart.submit(compiled.run, inputs).result())
+
+    def _compile(self, group: Group, target: Target) -> Compiled:
         device = _present_devices()[target.device]
         known = _core().get_property(device, "SUPPORTED_PROPERTIES")
         idle = [name for name in target.options if name not in known and name in CATALOGUE]
@@ -171,10 +181,7 @@ def _compile_or_import(group: Group, device: str, config: Mapping[str, str]) -> 
         return core.compile_model(model, device, {**config, **more})
 
     core, graph = _core(), group.onnx_file()
-    if DENORMALS in config:  # Only compiling applies it, and also to the thread that compiles.
-        with ThreadPoolExecutor(1) as apart:
-            return apart.submit(compile_anew).result()
-    if "EXPORT_IMPORT" not in core.get_property(device, "OPTIMIZATION_CAPABILITIES"):
+    if DENORMALS in config or "EXPORT_IMPORT" not in core.get_property(device, "OPTIMIZATION_CAPABILITIES"):
         return compile_anew()
     # A blob can point into the graph's weights, which are then stored and mapped once.
     weights = graph.with_name(WEIGHTS_FILE)

@@ -20,7 +20,7 @@ _LOG_LEVELS = {"NO": "LOG_NONE", "ERR": "LOG_ERROR"} | {
 }
 _CACHED = {"not": {}, "description": "compiled models are cached in COMPILESPEC_CACHE_DIR"}
 
-_DESCRIBED = {
+_DESCRIBED: dict[str, tuple[dict[str, Any], str]] = {
     "PERFORMANCE_HINT": ({"enum": ["LATENCY", "THROUGHPUT"]}, "What streams and threads are chosen for."),
     "PERFORMANCE_HINT_NUM_REQUESTS": (_COUNT, "The most calls at once that it should plan for."),
     "EXECUTION_MODE_HINT": (

@@ -1,36 +1,66 @@
 """Every name that torch marks as its own, and may change in any release. No other module imports one."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
-from torch import _dynamo as dynamo
-from torch import _inductor as inductor
-from torch._C import DispatchKey, _dispatch_has_kernel_for_dispatch_key
-from torch._decomp import decomposition_table
-from torch._export.serde.serialize import SerializedArtifact, deserialize, serialize
-from torch._guards import detect_fake_mode
-from torch._inductor import config as inductor_config
-from torch._ops import HigherOrderOperator, OpOverload
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+import torch
 from torch.export import ExportedProgram
-from torch.export.pt2_archive._package import PT2ArchiveWriter, load_pt2
-from torch.export.pt2_archive._package import _package_exported_programs as package_programs
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils import _pytree as pytree
+
+from compilespec.core.diagnostics import SpecError, error
+
+_OLDEST, _NEWEST = "2.11", "2.16"  # that the backend tests have run on
+
+
+@contextlib.contextmanager
+def _as_tried() -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, AttributeError) as gone:
+        message = f"torch {torch.__version__} lacks something that compilespec uses: {gone}"
+        hint = (
+            f"take a newer compilespec, or a torch that was tried: pip install 'torch>={_OLDEST},<={_NEWEST}'"
+        )
+        raise SpecError(error("missing-package", message, hint=hint)) from None
+
+
+with _as_tried():
+    from torch import _dynamo as dynamo
+    from torch import _inductor as inductor
+    from torch._C import DispatchKey, _dispatch_has_kernel_for_dispatch_key
+    from torch._decomp import decomposition_table
+    from torch._export.serde.serialize import SerializedArtifact, deserialize, serialize
+    from torch._guards import detect_fake_mode
+    from torch._inductor import config as inductor_config
+    from torch._ops import HigherOrderOperator, OpOverload
+    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+    from torch.export.pt2_archive._package import PT2ArchiveWriter, load_pt2
+    from torch.export.pt2_archive._package import _package_exported_programs as package_programs
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+    from torch.utils import _pytree as pytree
 
 # fmt: off
 __all__ = [
     "FakeTensor", "FakeTensorMode", "HigherOrderOperator", "OpOverload", "PT2ArchiveWriter",
-    "SerializedArtifact", "decomposition_table", "deserialize", "detect_fake_mode", "dynamo", "inductor",
+    "SerializedArtifact", "decomposition_table", "deserialize", "detect_fake_mode", "dynamo",
     "inductor_config", "load_pt2", "package_programs", "pytree", "serialize",
 ]
 # fmt: on
+
+
+@_as_tried()
+def inductor_options() -> tuple[dict[str, Any], dict[str, Any]]:
+    """The type of each option, and the options that each mode stands for."""
+    types = {name: inductor_config.get_type(name) for name in inductor.list_options()}  # type: ignore[attr-defined]
+    return types, inductor.list_mode_options()
 
 
 def schema_of(op: Any) -> Any:
     return op._schema
 
 
+@_as_tried()
 def composite_of(op: Any) -> Any:
     """What an op that is made of others runs in eager torch. Tracing may use another version. Else None."""
     key = DispatchKey.CompositeImplicitAutograd
@@ -39,6 +69,7 @@ def composite_of(op: Any) -> Any:
     )
 
 
+@_as_tried()
 def guards_of(program: ExportedProgram) -> list[str]:
     """The conditions on its inputs that a program holds as Python source."""
     return list(program._guards_code)
@@ -48,19 +79,22 @@ def set_guards(program: ExportedProgram, guards: list[str]) -> None:
     program._guards_code = guards
 
 
+@_as_tried()
 def set_range(shapes: ShapeEnv, symbol: Any, bounds: Any) -> None:
     shapes._update_var_to_range(symbol, bounds)
 
 
 def export_to_onnx(program: ExportedProgram, opset: int) -> Any:
     """`torch.onnx.export`, which spends half a second on its table of translations at every call."""
-    from torch.onnx._internal.exporter import _core
+    with _as_tried():
+        from torch.onnx._internal.exporter._core import export
 
     registry = _translations(opset)
-    return _core.export(program, registry=registry, opset_version=opset, optimize=False, verbose=False).model
+    return export(program, registry=registry, opset_version=opset, optimize=False, verbose=False).model
 
 
 @functools.cache
+@_as_tried()
 def _translations(opset: int) -> Any:
     from torch.onnx._internal.exporter import _registration
 

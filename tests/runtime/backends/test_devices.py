@@ -1,0 +1,189 @@
+"""Devices and execution providers. Where this host lacks the hardware, its library is stood in for."""
+
+import importlib.metadata
+from types import SimpleNamespace
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from torch.export import Dim
+
+import compilespec
+from compilespec.runtime.backends import openvino
+from compilespec.runtime.backends.devices import explain_visible_devices
+from compilespec.runtime.backends.onnxruntime import providers
+from compilespec.runtime.backends.onnxruntime.binding import Replay, run_on_tensors
+from compilespec.runtime.check import check
+from support.launching import QUICK_BACKENDS, assert_close, export, faults, inputs, launch, refusal, spec
+from support.models import archive
+
+ALL_BACKENDS = (*QUICK_BACKENDS, "inductor")
+CPU, CUDA, IDLE = "CPUExecutionProvider", "CUDAExecutionProvider", "AzureExecutionProvider"
+counts_nodes = pytest.mark.skipif(
+    not hasattr(onnxruntime.InferenceSession, "get_provider_graph_assignment_info"),
+    reason="needs ONNX Runtime 1.24",
+)
+SMALL = archive("meta")
+X = np.ones((2, 3), np.float32)
+quiet = pytest.mark.filterwarnings("ignore::compilespec.SpecWarning")
+
+
+def validate(backend, model=None, host=False, **settings):
+    return faults(compilespec.validate(spec(backend, **settings), model, host=host))
+
+
+@pytest.mark.parametrize("backend", ALL_BACKENDS)
+def test_an_absent_device_is_an_error_and_no_fall_back(backend):
+    devices = ["cpu", "xpu:99" if backend == "openvino" else "cuda:99"]
+    assert validate(backend, devices=devices) == []
+    assert validate(backend, devices=devices, host=True) == [("device-absent", "devices[1]")]
+    assert faults(refusal(launch, SMALL, backend, devices=devices, lazy=True)) == [
+        ("device-absent", "devices[1]")
+    ]
+
+
+def test_a_backend_that_lands_on_another_device_is_an_error(recorder):
+    found = refusal(launch, SMALL, "recorder", devices=["npu:1"], backend_options={"lands_on": "cpu"})
+    assert faults(found) == [("device-absent", "devices[0]")]
+
+
+@pytest.mark.parametrize(
+    ("value", "wanted", "advice"),
+    [
+        ("1", 1, "write cuda:0"),
+        ("3, 2", 2, "write cuda:1"),
+        ("GPU-8a2f,MIG-77", 2, "the last is cuda:1"),
+        ("0;1", 1, "the last is cuda:0"),
+        ("0,-1,2", 1, "the last is cuda:0"),
+        ("", 0, "hides every GPU"),
+        ("cuda:0", 0, "hides every GPU"),
+        ("0,0", 0, "repeated"),
+    ],
+)
+def test_cuda_visible_devices_is_explained(monkeypatch, value, wanted, advice):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", value)
+    assert advice in explain_visible_devices(wanted, visible=0)
+
+
+@counts_nodes
+@pytest.mark.parametrize("fusion", [{}, {"max_group_size": 2}])
+def test_a_provider_that_takes_no_node_is_not_confirmed(fusion):
+    program = export(lambda self, x: x.relu().sin().exp(), torch.ones(2, 3))
+    with pytest.warns(compilespec.SpecWarning, match=f"{IDLE} took none"):
+        report = launch(
+            program, "onnxruntime", backend_options={"providers": [IDLE, CPU]}, fusion=fusion
+        ).report
+    assert (report["backend_options.providers"].actual, report["backend_options.providers"].status) == (
+        [CPU],
+        "substituted",
+    )
+    assert report["backend_options.providers[0]"].status == "no-effect"
+    assert f"{IDLE} took 0 nodes; {CPU} took 3 nodes (1 Relu, 1 Sin, 1 Exp)" in report["backend"].note
+
+    report = launch(program, "onnxruntime", backend_options={"providers": [CPU]}, strict=True).report
+    assert report["backend_options.providers"].status == "confirmed"
+
+
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_a_provider_that_is_not_installed_or_does_not_load_is_not_confirmed(monkeypatch):
+    options = {"providers": ["CoreMLExecutionProvider"]}
+    assert validate("onnxruntime", backend_options=options) == []
+    assert validate("onnxruntime", host=True, backend_options=options) == [
+        ("bad-option", "backend_options.providers")
+    ]
+
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["DnnlExecutionProvider", CPU])
+    with pytest.warns(compilespec.SpecWarning, match="DnnlExecutionProvider did not load"):
+        report = launch(SMALL, "onnxruntime", backend_options={"providers": ["DnnlExecutionProvider"]}).report
+    assert report["backend_options.providers"].actual == []
+
+
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_cudas_libraries_are_loaded_first_and_a_session_left_on_the_cpu_is_an_error(monkeypatch, capsys):
+    loads = []
+    monkeypatch.setattr(providers, "cuda_devices", lambda: ["cuda:0"])
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: loads.append(print("no cuDNN")))
+    providers.load_cuda_libraries.cache_clear()
+    assert faults(refusal(launch, SMALL, "onnxruntime", devices=["cuda:0"])) == [
+        ("device-absent", "devices[0]")
+    ]
+    assert (len(loads), "cuDNN" in capsys.readouterr().out) == (1, False)
+
+
+def test_the_cpu_package_over_the_gpu_one_is_named(monkeypatch):
+    def hint():
+        return compilespec.validate(spec("onnxruntime", devices=["cuda:0"]), host=True)[0].hint
+
+    assert "compilespec[onnxruntime-gpu]" in hint()
+    assert "overwritten" not in hint()
+    monkeypatch.setattr(
+        importlib.metadata, "distributions", lambda name=None: [SimpleNamespace(entry_points=[])]
+    )
+    assert "overwritten" in hint()
+
+
+@pytest.fixture
+def session(write_onnx):
+    text = """graph (float[n, 3] x, float[n, 3] y) => (float[n, 3] sum, bool[n, 3] more) {
+        sum = Add(x, y)
+        more = Greater(x, y)
+    }"""
+    return onnxruntime.InferenceSession(write_onnx(text), providers=[CPU])
+
+
+def test_tensors_are_bound_where_they_lie(session):
+    x, y = torch.arange(6.0).reshape(3, 2).t(), np.full((2, 3), 2, np.float32)
+    assert_close(run_on_tensors(session, "cpu", {"x": x, "y": y}), [x + 2, x > 2])
+    assert run_on_tensors(session, "cpu", {"x": x[:0], "y": y[:0]})[0].shape == (0, 3)
+
+
+def test_a_replayed_call_reads_new_inputs_and_leaves_earlier_outputs(session):
+    replay, batches = (
+        Replay(session, "cpu"),
+        [np.full((rows, 3), value, np.float32) for value, rows in enumerate((2, 2, 4, 2, 4))],
+    )
+    results = [replay({"x": each, "y": each}) for each in batches]
+    assert_close([each[0] for each in results], [each * 2 for each in batches])
+    assert batches[0].sum() == 0
+
+
+@pytest.fixture
+def intel_laptop(monkeypatch):
+    """An integrated GPU, another vendor's card, Intel's own, and an NPU."""
+    gpus = {
+        "GPU.0": ("0x8086", "INTEGRATED"),
+        "GPU.1": ("0x10de", "DISCRETE"),
+        "GPU.2": ("0x8086", "DISCRETE"),
+    }
+
+    def get_property(device, name):
+        if name == "SUPPORTED_PROPERTIES":
+            return {}
+        vendor, kind = gpus[device]
+        return (
+            f"GPU: vendor={vendor} arch=v12" if name == "DEVICE_ARCHITECTURE" else SimpleNamespace(name=kind)
+        )
+
+    core = SimpleNamespace(available_devices=["CPU", *gpus, "NPU"], get_property=get_property)
+    monkeypatch.setattr(openvino, "_core", lambda: core)
+    monkeypatch.setattr(openvino, "_present_devices", openvino._present_devices.__wrapped__)
+    return core
+
+
+def test_an_xpu_is_intels_and_discrete_first(intel_laptop):
+    assert openvino._present_devices() == {"xpu:0": "GPU.2", "xpu:1": "GPU.0", "npu:0": "NPU", "cpu": "CPU"}
+
+
+def test_an_npu_is_refused_what_it_cannot_run_and_any_passes_it_over(intel_laptop):
+    intel_laptop.available_devices = ["CPU", "NPU"]
+    model = export(lambda self, x: x.relu() + 1, torch.ones(2, 3), dynamic=({0: Dim("rows")},))
+    half, fixed = {"precision": {"compute": "float16"}}, {"profiles": [{"input_sets": [inputs((2, 3))]}]}
+    assert validate("openvino", devices=["npu"]) == [("unsupported", "precision.compute")]
+    assert validate("openvino", model, devices=["npu"], **half) == [("unsupported", "devices[0]")]
+    assert validate("openvino", model, devices=["npu"], **half, **fixed) == []
+
+    def chosen(**settings):
+        return check(spec("openvino", devices=["any"], **settings), model, "launch").jobs[0].devices
+
+    assert [chosen(**half), chosen(**fixed), chosen(**half, **fixed)] == [("cpu",), ("cpu",), ("npu:0",)]
