@@ -13,7 +13,10 @@ from compilespec.core.diagnostics import SpecError, error
 
 _NOISY_LOGGERS = ("torch", "onnxscript", "onnx_ir")
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
-_LIBRARY_PLACES = re.compile(r"(Exception from|Check '.*' failed at) src/\S+:\d+:")  # in OpenVINO's source
+# In the source of OpenVINO, and in that of ONNX Runtime, which adds the function's signature.
+_LIBRARY_PLACES = re.compile(
+    r"(Exception from|Check '.*' failed at) src/\S+:\d+:|/onnxruntime_src/\S+ [^(]*\(.*?\) "
+)
 _MAX_REASON_LENGTH = 400
 NEEDS_ONNXRUNTIME = "this takes onnxruntime, which gives an ONNX model's reference, and runs what is left out"
 

@@ -50,7 +50,10 @@ def _print_options(options: list[dict[str, str]] | None) -> None:
         )
         return
     if documented := [each for each in options if each["description"]]:
-        print_table(("option", "takes", "meaning"), (list(each.values()) for each in documented))
+        print_table(
+            ("option", "meaning", "takes"),
+            ([each[key] for key in ("name", "description", "takes")] for each in documented),
+        )
     if others := [each["name"] for each in options if not each["description"]]:
         lead = "\nOthers" if documented else "Options"
         click.echo(f"{lead}, which its own manual explains: {printable(', '.join(others))}")

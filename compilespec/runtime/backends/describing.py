@@ -31,6 +31,11 @@ def describe(name: str) -> dict[str, Any]:
     return found
 
 
+def _takes(schema: dict[str, Any]) -> str:
+    choices = schema.get("enum", [None])
+    return "boolean" if choices[0] is True else expected(schema).replace("'", "").replace(" or ", ", ")
+
+
 def describe_with_options(name: str) -> dict[str, Any]:
     backend = find_backend(name := canonical_backend(name))
     found = describe(name)
@@ -41,7 +46,7 @@ def describe_with_options(name: str) -> dict[str, Any]:
     listed = () if found["version"] is None else optional(backend, "listed_names")()
     found["also_listed"] = [each for each in listed if each not in properties]
     options = [
-        {"name": name, "takes": expected(schema), "description": schema.get("description", "")}
+        {"name": name, "takes": _takes(schema), "description": schema.get("description", "")}
         for name, schema in properties.items()
         if isinstance(schema, dict) and schema.get("not") != {}
     ]

@@ -26,7 +26,7 @@ from compilespec.runtime.backends.onnxruntime.options import (
     schema,
 )
 from compilespec.runtime.backends.protocol import Compiled, Demand, Group, Target
-from compilespec.runtime.noise import import_onnxruntime
+from compilespec.runtime.noise import import_onnxruntime, reason
 
 _NUMBER_TYPES = {"tensor(float)": "float32", "tensor(int64)": "int64"}
 _INTEGER_KERNELS = {
@@ -84,7 +84,7 @@ class Adapter:
         return {f"backend_options.{name}": why for name, why in found.items() if why}
 
     def compile(self, group: Group, target: Target) -> Compiled:
-        session = _open_session(group.onnx_file(), target, _session_options(target))
+        session = _first_session(group.onnx_file(), target)
         if any(port.type == "tensor(bfloat16)" for port in (*session.get_inputs(), *session.get_outputs())):
             raise TypeError("it neither takes nor gives bfloat16 arrays")
         _require_profile(session)
@@ -178,6 +178,19 @@ def _session_options(target: Target) -> Any:
                 raise ValueError(f"this release has no {value} for {name}")
             setattr(options, name, members[value] if members else value)
     return options
+
+
+def _first_session(path: Path, target: Target) -> Any:
+    try:
+        return _open_session(path, target, _session_options(target))
+    except Exception as failure:
+        if "providers" not in target.options:
+            raise
+        without = replace(
+            target, options={key: each for key, each in target.options.items() if key != "providers"}
+        )
+        _open_session(path, without, _session_options(without))  # If this fails too, they are not at fault.
+        raise ValueError(f"one of the `providers` failed: {reason(failure)}") from None
 
 
 def _open_session(path: Path, target: Target, options: Any) -> Any:
