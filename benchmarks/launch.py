@@ -25,10 +25,14 @@ from export_models import DEFAULT_FOLDER, DEFAULT_MODELS, archive
 import compilespec
 from compilespec.runtime.metrics import largest_error
 
-BACKENDS = ("eager", "inductor", "onnxruntime", "openvino")
+BACKENDS = ("eager", "inductor", "onnxruntime", "openvino", "executorch")
 BLOCKED = {"minilm": "aten::gelu", "resnet50": "aten::max_pool2d", "t5-small": "aten::tanh"}
 # Calls are timed on one thread, where they vary least.
-ONE_THREAD = {"onnxruntime": {"intra_op_num_threads": 1}, "openvino": {"INFERENCE_NUM_THREADS": 1}}
+ONE_THREAD = {
+    "onnxruntime": {"intra_op_num_threads": 1},
+    "openvino": {"INFERENCE_NUM_THREADS": 1},
+    "executorch": {"threads": 1},
+}
 CALLS, WARM_LAUNCHES = 60, 5
 
 # Whole processes. Their arguments are the archive, the inputs, and a scratch file or the spec.
@@ -73,6 +77,14 @@ def hand_written(backend, program, inputs, onnx_file):
         )
         return lambda: model(inputs)
     module, tensors = program.module(), [tensor.clone() for tensor in inputs.values()]
+    if backend == "executorch":  # It takes the thread pool that the runner has sized.
+        from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+        from executorch.exir import to_edge_transform_and_lower
+        from executorch.runtime import Runtime
+
+        edge = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
+        method = Runtime.get().load_program(edge.to_executorch().buffer).load_method("forward")
+        return lambda: method.execute(tensors)
     if backend == "inductor":
         module = torch.compile(module, fullgraph=True)
         traced = [node.meta["val"] for node in program.graph.nodes if node.name in inputs]

@@ -20,7 +20,11 @@ from compilespec.spec.sections import Precision, Quantization
 
 Vary = Mapping[str, Sequence[Any]]
 MOST_VARIANTS = 256
-THREAD_OPTIONS = {"onnxruntime": "intra_op_num_threads", "openvino": "INFERENCE_NUM_THREADS"}
+THREAD_OPTIONS = {
+    "onnxruntime": "intra_op_num_threads",
+    "openvino": "INFERENCE_NUM_THREADS",
+    "executorch": "threads",
+}
 _COMPUTE, _WEIGHTS, _ACTIVATIONS = "precision.compute", "quantization.weights", "quantization.activations"
 
 
