@@ -105,7 +105,7 @@ vary_option = click.option(
 
 def spec_and_model(path: str, overrides: Iterable[str], model: str | None) -> "tuple[CompileSpec, str]":
     """The spec's rules are left to the command, which runs them with its other checks."""
-    from compilespec.api import model_of, read_spec
+    from compilespec.api.sources import model_of, read_spec
 
     spec = read_spec(path, overrides)
     if (named := model_of(spec) if model is None else model) is None:

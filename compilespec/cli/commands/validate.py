@@ -39,7 +39,7 @@ def command(
     cls: Any,
 ) -> None:
     """Report every fault in each SPEC."""
-    from compilespec.api import validate_ignoring
+    from compilespec.api.validating import validate_ignoring
 
     reported: dict[Diagnostic, None] = {}  # Specs that share a base or a model share its faults.
     for spec in specs:

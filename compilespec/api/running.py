@@ -1,0 +1,177 @@
+"""The calls that run a model."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from compilespec.api.sources import model_of, read_spec
+from compilespec.core.diagnostics import SpecError, error
+from compilespec.core.files import StrPath
+from compilespec.spec.compile_spec import CompileSpec
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+    from compilespec.runtime.bench.comparing import Measurement
+    from compilespec.runtime.bench.searching import Search
+    from compilespec.runtime.report import Report
+    from compilespec.runtime.runner import Runner
+    from compilespec.runtime.tune.bisect import Bisection
+    from compilespec.runtime.tune.result import Tuning
+
+T = TypeVar("T")
+
+
+def launch(
+    spec: CompileSpec | StrPath, model: Any = None, *, strict: bool = False, cache: bool = True
+) -> "Runner":
+    """Compile `model` (a .pt2 or ONNX file, an ExportedProgram or an nn.Module), or serve a build.
+
+    `model` defaults to the one that the spec names, and a build's folder is a spec that names itself. Under
+    `strict`, a setting that does not take full effect is an error and not a warning.
+    """
+    from compilespec.runtime.builds import launching
+
+    return launching.launch(*_with_model(spec, model), strict=strict, cache=cache)
+
+
+def build(
+    spec: CompileSpec | StrPath,
+    model: Any = None,
+    output: StrPath | None = None,
+    *,
+    batches: Iterable[Any] | None = None,
+    strict: bool = False,
+    cache: bool = True,
+) -> "Report":
+    """Write a folder that `launch` serves with no model, and with no torch where the backend needs none.
+
+    `batches` are as for `tune`. They are stored with the reference's results, and each launch is checked
+    against those. An input set that gets none has the model's samples, or seeded ones.
+    """
+    from compilespec.runtime.builds import writing
+
+    return writing.build(*_with_model(spec, model), _needed("output", output), batches, strict, cache)
+
+
+def dump(
+    spec: CompileSpec | StrPath,
+    model: Any = None,
+    output: StrPath | None = None,
+    *,
+    batches: Iterable[Any] | None = None,
+    profile: str | int | None = None,
+    input_set: int = 0,
+    prefer_traced_names: bool = False,
+    output_names: Sequence[str] | None = None,
+    randomize_weights: bool = False,
+    strict: bool = False,
+) -> "Report":
+    """Write `model` to a .onnx or .pt2 file, as a static, device-neutral graph with the spec inside it.
+
+    `profile` is a name or a position, and the first by default. Under `strict`, a warning is an error, such
+    as one about a setting that a file cannot carry, and nothing is written. With `batches`, as for `tune`,
+    the file is run and held to the tolerance.
+    """
+    from compilespec.runtime import dump as dumping
+
+    spec, model = _with_model(spec, model)
+    request = dumping.Request(
+        spec=spec,
+        output=_needed("output", output),
+        batches=batches,
+        profile=profile,
+        input_set=input_set,
+        prefer_traced_names=prefer_traced_names,
+        output_names=output_names,
+        randomize_weights=randomize_weights,
+    )
+    return dumping.dump(request, model, strict)
+
+
+def tune(
+    spec: CompileSpec | StrPath,
+    model: Any = None,
+    batches: Iterable[Any] | None = None,
+    *,
+    tolerance: float | None = None,
+) -> "Tuning":
+    """Extend `keep_fp32`, or `keep_float`, until the model is within `tolerance` on these batches.
+
+    A batch is a mapping by input name, a sequence by position, or the path of an .npz file. The tolerance
+    defaults to the spec's, or else 0.01. Missing it raises nothing: see `Tuning.met`.
+    """
+    from compilespec.runtime.tune import steps
+
+    return steps.tune(*_with_model(spec, model), batches, tolerance)
+
+
+def bisect(
+    spec: CompileSpec | StrPath, model: Any = None, batches: Iterable[Any] | None = None
+) -> "Bisection":
+    """Find the operators that the backend gets wrong, and add them to `fusion.blocklist`.
+
+    Batches are as for `tune`, and default to the model's sample inputs. Raises SpecError if the result is
+    wrong even with no operator on the backend, as when the precision is at fault.
+    """
+    from compilespec.runtime.tune.bisect import bisect
+
+    return bisect(*_with_model(spec, model), batches)
+
+
+def bench(
+    specs: CompileSpec | StrPath | Iterable[CompileSpec | StrPath],
+    model: Any = None,
+    batches: Iterable[Any] | None = None,
+    *,
+    vary: Mapping[str, Sequence[Any]] | None = None,
+    rounds: int = 9,
+    timeout: float = 600,
+) -> "list[Measurement]":
+    """Build each spec, with each combination of the values in `vary`, and measure them side by side.
+
+    Batches are as for `tune`, and default to the model's samples. A candidate that fails, or gives no answer
+    in `timeout` seconds, raises nothing: see `Measurement.failure`.
+    """
+    from compilespec.runtime.bench import comparing
+
+    listed = [specs] if isinstance(specs, CompileSpec | str | os.PathLike) else list(specs)
+    named = [
+        (f"specs[{index}]" if isinstance(each, CompileSpec) else os.fspath(each), *_with_model(each, model))
+        for index, each in enumerate(listed)
+    ]
+    return comparing.bench(named, batches, vary or {}, rounds, timeout)
+
+
+def search(
+    spec: CompileSpec | StrPath,
+    model: Any = None,
+    batches: Iterable[Any] | None = None,
+    *,
+    tolerance: float | None = None,
+    budget: float = 300,
+    vary: Mapping[str, Sequence[Any]] | None = None,
+    executor: "Executor | None" = None,
+) -> "Search":
+    """Find the fastest spec within `tolerance`, in `budget` seconds. An interrupt gives the best so far.
+
+    Batches and the tolerance are as for `tune`. Trials go to `executor`, whose workers need the same files.
+    """
+    from compilespec.runtime.bench import searching
+
+    return searching.search(*_with_model(spec, model), batches, tolerance, budget, vary or {}, executor)
+
+
+def _needed(name: str, value: T | None) -> T:
+    if value is None:
+        raise TypeError(f"{name} is required")
+    return value
+
+
+def _with_model(given: CompileSpec | StrPath, model: Any) -> tuple[CompileSpec, Any]:
+    spec = given if isinstance(given, CompileSpec) else read_spec(given)
+    if model is None and (model := model_of(spec)) is None:
+        raise SpecError(
+            error("not-a-model", "no model was given, and the spec names none", hint="set `model`")
+        )
+    return spec, model

@@ -1,0 +1,113 @@
+"""Reading, writing and converting settings."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from compilespec.api.sources import spec_file
+from compilespec.core.diagnostics import raise_or_warn
+from compilespec.core.files import StrPath
+from compilespec.core.load.layers import Overrides, read_settings
+from compilespec.core.settings import Settings
+from compilespec.core.text.text_file import is_json_name
+from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.file_names import require_spec_name
+
+if TYPE_CHECKING:
+    import argparse
+    from pathlib import Path
+
+    from compilespec.core.compat import Change
+    from compilespec.glow import CompilationSpec, LoaderSettings
+
+S = TypeVar("S", bound=Settings)
+G = TypeVar("G", "LoaderSettings", "CompilationSpec")
+
+
+@overload
+def load(
+    path: StrPath | None, *, overrides: Overrides = (), env_prefix: str | None = None
+) -> CompileSpec: ...
+
+
+@overload
+def load(
+    path: StrPath | None, *, cls: type[S], overrides: Overrides = (), env_prefix: str | None = None
+) -> S: ...
+
+
+def load(
+    path: StrPath | None,
+    *,
+    cls: type[Settings] = CompileSpec,
+    overrides: Overrides = (),
+    env_prefix: str | None = None,
+) -> Any:
+    """Read a YAML or JSON file with its layers, and check its rules.
+
+    `-` is standard input, and None is no file. `overrides` are `KEY=VALUE` texts, or a mapping of values.
+    Raises SpecError on errors, and passes warnings to `warnings.warn`.
+    """
+    settings, diagnostics = read_settings(cls, spec_file(path), overrides=overrides, env_prefix=env_prefix)
+    raise_or_warn(diagnostics)
+    return settings
+
+
+def save(settings: Settings, path: StrPath) -> None:
+    """Write `bc_version` and what differs from the defaults, atomically: JSON to `*.json`, else YAML."""
+    from compilespec.core.load.saving import saved_data
+    from compilespec.core.text.writing import to_json, to_yaml, write_text
+
+    require_spec_name(path)
+    data = saved_data(settings, path)
+    write_text(path, to_json(data) if is_json_name(path) else to_yaml(data))
+
+
+def to_glow(spec: CompileSpec, cls: type[G]) -> G:
+    """The spec as one of Glow's root documents. Raises SpecError, naming each setting that would be lost."""
+    from compilespec.glow import CompilationSpec, LoaderSettings
+    from compilespec.spec.to_glow import to_compilation_spec, to_loader_settings
+
+    writers: dict[type, Any] = {LoaderSettings: to_loader_settings, CompilationSpec: to_compilation_spec}
+    if cls not in writers:
+        raise TypeError("cls must be glow.LoaderSettings or glow.CompilationSpec")
+    document: G = writers[cls](spec)
+    return document
+
+
+def compat(
+    old: type[Settings] | Mapping[str, Any] | StrPath, new: type[Settings] | Mapping[str, Any] | StrPath
+) -> "list[Change]":
+    """Each change between two formats, given as classes, schemas or schema files.
+
+    Where `new` is a class, its migrations are run on files made from `old`, to see which breaks they cover.
+    """
+    from compilespec.core.compat import compare
+
+    return compare(old, new)
+
+
+def upgrade(
+    path: StrPath | Iterable[StrPath], *, cls: type[Settings] = CompileSpec, check: bool = False
+) -> "list[Path]":
+    """Rewrite a file, or several, at the current version and in place. Returns those that were out of date.
+
+    Give a base together with the files that extend it. If any file would lose its meaning, none is written.
+    With `check`, nothing is written.
+    """
+    from compilespec.core.load.upgrading import upgrade_files
+
+    paths = [path] if isinstance(path, str | os.PathLike) else list(path)
+    for each in paths:
+        require_spec_name(each)
+    return upgrade_files(cls, paths, check)
+
+
+def add_arguments(parser: "argparse.ArgumentParser", *, cls: type[Settings] | None = None) -> None:
+    """Add `--spec` and `--set` to a parser, for `load(args.spec, overrides=args.overrides)`.
+
+    With `cls`, each of its settings also gets a flag, such as `--pool.size 4`, that adds to `args.overrides`.
+    """
+    from compilespec.core.arguments import add_flags
+
+    add_flags(parser, cls)

@@ -1,0 +1,40 @@
+"""Where a spec is read from, and which model it stands for."""
+
+import os
+
+from compilespec.core.diagnostics import SpecError, raise_or_warn
+from compilespec.core.files import StrPath
+from compilespec.core.load.layers import Overrides, read_settings
+from compilespec.core.text.text_file import TextFile
+from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.file_names import EMBEDDED, is_model_name
+
+
+def spec_file(path: StrPath | None) -> StrPath | TextFile | None:
+    if path is not None and os.path.isdir(path):  # noqa: PTH112 (Path's version raises)
+        from compilespec.runtime.builds.folder import SPEC, Folder
+
+        Folder(path).file(SPEC)
+        return os.path.join(path, SPEC)  # noqa: PTH118
+    if path is None or not is_model_name(path):
+        return path
+    from compilespec.model.reader import read_embedded_spec
+
+    return TextFile(os.fspath(path) + EMBEDDED, read_embedded_spec(path))
+
+
+def read_spec(path: StrPath, overrides: Overrides = ()) -> CompileSpec:
+    """`load`, for a step that runs the rules itself, in one pass with its other checks."""
+    spec, diagnostics = read_settings(CompileSpec, spec_file(path), overrides=overrides, defer_rules=True)
+    if spec is None:
+        raise SpecError(diagnostics)
+    raise_or_warn(spec._source.warnings)
+    return spec
+
+
+def model_of(spec: CompileSpec) -> StrPath | None:
+    """The one that it names, or else the dump that it was read from."""
+    names = (layer.name or "" for layer in spec._source.layers)
+    return spec.model or next(
+        (each.removesuffix(EMBEDDED) for each in names if each.endswith(EMBEDDED)), None
+    )
