@@ -1,6 +1,6 @@
-"""Time `validate --model` against the framework's loader, as whole processes, and planning by graph size.
+"""Time `validate` as whole processes, against the framework's loader and on a folder, and planning by size.
 
-python benchmarks/models.py [FOLDER] [--models FILE ...]
+python benchmarks/models.py [FOLDER] [--models FILE ...] [--repository FILE ...]
 
 FOLDER holds the files that export_models.py makes. Linux only, for the peak memory.
 """
@@ -23,7 +23,8 @@ from compilespec.model.graph import Argument, Graph, Model, Node, Ref
 from compilespec.model.plan import make_plan
 from compilespec.spec.sections import Fusion
 
-ROUNDS = 7
+ROUNDS, SPECS = 7, 100
+PROGRAM = str(Path(sys.executable).with_name("compilespec"))
 # By suffix: the peer's script, and an op to block.
 FORMATS = {
     ".pt2": ("import sys, torch; torch.export.load(sys.argv[1])", "aten::linear"),
@@ -42,13 +43,15 @@ def measure(command: list[str]) -> tuple[float, float]:
     return time.perf_counter() - start, usage.ru_maxrss / 1024
 
 
+def starter(archive: Path) -> str:
+    return subprocess.run([PROGRAM, "init", archive], capture_output=True, text=True, check=True).stdout
+
+
 def compare_with_loader(archive: Path, scratch: Path) -> str:
-    program = str(Path(sys.executable).with_name("compilespec"))
     spec = scratch / "spec.yaml"
-    starter = subprocess.run([program, "init", archive], capture_output=True, text=True, check=True).stdout
     peer, op = FORMATS[archive.suffix]
-    spec.write_text(f"{starter}fusion: {{blocklist: [{op}]}}\n")
-    validate = [program, "validate", str(spec), "--model", str(archive)]
+    spec.write_text(f"{starter(archive)}fusion: {{blocklist: [{op}]}}\n")
+    validate = [PROGRAM, "validate", str(spec), "--model", str(archive)]
     commands = [
         [sys.executable, "-c", peer, str(archive)],
         validate,
@@ -63,6 +66,25 @@ def compare_with_loader(archive: Path, scratch: Path) -> str:
         for seconds, memory in ours
     ]
     return f"| {archive.name} ({archive.stat().st_size / 1e6:.0f} MB) | {' | '.join(cells)} |"
+
+
+def time_repository(archives: list[Path], folder: Path) -> str:
+    """Each model has a base that its specs extend. A fifth are in float16, which scans the weights."""
+    for archive in archives:
+        (folder / f"{archive.name}.yaml").write_text(f"{starter(archive)}model: {archive.resolve()}\n")
+    for index in range(SPECS):
+        archive = archives[index % len(archives)]
+        kinds = [
+            f"replicas: {1 + index}",
+            f"precision: {{compute: float16}}\ntolerance: {1 / (1 + index)}",
+            f"fusion: {{blocklist: [{FORMATS[archive.suffix][1]}], max_group_size: {1 + index}}}",
+            f"quantization: {{weights: int8}}\nbackend_options: {{intra_op_num_threads: {1 + index}}}",
+            f"backend: openvino\nreplicas: {1 + index}",
+        ]
+        (folder / f"{index}.yaml").write_text(f"extends: {archive.name}.yaml\n{kinds[index % len(kinds)]}\n")
+    runs = [measure([PROGRAM, "validate", str(folder)]) for _ in range(ROUNDS)]
+    seconds, memory = map(statistics.median, zip(*runs, strict=True))
+    return f"A folder of {SPECS} specs over {len(archives)} models: {seconds:.2f} s, {memory:.0f} MiB"
 
 
 def random_graph(size: int) -> Graph:
@@ -112,9 +134,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Time model checks and planning.")
     parser.add_argument("folder", nargs="?", type=Path, default=Path(__file__).parent / ".models")
     parser.add_argument("--models", nargs="*", default=["minilm.pt2", "resnet50.pt2", "xenova.onnx"])
+    parser.add_argument("--repository", nargs="+", default=["minilm.pt2", "reranker.pt2", "resnet50.pt2"])
     arguments = parser.parse_args()
+    shared = [arguments.folder / name for name in arguments.repository]
     archives = [arguments.folder / name for name in arguments.models]
-    if missing := [str(archive) for archive in archives if not archive.exists()]:
+    if missing := [str(archive) for archive in dict.fromkeys([*archives, *shared]) if not archive.exists()]:
         parser.error(f"run benchmarks/export_models.py first, to make {', '.join(missing)}")
 
     compileall.compile_dir(Path(compilespec.__file__).parent, quiet=1)  # as pip has done for torch
@@ -122,9 +146,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for archive in archives:
             print(compare_with_loader(archive, Path(scratch)), flush=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        print(f"\n{time_repository(shared, Path(scratch))}", flush=True)
     rounds = [(time_planning(5_000), time_planning(50_000)) for _ in range(ROUNDS)]
     small, large = map(statistics.median, zip(*rounds, strict=True))
-    print(f"\nPlanning: 5,000 nodes in {small:.3f} s, 50,000 in {large:.3f} s ({large / small:.1f}x)")
+    print(f"Planning: 5,000 nodes in {small:.3f} s, 50,000 in {large:.3f} s ({large / small:.1f}x)")
     rounds = [(time_selectors(70), time_selectors(700)) for _ in range(ROUNDS)]
     small, large = map(statistics.median, zip(*rounds, strict=True))
     print(f"Selectors: 70 in {small:.3f} s, 700 in {large:.3f} s ({large / small:.1f}x)")

@@ -1,7 +1,8 @@
 """Every fault of a spec."""
 
-from collections.abc import Collection, Iterable
-from typing import Any
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, TypeVar
 
 from compilespec.api.sources import spec_file
 from compilespec.core.diagnostics import Diagnostic, SpecError
@@ -13,6 +14,9 @@ from compilespec.core.settings import Settings, locate
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.file_names import is_build
 
+T = TypeVar("T")
+_MOST_OPEN = 100  # models; an archive keeps its file open
+
 
 def validate(
     spec: Settings | StrPath,
@@ -22,48 +26,79 @@ def validate(
     overrides: Overrides = (),
     cls: type[Settings] = CompileSpec,
 ) -> list[Diagnostic]:
-    """Everything that is wrong with a spec, or a spec file: alone, for its backend, and for `model`.
+    """Everything that is wrong with a spec, a file or a folder: alone, for its backend, and for `model`.
 
     `model` is a .pt2 or ONNX file, an ExportedProgram or a build, and by default the one that the spec names.
-    `host` also checks this machine's packages and devices. `overrides` and `cls` apply to a file. Bad input
-    raises nothing.
+    `host` also checks this machine's packages and devices. `overrides` and `cls` apply to a file, and to each
+    spec in a folder. Bad input raises nothing.
     """
-    return validate_ignoring((), spec, model, host, overrides, cls)
-
-
-def validate_ignoring(
-    codes: Collection[str],
-    spec: Settings | StrPath,
-    model: Any,
-    host: bool,
-    overrides: Overrides,
-    cls: type[Settings],
-) -> list[Diagnostic]:
-    """Not public. An error that leaves no settings to check is never ignored, or any file would pass."""
-
-    def rules(settings: Settings) -> Iterable[Diagnostic]:
-        return dict.fromkeys(
-            until_too_many(each for each in run_rules(settings, rules_of) if each.code not in codes)
-        )
-
-    def rules_of(section: Settings) -> Iterable[Diagnostic]:
-        if not isinstance(section, CompileSpec):
-            return section.check()
-        named: Any = section.model if model is None else model
-        if is_build(named):
-            from compilespec.runtime.builds.overriding import check_build
-
-            return check_build(section, named, host)
-        from compilespec.runtime.check import check
-
-        return check(section, named, "validate", host=host).diagnostics
-
+    validator = Validator(model, host, overrides, cls)
     if isinstance(spec, Settings):
         if overrides:
             raise TypeError("overrides apply to a file; pass them to load()")
-        return [*spec._source.warnings, *locate(spec, rules(spec))]
-    try:
-        found = read_settings(cls, spec_file(spec), overrides=overrides, rules=rules)[1]
-    except SpecError as refused:
-        return refused.diagnostics
-    return [each for each in found if each.severity == "error" or each.code not in codes]
+        return [*spec._source.warnings, *locate(spec, validator.rules(spec))]
+    if not isinstance(spec, str | os.PathLike) or not os.path.isdir(spec):  # noqa: PTH112 (Path's version raises)
+        return validator.check_file(spec)[1]
+    import logging
+
+    from compilespec.api.repository import Repository
+
+    repository = Repository(cls)
+    repository.add([os.fspath(spec)])
+    found = [each for verdict in repository.verdicts(validator.check_file) for each in verdict.diagnostics]
+    for name, why in repository.skipped.items():
+        logging.getLogger(__name__).info("skipped %s: %s", name, why)
+    return list(dict.fromkeys(found))
+
+
+class Validator:
+    """Checks any number of specs, and reads each model once."""
+
+    def __init__(
+        self, model: Any, host: bool, overrides: Overrides, cls: type[Settings], ignored: Collection[str] = ()
+    ) -> None:
+        self._model, self._host, self._cls, self._ignored = model, host, cls, ignored
+        self._overrides = overrides if isinstance(overrides, str | Mapping) else list(overrides)
+        self._open: dict[str, Any] = {}  # by real path, the last one used last
+
+    def check_file(self, path: StrPath) -> tuple[Settings | None, list[Diagnostic]]:
+        """An error that leaves no settings to check is never ignored, or any file would pass."""
+        try:
+            settings, found = read_settings(
+                self._cls, spec_file(path), overrides=self._overrides, rules=self.rules
+            )
+        except SpecError as refused:
+            return None, refused.diagnostics
+        return settings, [
+            each for each in found if each.severity == "error" or each.code not in self._ignored
+        ]
+
+    def rules(self, settings: Settings) -> Iterable[Diagnostic]:
+        found = run_rules(settings, self._rules_of)
+        return dict.fromkeys(until_too_many(each for each in found if each.code not in self._ignored))
+
+    def _rules_of(self, section: Settings) -> Iterable[Diagnostic]:
+        if not isinstance(section, CompileSpec):
+            return section.check()
+        model: Any = section.model if self._model is None else self._model
+        if is_build(model):
+            from compilespec.runtime.builds.folder import Folder
+            from compilespec.runtime.builds.overriding import Overriding
+
+            try:
+                return Overriding(section, self._opened(model, Folder), self._host).diagnostics
+            except SpecError as refusal:
+                return refusal.diagnostics
+        from compilespec.runtime.check import SharedModel, check
+
+        is_file = isinstance(model, str | os.PathLike) and os.path.isfile(model)  # noqa: PTH113
+        shared = self._opened(model, SharedModel) if is_file else None
+        return check(section, model, "validate", host=self._host, shared=shared).diagnostics
+
+    def _opened(self, path: StrPath, opener: Callable[[StrPath], T]) -> T:
+        real = os.path.realpath(path)
+        opened: T = self._open.pop(real, None) or opener(path)
+        self._open[real] = opened
+        if len(self._open) > _MOST_OPEN:
+            del self._open[next(iter(self._open))]
+        return opened

@@ -1,3 +1,4 @@
+from collections.abc import Collection
 from typing import Any
 
 import click
@@ -16,6 +17,11 @@ from compilespec.core.diagnostics import Diagnostic, as_errors, has_errors
     metavar="MODEL",
     help="Check against this .pt2 file, ONNX file or build.",
 )
+@click.option(
+    "--changed",
+    is_flag=True,
+    help="The arguments are files that have changed: check the specs here that are, extend or name them.",
+)
 @click.option("--host", is_flag=True, help="Also check this machine's packages and devices.")
 @strict_option
 @ignore_option
@@ -31,6 +37,7 @@ from compilespec.core.diagnostics import Diagnostic, as_errors, has_errors
 def command(
     specs: tuple[str, ...],
     model: str | None,
+    changed: bool,
     host: bool,
     strict: bool,
     ignore: tuple[str, ...],
@@ -38,18 +45,35 @@ def command(
     overrides: tuple[str, ...],
     cls: Any,
 ) -> None:
-    """Report every fault in each SPEC."""
-    from compilespec.api.validating import validate_ignoring
+    """Report every fault in a spec, or in a folder of them.
 
+    In a folder, a file that others extend is checked through them.
+    """
+    from compilespec.api.repository import Repository
+    from compilespec.api.validating import Validator
+    from compilespec.model.wording import count_of
+
+    repository = Repository(class_or_spec(cls))
+    if changed:
+        repository.add_changed(specs, overrides, model)
+    else:
+        repository.add(specs)
+    validator = Validator(model, host, overrides, class_or_spec(cls), ignore)
     reported: dict[Diagnostic, None] = {}  # Specs that share a base or a model share its faults.
-    for spec in specs:
-        found = validate_ignoring(ignore, spec, model, host, overrides, class_or_spec(cls))
+    checked = 0
+    for name, found, through in repository.verdicts(validator.check_file):
         found = _in_reading_order(as_errors(found) if strict else found)
         if output_format == "text":
             print_diagnostics(each for each in found if each not in reported)
-            click.echo(printable(f"{spec}: {_summary(found)}"))
+            way = f"checked through {count_of(through, 'spec')}" if through else ""
+            click.echo(printable(f"{name}: {', '.join(filter(None, (way, _counts(found)))) or 'ok'}"))
         reported.update(dict.fromkeys(found))
-    if output_format == "json":
+        checked += 1
+    for name, why in sorted(repository.skipped.items()):
+        click.echo(printable(f"skipped {name}: {why}"), err=True)
+    if output_format == "text" and checked > 1 and repository.is_searched:
+        click.echo(f"{checked:,} checked, {len(repository.skipped):,} skipped: {_counts(reported) or 'ok'}")
+    elif output_format == "json":
         print_json([each.to_dynamic() for each in reported])
     elif output_format == "github":
         for each in reported:
@@ -62,9 +86,9 @@ def _in_reading_order(diagnostics: list[Diagnostic]) -> list[Diagnostic]:
     return sorted(diagnostics, key=lambda each: (files.index(each.file), each.line or 0, each.column or 0))
 
 
-def _summary(diagnostics: list[Diagnostic]) -> str:
+def _counts(diagnostics: Collection[Diagnostic]) -> str:
     counts = {name: sum(each.severity == name for each in diagnostics) for name in ("error", "warning")}
-    return ", ".join(f"{count} {name}{'s' * (count > 1)}" for name, count in counts.items() if count) or "ok"
+    return ", ".join(f"{count} {name}{'s' * (count > 1)}" for name, count in counts.items() if count)
 
 
 def _annotation(diagnostic: Diagnostic) -> str:

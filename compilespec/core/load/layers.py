@@ -87,7 +87,7 @@ class Files:
         layer, warnings = migrated_layer(self._cls, data, file)
         self.diagnostics += warnings
         faults: list[Diagnostic] = []
-        for path, base in _entries(bases):
+        for path, base in base_entries(bases):
             try:
                 self._add_base(layer, path, base, (*chain, file.name))
             except SpecError as refused:
@@ -120,10 +120,9 @@ class Files:
         return public_words(self._cls)
 
     def _add_base(self, layer: Layer, path: KeyPath, base: Any, chain: tuple[str, ...]) -> None:
-        if not isinstance(base, str) or "\0" in base:
+        if not is_file_name(base):
             raise SpecError(error("wrong-type", f"expected a file name, got {quoted(base)}", path))
-        # A file written on Windows must still find its base elsewhere.
-        target = Path(chain[-1]).parent / base.replace("\\", "/")
+        target = base_path(chain[-1], base)
         real = os.path.realpath(target)
         if real in map(os.path.realpath, chain):
             cycle = " -> ".join((*chain, str(target)))
@@ -146,7 +145,16 @@ class Files:
         self.add(file, chain)
 
 
-def _entries(bases: Any) -> list[tuple[KeyPath, Any]]:
+def is_file_name(value: object) -> bool:
+    return isinstance(value, str) and "\0" not in value
+
+
+def base_path(extender: str, base: str) -> Path:
+    # A file written on Windows must still find its base elsewhere.
+    return Path(extender).parent / base.replace("\\", "/")
+
+
+def base_entries(bases: Any) -> list[tuple[KeyPath, Any]]:
     if bases is None or bases is BLANK:
         return []
     if isinstance(bases, list):

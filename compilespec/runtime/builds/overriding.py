@@ -1,18 +1,18 @@
 """The `check` stage for a build: what a spec may change about it, and what a host needs to serve it."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from compilespec.core.diagnostics import Diagnostic, SpecError, error, has_errors
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, has_errors, warning
 from compilespec.core.effective import diff
-from compilespec.core.files import StrPath
 from compilespec.core.keypath import KeyPath, parse_path
 from compilespec.core.load.layers import read_settings
 from compilespec.runtime.backends import find_backend, is_installed
 from compilespec.runtime.backends.devices import resolve_devices
 from compilespec.runtime.backends.rules import check_devices
 from compilespec.runtime.builds.folder import SPEC, Folder, StoredJob
-from compilespec.runtime.report import Outcome, ruled_out, show
+from compilespec.runtime.report import Outcome, ruled_out, show, untold
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.devices import ANY, split_device
 
@@ -20,14 +20,6 @@ from compilespec.spec.devices import ANY, split_device
 _AT_RUN_TIME = ("backend_options", "devices", "replicas", "lazy", "tolerance", "metric")
 _CALIBRATION = ("quantization", "calibration")
 _REBUILD = "build it again, from the model"
-
-
-def check_build(spec: CompileSpec, path: StrPath, host: bool) -> list[Diagnostic]:
-    """Bad input raises nothing."""
-    try:
-        return Overriding(spec, Folder(path), host).diagnostics
-    except SpecError as refusal:
-        return refusal.diagnostics
 
 
 class Overriding:
@@ -41,17 +33,20 @@ class Overriding:
         if built is None:
             raise SpecError(faults)
         changes = {} if spec == built else {parse_path(each.path): each for each in diff(built, spec)}
-        changes = {path: each for path, each in changes.items() if not self._is_calibrated_by(path)}
+        # The spec that it was built from names these files, where its own has none.
+        calibrations = [path for path in changes if path[-2:] == _CALIBRATION]
+        changes = {path: each for path, each in changes.items() if path not in calibrations}
         self._changed = {_key_of(path) for path in changes} - {"model"}
         self.diagnostics = [
-            self._needs_new_build(
-                path, f"the build has {'others' if path[-2:] == _CALIBRATION else show(change.old)}"
-            )
+            self._needs_new_build(path, f"the build has {show(change.old)}")
             for path, change in changes.items()
             if _key_of(path) not in (*_AT_RUN_TIME, "model") and path[0] in CompileSpec._fields
         ]
+        compared = [each for path in calibrations for each in self._other_calibration(path)]
+        self.diagnostics += (each for each in compared if each.severity == "error")
         if not self.diagnostics:
-            self.diagnostics += dict.fromkeys([*self._rules(), *self._other_kinds(), *self._unchecked()])
+            found = dict.fromkeys([*self._rules(), *self._other_kinds(), *self._unchecked()])
+            self.diagnostics += [*found, *untold(compared, found)]
         if host and not has_errors(self.diagnostics):
             self.diagnostics += self._host()
 
@@ -69,21 +64,27 @@ class Overriding:
         else:
             yield Outcome(("model",), None, "set-aside", "another model was given")
 
-    def _is_calibrated_by(self, path: KeyPath) -> bool:
-        """The spec that it was built from names files, where its own has none."""
-        if path[-2:] != _CALIBRATION:
-            return False
+    def _other_calibration(self, path: KeyPath) -> Iterator[Diagnostic]:
+        """Unless the files named at `path` are shown to be those that the build was calibrated on."""
         from compilespec.runtime.formats.int8.calibration import digests_of
 
-        for job in self._manifest.jobs:
-            files = self._spec.value_in_force(_profile_of(job), *_CALIBRATION)
-            if (
-                job.steps.calibration
-                and all(map(os.path.isfile, files))
-                and digests_of(files) != job.steps.calibration
-            ):
-                return False
-        return True
+        spec = self._spec
+        jobs = [
+            job
+            for job in self._manifest.jobs
+            if job.steps.calibration and spec.path_in_force(_profile_of(job), *_CALIBRATION) == path
+        ]
+        if not jobs:
+            yield warning("no-effect", "this has no effect, as it calibrates nothing in this build", path)
+            return
+        files, built = spec.value_in_force(_profile_of(jobs[0]), *_CALIBRATION), jobs[0].steps.calibration
+        absent = [file for file in files if not (os.access(file, os.R_OK) and file.is_file())]
+        digests = digests_of([file for file in files if file not in absent])
+        if len(files) != len(built) or Counter(digests) - Counter(built):
+            yield self._needs_new_build(path, "the build has others")
+        elif absent:
+            message = f"this has no effect, as {absent[0].name} cannot be read: the build's own ranges apply"
+            yield warning("no-effect", message, path, hint="leave it out; a build needs no calibration files")
 
     def _rules(self) -> Iterator[Diagnostic]:
         """What was said when it was built still holds, but of the settings that have changed."""

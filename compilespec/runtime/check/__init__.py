@@ -33,6 +33,7 @@ from compilespec.runtime.check.outcomes import (
     unstarted,
     why_unread,
 )
+from compilespec.runtime.check.sharing import SharedModel
 from compilespec.runtime.check.traces import DECLINED, Call, Trace, joined, left_to_torch, traces_of
 from compilespec.runtime.formats import Program, int8, is_module, open_program
 from compilespec.runtime.formats.lowering import foresee
@@ -47,21 +48,24 @@ from compilespec.spec.rules import GUESSES, RULES
 from compilespec.spec.rules.purposes import Purpose, findings
 from compilespec.spec.rules.scopes import launched_scopes
 
-__all__ = ["AT_LAUNCH", "Checked", "check"]
+__all__ = ["AT_LAUNCH", "Checked", "SharedModel", "check"]
 
 
-def check(spec: CompileSpec, model: Any, purpose: Purpose, *, host: bool = False) -> "Checked":
+def check(
+    spec: CompileSpec, model: Any, purpose: Purpose, *, host: bool = False, shared: SharedModel | None = None
+) -> "Checked":
     """Bad input raises nothing. `model` may be None."""
-    checked = Checked(spec, purpose, host or purpose == "launch", format_of(model))
+    host = host or purpose == "launch"
+    checked = Checked(spec, purpose, host, format_of(model) if host else None)
     if model is not None:
-        checked.add_model(model)
+        checked.add_model(model, shared=shared)
     return checked
 
 
 class Checked:
     """What the checks found. Its diagnostics have no lines yet."""
 
-    def __init__(self, spec: CompileSpec, purpose: Purpose, host: bool, model_format: Format) -> None:
+    def __init__(self, spec: CompileSpec, purpose: Purpose, host: bool, model_format: Format | None) -> None:
         self.spec, self.purpose, self._host = spec, purpose, host
         self.program: Program | None = None
         self.plan: Plan | None = None
@@ -71,9 +75,11 @@ class Checked:
         self._is_own_model = False
         self._outcomes: list[Outcome] = []
         self._of_model: list[Diagnostic] = []
+        self._of_calibration: list[Diagnostic] | None = (
+            None  # read late, with the input sets if there are any
+        )
         self._guesses = list(findings(GUESSES, purpose, spec))
         self._of_spec = list(run_rules(spec, self._rules_of))
-        self._of_spec += self._calibration(())
         try:
             self.backend = find_backend(spec.backend)
         except SpecError as refusal:
@@ -81,17 +87,20 @@ class Checked:
                 self._of_spec += findings([fit], purpose, spec, refusal)
             return
         self._of_spec += findings([fit], purpose, spec, self.backend)
-        if host and model_format in optional(self.backend, "formats"):
+        if host and model_format and model_format in optional(self.backend, "formats"):
             if not (lacking := lacking_packages(spec.backend, self.backend, model_format)):
                 self._present, lacking = check_devices(spec, self.backend)
             self._of_spec += lacking
 
-    def add_model(self, model: Any, calls: Sequence[Call] = ()) -> None:
+    def add_model(self, model: Any, calls: Sequence[Call] = (), shared: SharedModel | None = None) -> None:
         """`calls` are those that a module is traced for."""
         is_path = isinstance(model, str | os.PathLike)
         self._is_own_model = is_path and self.spec.model == Path(os.path.abspath(model))  # noqa: PTH100
         try:
-            if is_module(model) and self.purpose != "validate":
+            if shared is not None:
+                plan = shared.plan(self.spec.backend, self.spec.fusion, self._refusal)
+                traces: dict[KeyPath, Trace] = {(): self._trace_of(shared.program, plan)}
+            elif is_module(model) and self.purpose != "validate":
                 if has_errors(self._of_spec + self._guesses):
                     return  # before tracing, which is slow
                 traces = traces_of(self.spec, self.purpose, model, calls, self._trace_of)
@@ -102,10 +111,11 @@ class Checked:
         except SpecError as refusal:
             self._of_model = [self._placed(each) for each in refusal.diagnostics]
             return
-        if self.purpose != "plan" and not has_errors(self.faults):
+        if self.purpose != "plan" and not has_errors(self._faults_with([])):
             self._make_jobs(traces)
-            if misfits := self._calibration([job.input_set for job in self.jobs]):
-                self._of_model, self.jobs = self._of_model + misfits, []
+            self._of_calibration = self._calibration([job.input_set for job in self.jobs])
+            if self._of_calibration:
+                self.jobs, self._outcomes = [], []
 
     def _calibration(self, input_sets: Sequence[InputSet]) -> list[Diagnostic]:
         spec = self.spec
@@ -140,8 +150,8 @@ class Checked:
                 by_fault.setdefault(gap.fault, []).append(node.op)
         return [f"it {fault} in {list_some(ops)}" for fault, ops in by_fault.items()]
 
-    def _trace_of(self, program: Program) -> Trace:
-        plan = make_plan(program.model, PLAN.of(self.spec).fusion, self._refusal)
+    def _trace_of(self, program: Program, plan: Plan | None = None) -> Trace:
+        plan = plan or make_plan(program.model, PLAN.of(self.spec).fusion, self._refusal)
         faults = [
             *check_model(self.spec, program.model, self.purpose, plan),
             *left_to_torch(plan, program.model),
@@ -161,8 +171,14 @@ class Checked:
     @property
     def faults(self) -> list[Diagnostic]:
         """What the rules say, with one fault for each value."""
+        if self._of_calibration is None:
+            self._of_calibration = self._calibration(())
+        return self._faults_with(self._of_calibration)
+
+    def _faults_with(self, of_calibration: list[Diagnostic]) -> list[Diagnostic]:
         explained = set(map(_value_of, self._of_model))
-        found = [*(each for each in self._guesses if _value_of(each) not in explained), *self._of_spec]
+        found = [each for each in self._guesses if _value_of(each) not in explained]
+        found += [*self._of_spec, *of_calibration]
         faulty = {_value_of(each) for each in found if each.severity == "error" and each.path}
         return found + [each for each in self._of_model if _value_of(each) not in faulty]
 

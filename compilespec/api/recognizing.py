@@ -1,0 +1,112 @@
+"""Tells a spec from the other YAML and JSON files around it, and finds the files that it extends."""
+
+import functools
+import os
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from compilespec.api.walking import has_spec_suffix
+from compilespec.core import limits
+from compilespec.core.declare.forms import REQUIRED
+from compilespec.core.diagnostics import SpecError
+from compilespec.core.load.layers import base_entries, base_path, is_file_name
+from compilespec.core.load.migration import migrated
+from compilespec.core.settings import Settings
+from compilespec.core.suggest import is_near_miss
+from compilespec.core.text.text_file import TextFile, is_json_name
+from compilespec.spec.compile_spec import CompileSpec
+
+_SPEC_NAME = re.compile(r"(^|[/\\._-])(compile)?spec\.(ya?ml|json)$", re.IGNORECASE)
+_OF_ANY_CLASS = ("bc_version", "extends")
+_MOST_KEYS = 200  # A file with more is data, such as a vocabulary, whichever words it has.
+# For a file that cannot be parsed.
+_YAML_KEY = re.compile(r"""(?m)(?:^\t*|\A\{ *)["']?([\w-]{1,60})["']? *:""")
+_JSON_KEY = re.compile(r'"([\w-]{1,60})"\s*:')
+_FILE_NAME = re.compile(r"(?<![\w./\\-])[\w./\\-]{1,200}\.(?:ya?ml|json)\b", re.IGNORECASE)
+
+
+class _Outline(NamedTuple):
+    is_like_a_spec: bool
+    bases: Sequence[str] = ()
+    is_parsed: bool = False
+
+
+class Recognizer:
+    """Each file is read once. In doubt it is a spec, so that its faults are reported."""
+
+    def __init__(self, cls: type[Settings]) -> None:
+        self._cls = cls
+        self._outline = functools.cache(self._read_outline)
+        self._is_setting = functools.cache(self._names_setting)
+        self.bases = functools.cache(self._find_bases)
+
+    def is_spec(self, name: str) -> bool:
+        if not has_spec_suffix(name) and not self._outline(name).is_parsed:
+            return False
+        if issubclass(self._cls, CompileSpec) and _SPEC_NAME.search(name):
+            return True
+        # tsconfig.json, and its like, extend packages.
+        bases = (each for each in self.bases(name).values() if not _is_package(each, name))
+        return any(self._outline(each).is_like_a_spec for each in (name, *bases))
+
+    def _find_bases(self, name: str) -> dict[str, str]:
+        """What it extends, at any remove: each one's name, by its real path."""
+        found: dict[str, str] = {}
+        pending = [name]
+        while pending and len(found) <= limits.MAX_FILES:
+            for base in self._outline(pending.pop()).bases:
+                if (real := os.path.realpath(base)) not in found:
+                    found[real] = base
+                    pending.append(base)
+        return found
+
+    def _read_outline(self, name: str) -> _Outline:
+        if not os.path.isfile(name):  # noqa: PTH113 (Path's version raises)
+            return _Outline(True)
+        try:
+            file = TextFile.read(name)
+        except SpecError as refusal:
+            return _Outline(refusal.diagnostics[0].code != "over-limit")
+        try:
+            data, is_parsed = file.parse(any_keys=self._cls._form.holds("keyed"))[0], True
+        except SpecError:
+            if re.match(r"(?:\s*(?:#[^\n]*|---)\n)*+\s*(?:\[|- )", file.text):  # a list
+                return _Outline(False)
+            data = dict.fromkeys((_JSON_KEY if file.is_json else _YAML_KEY).findall(file.text))
+            is_parsed = False
+            if not data:
+                return _Outline(True)
+            if "extends" in data:
+                data["extends"] = _FILE_NAME.findall(file.text)
+        bases = [
+            str(base_path(name, each)) for _, each in base_entries(data.get("extends")) if is_file_name(each)
+        ]
+        return _Outline(self._is_like_a_spec(data), bases, is_parsed)
+
+    def _is_like_a_spec(self, data: dict[str, Any]) -> bool:
+        cls, keys = self._cls, [key for key in data if key not in _OF_ANY_CLASS]
+        if len(keys) > _MOST_KEYS:
+            return False
+        if not keys:
+            return bool(data) and not (isinstance(data.get("extends"), str | list) and data["extends"])
+        for key, field in cls._fields.items():
+            is_misfit = isinstance(data.get(key), dict) and field.form.kind in ("text", "scalar")
+            if field.default is REQUIRED and key in data and not is_misfit:
+                return True
+        try:
+            left = migrated(cls, data).data  # What a migration takes was a setting once.
+        except SpecError as refusal:
+            if refusal.diagnostics[0].code != "unsupported-version":
+                return True
+            left = data
+        return 2 * sum(key not in left or self._is_setting(str(key)) for key in keys) > len(keys)
+
+    def _names_setting(self, key: str) -> bool:
+        names = (*self._cls._fields, *self._cls.known_as, *_OF_ANY_CLASS)
+        # The first letter keeps `services` apart from `devices`.
+        return any(key[:1].lower() == each[0].lower() and is_near_miss(key, each) for each in names)
+
+
+def _is_package(base: str, extender: str) -> bool:
+    return is_json_name(extender) and not os.path.exists(base)  # noqa: PTH110

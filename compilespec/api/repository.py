@@ -1,0 +1,172 @@
+"""Many specs as one: which files are checked, which through others, and each fault once."""
+
+import dataclasses
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from compilespec.api.recognizing import Recognizer
+from compilespec.api.walking import Listing, has_spec_suffix, is_repository, listing_of, walk, working_tree
+from compilespec.core.diagnostics import Diagnostic, SpecError, error
+from compilespec.core.keypath import parse_path
+from compilespec.core.load.building import resolved
+from compilespec.core.load.layers import Overrides, is_file_name, read_settings
+from compilespec.core.settings import Settings
+from compilespec.spec.compile_spec import CompileSpec
+
+Check = Callable[[str], tuple[Settings | None, list[Diagnostic]]]
+_real = os.path.realpath
+
+
+class Verdict(NamedTuple):
+    name: str
+    diagnostics: list[Diagnostic]  # One that several specs share is equal in each.
+    through: int = 0  # for a fragment, the number of specs that it was checked through
+
+
+class Repository:
+    def __init__(self, cls: type[Settings]) -> None:
+        self.skipped: dict[str, str] = {}  # why, by name
+        self.is_searched = False  # some files were found, and not named
+        self._cls, self._files = cls, Recognizer(cls)
+        self._names: list[str] = []
+        self._found: set[str] = set()  # Only these can be fragments.
+        self._places: set[tuple[str, str]] = set()
+        self._refusals: list[Diagnostic] = []
+        self._told: dict[object, Diagnostic] = {}
+
+    def add(self, paths: Sequence[str]) -> None:
+        """A file that is named is a spec by itself, whatever extends it."""
+        self._places.update(map(_place, paths))
+        for path in paths:
+            if not is_repository(path):
+                self._names.append(path)
+                continue
+            try:
+                listing = walk(path)
+            except SpecError as refusal:
+                self._refusals += refusal.diagnostics
+                continue
+            self._refusals += listing.faults
+            self.skipped |= listing.skipped
+            if not self._add_found(listing) and not listing.faults:
+                message = "this folder is not a build, and holds no spec"
+                self._refusals.append(error("cannot-read", message, file=path))
+
+    def add_changed(self, paths: Sequence[str], overrides: Overrides, model: str | None) -> None:
+        """The specs under the working folder that are, extend or name any of these files."""
+        self.add(list(filter(is_repository, paths)))
+        given, tree = listing_of(each for each in paths if not is_repository(each)), working_tree()
+        changed = {_real(each) for each in (*given.files, *given.builds)}
+        texts = [each for each in given.files if has_spec_suffix(each) or self._files.is_spec(each)]
+        others = changed - {_real(each) for each in texts if self._files.is_spec(each)}
+
+        def is_affected(name: str) -> bool:
+            if not changed.isdisjoint(self._files.bases(name)):
+                return self._files.is_spec(name)
+            if not others or not self._files.is_spec(name):
+                return False
+            return not others.isdisjoint(
+                map(_real, [*self._named_by(name, overrides), *filter(None, [model])])
+            )
+
+        affected = [*texts, *filter(is_affected, tree.files)]
+        reals = set(map(_real, affected))
+        extenders = [each for each in tree.files if not reals.isdisjoint(self._files.bases(each))]
+        self._add_found(Listing([*affected, *filter(self._files.is_spec, extenders)], given.builds))
+
+    def _named_by(self, name: str, overrides: Overrides) -> list[str]:
+        settings = read_settings(self._cls, name, overrides=overrides, defer_rules=True)[0]
+        places = self._cls._form.places(resolved(self._cls, settings._source), "path") if settings else ()
+        return [value for _, _, value in places if is_file_name(value)]
+
+    def _add_found(self, listing: Listing) -> bool:
+        """Whether it has anything to check."""
+        self.is_searched = True
+        specs = set(filter(self._files.is_spec, listing.files))
+        if issubclass(self._cls, CompileSpec):
+            specs.update(listing.builds)
+        for name in sorted((*listing.files, *listing.builds), key=lambda each: Path(each).parts):
+            if _place(name) in self._places:
+                continue
+            self._places.add(_place(name))
+            if name in specs:
+                self._names.append(name)
+                self._found.add(name)
+            else:
+                self.skipped[name] = "a build" if name in listing.builds else "not a spec"
+        return bool(specs)
+
+    def verdicts(self, check: Check) -> Iterator[Verdict]:
+        """The folders that cannot be searched, then the specs, then the fragments."""
+        extenders = self._fragments() if self.is_searched else {}
+        for refusal in self._refusals:
+            yield Verdict(refusal.file or "", [refusal])
+        checked = {}
+        for name in (each for each in self._names if each not in extenders):
+            settings, found = checked[name] = check(name)
+            yield Verdict(name, self._each_once(found))
+        for name, specs in extenders.items():
+            settings, alone = check(name)
+            # One that has all that a launch takes may be launched, whatever extends it.
+            is_whole = isinstance(settings, CompileSpec) and settings.model is not None
+            found = [each for spec in specs for each in checked[spec][1] if _is_in(each, name)]
+            found += (
+                each
+                for each in alone
+                if (is_whole and each.severity == "error")
+                or _is_overridden(each, name, (checked[spec][0] for spec in specs))
+            )
+            yield Verdict(name, self._each_once(found), len(specs))
+
+    def _fragments(self) -> dict[str, list[str]]:
+        """The specs that each is checked through. Files that only extend each other are all specs."""
+        bases = {name: self._files.bases(name) for name in self._names if name != "-"}
+        above: dict[str, list[str]] = defaultdict(list)
+        for name in bases:
+            for base in bases[name]:
+                above[base].append(name)
+        self.skipped = {name: why for name, why in self.skipped.items() if _real(name) not in above}
+        extended = {
+            name for name in self._found if any(_real(each) not in bases[name] for each in above[_real(name)])
+        }
+        through = {
+            name: [each for each in above[_real(name)] if each not in extended]
+            for name in self._names
+            if name in extended
+        }
+        return {name: specs for name, specs in through.items() if specs}
+
+    def _each_once(self, diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
+        return list(dict.fromkeys(map(self._as_first_told, diagnostics)))
+
+    def _as_first_told(self, fault: Diagnostic) -> Diagnostic:
+        """Each extender has its own way to a base, such as `a/../base.yaml`."""
+        if fault.file is None or fault.line is None:
+            return fault
+        message = "" if fault.path.startswith("extends") else fault.message  # It spells out that way too.
+        key = dataclasses.replace(fault, file=_real(fault.file), message=message)
+        if self.is_searched and _real(shorter := os.path.normpath(fault.file)) == key.file:
+            fault = dataclasses.replace(fault, file=shorter)
+        return self._told.setdefault(key, fault)
+
+
+def _place(name: str) -> tuple[str, str]:
+    """A link to a spec is another spec, as its paths start from where the link is."""
+    return _real(Path(name).parent), Path(name).name
+
+
+def _is_in(fault: Diagnostic, name: str) -> bool:
+    return fault.file is not None and fault.line is not None and _real(fault.file) == _real(name)
+
+
+def _is_overridden(fault: Diagnostic, fragment: str, specs: Iterable[Settings | None]) -> bool:
+    """Whether it is about a value of the fragment that is in force in none of these, and so is unchecked."""
+
+    def lacks_it(spec: Settings | None) -> bool:
+        layer = spec and spec._source.giver(parse_path(fault.path))
+        return spec is not None and not (layer and layer.file and _real(layer.file.name) == _real(fragment))
+
+    return fault.code != "missing-key" and _is_in(fault, fragment) and all(map(lacks_it, specs))
