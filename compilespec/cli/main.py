@@ -16,6 +16,14 @@ from compilespec.cli.terminal import print_diagnostics
 from compilespec.core.diagnostics import SpecError, SpecWarning
 
 _INTERRUPTED = 130
+_JOBS = {
+    "Write and check specs": "init validate show diff convert",
+    "Look at a model": "inspect plan",
+    "Run and ship": "run build dump",
+    "Make it right, and fast": "tune bisect bench search",
+    "Maintain a format": "schema docs compat upgrade",
+    "This machine": "backends cache",
+}
 
 
 class _Commands(click.Group):
@@ -28,6 +36,16 @@ class _Commands(click.Group):
         command: click.Command = importlib.import_module(f"{commands.__name__}.{cmd_name}").command
         command.name = cmd_name
         return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        found = {name: self.get_command(ctx, name) for name in self.list_commands(ctx)}
+        width = max(map(len, found))
+        jobs = {job: names.split() for job, names in _JOBS.items()}
+        for job, names in {**jobs, "Other": list(found)}.items():
+            listed = ((name, found.pop(name, None)) for name in names)
+            if rows := [(name.ljust(width), each.get_short_help_str(200)) for name, each in listed if each]:
+                with formatter.section(job):
+                    formatter.write_dl(rows)
 
     def invoke(self, ctx: click.Context) -> Any:
         _prepare_streams()

@@ -113,13 +113,6 @@ def spec_and_model(path: str, overrides: Iterable[str], model: str | None) -> "t
     return spec, os.fspath(named)
 
 
-def require_own_file(option: str, path: str, others: Iterable[str]) -> None:
-    if path == "-":
-        raise click.BadParameter("name a file: standard output has the report", param_hint=option)
-    if os.path.realpath(path) in map(os.path.realpath, others):
-        raise click.BadParameter("this command needs that file for something else", param_hint=option)
-
-
 def _imported_class(context: click.Context, parameter: click.Parameter, names: tuple[str, ...]) -> Any:
     if (name := once(context, parameter, names)) is None:
         return None
@@ -168,10 +161,13 @@ def load_spec(path: str, overrides: Iterable[str], cls: "type[Settings] | None" 
 
 
 def check_destination(option: str, path: str, others: list[str]) -> None:
-    """Before the search, which can take minutes."""
+    """Before the work, which can take minutes."""
     from compilespec.core.diagnostics import SpecError, error
 
-    require_own_file(option, path, others)
+    if path == "-":
+        raise click.BadParameter("name a file: standard output has the report", param_hint=option)
+    if os.path.realpath(path) in map(os.path.realpath, others):
+        raise click.BadParameter("this command needs that file for something else", param_hint=option)
     if Path(path).is_dir() or not os.access(Path(path).parent, os.W_OK):
         why = "it is a folder" if Path(path).is_dir() else "its folder is missing or read-only"
         raise SpecError(error("cannot-write", f"cannot write this file: {why}", file=path))

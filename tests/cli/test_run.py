@@ -24,6 +24,45 @@ def test_run_reads_inputs_by_name_or_position_and_saves_the_outputs(cli, write, 
         assert_close(dict(np.load(tmp_path / "out.npz")), {"output_0": launch(EXAMPLE)(IDS)})
 
 
+def test_each_of_several_inputs_is_run_and_has_its_own_output(cli, write, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.savez("a.npz", IDS)
+    np.savez("b.npz", IDS[:2] + 1)
+    command = ("run", write("backend: eager"), "--model", EXAMPLE, "--inputs", "a.npz", "--inputs", "b.npz")
+    result = cli(*command, "-o", "x.npz", "-o", "y.npz")
+    assert (
+        "ran on a.npz\noutput_0: float32[3, 8, 16]\nran on b.npz\noutput_0: float32[2, 8, 16]"
+        in result.stdout
+    )
+    runner = launch(EXAMPLE)
+    for name, ids in (("x.npz", IDS), ("y.npz", IDS[:2] + 1)):
+        assert_close(dict(np.load(name)), {"output_0": runner(ids)})
+    assert [cli(*command, *flags).exit_code for flags in (("-o", "z.npz"), ("-o", "z.npz") * 2)] == [2, 2]
+
+    np.savez("a.npz", IDS[0])
+    np.savez("b.npz", wrong=IDS)
+    faults = cli(*command).stderr
+    assert "a.npz" in faults and "b.npz" in faults
+
+
+def test_each_of_several_inputs_is_held_to_the_tolerance(cli, write, write_onnx, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = write_onnx("net (float[2] x) => (float[2] y) { y = Sub(x, w) }", w=np.full(2, 1.1, np.float32))
+    for name, value in (("good", 1025), ("fair", 1), ("bad", 1.101)):
+        np.savez(name, x=np.full(2, value, np.float32))
+    spec = write(
+        f"{{backend: onnxruntime, model: {model}, tolerance: 0.01, precision: {{compute: float16}}}}"
+    )
+
+    def run(*names):
+        return cli("run", spec, "--format", "json", *(f"--inputs={name}.npz" for name in names))
+
+    rows = json.loads(run("good", "fair", "good").stdout)
+    assert 1e-3 < next(row["actual"] for row in rows if row["path"] == "tolerance") < 0.01
+    result = run("good", "bad")
+    assert result.exit_code == 1 and "tolerance: on bad.npz, the error" in result.stderr
+
+
 def test_run_says_where_its_inputs_came_from_and_checks_every_input_set(cli, write):
     spec = write("""
         backend: eager

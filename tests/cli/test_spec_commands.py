@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 import yaml
 
 import compilespec
+from compilespec.cli.main import main
 from support.faults import ROOT
 
 GLOW = ROOT / "tests/data/released/v0"
@@ -47,7 +49,7 @@ def test_a_fault_that_stops_the_checks_cannot_be_ignored(cli, text, code):
 
 
 @pytest.mark.parametrize(
-    ("command", "flag"), [("validate", "--model"), ("plan", "--model"), ("run", "--inputs")]
+    ("command", "flag"), [("validate", "--model"), ("plan", "--model"), ("run", "--model")]
 )
 def test_a_second_file_is_refused_and_not_silently_preferred(cli, command, flag):
     assert cli(command, "spec.yaml", "--model", "a.pt2", flag, "b", flag, "c").exit_code == 2
@@ -129,6 +131,13 @@ def test_compat_exits_1_only_on_a_breaking_change(cli, write):
 def test_the_pre_commit_hook_runs_validate(cli, write):
     hook, _ = yaml.safe_load((ROOT / ".pre-commit-hooks.yaml").read_text())
     assert cli(*hook["entry"].split()[1:], write("backend: eager\nlazy: 2")).exit_code == 1
+
+
+def test_the_help_lists_each_command_once_under_a_job(cli):
+    text = cli("--help").stdout
+    listed = re.findall(r"(?m)^  ([a-z]+)  ", text)
+    assert sorted(listed) == sorted(main.list_commands(None))
+    assert "Run and ship:\n  run " in text and "Other:" not in text
 
 
 def test_a_closed_pipe_gives_no_traceback():
