@@ -60,18 +60,13 @@ class Adapter:
         return {"backend": f"{_UNBOUNDED}, and {unbounded[0]} has none: {cure}"}
 
     def compile(self, group: Group, target: Target) -> Compiled:
-        import torch
-
         file = group.cached_file(f"model{self.dumps_as}", lambda path: _write(group, target, path))
         threads = _threads(target.options.get("threads"))
         method = _load(file)
 
-        def run(inputs: Sequence[Any]) -> Any:
-            return method.execute([each.contiguous() if torch.is_tensor(each) else each for each in inputs])
-
         shared = "the process has one pool, which cannot change while a model is loaded"
         return Compiled(
-            run=run,
+            run=lambda inputs: method.execute(list(map(_laid_out, inputs))),
             device="cpu",
             precision="float32" if target.precision == "float32" else None,
             options={"threads": threads},
@@ -81,8 +76,6 @@ class Adapter:
 
 
 def _write(group: Group, target: Target, path: Path) -> None:
-    import torch
-
     program = group.program()
     with _hushed(), _with_contiguous_inputs(program) as traced:
         from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
@@ -107,9 +100,16 @@ def _write(group: Group, target: Target, path: Path) -> None:
     path.with_name(_PLACEMENT).write_text(json.dumps(placement))
 
     # A kernel looks at its types only when it is run.
-    examples = [each.contiguous() if torch.is_tensor(each) else each for each in group.example_inputs()]
+    examples = list(map(_laid_out, group.example_inputs()))
     with _hushed():
         _load(path).execute(examples)
+
+
+def _laid_out(value: Any) -> Any:
+    """An empty tensor counts as contiguous whatever its strides, and the runtime aborts on odd ones."""
+    if not hasattr(value, "contiguous"):
+        return value
+    return value.contiguous() if value.numel() else value.new_empty(value.shape)
 
 
 @contextlib.contextmanager

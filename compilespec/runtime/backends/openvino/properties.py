@@ -70,7 +70,14 @@ CATALOGUE: dict[str, Any] = {
     "DEVICE_ID": {"not": {}, "description": "set `devices`, as in [xpu:1]"},
     **dict.fromkeys(("CACHE_DIR", "CACHE_MODE", "ENABLE_WEIGHTLESS", "WEIGHTS_PATH"), _CACHED),
 }
-SCHEMA = {"type": "object", "properties": CATALOGUE, "propertyNames": {"catalogue": list(CATALOGUE)}}
+_SPELLING = "^[A-Z][A-Z0-9_]*$"  # of every property
+SCHEMA = {
+    "type": "object",
+    "properties": CATALOGUE,
+    "patternProperties": {_SPELLING: {}},
+    "additionalProperties": False,
+    "propertyNames": {"if": {"pattern": _SPELLING}, "then": {"catalogue": list(CATALOGUE)}},
+}
 
 
 def as_text(value: object) -> str:

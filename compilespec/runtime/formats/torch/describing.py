@@ -14,7 +14,7 @@ from compilespec.model.magnitudes import READABLE_DTYPES, values_of
 from compilespec.model.pt2.archive import read_program
 from compilespec.runtime.calls import Interface
 from compilespec.runtime.formats.torch.graph import Draft, as_bytes, is_dense, storage_key, user_inputs
-from compilespec.runtime.formats.torch.private import pytree, serialize
+from compilespec.runtime.formats.torch.private import graph_json, pytree
 from compilespec.runtime.noise import quietly, reason
 from compilespec.runtime.trees import LiveTree, Tree
 
@@ -37,8 +37,8 @@ def describe(program: ExportedProgram) -> Model:
             outputs = tuple(range(program.call_spec.out_spec.num_leaves))
             in_spec, out_spec = pytree.tree_structure((inputs, {})), pytree.tree_structure(outputs)
             draft.call, draft.example_inputs = ModuleCallSignature([], [], in_spec, out_spec), None
-            serialised = serialize(draft.finish(), serialize_state_dict=False, serialize_constants=False)
-        return dataclasses.replace(read_program(serialised.exported_program, load), output_names=())
+            serialised = graph_json(draft.finish())
+        return dataclasses.replace(read_program(serialised, load), output_names=())
     except Exception as exception:
         message = (
             f"torch {torch.__version__} cannot describe this program to have it checked: {reason(exception)}"

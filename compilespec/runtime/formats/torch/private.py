@@ -1,6 +1,7 @@
 """Every name that torch marks as its own, and may change in any release. No other module imports one."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -44,7 +45,7 @@ with _as_tried():
 __all__ = [
     "FakeTensor", "FakeTensorMode", "HigherOrderOperator", "OpOverload", "PT2ArchiveWriter",
     "SerializedArtifact", "decomposition_table", "deserialize", "detect_fake_mode", "dynamo",
-    "inductor_config", "load_pt2", "package_programs", "pytree", "serialize",
+    "inductor_config", "load_pt2", "package_programs", "pytree",
 ]
 # fmt: on
 
@@ -70,6 +71,21 @@ def composite_of(op: Any) -> Any:
 
 
 @_as_tried()
+def graph_json(program: ExportedProgram) -> bytes:
+    """The program as torch serialises it. It is given empty weights, which it would pickle."""
+
+    def emptied(value: Any) -> Any:
+        if isinstance(value, torch.nn.Parameter):
+            return torch.nn.Parameter(torch.empty(0))
+        return torch.empty(0) if isinstance(value, torch.Tensor) else value
+
+    hollow = copy.copy(program)
+    hollow._state_dict = {name: emptied(each) for name, each in program.state_dict.items()}
+    hollow._constants = {name: emptied(each) for name, each in program.constants.items()}
+    hollow._example_inputs = None
+    return serialize(hollow).exported_program
+
+
 def guards_of(program: ExportedProgram) -> list[str]:
     """The conditions on its inputs that a program holds as Python source."""
     return list(program._guards_code)

@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.runtime.formats.torch.graph import Draft, as_bytes, is_dense
-from compilespec.runtime.formats.torch.private import SerializedArtifact, deserialize, serialize
+from compilespec.runtime.formats.torch.private import SerializedArtifact, deserialize, graph_json
 from compilespec.runtime.formats.torch.saving.metadata import clean_metadata
 from compilespec.runtime.manifest import WEIGHTS_FILE, Place
 from compilespec.runtime.noise import quietly
@@ -35,9 +35,8 @@ def write_group(program: ExportedProgram, path: Path, place: Place) -> None:
             "is_parameter": isinstance(weight, torch.nn.Parameter),
         }
 
-    serialised = serialize(bare, serialize_state_dict=False, serialize_constants=False)
     document = {
-        "program": json.loads(serialised.exported_program),
+        "program": json.loads(graph_json(bare)),
         "state": {name: stored(name, each) for name, each in bare.state_dict.items()},
         "constants": {name: stored(name, each) for name, each in bare.constants.items()},
     }
