@@ -14,6 +14,7 @@ from compilespec.runtime.backends.protocol import Backend, Demand, optional
 from compilespec.runtime.jobs import Job
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.devices import ANY, split_device
+from compilespec.spec.rules.purposes import except_for
 
 _VARIABLE = "CUDA_VISIBLE_DEVICES"
 
@@ -23,7 +24,7 @@ class Needs(NamedTuple):
 
     copies: int
     dynamic_axes: Mapping[str, int | None]
-    on_host: bool
+    present: Sequence[str]  # on the host, if that is being checked
 
 
 def _dynamic_axes(input_set: InputSet) -> dict[str, int | None]:
@@ -39,17 +40,19 @@ def _dynamic_axes(input_set: InputSet) -> dict[str, int | None]:
 def objections(
     spec: CompileSpec, backend: Backend, profile: int | None, needs: Needs
 ) -> Iterator[Diagnostic]:
-    """`any` is at fault only if the last kind of device, which it falls back on, cannot do it either."""
+    """`any` is at fault only if no device can do it, and then for the reasons of the last."""
     for index, device in enumerate(spec.value_in_force(profile, "devices")):
-        judged = backend.devices[-1] if device == ANY else device
-        for setting, why in _objections_to(spec, backend, profile, judged, needs).items():
+        choices = (needs.present or backend.devices) if device == ANY else [device]
+        found = [_objections_to(spec, backend, profile, each, needs) for each in choices]
+        for setting, why in found[-1].items() if all(found) else ():
             key, _, rest = setting.partition(".")
             path = spec.path_in_force(profile, *filter(None, (key, rest)))
             code = "bad-option" if key == "backend_options" else "unsupported"
-            message = f"{spec.backend} cannot do this on {judged}: {why}"
+            message = f"{spec.backend} cannot do this on {choices[-1]}: {why}"
             yield error(code, message, (*path, index) if key == "devices" else path)
 
 
+@except_for(tune="warning")  # It runs on the CPU, whatever the spec's devices.
 def place_jobs(
     spec: CompileSpec, backend: Backend, jobs: Sequence[Job], present: Sequence[str]
 ) -> list[Diagnostic]:
@@ -57,7 +60,7 @@ def place_jobs(
     copies = sum(job.spec.replicas * len(job.plan.groups) for job in jobs)
     faults: list[Diagnostic] = []
     for job in jobs:
-        profile, needs = job.input_set.profile, Needs(copies, _dynamic_axes(job.input_set), bool(present))
+        profile, needs = job.input_set.profile, Needs(copies, _dynamic_axes(job.input_set), present)
         faults += objections(spec, backend, profile, needs)
         able = [each for each in present if not _objections_to(spec, backend, profile, each, needs)]
         job.devices = resolve_devices(job.devices, able or present, backend.devices)
@@ -75,7 +78,9 @@ def _objections_to(
         precision=setting("precision", "compute"),
         keeps_float32=bool(setting("precision", "keep_fp32")),
         options=plain(setting("backend_options")),
-        **needs._asdict(),
+        copies=needs.copies,
+        dynamic_axes=needs.dynamic_axes,
+        on_host=bool(needs.present),
     )
     found: Mapping[str, str] = optional(backend, "objections")(demand)
     return found

@@ -17,18 +17,18 @@ from compilespec.spec.rules.scopes import launched_scopes, written
 
 
 @except_for(dump="warning")  # the file may be meant for another machine
-def fit(spec: CompileSpec, backend: Backend | SpecError, on_host: bool = False) -> Iterator[Diagnostic]:
+def fit(spec: CompileSpec, backend: Backend | SpecError, present: Sequence[str] = ()) -> Iterator[Diagnostic]:
     """Whether there is such a backend, with the devices, precisions and options that the spec asks for.
 
-    Its library is only asked `on_host`, where it has been found to start.
+    Its library is only asked where it has started, and found these devices `present`.
     """
     if isinstance(backend, SpecError):
         yield from backend.diagnostics
     else:
-        found = [*dict.fromkeys(_unsupported(spec, backend)), *_option_faults(spec, backend, on_host)]
+        found = [*dict.fromkeys(_unsupported(spec, backend)), *_option_faults(spec, backend, present)]
         yield from found
         if not has_errors(found):
-            yield from dict.fromkeys(_objections(spec, backend, on_host))
+            yield from dict.fromkeys(_objections(spec, backend, present))
 
 
 @except_for(dump="warning", tune="warning")
@@ -61,10 +61,10 @@ def check_devices(spec: CompileSpec, backend: Backend) -> tuple[Sequence[str], l
     ]
 
 
-def _objections(spec: CompileSpec, backend: Backend, on_host: bool) -> Iterator[Diagnostic]:
+def _objections(spec: CompileSpec, backend: Backend, present: Sequence[str]) -> Iterator[Diagnostic]:
     for profile in launched_scopes(spec):
         yield from objections(
-            spec, backend, profile, Needs(spec.value_in_force(profile, "replicas"), {}, on_host)
+            spec, backend, profile, Needs(spec.value_in_force(profile, "replicas"), {}, present)
         )
 
 
@@ -96,7 +96,7 @@ def _unsupported(spec: CompileSpec, backend: Backend) -> Iterator[Diagnostic]:
             yield error("unsupported", f"{spec.backend} has no {mode} activations", path, hint=hint)
 
 
-def _option_faults(spec: CompileSpec, backend: Backend, on_host: bool) -> Iterator[Diagnostic]:
+def _option_faults(spec: CompileSpec, backend: Backend, present: Sequence[str]) -> Iterator[Diagnostic]:
     places = [(path, options) for path, options in written(spec, "backend_options") if options]
     in_force = (spec.path_in_force(index, "backend_options") for index in launched_scopes(spec))
     bare = [path for path in dict.fromkeys(in_force) if path not in dict(places)]
@@ -115,6 +115,6 @@ def _option_faults(spec: CompileSpec, backend: Backend, on_host: bool) -> Iterat
         message = f"these options cannot be checked without {missing or spec.backend}"
         yield from (warning("options-unchecked", message, path) for path, _ in places)
         return
-    listed = optional(backend, "listed_names") if on_host else tuple
+    listed = optional(backend, "listed_names") if present else tuple
     for path, options in [*places, *((path, None) for path in bare)]:
         yield from check_options(spec.backend, schema, plain(options or {}), path, listed)

@@ -19,9 +19,9 @@ from compilespec.model.input_sets import InputSet, input_sets_of, unreachable
 from compilespec.model.plan import Plan, make_plan
 from compilespec.model.reader import format_of
 from compilespec.model.wording import list_some
-from compilespec.runtime.backends import find_backend, is_glow_only, is_installed, lacking_packages
+from compilespec.runtime.backends import find_backend, is_glow_only, is_installed, lacking_packages, own_name
 from compilespec.runtime.backends.compiling import COMPILE
-from compilespec.runtime.backends.devices import resolve_devices
+from compilespec.runtime.backends.devices import place_jobs
 from compilespec.runtime.backends.protocol import Backend, optional
 from compilespec.runtime.backends.rules import check_devices, fit, takes
 from compilespec.runtime.check.outcomes import (
@@ -75,9 +75,8 @@ class Checked:
         self._is_own_model = False
         self._outcomes: list[Outcome] = []
         self._of_model: list[Diagnostic] = []
-        self._of_calibration: list[Diagnostic] | None = (
-            None  # read late, with the input sets if there are any
-        )
+        # The files are read late, with the input sets if there are any.
+        self._of_calibration: list[Diagnostic] | None = None
         self._guesses = list(findings(GUESSES, purpose, spec))
         self._of_spec = list(run_rules(spec, self._rules_of))
         try:
@@ -86,11 +85,11 @@ class Checked:
             if host or not is_glow_only(spec.backend):
                 self._of_spec += findings([fit], purpose, spec, refusal)
             return
-        self._of_spec += findings([fit], purpose, spec, self.backend)
+        lacking: list[Diagnostic] = []
         if host and model_format and model_format in optional(self.backend, "formats"):
-            if not (lacking := lacking_packages(spec.backend, self.backend, model_format)):
-                self._present, lacking = check_devices(spec, self.backend)
-            self._of_spec += lacking
+            lacking = lacking_packages(spec.backend, self.backend, model_format)
+            self._present, lacking = ((), lacking) if lacking else check_devices(spec, self.backend)
+        self._of_spec += [*findings([fit], purpose, spec, self.backend, self._present), *lacking]
 
     def add_model(self, model: Any, calls: Sequence[Call] = (), shared: SharedModel | None = None) -> None:
         """`calls` are those that a module is traced for."""
@@ -114,7 +113,11 @@ class Checked:
         if self.purpose != "plan" and not has_errors(self._faults_with([])):
             self._make_jobs(traces)
             self._of_calibration = self._calibration([job.input_set for job in self.jobs])
-            if self._of_calibration:
+            if self.backend is not None and self.purpose != "dump":
+                self._of_model += findings(
+                    [place_jobs], self.purpose, self.spec, self.backend, self.jobs, self._present
+                )
+            if self._of_calibration or has_errors(self._of_model):
                 self.jobs, self._outcomes = [], []
 
     def _calibration(self, input_sets: Sequence[InputSet]) -> list[Diagnostic]:
@@ -146,7 +149,9 @@ class Checked:
         graph = job.plan.graph
         by_fault: dict[str, list[str]] = {}
         for node in (each for each in graph.operators if each.name not in job.plan.left_out):
-            for gap in (each for each in gaps_of(self.spec.backend, graph, node) if each.remedy == "note"):
+            for gap in (
+                each for each in gaps_of(own_name(self.backend), graph, node) if each.remedy == "note"
+            ):
                 by_fault.setdefault(gap.fault, []).append(node.op)
         return [f"it {fault} in {list_some(ops)}" for fault, ops in by_fault.items()]
 
@@ -228,7 +233,7 @@ class Checked:
         return make_plan(model, PLAN.of(self.spec).fusion, refusal)
 
     def _refusal(self, graph: Graph, operator: Node) -> str | None:
-        name = self.spec.backend
+        name = own_name(self.backend)
         if self.purpose in ("dump", "tune"):  # Neither runs the backend.
             return None
         if gap := next((each for each in gaps_of(name, graph, operator) if each.remedy == "torch"), None):
@@ -266,11 +271,8 @@ class Checked:
         )
         for input_set in input_sets:
             in_force, expected = of_profile(input_set.profile)
-            devices = resolve_devices(
-                in_force.devices, self._present, self.backend.devices if self.backend else ()
-            )
             trace = traces.get(input_set.path, traces[()])
-            job = Job(in_force, input_set, trace.program, devices, trace.plan, expected)
+            job = Job(in_force, input_set, trace.program, in_force.devices, trace.plan, expected)
             if input_set in idle:
                 self._outcomes.append(job.outcome(None, "every call that fits it goes to another input set"))
             else:

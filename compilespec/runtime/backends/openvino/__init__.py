@@ -38,6 +38,8 @@ from compilespec.runtime.manifest import WEIGHTS_FILE
 _KINDS = {"GPU": "xpu", "NPU": "npu", "CPU": "cpu"}
 _TYPE_NAMES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 _PRECISIONS = {short: name for name, short in _TYPE_NAMES.items()}
+_SHARES_WEIGHTS = (2026, 5)  # Before it, a blob that points into float16 weights reads them wrongly.
+_BRANCHES = (2026, 3)  # Before it, an If gives stale values when a call takes the other branch.
 _INTEL = "vendor=0x8086"
 _KINDS_OF_LAYER = {"FullyConnected": "product", "MatMul": "product", "Convolution": "convolution"}
 _NARROWED = {"int64": "int32", "float64": "float32"}
@@ -50,6 +52,12 @@ def _core() -> Any:
     import openvino
 
     return openvino.Core()
+
+
+def release() -> tuple[int, ...]:
+    import openvino
+
+    return tuple(map(int, openvino.__version__.split(".")[:2]))
 
 
 @functools.cache
@@ -175,6 +183,8 @@ def _compile_or_import(group: Group, device: str, config: Mapping[str, str]) -> 
 
     def compile_anew(**more: str) -> Any:
         model = core.read_model(graph)
+        if release() < _BRANCHES and any(each.get_type_name() == "If" for each in model.get_ops()):
+            raise NotImplementedError("before OpenVINO 2026.3, a branch may give stale values")
         for constant in (each for each in model.get_ops() if each.get_type_name() == "Constant"):
             if constant.get_element_type().bitwidth == 64 and not _means_no_limit(constant):
                 _require_32_bits(constant.get_friendly_name(), constant.data)
@@ -185,7 +195,9 @@ def _compile_or_import(group: Group, device: str, config: Mapping[str, str]) -> 
         return compile_anew()
     # A blob can point into the graph's weights, which are then stored and mapped once.
     weights = graph.with_name(WEIGHTS_FILE)
-    points = device == "CPU" and weights.exists() and weights.stat().st_size > 0
+    points = (
+        device == "CPU" and weights.exists() and weights.stat().st_size > 0 and release() >= _SHARES_WEIGHTS
+    )
 
     def export(path: Path) -> None:
         compiled = compile_anew(CACHE_MODE="OPTIMIZE_SIZE") if points else compile_anew()
