@@ -45,6 +45,8 @@ class Adapter(eager.Adapter):
         return {"type": "object", "properties": properties, "additionalProperties": False}
 
     def compile(self, group: Group, target: Target) -> Compiled:
+        import torch
+
         from compilespec.runtime.formats.torch.graph import move_to_device, user_inputs, value_of
         from compilespec.runtime.formats.torch.private import inductor_options
 
@@ -67,7 +69,10 @@ class Adapter(eager.Adapter):
             if _is_switched_off():
                 raise RuntimeError("torch.compile is switched off in this process, and ran the model eagerly")
 
-        emulates = target.precision == "float32" or options["emulate_precision_casts"]
+        can_round = (
+            target.device != "cpu" or torch.__version__ >= "2.13"
+        )  # Before, its C++ ignored the option.
+        emulates = target.precision == "float32" or (options["emulate_precision_casts"] and can_round)
         return Compiled(
             run=function,
             device=target.device,
