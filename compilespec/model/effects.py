@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from compilespec.model.graph import GETITEM, Graph, Node, Ref, TensorType, flatten
+from compilespec.model.graph import GETITEM, Graph, Node, Ref, TensorType, flatten, remembered
 
 # Ops whose schema says that the result shares memory with the first argument.
 _DECLARED_VIEWS = frozenset(
@@ -71,6 +71,7 @@ class Effects:
     returns_views: bool = False  # of its inputs
 
 
+@remembered
 def find_effects(graph: Graph) -> Effects:
     last_use = {name: index for index, node in enumerate(graph.nodes) for name in node.inputs}
     returned = [leaf.name for leaf in flatten(graph.outputs) if isinstance(leaf, Ref)]

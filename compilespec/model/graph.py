@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
+from compilespec.model.magnitudes import Fp16Fit, fit_to_fp16
 from compilespec.model.symbols import Expression, Range, Size
 from compilespec.spec.ops import split_op
 
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 GETITEM = "getitem"
+_Subject = TypeVar("_Subject", "Graph", "Model")
+_Fact = TypeVar("_Fact")
 Format: TypeAlias = Literal["torch", "onnx"]
 # An ONNX file need not record a size, or even a rank.
 UNKNOWN_SIZE, ANY_SHAPE = Expression("Unknown", ("?",)), (Expression("Unknown", ("...",)),)
@@ -179,6 +182,12 @@ class Weight:
     # None where they cannot be had without running code.
     load: Callable[[], NDArray[Any] | None] = field(compare=False, repr=False)
 
+    @cached_property
+    def fp16_fit(self) -> Fp16Fit | None:
+        """Kept, so that many profiles or specs cost one reading."""
+        values = self.load()
+        return None if values is None else fit_to_fp16(values)
+
 
 @dataclass(frozen=True)
 class Guard:
@@ -207,6 +216,21 @@ class Model:
 def name_outputs(keys: Sequence[object], count: int) -> list[str]:
     """By their keys if the result is a flat mapping or record, and else by their positions."""
     return [str(key) for key in keys] if len(keys) == count else [f"output_{index}" for index in range(count)]
+
+
+def remembered(find: Callable[[_Subject], _Fact]) -> Callable[[_Subject], _Fact]:
+    """Keeps a fact on its graph or model, as many specs may ask for it. Callers must not change it."""
+
+    name = f"{find.__module__}.{find.__name__}"
+
+    @wraps(find)
+    def fact_of(subject: _Subject) -> _Fact:
+        facts: dict[str, _Fact] = vars(subject).setdefault("_facts", {})
+        if name not in facts:
+            facts[name] = find(subject)
+        return facts[name]
+
+    return fact_of
 
 
 def flatten(value: Value) -> Iterator[Value]:

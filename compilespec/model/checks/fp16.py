@@ -17,7 +17,7 @@ from compilespec.model.checks.spans import Spans, short_name
 from compilespec.model.checks.uses import AUTOCAST, Use, UseTracer, walk_uses
 from compilespec.model.effects import only_moves_data
 from compilespec.model.graph import Graph, Model, Node, Ref, TensorType, Weight
-from compilespec.model.magnitudes import FP16_MAX, FP16_OVERFLOW, FP16_UNDERFLOW, Fp16Fit, fit_to_fp16
+from compilespec.model.magnitudes import FP16_MAX, FP16_OVERFLOW, FP16_UNDERFLOW, Fp16Fit
 from compilespec.model.masks import APPLYING, SCALING, Mask, constant_as_mask, stored_as_mask
 from compilespec.model.plan import Plan
 from compilespec.model.symbols import Expression, evaluate
@@ -62,7 +62,6 @@ class Fp16Checker:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._fits: dict[str, Fp16Fit | None] = {}
 
     def check(
         self, precision: Precision, symbol_values: Sequence[Mapping[str, int]], path: KeyPath
@@ -132,10 +131,7 @@ class Fp16Checker:
         return [(weight, tracer.uses_of(weight.input)) for weight in weights]
 
     def _judge_weight(self, weight: Weight, uses: tuple[Use, ...]) -> Iterator[_Finding]:
-        if weight.name not in self._fits:
-            values = weight.load()
-            self._fits[weight.name] = None if values is None else fit_to_fp16(values)
-        fit = self._fits[weight.name]
+        fit = weight.fp16_fit
         if fit is None:
             return
         subject = any_layer(weight.name)

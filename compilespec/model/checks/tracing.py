@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from compilespec.core.diagnostics import Diagnostic, warning
 from compilespec.model.effects import is_random, updates_statistics
-from compilespec.model.graph import Graph, Model, Named, Node
+from compilespec.model.graph import Graph, Model, Named, Node, remembered
 from compilespec.model.plan import Plan
 from compilespec.model.wording import list_nodes, list_some
 from compilespec.spec.compile_spec import CompileSpec
@@ -17,7 +17,7 @@ from compilespec.spec.rules.scopes import launched_scopes
 
 @except_for(plan="skip", dump="error")
 def training_mode(spec: CompileSpec, model: Model, plan: Plan) -> Iterator[Diagnostic]:
-    if nodes := [node for _, node in model.graph.walk() if is_training(node)]:
+    if nodes := _in_training(model.graph):
         message = f"the model was traced in training mode, so its results vary by call: {list_nodes(nodes)}"
         hint = "call .eval() on the module, and export it again"
         # A layer of torch's follows the module's mode. The author's own call may not.
@@ -35,6 +35,11 @@ def guards(spec: CompileSpec, model: Model, plan: Plan) -> Iterator[Diagnostic]:
         yield warning("guard-unchecked", message, ("backend",), hint="export the model with fixed sizes")
 
 
+@remembered
+def _in_training(graph: Graph) -> list[Node]:
+    return [node for _, node in graph.walk() if is_training(node)]
+
+
 def is_training(node: Node) -> bool:
     """Whether this is a dropout that drops, or a norm that learns its statistics."""
     if node.op == "onnx::Dropout":
@@ -45,6 +50,7 @@ def is_training(node: Node) -> bool:
     return bool(in_recurrent_layer or node.argument("dropout_p")) or updates_statistics(node)
 
 
+@remembered
 def fixed_devices(graph: Graph) -> dict[str, list[Node]]:
     """The operators that name a device, such as an `arange` in `forward`, by that device."""
     found: dict[str, list[Node]] = {}

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from compilespec.model.effects import is_copy, is_numeric, is_view, only_moves_data
-from compilespec.model.graph import GETITEM, Graph, Model, Node, Ref, TensorType, flatten
+from compilespec.model.graph import GETITEM, Graph, Model, Node, Ref, TensorType, flatten, remembered
 from compilespec.spec.selectors import Selector, matcher
 
 AUTOCAST = "higher_order::wrap_with_autocast"  # whose author has chosen its types already
@@ -32,6 +32,7 @@ def walk_uses(graph: Graph, enclosing: tuple[Node, ...] = ()) -> Iterator[tuple[
             yield from walk_uses(subgraph, (*enclosing, node))
 
 
+@remembered
 def convertible(model: Model) -> list[Use]:
     """The operators whose results depend on whether float32 is made 16 bits."""
     tracer = UseTracer(model.graph, ())
@@ -56,6 +57,7 @@ def convertible(model: Model) -> list[Use]:
     return found
 
 
+@remembered
 def with_matrices(model: Model) -> list[Use]:
     """The operators that compute with a weight of two axes or more. Only these can be quantised."""
     tracer = UseTracer(model.graph, ())
@@ -83,6 +85,7 @@ def kept_by(selectors: Sequence[Selector], uses: Sequence[Use]) -> dict[int, set
     return {operator: found for operator, found in entries if found}
 
 
+@remembered
 def computed_types(model: Model) -> set[str]:
     """The types of the results of the operators that do more than move data."""
     names = ((graph, node.name) for graph, node in model.graph.walk() if not only_moves_data(node))
