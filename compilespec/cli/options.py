@@ -1,14 +1,15 @@
 """What the commands that read a spec share."""
 
+import functools
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from compilespec.core.diagnostics import printable, quoted
+from compilespec.core.diagnostics import SpecError, error, ignoring_warnings, printable, quoted
 from compilespec.core.suggest import nearest
 
 if TYPE_CHECKING:
@@ -50,13 +51,28 @@ def _known_codes(
     return codes
 
 
-ignore_option = click.option(
-    "--ignore",
-    metavar="CODE",
-    multiple=True,
-    callback=_known_codes,
-    help="Leave out diagnostics with this code.",
-)
+_ignore = functools.partial(click.option, "--ignore", metavar="CODE", multiple=True, callback=_known_codes)
+ignore_option = _ignore(help="Leave out diagnostics with this code.")
+
+
+def ignore_warnings_option(command: Callable[..., None]) -> Callable[..., None]:
+    """For a command that runs the model, which cannot go on past an error."""
+
+    @functools.wraps(command)
+    def ignoring(ignore: tuple[str, ...], **options: Any) -> None:
+        try:
+            with ignoring_warnings(ignore):
+                command(**options)
+        except SpecError as refusal:
+            for code in dict.fromkeys(each.code for each in refusal.diagnostics if each.code in ignore):
+                click.echo(
+                    printable(f"--ignore: {code} is an error here; only warnings are left out"), err=True
+                )
+            raise
+
+    return _ignore(help="Leave out warnings with this code, also under --strict.")(ignoring)
+
+
 model_option = click.option(
     "--model",
     multiple=True,
@@ -83,7 +99,6 @@ tolerance_option = click.option(
 
 
 def _lists(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, Any]:
-    from compilespec.core.diagnostics import SpecError
     from compilespec.core.text.text_file import TextFile
 
     lists: dict[str, Any] = {}
@@ -162,8 +177,6 @@ def load_spec(path: str, overrides: Iterable[str], cls: "type[Settings] | None" 
 
 def check_destination(option: str, path: str, others: list[str]) -> None:
     """Before the work, which can take minutes."""
-    from compilespec.core.diagnostics import SpecError, error
-
     if path == "-":
         raise click.BadParameter("name a file: standard output has the report", param_hint=option)
     if os.path.realpath(path) in map(os.path.realpath, others):

@@ -1,9 +1,11 @@
 """What is wrong with an input, and where."""
 
+import contextlib
 import dataclasses
 import json
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any, Literal
 
 from compilespec.core.keypath import KeyPath, format_path, parse_path
@@ -11,6 +13,7 @@ from compilespec.core.keypath import KeyPath, format_path, parse_path
 MASK = "**********"  # what stands for a secret
 _EXCERPT_WIDTH = 100
 _QUOTED_WIDTH = 60
+_ignored: ContextVar[Collection[str]] = ContextVar("ignored", default=())
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -87,13 +90,27 @@ def has_errors(diagnostics: Iterable[Diagnostic]) -> bool:
     return any(diagnostic.severity == "error" for diagnostic in diagnostics)
 
 
+@contextlib.contextmanager
+def ignoring_warnings(codes: Collection[str]) -> Iterator[None]:
+    """In this block, a warning with one of these codes is neither passed on nor made an error."""
+    token = _ignored.set(codes)
+    try:
+        yield
+    finally:
+        _ignored.reset(token)
+
+
+def _heeded(diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
+    return [each for each in diagnostics if each.severity == "error" or each.code not in _ignored.get()]
+
+
 def as_errors(diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
-    return [dataclasses.replace(diagnostic, severity="error") for diagnostic in diagnostics]
+    return [dataclasses.replace(diagnostic, severity="error") for diagnostic in _heeded(diagnostics)]
 
 
 def raise_or_warn(diagnostics: Iterable[Diagnostic], strict: bool = False) -> None:
     """Raise if there is an error, else pass each warning on. `strict` makes warnings errors."""
-    found = as_errors(diagnostics) if strict else list(diagnostics)
+    found = as_errors(diagnostics) if strict else _heeded(diagnostics)
     if has_errors(found):
         raise SpecError(found)
     for diagnostic in found:

@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -94,6 +95,22 @@ def test_a_warning_has_its_line_and_fails_the_command_under_strict(cli, write):
         result = cli("run", spec, "--model", EXAMPLE, *flags)
         assert result.exit_code == status
         assert f"{spec}:3:" in result.stderr
+
+
+@pytest.mark.parametrize("command", ["run -o out.npz", "build -o out", "dump -o out.pt2"])
+def test_ignore_leaves_out_a_warning_also_under_strict_and_never_an_error(
+    cli, write, tmp_path, monkeypatch, command
+):
+    monkeypatch.chdir(tmp_path)
+    spec = write(f"backend: eager\nmodel: {EXAMPLE}\nprecision: {{clip: true}}")
+    command = [*command.split(), spec, "--ignore", "no-effect", "--ignore", "no-match"]
+    result = cli(*command, "--strict", "--set", "fusion.blocklist+=aten::conv2d")
+    assert (result.exit_code, re.findall(r"\[([a-z-]+)\]\n", result.stderr)) == (1, ["absent-op"])
+    result = cli(*command, "--set", "fusion.blocklist+={module: absent}")
+    assert (result.exit_code, "no-match is an error" in result.stderr) == (1, True)
+    assert not list(tmp_path.glob("out*"))
+    result = cli(*command, "--strict")
+    assert (result.exit_code, result.stderr, "no-effect" in result.stdout) == (0, "", True)
 
 
 def test_beyond_the_tolerance_run_fails_and_writes_nothing(cli, write, tmp_path):

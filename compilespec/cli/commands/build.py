@@ -4,6 +4,7 @@ import click
 
 from compilespec.cli.options import (
     format_option,
+    ignore_warnings_option,
     model_option,
     no_cache_option,
     set_option,
@@ -26,6 +27,7 @@ from compilespec.cli.terminal import printable, progress
     help="A batch to store, which each launch is checked on. Default: the archive's samples, or seeded ones.",
 )
 @strict_option
+@ignore_warnings_option
 @no_cache_option
 @format_option
 @set_option

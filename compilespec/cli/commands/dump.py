@@ -2,7 +2,14 @@
 
 import click
 
-from compilespec.cli.options import format_option, model_option, set_option, spec_and_model, strict_option
+from compilespec.cli.options import (
+    format_option,
+    ignore_warnings_option,
+    model_option,
+    set_option,
+    spec_and_model,
+    strict_option,
+)
 from compilespec.cli.terminal import progress
 
 
@@ -22,6 +29,7 @@ from compilespec.cli.terminal import progress
 @click.option("--output-names", metavar="A,B", multiple=True, help="Name the outputs, in order.")
 @click.option("--randomize-weights", is_flag=True, help="Redraw weights; drop samples and stack traces.")
 @strict_option
+@ignore_warnings_option
 @format_option
 @set_option
 def command(

@@ -6,6 +6,7 @@ import click
 from compilespec.cli.options import (
     check_destination,
     format_option,
+    ignore_warnings_option,
     model_option,
     no_cache_option,
     set_option,
@@ -33,6 +34,7 @@ from compilespec.cli.terminal import printable, progress
     help="Save the outputs. Give one for each --inputs.",
 )
 @strict_option
+@ignore_warnings_option
 @no_cache_option
 @format_option
 @set_option

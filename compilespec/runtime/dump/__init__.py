@@ -163,8 +163,8 @@ def dump(request: Request, model: Any, strict: bool) -> Report:
 
         def verify(written: Path | Run) -> None:
             wrong.extend([*untold(report()[1], warnings), *file_check.run(written, names)])
-            if wrong and strict:
-                raise SpecError(as_errors(wrong))
+            if strict:
+                raise_or_warn(wrong, strict)
 
         quantize = quantizer if job.spec.quantization.weights else None
 
