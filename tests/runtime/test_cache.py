@@ -109,7 +109,6 @@ def test_writers_that_race_all_get_one_whole_entry(cache_folder):
 
 def test_a_kill_in_mid_write_leaves_no_entry(cli, cache_folder):
     script = f"""
-import gc
 import os
 from compilespec.runtime.cache import Cache
 Cache(True, True).file({KEY!r}, "file", lambda path: (path.write_text("half"), os._exit(9)))

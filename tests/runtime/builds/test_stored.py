@@ -1,5 +1,6 @@
 """A build is served as its model would be launched, with nothing but its folder."""
 
+import functools
 import os
 import pickle
 import shutil
@@ -39,8 +40,9 @@ ADAPTERS = {"onnxruntime": onnxruntime.Adapter, "openvino": openvino.Adapter}
 X = torch.linspace(-1, 2, 6).view(2, 3)
 
 
-def expected(ids=IDS):
-    return torch.export.load(MODEL).module()(ids).detach()
+@functools.cache
+def expected():
+    return torch.export.load(MODEL).module()(IDS).detach()
 
 
 @pytest.fixture(scope="module", params=ONNX_BACKENDS)
@@ -91,7 +93,8 @@ def test_it_is_served_where_there_is_no_torch_and_no_onnx(built, tmp_path, cache
         assert more or not cache_folder.exists()
     assert contents(shipped) == contents(built)
 
-    build(tmp_path / "blocked", backend=built.name, fusion={"blocklist": ["aten::gelu"]})
+    program = export(lambda self, x: torch.nn.functional.gelu(x).sin(), X)
+    build(tmp_path / "blocked", program, built.name, fusion={"blocklist": ["aten::gelu"]})
     refused = run("-m", "compilespec", "run", "blocked")
     assert refused.returncode == 1 and "for lack of torch" in refused.stderr and "gelu" in refused.stderr
 
@@ -108,6 +111,7 @@ def test_it_holds_no_path_of_this_machine(tmp_path):
 
 @pytest.mark.parametrize("blocked", [[], ["aten::gelu"]])
 @pytest.mark.parametrize("backend", ONNX_BACKENDS)
+@pytest.mark.usefixtures("shared_cache")
 def test_serving_unpickles_nothing(tmp_path, monkeypatch, backend, blocked):
     wanted, folder = expected(), build(tmp_path / "b", backend=backend, fusion={"blocklist": blocked})
     for holder, name in ((pickle, "load"), (pickle, "loads"), (pickle, "Unpickler"), (torch, "load")):

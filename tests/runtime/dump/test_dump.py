@@ -44,10 +44,10 @@ SPEC = """
         replicas: 2
 """
 DUMP_EVERY_WAY = """
-import sys
-from compilespec import load
-from compilespec import dump
+import gc, sys
+from compilespec import dump, load
 
+gc.disable()  # for speed
 spec, model, stem = sys.argv[1:]
 for extension in ("onnx", "pt2"):
     for is_random in (False, True):
