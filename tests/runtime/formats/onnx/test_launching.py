@@ -202,6 +202,12 @@ def test_float16_keeps_the_types_that_a_node_depends_on(name, tmp_path):
     assert judge(name, tmp_path, spec("onnxruntime", precision={"compute": "float16"}), 0.05) == ("right", "")
 
 
+@pytest.mark.parametrize("name", ["affine_grid_2d_expanded", "rotary_embedding_expanded"])
+def test_a_case_of_many_nodes_is_right_when_it_is_cut(name, tmp_path):
+    fusion = {"blocklist": ["onnx::Reshape"], "max_group_size": 9}
+    assert judge(name, tmp_path, spec("onnxruntime", fusion=fusion)) == ("right", "")
+
+
 @pytest.mark.parametrize(
     ("settings", "tolerance"),
     [
@@ -211,6 +217,7 @@ def test_float16_keeps_the_types_that_a_node_depends_on(name, tmp_path):
     ],
     ids=["openvino", "cut", "float16"],
 )
+@pytest.mark.sweep
 def test_a_seeded_sample_of_onnxs_cases_is_never_wrong(settings, tolerance, tmp_path):
     names = random.Random(0).sample(sorted(cases()), 60)
     found = {name: judge(name, tmp_path, spec(**settings), tolerance) for name in names}
