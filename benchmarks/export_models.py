@@ -19,10 +19,10 @@ HUB_NAMES = {
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
     "reranker": "cross-encoder/ms-marco-MiniLM-L6-v2",
     "resnet50": "microsoft/resnet-50",
-    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "t5-small": "google/flan-t5-small",
     "t5-base": "google/flan-t5-base",
 }
+DECODERS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 PUBLISHED_ONNX = {"xenova": "Xenova/all-MiniLM-L6-v2", "kokoro": "onnx-community/Kokoro-82M-v1.0-ONNX"}
 DEFAULT_MODELS = ("minilm", "resnet50", "t5-small")
 
@@ -67,7 +67,7 @@ class ImageClassifier(torch.nn.Module):
 
 def build_module(name: str) -> torch.nn.Module:
     """The source module, in float32 and eval mode."""
-    hub_name = HUB_NAMES[name]
+    hub_name = (HUB_NAMES | DECODERS)[name]
     if name == "resnet50":
         classifier = transformers.AutoModelForImageClassification.from_pretrained(hub_name)
         return ImageClassifier(classifier).eval()
@@ -141,7 +141,9 @@ def onnx_file(name: str, folder: Path = DEFAULT_FOLDER) -> Path:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Export the real models that the benchmarks use.")
     parser.add_argument("folder", nargs="?", type=Path, default=DEFAULT_FOLDER)
-    parser.add_argument("--models", nargs="+", choices=HUB_NAMES | PUBLISHED_ONNX, default=DEFAULT_MODELS)
+    parser.add_argument(
+        "--models", nargs="+", choices=HUB_NAMES | DECODERS | PUBLISHED_ONNX, default=DEFAULT_MODELS
+    )
     arguments = parser.parse_args()
     for name in arguments.models:
         print((onnx_file if name in PUBLISHED_ONNX else archive)(name, arguments.folder))

@@ -1,4 +1,4 @@
-"""Readable names for a model's dynamic sizes. An archive keeps none, and an ONNX file need not."""
+"""Readable names for a model's dynamic sizes. Only a dump or an ONNX file may have some of its own."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -10,6 +10,7 @@ from compilespec.model.signature import show_range, size_range, tensor_inputs
 from compilespec.model.symbols import Expression, Size, show, symbols_in
 
 _MADE_UP = re.compile(r"\b(?:[su]|unk__)[0-9]+\b|\[[0-9]+\]$")  # by an exporter, or by our reader
+_DUMP_PREFIX = "s_"  # of the names in a dumped archive
 
 
 class AxisNames:
@@ -22,12 +23,12 @@ class AxisNames:
         self._taken: set[str] = set()
         tensors = tensor_inputs(model)
         sizes = [size for each in tensors.values() for size in each.shape if isinstance(size, Expression)]
-        if (
-            model.format == "onnx"
-        ):  # Its author's names come first, and of those the ones that need no change.
-            given = (size for size in sizes if size.head == "Symbol" and not _MADE_UP.search(str(size)))
-            for size in sorted(given, key=lambda size: _identifier(str(size)) != str(size)):
-                self._give(size, _identifier(str(size)))
+        prefix = _DUMP_PREFIX if model.format == "torch" else ""
+        given = {size: str(size).removeprefix(prefix) for size in sizes if size.head == "Symbol"}
+        # Its author's names come first, and of those the ones that need no change.
+        for size, name in sorted(given.items(), key=lambda item: _identifier(item[1]) != item[1]):
+            if not _MADE_UP.search(name):
+                self._give(size, _identifier(name))
         for name, tensor in tensors.items():
             for axis, each in enumerate(tensor.shape):
                 if isinstance(each, Expression) and tensor.shape != ANY_SHAPE:

@@ -135,6 +135,7 @@ def started(model):
         (DECODER, {"ids": ["batch", "sequence"], "past_*": ["batch", "past", 4]}),
         (signature({name: [int(name[-1]) + 1] for name in PAST}), {"past_*_0": [1], "past_*_1": [2]}),
         (signature({**dict.fromkeys(PAST, (1,)), "past_3_0": [2]}), {"past_*": [1], "past_3_0": [2]}),
+        (signature({"x": ["s_rows", "s1"]}), {"x": ["rows", "x_length"]}),
         (signature({"x1": [1], "x2": [1]}), {"x1": [1], "x2": [1]}),
         (signature({"image": ["s1", 3, "s2", "s3"]}), {"image": ["batch", 3, "height", "width"]}),
         (signature({"x": ["s1", "s2", "s3"]}), {"x": ["batch", "x_axis1", "x_length"]}),

@@ -83,6 +83,16 @@ def test_a_glob_matches_the_tensor_parameters_of_a_module():
     assert (fault.code, "'cache_*' matches no input" in fault.message) == ("input-name", True)
 
 
+def test_a_glob_goes_by_traced_names_and_reaches_keyword_only_parameters():
+    class Sum(torch.nn.Module):
+        def forward(self, Past_K, *, past_v):
+            return Past_K - past_v
+
+    entry = {"name": "past_*", "dtype": "float32", "shape": [2]}
+    runner = compilespec.launch(spec(profiles=[{"input_sets": [[entry]]}]), Sum(), strict=True)
+    assert runner(torch.zeros(2), past_v=torch.ones(2)).tolist() == [-1, -1]
+
+
 def test_a_call_with_one_fault_in_every_layer_is_told_of_it_once(archive):
     runner, ids = (
         compilespec.launch(spec(profiles=profiles(), lazy=True), archive),

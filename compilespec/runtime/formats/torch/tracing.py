@@ -85,8 +85,7 @@ def _trace_input_sets(module: torch.nn.Module, given: Sequence[Sequence[Input]])
     """Export for all these input sets: an axis is dynamic if it has a name, or differs among them."""
     signature = inspect.signature(module.forward).parameters.values()
     parameters = [each for each in signature if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
-    names = [each.name for each in parameters]
-    input_sets = [_by_parameter(_without_globs(inputs, parameters), names) for inputs in given]
+    input_sets = [_by_parameter(_without_globs(inputs, parameters), parameters) for inputs in given]
     if not input_sets:
         message = "an nn.Module has no signature of its own, and the spec has no input set to export it with"
         raise SpecError(error("export-failed", message, ("profiles",), hint="add a profile with input_sets"))
@@ -122,12 +121,13 @@ def _without_globs(entries: Sequence[Input], parameters: Sequence[inspect.Parame
     return found
 
 
-def _by_parameter(inputs: Sequence[Input], names: Sequence[str]) -> dict[int | str, Input]:
+def _by_parameter(inputs: Sequence[Input], parameters: Sequence[inspect.Parameter]) -> dict[int | str, Input]:
     """Keyed by position where `forward` can take them so, and by keyword from the first gap on."""
+    names = [each.name for each in parameters]
     named = {entry.name: entry for entry in inputs if entry.name in names}
     others = [entry for entry in inputs if entry.name not in names]
     keyed: dict[int | str, Input] = {}
-    for name in names:
+    for name in (each.name for each in parameters if each.kind != each.KEYWORD_ONLY):
         if name not in named and not others:
             break
         keyed[len(keyed)] = named.pop(name) if name in named else others.pop(0)
