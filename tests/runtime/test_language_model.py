@@ -59,10 +59,11 @@ def assert_decodes(runner):
         past = found[1:]
 
 
-def test_a_build_prefills_an_empty_cache_and_decodes(archive, tmp_path):
+def test_a_build_prefills_an_empty_cache_and_decodes(archive, tmp_path, cli):
     compilespec.build(SPEC, archive, tmp_path / "build", strict=True)
     runner = compilespec.launch(tmp_path / "build", strict=True)
     assert_decodes(runner)
+    assert "output_3" in cli("inspect", tmp_path / "build").stdout
     assert runner.report["profiles[0].input_sets[0]"].actual.endswith("], past_*: float32[1, 0, 4]")
 
 
@@ -80,7 +81,7 @@ def test_a_dump_keeps_the_names_that_a_glob_matches_and_launches_with_it(archive
 def test_a_glob_matches_the_tensor_parameters_of_a_module():
     assert_decodes(compilespec.launch(spec(profiles=profiles()), DECODER, strict=True))
     (fault,) = refusal(compilespec.launch, spec(profiles=profiles("cache_*")[:1]), DECODER)
-    assert (fault.code, "'cache_*' matches no input" in fault.message) == ("input-name", True)
+    assert (fault.code, fault.path) == ("input-name", "profiles[0].input_sets[0][0].name")
 
 
 def test_a_glob_goes_by_traced_names_and_reaches_keyword_only_parameters():

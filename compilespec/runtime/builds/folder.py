@@ -60,7 +60,14 @@ class Signature:
         )
         weights = tuple(Weight(**vars(each), load=lambda: None) for each in self.state)
         return Model(
-            Graph(()), inputs, outputs, weights, self.ranges, guards=tuple(self.guards), format=self.format
+            Graph(()),
+            inputs,
+            outputs,
+            weights,
+            self.ranges,
+            guards=tuple(self.guards),
+            format=self.format,
+            output_names=tuple(self.interface.output_names),
         )
 
 

@@ -30,12 +30,12 @@ def traces_of(
     """One for all input sets, and one for each that it does not fit, as when `forward` branches."""
     from compilespec.runtime.formats.torch.tracing import trace
 
-    def traced(input_sets: list[Sequence[Input]]) -> Trace:
+    def traced(input_sets: Mapping[KeyPath, Sequence[Input]]) -> Trace:
         exported = trace(module, input_sets, calls)
         return judge(open_program(exported, own_copy=purpose == "launch", module=module))
 
     given = {path: entries for _, path, entries in input_set_places(spec) if entries is not None}
-    traces: dict[KeyPath, Trace] = {(): traced(list(given.values()))}
+    traces: dict[KeyPath, Trace] = {(): traced(given)}
     for path, entries in given.items() if len(given) > 1 and purpose != "tune" else ():
         about_it = (
             parse_path(each.path)[len(path) :]
@@ -43,7 +43,7 @@ def traces_of(
             if is_within(parse_path(each.path), path)
         )
         if any(rest[1:2] in ((), ("shape",)) for rest in about_it):
-            again = traced([entries])
+            again = traced({path: entries})
             if again.program.interface.inputs == traces[()].program.interface.inputs:
                 traces[path] = again
     return traces

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch.export import Dim, ExportedProgram
 
-from compilespec.core.diagnostics import SpecError, at, error
+from compilespec.core.diagnostics import SpecError, error
+from compilespec.core.keypath import KeyPath
 from compilespec.model.binding import bind
 from compilespec.runtime.arrays import is_array, to_torch
 from compilespec.runtime.formats.torch.private import pytree
@@ -25,7 +26,7 @@ _Call = tuple[Sequence[Any], Mapping[str, Any]]
 
 
 def trace(
-    module: torch.nn.Module, input_sets: Sequence[Sequence[Input]], calls: Sequence[_Call] = ()
+    module: torch.nn.Module, input_sets: Mapping[KeyPath, Sequence[Input]], calls: Sequence[_Call] = ()
 ) -> ExportedProgram:
     """With no input sets, the axes in which the calls differ are dynamic."""
     if input_sets or not calls:
@@ -81,11 +82,13 @@ def _export(
         raise SpecError(error("export-failed", message, hint=hint)) from exception
 
 
-def _trace_input_sets(module: torch.nn.Module, given: Sequence[Sequence[Input]]) -> ExportedProgram:
+def _trace_input_sets(module: torch.nn.Module, given: Mapping[KeyPath, Sequence[Input]]) -> ExportedProgram:
     """Export for all these input sets: an axis is dynamic if it has a name, or differs among them."""
     signature = inspect.signature(module.forward).parameters.values()
     parameters = [each for each in signature if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
-    input_sets = [_by_parameter(_without_globs(inputs, parameters), parameters) for inputs in given]
+    input_sets = [
+        _by_parameter(_without_globs(inputs, parameters, path), parameters) for path, inputs in given.items()
+    ]
     if not input_sets:
         message = "an nn.Module has no signature of its own, and the spec has no input set to export it with"
         raise SpecError(error("export-failed", message, ("profiles",), hint="add a profile with input_sets"))
@@ -103,7 +106,9 @@ def _trace_input_sets(module: torch.nn.Module, given: Sequence[Sequence[Input]])
     return _export(module, args, kwargs, dynamic_axes)
 
 
-def _without_globs(entries: Sequence[Input], parameters: Sequence[inspect.Parameter]) -> list[Input]:
+def _without_globs(
+    entries: Sequence[Input], parameters: Sequence[inspect.Parameter], path: KeyPath
+) -> list[Input]:
     """An entry for each parameter that a glob matches. One that defaults to a constant is no tensor."""
     traced = {  # torch names an input after its parameter, in lower case.
         each.name.lower(): each.name
@@ -111,7 +116,7 @@ def _without_globs(entries: Sequence[Input], parameters: Sequence[inspect.Parame
         if each.default is each.empty or each.default is None or torch.is_tensor(each.default)
     }
     binding = bind(entries, traced)
-    if faults := [at(("profiles",), each) for each in binding.glob_faults(())]:
+    if faults := list(binding.glob_faults(path)):
         hint = "a glob matches the parameters of `forward`; for *args or a container, export the module first"
         is_unmatched = not all(binding.matches.values())
         raise SpecError(replace(each, hint=hint) if is_unmatched else each for each in faults)
