@@ -8,7 +8,6 @@ Needs the `dev` extra. Each operator runs in a forked process, so that a crash o
 import argparse
 import collections
 import dataclasses
-import functools
 import gc
 import json
 import multiprocessing
@@ -23,6 +22,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from compilespec import CompileSpec
 from support import onnx_cases
 from support.operators import DTYPES, Verdict, judge, operators
+from support.quick_torch import skip_repeated_work
 
 PATIENCE = 120  # seconds, for one operator and type
 
@@ -69,14 +69,9 @@ def main() -> None:
     }
     with tempfile.TemporaryDirectory() as cache, Path(args.output).open("w", buffering=1) as output:
         os.environ["COMPILESPEC_CACHE_DIR"] = cache
+        skip_repeated_work()
         # An exporter is slow to start, and children inherit it. OpenVINO's threads would not survive a fork.
         judge("abs", "float32", ["onnxruntime" if each == "openvino" else each for each in args.backends])
-        # ExecuTorch has torch list its composite ops anew, for half of each lowering's time.
-        listing = sys.modules["torch._export.utils"]
-        listing._collect_all_valid_cia_ops_for_namespace = functools.cache(
-            listing._collect_all_valid_cia_ops_for_namespace
-        )
-        listing._collect_all_valid_cia_ops()
         gc.freeze()
         names, dtypes = (onnx_cases.cases(), ["onnx"]) if args.onnx else (operators(), DTYPES)
         for name in list(args.operators or names)[args.start :: args.every]:

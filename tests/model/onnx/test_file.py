@@ -57,6 +57,7 @@ def test_a_shipped_model_reads_as_in_the_onnx_package(path):
     assert_read_alike(path)
 
 
+@pytest.mark.sweep
 def test_each_operators_case_reads_alike_and_its_types_are_inferred(write_onnx):
     checked = 0
     for name, case in cases().items():

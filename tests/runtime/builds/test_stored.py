@@ -182,11 +182,10 @@ def test_what_only_matters_at_run_time_can_be_overridden(built, write):
         ("fusion.blocklist+=aten::gelu", "needs-new-build", "fusion.blocklist"),
         ("backend=eager", "needs-new-build", "backend"),
         ("profiles=[{name: a}]", "needs-new-build", "profiles"),
-        ("backend_options.TYPO=1", "unknown-option", "backend_options.TYPO"),
+        ("backend_options.thraeds=1", "unknown-option", "backend_options.thraeds"),
     ],
 )
 def test_any_other_change_is_an_error(built, override, code, path):
-    override, path = (each.replace("TYPO", THREADS[built.name][:-1]) for each in (override, path))
     found = refusal(serve, built, override)
     assert (found[0].code, found[0].path.partition("[")[0], found[0].file) == (
         code,
