@@ -79,10 +79,11 @@ def hand_written(backend, program, inputs, onnx_file):
     module, tensors = program.module(), [tensor.clone() for tensor in inputs.values()]
     if backend == "executorch":  # It takes the thread pool that the runner has sized.
         from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-        from executorch.exir import to_edge_transform_and_lower
+        from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
         from executorch.runtime import Runtime
 
-        edge = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
+        config = EdgeCompileConfig(_check_ir_validity=False)  # as dynamic as the archive, like the runner
+        edge = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()], compile_config=config)
         method = Runtime.get().load_program(edge.to_executorch().buffer).load_method("forward")
         return lambda: method.execute(tensors)
     if backend == "inductor":

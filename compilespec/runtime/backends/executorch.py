@@ -78,13 +78,12 @@ class Adapter:
 def _write(group: Group, target: Target, path: Path) -> None:
     program = group.program()
     with _hushed(), _with_contiguous_inputs(program) as traced:
-        from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
         from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 
         largest = _largest_sizes(traced)
         if not all(size.is_Integer for size in largest):
             raise ValueError(_UNBOUNDED)  # or it would take the example's size for the largest
-        partitioner = XnnpackPartitioner(per_op_mode=target.options.get("per_op_mode", False))
+        partitioner = _partitioner(program, target)
         config = EdgeCompileConfig(_check_ir_validity=False)  # That check fixes dynamic sizes as it goes.
         edge = to_edge_transform_and_lower(program, partitioner=[partitioner], compile_config=config)
         placement = _placement(edge.exported_program().graph_module)
@@ -103,6 +102,18 @@ def _write(group: Group, target: Target, path: Path) -> None:
     examples = list(map(_laid_out, group.example_inputs()))
     with _hushed():
         _load(path).execute(examples)
+
+
+def _partitioner(program: Any, target: Target) -> Any:
+    from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+
+    # XNNPACK would compute the exact gelu in place of the one with tanh.
+    approximates = any(node.kwargs.get("approximate") == "tanh" for node in program.graph.nodes)
+    configs = [
+        each for each in ALL_PARTITIONER_CONFIGS if not (approximates and each.__name__ == "GeluConfig")
+    ]
+    return XnnpackPartitioner(configs, per_op_mode=target.options.get("per_op_mode", False))
 
 
 def _laid_out(value: Any) -> Any:
