@@ -4,7 +4,6 @@ import dataclasses
 import logging
 import math
 import statistics
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +16,7 @@ from compilespec.runtime.bench.process import Patience, Process
 from compilespec.runtime.bench.race import Entrant, race, unchecked
 from compilespec.runtime.bench.variants import Vary, combinations, label, varied
 from compilespec.runtime.bench.workload import Workload, workload_of
+from compilespec.runtime.cache.scratch import scratch_folder
 from compilespec.runtime.compare import Call, read_calls
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.file_names import is_build
@@ -70,11 +70,11 @@ def bench(
         for changes in variants
     ]
     given = [] if batches is None else read_calls(batches)
-    with tempfile.TemporaryDirectory(prefix="compilespec-") as scratch:
+    with scratch_folder() as scratch:
         entrants: list[Entrant] = []
         workloads: dict[Any, Workload] = {}
         for number, (name, spec, model) in enumerate(candidates):
-            (folder := Path(scratch, str(number))).mkdir()
+            (folder := scratch / str(number)).mkdir()
             if (key := (str(model) if isinstance(model, str | Path) else id(model))) not in workloads:
                 log.info("Running the reference")
                 workloads[key] = workload_of(spec, model, given, folder)

@@ -9,6 +9,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
+from compilespec.runtime.cache.scratch import remove_abandoned
+
 _START = "from compilespec.runtime.bench.worker import serve_requests; serve_requests()"
 
 
@@ -25,15 +27,13 @@ class Process:
     def __init__(self, patience: Patience) -> None:
         self._patience, self._waiter = patience, ThreadPoolExecutor(1)
         self._is_idle = True
+        search_path = os.pathsep.join(map(os.path.abspath, sys.path))  # with any plug-in
         self._child = subprocess.Popen(
             [sys.executable, "-P", "-c", _START],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env={
-                **os.environ,
-                "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-            },  # with any plug-in
+            env={**os.environ, "PYTHONPATH": search_path},
         )
 
     def __enter__(self) -> Self:
@@ -42,11 +42,12 @@ class Process:
     def __exit__(self, *_: object) -> None:
         assert self._child.stdin
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-            if self._is_idle:  # It removes its temporary files as it ends.
+            if self._is_idle:  # A library may have files to write as it ends.
                 self._child.stdin.close()
                 self._child.wait(5)
         self._child.kill()
         self._child.wait()
+        remove_abandoned()
         self._waiter.submit(self._close)  # after any exchange that is still reading
         self._waiter.shutdown(wait=False)
 

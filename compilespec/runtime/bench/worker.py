@@ -3,7 +3,9 @@
 import os
 import pickle
 import re
+import select
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Mapping, Sequence
@@ -90,6 +92,8 @@ def serve_requests() -> None:
     replies, worker = os.fdopen(os.dup(1), "wb"), Worker()
     os.dup2(2, 1)
     warnings.simplefilter("ignore")
+    if hasattr(select, "poll"):
+        threading.Thread(target=_end_when_unheard, args=(os.dup(replies.fileno()),), daemon=True).start()
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         result, failure = None, None
         try:
@@ -102,3 +106,11 @@ def serve_requests() -> None:
             failure = reason(exception)
         pickle.dump((result, failure), replies)
         replies.flush()
+
+
+def _end_when_unheard(replies: int) -> None:
+    """A request may take minutes, or hang, and a parent that was killed cannot cut it short."""
+    watch = select.poll()
+    watch.register(replies, select.POLLERR)
+    watch.poll()
+    os._exit(1)

@@ -1,16 +1,15 @@
 """The compile cache. An entry is checked whenever it is read, and a damaged one is made again."""
 
+import contextlib
 import hashlib
 import json
-import os
-import shutil
-import tempfile
 import weakref
 from collections.abc import Callable
 from pathlib import Path
 
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, warning
 from compilespec.runtime.cache.entries import cache_folder, is_intact, publish
+from compilespec.runtime.cache.scratch import scratch_folder
 from compilespec.runtime.cache.upkeep import Lease, cache_limit, evict
 
 
@@ -70,8 +69,9 @@ class Cache:
     def _private(self, key: str, name: str, write: Callable[[Path], object]) -> Path:
         try:
             if self._scratch is None:
-                self._scratch = Path(tempfile.mkdtemp(prefix="compilespec-"))
-                weakref.finalize(self, _remove_scratch, self._scratch, os.getpid())
+                held = contextlib.ExitStack()
+                self._scratch = held.enter_context(scratch_folder())
+                weakref.finalize(self, held.close)
             entry = self._scratch / key
             entry.mkdir(parents=True, exist_ok=True)
             write(entry / name)
@@ -79,8 +79,3 @@ class Cache:
             message = f"cannot write a temporary file: {fault.strerror or fault}"
             raise SpecError(error("cannot-write", message, hint="set TMPDIR to another folder")) from fault
         return entry
-
-
-def _remove_scratch(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:  # a forked child must leave it to its parent
-        shutil.rmtree(folder, ignore_errors=True)

@@ -13,12 +13,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from compilespec.core.files import checksum
+from compilespec.runtime.cache.scratch import scratch_folder
 
 # The user may point the cache at a folder with other things in it. Only these names are ever deleted.
 ENTRY = re.compile(r"compilespec-[0-9a-f]{64}")
-UNFINISHED = re.compile(r"compilespec-unfinished-[0-9a-f]{32}")
+_DRAFT = "compilespec-unfinished-"
+UNFINISHED = re.compile(_DRAFT + "[0-9a-f]{32}")
 _CHECKSUMS = "checksums.json"
-_ABANDONED_AFTER = 24 * 60 * 60  # seconds
+_ABANDONED_AFTER = 24 * 60 * 60  # seconds, for a draft of another host
 
 
 def cache_folder() -> Path:
@@ -44,14 +46,8 @@ def is_intact(entry: Path) -> bool:
         return False
 
 
-def _unfinished(folder: Path) -> Path:
-    return folder / f"compilespec-unfinished-{os.urandom(16).hex()}"
-
-
 def publish(entry: Path, name: str, write: Callable[[Path], object]) -> None:
-    draft = _unfinished(entry.parent)
-    draft.mkdir(parents=True)
-    try:
+    with scratch_folder(entry.parent, _DRAFT) as draft:
         write(draft / name)
         (draft / _CHECKSUMS).write_text(json.dumps(_checksums(draft, entry.name)))
         if os.path.lexists(entry) and not is_intact(entry):
@@ -61,8 +57,6 @@ def publish(entry: Path, name: str, write: Callable[[Path], object]) -> None:
         except OSError:
             if not is_intact(entry):  # if it is, another launch got there first
                 raise
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
     for path in listed(entry.parent, UNFINISHED):
         with contextlib.suppress(OSError):
             if time.time() - path.stat().st_mtime > _ABANDONED_AFTER:
@@ -74,7 +68,7 @@ def remove(path: Path) -> None:
         if path.is_symlink() or not path.is_dir():
             path.unlink()
         else:
-            shutil.rmtree(path.rename(_unfinished(path.parent)))
+            shutil.rmtree(path.rename(path.with_name(_DRAFT + os.urandom(16).hex())))
 
 
 def listed(folder: Path, pattern: re.Pattern[str]) -> list[Path]:

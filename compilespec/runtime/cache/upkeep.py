@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ import pydantic
 
 from compilespec.core.diagnostics import SpecError, error, quoted
 from compilespec.runtime.cache.entries import ENTRY, UNFINISHED, cache_folder, listed, remove
+from compilespec.runtime.cache.locks import alone_in, lock
 
 _LIMIT, _DEFAULT_LIMIT = "COMPILESPEC_CACHE_LIMIT", 10 * 10**9
 _LEASE = re.compile(r"compilespec-lease-[0-9a-f]{32}")
@@ -39,12 +39,12 @@ class Lease:
     def add(self, entry: Path) -> None:
         with contextlib.suppress(OSError):  # A folder that cannot be written is still read.
             self._folder.mkdir(parents=True, exist_ok=True)
-            with _alone_in(self._folder):
+            with alone_in(self._folder):
                 if self._stream is None:
                     path = self._folder / f"compilespec-lease-{os.urandom(16).hex()}"
                     self._stream = path.open("x", buffering=1)
                     weakref.finalize(self, _end_lease, self._stream, os.getpid())
-                    _lock(self._stream.fileno(), wait=True)
+                    lock(self._stream.fileno(), wait=True)
                 self._stream.write(f"{entry.name}\n")
             os.utime(entry)
 
@@ -65,28 +65,10 @@ def _names_if_held(lease: Path) -> list[str]:
     with contextlib.suppress(OSError):
         with lease.open() as stream:
             names = stream.read().split()
-            _lock(stream.fileno(), wait=False)
+            lock(stream.fileno(), wait=False)
         lease.unlink()
         return []
     return names
-
-
-def _lock(descriptor: int, wait: bool) -> None:
-    if sys.platform != "win32":  # There, to have a file open is enough to keep it from being deleted.
-        import fcntl
-
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-
-
-@contextlib.contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
-    """So that no entry is leased between the reading of the leases and its eviction."""
-    with contextlib.ExitStack() as held:
-        if sys.platform != "win32":
-            descriptor = os.open(folder, os.O_RDONLY)
-            held.callback(os.close, descriptor)
-            _lock(descriptor, wait=True)
-        yield
 
 
 class _Measured(NamedTuple):
@@ -107,7 +89,7 @@ def evict(folder: Path, limit: int) -> None:
     with contextlib.suppress(OSError):
         entries = sorted(_measured(listed(folder, ENTRY)))
         excess = sum(each.size for each in entries) - limit
-        with _alone_in(folder):
+        with alone_in(folder):  # so that no entry is leased between this reading and its eviction
             in_use = _in_use(folder)
             for each in entries:
                 if excess > 0 and each.entry.name not in in_use:

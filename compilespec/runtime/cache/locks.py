@@ -1,0 +1,27 @@
+"""Locks that end with their process, however that ends."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+CAN_LOCK = sys.platform != "win32"  # There, to have a file open is enough to keep it from being deleted.
+
+
+def lock(descriptor: int, wait: bool) -> None:
+    """Without `wait`, it is an OSError if another holds it."""
+    if CAN_LOCK:
+        import fcntl
+
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+
+
+@contextlib.contextmanager
+def alone_in(folder: Path, wait: bool = True) -> Iterator[None]:
+    with contextlib.ExitStack() as held:
+        if CAN_LOCK:
+            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            held.callback(os.close, descriptor)
+            lock(descriptor, wait)
+        yield

@@ -1,0 +1,52 @@
+"""Temporary folders. Each is locked while it is in use, so one that a kill left behind can be told apart."""
+
+import contextlib
+import glob
+import os
+import platform
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from compilespec.runtime.cache.locks import CAN_LOCK, alone_in
+
+_PREFIX = "compilespec-scratch-"
+_RANDOM_BYTES = 12
+
+
+@contextlib.contextmanager
+def scratch_folder(parent: Path | None = None, prefix: str = _PREFIX) -> Iterator[Path]:
+    """In `parent`, where it may be renamed, or else private and in the system's folder for such things."""
+    remove_abandoned(parent, prefix)
+    owner = os.getpid()
+    with contextlib.ExitStack() as held:
+        while True:
+            folder = _home(parent) / f"{prefix}{_host()}{os.urandom(_RANDOM_BYTES).hex()}"
+            folder.mkdir(0o777 if parent else 0o700, parents=True)
+            with contextlib.suppress(OSError):  # Where nobody can lock it, nobody takes it for abandoned.
+                held.enter_context(alone_in(folder))
+            if folder.exists():  # or another process saw it before it was locked
+                break
+        try:
+            yield folder
+        finally:
+            if os.getpid() == owner:  # A forked child must leave it to its parent.
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def remove_abandoned(parent: Path | None = None, prefix: str = _PREFIX) -> None:
+    pattern = glob.escape(prefix) + _host() + "[0-9a-f]" * 2 * _RANDOM_BYTES
+    for folder in _home(parent).glob(pattern) if CAN_LOCK else ():
+        with contextlib.suppress(OSError), alone_in(folder, wait=False):
+            shutil.rmtree(folder)
+
+
+def _home(parent: Path | None) -> Path:
+    return parent or Path(tempfile.gettempdir())
+
+
+def _host() -> str:
+    """It is part of each name, as a lock on a shared disk may not show on another host."""
+    return f"{zlib.crc32(os.fsencode(platform.node())):08x}"
