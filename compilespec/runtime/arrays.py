@@ -44,9 +44,7 @@ def dtype_name(array: Any) -> str:
 def as_type(array: Any, dtype: str) -> Any:
     if is_tensor(array):
         return array.to(getattr(sys.modules["torch"], dtype))
-    with sys.modules["numpy"].errstate(
-        over="ignore"
-    ):  # as in torch, a value beyond the range becomes infinite
+    with sys.modules["numpy"].errstate(over="ignore"):  # As in torch, what is too large becomes infinite.
         return array.astype(numpy_dtype(dtype), copy=False)
 
 

@@ -13,7 +13,7 @@ from compilespec.runtime.arrays import read_arrays
 from compilespec.runtime.formats.int8 import ACTIVATIONS, CALIBRATION, WEIGHTS
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.file_names import EMBEDDED, is_build
-from compilespec.spec.rules.scopes import launched_scopes
+from compilespec.spec.rules.scopes import launched_scopes, written
 
 
 def lacking_calibration(path: KeyPath = ACTIVATIONS) -> Diagnostic:
@@ -23,6 +23,12 @@ def lacking_calibration(path: KeyPath = ACTIVATIONS) -> Diagnostic:
 
 def digests_of(files: Sequence[Path]) -> list[str]:
     return sorted(hashlib.sha256(file.read_bytes()).hexdigest() for file in files)
+
+
+def is_calibrated_on(spec: CompileSpec, file: str | None) -> bool:
+    """Then it cannot stand for inputs that the model has never seen."""
+    used = {each.resolve() for _, files in written(spec, *CALIBRATION) for each in files}
+    return file is not None and Path(file).resolve() in used
 
 
 def batches_for(files: Sequence[Path], input_set: InputSet) -> list[list[Any]]:

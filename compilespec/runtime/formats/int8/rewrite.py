@@ -30,7 +30,8 @@ def quantize(
         sizes = tally.kept if site.address in kept else tally.changed
         sizes[site.address] = sizes.get(site.address, 0) + site.values.size
         sites += [] if site.address in kept else [site]
-    is_static = mode == "static" and any(site.kind != TABLE for site in sites)
+    tally.summing = sum(site.kind != TABLE for site in sites)
+    is_static = mode == "static" and tally.summing > 0
     rewriter = _Rewriter(model, 63 if quantization.reduce_range else 127, ranges() if is_static else {})
     if is_static:
         rewriter.hold(held_as_integers(model.graph, sites))
@@ -104,18 +105,20 @@ class _Rewriter:
 
     def rewrite(self, site: Site, mode: str) -> None:
         node, [old] = site.node, site.node.outputs
-        form = (
-            self._lookup if site.kind == TABLE else self._dynamic if mode == "dynamic" else self._dequantized
-        )
         name, node.name = node.name, None
-        core, new = form(site, mode)
+        if site.kind == TABLE:
+            core, new = self._lookup(site)
+        elif mode == "dynamic":
+            core, new = self._dynamic(site)
+        else:
+            core, new = self._dequantized(site, is_static=mode == "static")
         core.name = name
         core.metadata_props.update(node.metadata_props)
         new.type, new.shape, new.name = old.type, old.shape, old.name
         old.replace_all_uses_with(new, replace_graph_outputs=True)
         self._graph.remove(node, safe=True)
 
-    def _lookup(self, site: Site, mode: str) -> tuple[ir.Node, ir.Value]:
+    def _lookup(self, site: Site) -> tuple[ir.Node, ir.Value]:
         """Only the rows that are read are made float."""
         table, scales = self._weight(site)
         rows = self._op(site, "Gather", [table, site.operand])
@@ -123,7 +126,7 @@ class _Rewriter:
         floats = self._op(site, "Cast", rows.outputs, to=FLOAT)
         return rows, self._op(site, "Mul", [*floats.outputs, *steps.outputs]).outputs[0]
 
-    def _dynamic(self, site: Site, mode: str) -> tuple[ir.Node, ir.Value]:
+    def _dynamic(self, site: Site) -> tuple[ir.Node, ir.Value]:
         if site.operand not in self._rounded:
             self._rounded[site.operand] = self._op(site, "DynamicQuantizeLinear", [site.operand], 3).outputs
         (integers, step, zero), (weight, scales) = self._rounded[site.operand], self._weight(site)
@@ -138,9 +141,9 @@ class _Rewriter:
         floats = self._op(site, "Cast", core.outputs, to=FLOAT)
         return core, self._plus(site, self._op(site, "Mul", [*floats.outputs, *steps.outputs]), bias)
 
-    def _dequantized(self, site: Site, mode: str) -> tuple[ir.Node, ir.Value]:
+    def _dequantized(self, site: Site, is_static: bool) -> tuple[ir.Node, ir.Value]:
         operand, bias = site.operand, site.bias
-        if mode == "static":
+        if is_static:
             operand = self._rounded.get(operand) or self._static(operand, site.node.prepend)
         floats = bias.const_value.numpy() if bias and bias.const_value and site.kind == CONVOLUTION else None
         step = self.scales.get(operand)

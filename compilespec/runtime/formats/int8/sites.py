@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 
-from compilespec.runtime.formats.int8 import CONVOLUTION, PRODUCT, TABLE
+from compilespec.runtime.formats.int8 import CONVOLUTION, KIND_OF_OP, PRODUCT, TABLE
 from compilespec.runtime.formats.onnx.graph import ADDRESS, is_float32
 
-_KINDS = {"MatMul": PRODUCT, "Gemm": PRODUCT, "Conv": CONVOLUTION, "Gather": TABLE}
 _INTEGER_FORMS = {
-    **{"MatMulInteger": (PRODUCT, "dynamic"), "ConvInteger": (CONVOLUTION, "dynamic")},
-    **{"QLinearMatMul": (PRODUCT, "static"), "QLinearConv": (CONVOLUTION, "static")},
+    "MatMulInteger": (PRODUCT, "dynamic"),
+    "ConvInteger": (CONVOLUTION, "dynamic"),
+    "QLinearMatMul": (PRODUCT, "static"),
+    "QLinearConv": (CONVOLUTION, "static"),
 }
 _SMALLEST_TABLE = 1024  # values; a smaller one saves nothing
 _LARGEST_WEIGHT = 1e4  # beyond it, a constant is a mask, and int8 would leave nothing of its other values
@@ -52,33 +52,27 @@ class Site(NamedTuple):
 
 def find_sites(graph: ir.Graph) -> Iterator[Site]:
     """Those in a branch or a loop are left as they are."""
-    for node in (each for each in graph if each.op_type in _KINDS and not each.domain):
-        kind, get = _KINDS[node.op_type], node.attributes
+    for node in (each for each in graph if each.op_type in KIND_OF_OP and not each.domain):
+        kind = KIND_OF_OP[node.op_type]
         stored, is_transposed = _stored(node.inputs[kind != TABLE])
-        if (
-            stored is None
-            or stored.const_value is None
-            or not is_float32(stored)
-            or not stored.const_value.size
-        ):
-            continue
-        site, rank = (
-            Site(node, kind, stored, is_transposed != bool(get.get_int("transB"))),
-            len(stored.const_value.shape),
-        )
-        is_plain = {
-            PRODUCT: rank == 2
-            and not get.get_int("transA")
-            and get.get_float("alpha", 1) == 1 == get.get_float("beta", 1),
-            CONVOLUTION: site.bias is None or site.bias.const_value is not None,
-            TABLE: rank == 2 and not get.get_int("axis") and stored.const_value.size >= _SMALLEST_TABLE,
-        }
-        if (
-            is_plain[kind]
-            and np.min(site.values) > -_LARGEST_WEIGHT
-            and np.max(site.values) < _LARGEST_WEIGHT
-        ):
-            yield site
+        if stored is not None and stored.const_value is not None and is_float32(stored):
+            site = Site(node, kind, stored, is_transposed != bool(node.attributes.get_int("transB")))
+            if _has_integer_form(site) and _is_in_range(site.values):
+                yield site
+
+
+def _has_integer_form(site: Site) -> bool:
+    get, values = site.node.attributes, site.values
+    if site.kind == CONVOLUTION:
+        return site.bias is None or site.bias.const_value is not None
+    if site.kind == TABLE:
+        return bool(values.ndim == 2 and not get.get_int("axis") and values.size >= _SMALLEST_TABLE)
+    is_scaled = get.get_float("alpha", 1) != 1 or get.get_float("beta", 1) != 1
+    return values.ndim == 2 and not get.get_int("transA") and not is_scaled
+
+
+def _is_in_range(values: Any) -> bool:
+    return bool(values.size and values.min() > -_LARGEST_WEIGHT and values.max() < _LARGEST_WEIGHT)
 
 
 def _stored(value: ir.Value | None) -> tuple[ir.Value | None, bool]:
@@ -107,8 +101,8 @@ def in_int8(graph: ir.Graph) -> Iterator[tuple[str, str]]:
             yield _INTEGER_FORMS[node.op_type]
         elif node.op_type == "Gather":
             yield from [(TABLE, "float")] if is_8_bit_weight(node.inputs[0]) else ()
-        elif node.op_type in _KINDS and is_8_bit_weight(dequantized(node.inputs[1])):
-            yield _KINDS[node.op_type], "static" if dequantized(node.inputs[0]) else "float"
+        elif node.op_type in KIND_OF_OP and is_8_bit_weight(dequantized(node.inputs[1])):
+            yield KIND_OF_OP[node.op_type], "static" if dequantized(node.inputs[0]) else "float"
 
 
 def held_as_integers(graph: ir.Graph, sites: Iterable[Site]) -> list[ir.Value]:

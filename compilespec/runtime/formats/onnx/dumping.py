@@ -4,11 +4,10 @@ import re
 
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes import common as passes
 
 from compilespec.model.input_sets import InputSet
 from compilespec.runtime.formats.names import Names, is_users_trace, make_unique
-from compilespec.runtime.formats.onnx.graph import STACK_TRACE, hollow, values_in
+from compilespec.runtime.formats.onnx.graph import STACK_TRACE, forget_shapes, hollow, infer_shapes, values_in
 from compilespec.runtime.formats.onnx.mending import give_signals_a_channel
 
 # Of the rest, `fx_node` spells out devices, and others hold names that are no longer in the graph.
@@ -23,9 +22,7 @@ def finish_dump(model: ir.Model, input_set: InputSet, names: Names, keep_traces:
         if port.name in input_set.shapes:
             value.shape = ir.Shape(input_set.shapes[port.name])
     recorded = [value.shape for value in graph.outputs]
-    for value in (each for each in values_in(graph) if each.producer()):
-        value.shape = None  # Many files have stale ones, which the checker refuses.
-    infer_shapes = passes.ShapeInferencePass(check_type=False, strict_mode=False)
+    forget_shapes(graph)  # The checker refuses stale ones.
     infer_shapes(model)
     while give_signals_a_channel(graph):
         infer_shapes(model)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes.common import NameFixPass
+from onnx_ir.passes.common import NameFixPass, ShapeInferencePass
 
 from compilespec.model.graph import Node
 
@@ -18,6 +18,8 @@ FLOAT_NAMES = {
     ir.DataType.BFLOAT16: "bfloat16",
     ir.DataType.DOUBLE: "float64",
 }
+FLOAT_TYPES = {name: dtype for dtype, name in FLOAT_NAMES.items()}
+LARGEST_INLINE_BYTES = 1024  # Shape inference, and some operators, must have sizes and axes in the graph.
 
 
 def operator_of(node: ir.Node) -> Node | None:
@@ -105,6 +107,16 @@ def hollow(model: ir.Model) -> ir.Model:
             weight.const_value = None
             copy.graph.inputs.append(weight)
     return ir.external_data.load_to_model(copy)
+
+
+def infer_shapes(model: ir.Model) -> None:
+    ShapeInferencePass(check_type=False, strict_mode=False)(model)
+
+
+def forget_shapes(graph: ir.Graph) -> None:
+    """Of what its nodes give. Those that a file records are often stale."""
+    for value in (each for each in values_in(graph) if each.producer()):
+        value.shape = None
 
 
 def fix_names(model: ir.Model) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes import common as passes
 
 from compilespec.model.effects import only_moves_data
 from compilespec.model.plan import Plan
@@ -15,9 +14,10 @@ from compilespec.runtime.formats.onnx.graph import (
     FLOAT,
     FLOAT_NAMES,
     cast,
+    forget_shapes,
+    infer_shapes,
     operator_of,
     read_by,
-    values_in,
     with_inner,
 )
 from compilespec.runtime.formats.onnx.mending import compare_for_non_finite
@@ -133,9 +133,8 @@ class Partition:
         if not crossing:
             return {}
         model = self._model.clone()
-        for value in (each for each in values_in(model.graph) if each.producer()):
-            value.shape = None
-        passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
+        forget_shapes(model.graph)
+        infer_shapes(model)
         by_name = {value.name: value for node in model.graph for value in node.outputs}
         found = {value: by_name[value.name] for value in crossing}
         unknown = [each for each in found.values() if each.shape is None or each.type is None]

@@ -19,6 +19,7 @@ from compilespec.runtime.formats.lowering import Changes
 from compilespec.runtime.formats.onnx.graph import (
     FLOAT,
     FLOAT_NAMES,
+    FLOAT_TYPES,
     cast,
     float_weights,
     is_float32,
@@ -43,7 +44,7 @@ def apply_precision(
     model: ir.Model, precision: Precision, convertible: Collection[int], kept: Mapping[int, set[int]]
 ) -> Changes:
     """In place. Operators go by their ids, as in `kept_by`."""
-    [low] = (dtype for dtype, name in FLOAT_NAMES.items() if name == precision.compute)
+    low = FLOAT_TYPES[precision.compute]
     changes, graph = Changes(kept=dict(kept)), model.graph
     io_type = FLOAT if precision.keep_io_types else low
     changes.lowered = changes.ports = sum(map(is_float32, (*graph.inputs, *graph.outputs))) * (io_type is low)
@@ -54,7 +55,7 @@ def apply_precision(
     return changes
 
 
-def scalars_of(node: ir.Node) -> list[float]:
+def _scalars_of(node: ir.Node) -> list[float]:
     """The lone float32 constants that it computes with."""
     held = [each.const_value for each in node.inputs if each is not None and each.is_initializer()]
     held += (each.value for each in node.attributes.values() if each.type is ir.AttributeType.TENSOR)
@@ -65,12 +66,12 @@ def has_mask_scalar(node: ir.Node, limit: float) -> bool:
     """Whether the op brings in a huge number that only means "minus infinity"."""
     return (operator := operator_of(node)) is not None and any(
         limit < abs(each) < math.inf and constant_as_mask(each, short_name(operator))
-        for each in scalars_of(node)
+        for each in _scalars_of(node)
     )
 
 
 @functools.lru_cache(maxsize=1024)
-def following(op: str, opset: int, low: ir.DataType, inputs: int, outputs: int) -> tuple[list[bool], ...]:
+def _following_of(op: str, opset: int, low: ir.DataType, inputs: int, outputs: int) -> tuple[list[bool], ...]:
     """For each input, whether it may be lowered, and for each output, whether it then is."""
     schema = onnx.defs.get_schema(op, opset)
     takes = [parameter_at(schema.inputs, index) for index in range(inputs)]
@@ -148,10 +149,10 @@ class _Rewriter:
         return is_float and (not operator or only_moves_data(operator)) and self._following(node)[0][0]
 
     def _following(self, node: ir.Node) -> tuple[list[bool], ...]:
-        return following(node.op_type, self._opset, self._low, len(node.inputs), len(node.outputs))
+        return _following_of(node.op_type, self._opset, self._low, len(node.inputs), len(node.outputs))
 
     def _can_compute_low(self, node: ir.Node) -> bool:
-        operator, finite = operator_of(node), filter(math.isfinite, scalars_of(node))
+        operator, finite = operator_of(node), filter(math.isfinite, _scalars_of(node))
         if operator and needs_float32(short_name(operator), finite, self._smallest, self._limit):
             return False
         may, follow = self._following(node)
@@ -171,7 +172,7 @@ class _Rewriter:
         results = list(filter(is_float32, node.outputs))
 
         carried = node.inputs if passive or node.op_type in (*_MASKING, "Cast", "Expand", "Unsqueeze") else ()
-        brings_infinity = node.op_type != "Clip" and any(map(math.isinf, scalars_of(node)))
+        brings_infinity = node.op_type != "Clip" and any(map(math.isinf, _scalars_of(node)))
         if self._clip and (brings_infinity or not self._infinite.isdisjoint(carried)):
             self._infinite.update(results)
             compute_type = compute_type if passive else FLOAT  # where it can be told from an overflow

@@ -6,14 +6,11 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes import common as passes
 
 from compilespec.runtime.arrays import to_numpy
-from compilespec.runtime.formats.onnx.graph import FLOAT, fix_names
+from compilespec.runtime.formats.onnx.graph import FLOAT, LARGEST_INLINE_BYTES, fix_names, infer_shapes
 from compilespec.runtime.formats.onnx.rounding import as_float32, use_cast_pairs
 from compilespec.runtime.noise import import_onnxruntime
-
-_LARGEST_INLINE_BYTES = 1024  # Some operators need a constant for their sizes and axes.
 
 
 class Session:
@@ -38,7 +35,7 @@ class Session:
         graph, weights = model.graph, {}
         for name, weight in list(graph.initializers.items()):
             tensor = weight.const_value
-            if tensor and tensor.nbytes > _LARGEST_INLINE_BYTES and tensor.dtype.numpy().kind in "biuf":
+            if tensor and tensor.nbytes > LARGEST_INLINE_BYTES and tensor.dtype.numpy().kind in "biuf":
                 weights[name] = as_float32(tensor) if tensor.dtype is FLOAT else tensor.numpy()
                 del graph.initializers[name]
                 weight.const_value = None
@@ -48,8 +45,8 @@ class Session:
 
     @classmethod
     def rounding(cls, file: Path) -> "Session":
-        inferred = passes.ShapeInferencePass(check_type=False, strict_mode=False)(ir.load(file, "protobuf"))
-        return cls.of(inferred.model, rounds=True)
+        infer_shapes(model := ir.load(file, "protobuf"))
+        return cls.of(model, rounds=True)
 
     @property
     def input_names(self) -> list[str]:

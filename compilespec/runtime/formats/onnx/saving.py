@@ -13,16 +13,15 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
 from compilespec.core.files import StrPath, atomic_path
 from compilespec.model.reader import SPEC_KEY
-from compilespec.runtime.formats.onnx.graph import ADDRESS, fix_names, values_in
+from compilespec.runtime.formats.int8 import KIND_OF_OP
+from compilespec.runtime.formats.onnx.graph import ADDRESS, LARGEST_INLINE_BYTES, fix_names, values_in
 from compilespec.runtime.formats.onnx.mending import generate_empty_weights, skip_idle_dropout
 from compilespec.runtime.manifest import WEIGHTS_FILE, Place
 
 MAX_FILE_BYTES = onnx.checker.MAXIMUM_PROTOBUF
-_LARGEST_INLINE_BYTES = 1024  # shape inference must be able to read sizes and axes
 _ALIGNMENT = 65536  # lets a runtime map each weight into memory, on Windows too
 _ENTRY_BYTES = 64  # what a stored tensor takes beyond its name, its shape and its values
 _DIGEST_LENGTH = 16
-_WEIGHTED = ("MatMul", "Gemm", "Conv", "Gather")  # which `keep_float` must be able to find
 
 
 def write_group(model: ir.Model, path: Path) -> None:
@@ -41,7 +40,8 @@ def write_group(model: ir.Model, path: Path) -> None:
     generate_empty_weights(graph)
     skip_idle_dropout(graph)
     fix_names(model)
-    addresses = {node: node.metadata_props.get(ADDRESS, "") for node in graph if node.op_type in _WEIGHTED}
+    # `keep_float` finds its operators by these.
+    addresses = {node: node.metadata_props.get(ADDRESS, "") for node in graph if node.op_type in KIND_OF_OP}
     ClearMetadataAndDocStringPass()(model)  # It is slow to read, and has this machine's paths.
     for node, address in addresses.items():
         node.metadata_props[ADDRESS] = address
@@ -71,7 +71,7 @@ def write_onnx(model: ir.Model, spec: str, path: StrPath, verify: Callable[[Path
     large = {
         value: value.const_value
         for value in model.graph.initializers.values()
-        if value.const_value is not None and value.const_value.nbytes > _LARGEST_INLINE_BYTES
+        if value.const_value is not None and value.const_value.nbytes > LARGEST_INLINE_BYTES
     }
     data_file = None
     with contextlib.ExitStack() as undo:

@@ -12,7 +12,7 @@ from compilespec.model.checks.uses import Use
 from compilespec.model.effects import only_moves_data
 from compilespec.runtime.formats.magnitudes import Magnitude, measure
 from compilespec.runtime.formats.onnx.graph import (
-    FLOAT_NAMES,
+    FLOAT_TYPES,
     SIXTEEN_BIT,
     float_weights,
     is_float32,
@@ -29,8 +29,8 @@ class OnnxSurvey:
     def __init__(self, model: ir.Model, convertible: Sequence[Use]) -> None:
         self._model, self._operator_of = model, _find_operators(model.graph, convertible)
         self.readings = {operator: Reading() for operator in self._operator_of.values()}
-        self._results = [each for node in model.graph for each in node.outputs if is_float32(each)]
-        self._results = [each for each in self._results if each.uses() or each.is_graph_output()]
+        results = (each for node in model.graph for each in node.outputs if is_float32(each))
+        self._results = [each for each in results if each.uses() or each.is_graph_output()]
         self._of_weights: dict[float, dict[ir.Value | None, Magnitude]] = {}
 
     @cached_property
@@ -42,7 +42,7 @@ class OnnxSurvey:
         return Session.of(model, rounds=False)
 
     def add(self, inputs: Sequence[Any], compute: str) -> None:
-        [(smallest, limit)] = (limits_of(dtype) for dtype, name in FLOAT_NAMES.items() if name == compute)
+        smallest, limit = limits_of(FLOAT_TYPES[compute])
         graph = self._model.graph
         given = [pair for pair in zip(graph.inputs, inputs, strict=True) if is_float32(pair[0])]
         results = zip(self._results, self._session(inputs) if self._results else (), strict=True)
