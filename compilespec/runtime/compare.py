@@ -111,6 +111,11 @@ def bind_batches(given: Sequence[Call], programs: Mapping[InputSet, Program]) ->
     return batches
 
 
+def random_model() -> SpecError:
+    message = "the model is random, so no result can be called wrong"
+    return SpecError(error("bad-reference", message, hint="pass any random numbers as inputs"))
+
+
 def _bind(call: Call, programs: Mapping[InputSet, Program]) -> Batch:
     program = next(iter(programs.values()))
     ports = program.model.inputs

@@ -101,7 +101,7 @@ def race(entrants: Sequence[Entrant], rounds: int, patience: Patience, *, timed:
 
 
 def _start(entrant: Entrant, process: Process, start: float, timed: int | None) -> None:
-    model, batches, expected = entrant.workload
+    model, batches, expected, _ = entrant.workload
     process.ask("launch", unchecked(entrant.spec), model, batches[0])
     entrant.first_result = time.perf_counter() - start
     for inputs, wanted in zip(batches, expected or (), strict=False):

@@ -2,13 +2,10 @@
 
 import dataclasses
 import logging
-import os
-import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, as_completed
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn, warning
@@ -29,9 +26,11 @@ from compilespec.runtime.bench.variants import (
     with_fewer_threads,
 )
 from compilespec.runtime.bench.workload import workload_of
+from compilespec.runtime.cache.scratch import scratch_folder
 from compilespec.runtime.check import check
-from compilespec.runtime.compare import read_calls
+from compilespec.runtime.compare import random_model, read_calls
 from compilespec.runtime.formats import is_module
+from compilespec.runtime.formats.int8.calibration import is_calibrated_on
 from compilespec.runtime.noise import reason
 from compilespec.runtime.report import show
 from compilespec.runtime.tune.repair import last_third
@@ -77,7 +76,7 @@ def search(
     executor: Executor | None,
 ) -> Search:
     start, tolerance = time.time(), (given.tolerance or DEFAULT_TOLERANCE) if tolerance is None else tolerance
-    with located(given), tempfile.TemporaryDirectory(prefix="compilespec-") as scratch:
+    with located(given), scratch_folder() as scratch:
         raise_or_warn([*positive("tolerance", tolerance, "search"), *positive("budget", budget, "search")])
         if is_build(model):
             raise SpecError(error("not-a-model", "a build has no model left to search with", file=str(model)))
@@ -86,11 +85,11 @@ def search(
             locate(given, check(spec, None if is_module(model) else model, "validate", host=True).faults)
         )
         log.info("Running the reference")
-        workload = workload_of(spec, model, calls, Path(scratch))
+        workload = workload_of(spec, model, calls, scratch)
         if workload.expected is None:
-            raise SpecError(error("bad-reference", "the model is random, so no result can be called wrong"))
-        held_out = last_third(calls)
-        files = [os.path.abspath(each.name) for each in calls if each.is_file and each not in held_out]  # noqa: PTH100
+            raise random_model()
+        seen = workload.files[: len(workload.files) - len(last_third(workload.files))]
+        files = list(filter(None, seen))
         space = [Candidate(*each) for each in search_space(spec, format_of(model), files, vary)]
         others = [each for each in space if each.spec != spec]
         arena = Arena(Candidate(f"{describe(spec)}, as given", spec), workload, tolerance, Patience(budget))
@@ -159,7 +158,6 @@ class _Searcher:
             )
         sound = self._sound()
         winner = self._winner(sound) if sound else min(ran, key=lambda each: max(each.errors))
-        held_out = last_third(list(winner.errors)) if winner.candidate.is_held_out else []
         front: list[Verdict] = []
         for each in sorted(ran, key=lambda each: -each.speed.median):
             front += [each] if not front or max(each.errors) < max(front[-1].errors) else []
@@ -168,13 +166,19 @@ class _Searcher:
             met=bool(sound),
             tolerance=self._arena.tolerance,
             winner=winner.measurement,
-            error_held_out=max(held_out, default=None),
+            error_held_out=max(self._unseen_errors(winner), default=None),
             trials=tuple(each.measurement for each in self._verdicts.values()),
             front=tuple(each.measurement for each in front),
             is_complete=self._is_complete,
             _given=given,
             _comments=_reasons(given, winner),
         )
+
+    def _unseen_errors(self, verdict: Verdict) -> list[float]:
+        """The spec's own `calibration` may name a batch that we held out."""
+        pairs = list(zip(verdict.errors, self._arena.workload.files, strict=True))
+        held_out = last_third(pairs) if verdict.candidate.is_held_out else []
+        return [found for found, file in held_out if not is_calibrated_on(verdict.candidate.spec, file)]
 
     def _is_eligible(self, verdict: Verdict) -> bool:
         is_allowed = self._may_win or verdict.candidate != self._arena.baseline

@@ -70,7 +70,7 @@ class Arena:
     def tune(self, candidates: Sequence[Candidate], rounds: int) -> list[Verdict]:
         [given] = candidates
         given = dataclasses.replace(given, name=f"{given.name}, tuned", is_tuned=True)
-        model, batches, _ = self.workload
+        model, batches = self.workload.model, self.workload.batches
         hurry = (time.time() + self.patience.deadline) / 2  # A coarse answer is better than one too late.
         try:
             with Process(self.patience) as process:

@@ -25,6 +25,7 @@ class Workload(NamedTuple):
     model: str
     batches: list[dict[str, Any]]
     expected: list[list[Any]] | None  # None where there is no reference
+    files: Sequence[str | None] = ()  # of each batch that came from one; a build's are not recorded
 
 
 def workload_of(spec: CompileSpec, model: Any, given: Sequence[Call], scratch: Path) -> Workload:
@@ -44,10 +45,12 @@ def workload_of(spec: CompileSpec, model: Any, given: Sequence[Call], scratch: P
     ]
     bound = bind_batches(given, dict.fromkeys(input_sets, program))
     file = model if isinstance(model, str | os.PathLike) else program.as_file(scratch / "model.pt2")
+    files = {each.name: os.path.abspath(each.name) for each in given if each.is_file}  # noqa: PTH100
     return Workload(
         os.path.abspath(file),  # noqa: PTH100 (a link's name may say what it is)
         [_named(ports, each.inputs) for each in bound],
         None if program.is_random else [list(map(to_numpy, each.expected.outputs)) for each in bound],
+        [files.get(each.name) for each in bound],
     )
 
 

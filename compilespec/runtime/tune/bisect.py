@@ -15,7 +15,7 @@ from compilespec.core.settings import located
 from compilespec.model.graph import Node
 from compilespec.model.wording import RUNS_THE_REST, any_layer, describe_node, is_writable
 from compilespec.runtime.builds.cached import CachedBuild
-from compilespec.runtime.compare import bind_batches, read_calls, sample_inputs
+from compilespec.runtime.compare import bind_batches, random_model, read_calls, sample_inputs
 from compilespec.runtime.jobs import Job
 from compilespec.runtime.metrics import EXPLAINED, TUNE
 from compilespec.runtime.tune.reasons import source_line
@@ -112,13 +112,7 @@ class _Search:
         else:
             self._calls = [(job, sample_inputs(build.program, job.input_set)[0]) for job in jobs.values()]
         if build.program.is_random:
-            raise SpecError(
-                error(
-                    "bad-reference",
-                    "the model is random, so no result can be called wrong",
-                    hint="pass any random numbers as inputs",
-                )
-            )
+            raise random_model()
         plans = [job.plan for job, _ in self._calls]
         self.operators = [
             each

@@ -10,8 +10,8 @@ from compilespec.core.keypath import KeyPath, format_path
 from compilespec.model.checks.fp16 import Fp16Checker
 from compilespec.runtime.compare import Batch
 from compilespec.runtime.formats.readings import Shares
-from compilespec.runtime.tune.judge import Judge
-from compilespec.runtime.tune.narrowing import Search, prune, selectors_of
+from compilespec.runtime.tune.judge import Float16Judge
+from compilespec.runtime.tune.narrowing import Narrowing, prune, selectors_of
 from compilespec.runtime.tune.places import Layout, Place
 from compilespec.runtime.tune.reasons import explain
 from compilespec.runtime.tune.repair import Repair
@@ -22,7 +22,9 @@ log = logging.getLogger(__name__)
 
 
 class Float16Repair(Repair):
-    def __init__(self, path: KeyPath, batches: Sequence[Batch], judge: Judge, checker: Fp16Checker) -> None:
+    def __init__(
+        self, path: KeyPath, batches: Sequence[Batch], judge: Float16Judge, checker: Fp16Checker
+    ) -> None:
         layout = Layout(judge.operators)
         self.kept: list[Place] = []
         self._judge, self._layout, self._survey = judge, layout, judge.survey
@@ -81,7 +83,7 @@ class Float16Repair(Repair):
             for place in self._places
             if place in self._refused or any(readings[operator].running_sum for operator in place.operators)
         ]
-        kept = Search(self._judge, self.searched, readings, required).run(self._places, tolerance)
+        kept = Narrowing(self._judge, self.searched, readings, required).run(self._places, tolerance)
         simplified = self._layout.simplified(kept, self._given)
         # A wider selector also takes in views and casts, which can move a rounding.
         bound = max(tolerance, self._judge.error(selectors_of(kept), self.searched))

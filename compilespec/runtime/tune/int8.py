@@ -1,13 +1,12 @@
 """Repairs one `keep_float` list, and decides `reduce_range`, with trials on the real backend."""
 
 import bisect as halving
-import dataclasses
 import logging
 import math
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from compilespec.core.keypath import KeyPath, format_path
 from compilespec.model.checks.uses import Use, kept_by, walk_uses
@@ -15,21 +14,19 @@ from compilespec.model.graph import Graph, TensorType
 from compilespec.model.signature import example_symbols
 from compilespec.model.symbols import evaluate
 from compilespec.model.wording import any_layer, count_of, describe_node, is_writable
-from compilespec.runtime import calls
 from compilespec.runtime.builds.cached import CachedBuild
 from compilespec.runtime.builds.quantized import QuantizedCut
-from compilespec.runtime.cache import Cache
 from compilespec.runtime.compare import Batch
+from compilespec.runtime.formats.int8 import KEEP_FLOAT, REDUCE_RANGE, WEIGHTS, is_lookup
+from compilespec.runtime.formats.int8.calibration import is_calibrated_on
 from compilespec.runtime.formats.readings import Shares
-from compilespec.runtime.jobs import Job
-from compilespec.runtime.metrics import largest_error
-from compilespec.runtime.runner import call_job
-from compilespec.runtime.tune import judge
-from compilespec.runtime.tune.narrowing import AIM
+from compilespec.runtime.tune.judge import Int8Judge, Int8Trial
 from compilespec.runtime.tune.reasons import source_line
-from compilespec.runtime.tune.repair import Repair
+from compilespec.runtime.tune.repair import AIM, Repair
 from compilespec.runtime.tune.result import Finding
 from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.rules.scopes import launched_scopes
+from compilespec.spec.sections import Quantization
 from compilespec.spec.selectors import Selector
 
 log = logging.getLogger(__name__)
@@ -41,51 +38,47 @@ _PRICE_OF_SIZE = 0.25  # a share of the weights, against the same share of the a
 _Part = tuple[str, ...]  # the addresses of operators that are kept or quantised together
 
 
-class _Trial(NamedTuple):
-    kept: frozenset[str]  # beside what the spec keeps
-    reduce_range: bool
-
-
-class _Errors(NamedTuple):
-    by_metric: float
-    relative: float  # which still ranks two trials where `top1` calls them equal
-
-
 class Int8Repair(Repair):
     def __init__(
         self, path: KeyPath, batches: list[Batch], spec: CompileSpec, build: CachedBuild, hurry: float
     ) -> None:
         """From the time `hurry` on, it settles for a coarser answer."""
-        super().__init__(path, [batches])
-        self._spec, self._build, self._profile = spec, build, batches[0].profile
-        self._given = spec.for_profile(self._profile).quantization
-        jobs = {job.input_set: job for job in build.jobs}
-        self._jobs = {batch: jobs[calls.choose(list(jobs), batch.inputs)] for batch in batches}
-        self._before = self._result = _Trial(frozenset(), self._given.reduce_range)
-        self._errors: dict[tuple[_Trial, Batch], _Errors] = {}
-        self._latest: dict[tuple[_Trial, Job], Any] = {}
+        self._range_paths = {batch: _range_path(spec, batch.profile) for batch in batches}
+        self._judge = Int8Judge(build, self._range_paths)
+        by_settings: dict[Quantization, list[Batch]] = defaultdict(list)
+        for batch, job in self._judge.jobs.items():
+            by_settings[job.spec.quantization].append(batch)
+        seen = [batch for batch in batches if is_calibrated_on(spec, batch.name)]
+        super().__init__(path, list(by_settings.values()), seen)
+        self._given = spec.value_in_force(batches[0].profile, *KEEP_FLOAT)
+        self._result, self._hurry = Int8Trial(), hurry
         self._alone: dict[_Part, float] = {}
-        self._trials, self._hurry = 0, hurry
         self._sizes: dict[str, int] = {}
         self._already_kept: dict[str, int] = {}
         self._uses = {use.address: (graph, use) for graph, use in walk_uses(build.program.model.graph)}
-        for job in dict.fromkeys(self._jobs.values()):
+        for job in dict.fromkeys(self._judge.jobs.values()):
             build.compile(job, job.devices[0])  # It finds what the backend refuses.
-            for tally in QuantizedCut(build.cut(job), job.spec, build.cache).tallies.values():
+            cut = build.final_cut(job)
+            assert isinstance(cut, QuantizedCut)
+            for tally in cut.tallies.values():
                 self._sizes |= {name: size for name, size in tally.changed.items() if name in self._uses}
                 self._already_kept |= tally.kept
-        self._costs = self._costs_of_keeping()
+        self._costs = self._costs_of_keeping(example_symbols(build.program.model))
 
     def error(self, batches: Sequence[Batch], *, before: bool = False) -> float:
-        return self._worst(self._before if before else self._result, batches).by_metric
+        return self._judge.worst(Int8Trial() if before else self._result, batches).by_metric
 
     def changes(self) -> dict[KeyPath, Any]:
-        changes: dict[KeyPath, Any] = {self.path: (*self._given.keep_float, *self._selectors())}
-        return changes | dict.fromkeys(self.decisions, self._result.reduce_range)
+        ranges = {
+            path: not self._judge.jobs[batch].spec.quantization.reduce_range
+            for batch, path in self._range_paths.items()
+            if path in self._result.flipped
+        }
+        return {self.path: (*self._given, *self._selectors()), **ranges}
 
     def findings(self) -> list[Finding]:
         found = []
-        for index, (selector, names) in enumerate(self._selectors().items(), len(self._given.keep_float)):
+        for index, (selector, names) in enumerate(self._selectors().items(), len(self._given)):
             part = max(
                 (each for each in self._alone if set(each) <= set(names)),
                 key=self._alone.__getitem__,
@@ -116,7 +109,7 @@ class Int8Repair(Repair):
     def _search(self, tolerance: float) -> None:
         log.info("Trying weights of 8 bits and of 7")
         self._result = self._result._replace(kept=frozenset())
-        self._take_better_range()
+        self._take_better_ranges()
         if self.error(self.searched) <= tolerance:
             return
         if not self._passes(self._sizes, tolerance):  # The backend is that far off by itself.
@@ -130,7 +123,7 @@ class Int8Repair(Repair):
         log.info("Keeping those with the most error for their cost")
         enough = halving.bisect_left(range(len(parts)), True, 1, key=lambda count: passes(parts[:count]))
         self._keep_needed(parts[:enough], aim)
-        if self._take_better_range(aim):  # What is now kept may have hidden the difference.
+        if self._take_better_ranges(aim):  # What is now kept may have hidden the difference.
             self._keep_needed([part for part in parts if part[0] in self._result.kept], aim)
 
     def _keep_needed(self, parts: Sequence[_Part], aim: float) -> None:
@@ -141,20 +134,18 @@ class Int8Repair(Repair):
                 kept = rest
         self._result = self._result._replace(kept=kept)
 
-    def _take_better_range(self, bound: float = math.inf) -> bool:
+    def _take_better_ranges(self, bound: float = math.inf) -> bool:
         """Fewer bits are less exact, unless this processor's 8-bit products saturate."""
-        other = self._result._replace(reduce_range=not self._result.reduce_range)
-        own, changed = (self._worst(each, self.searched) for each in (self._result, other))
-        if changed.relative >= own.relative * _WORTH_CHANGING or changed.by_metric > bound:
-            return False
-        path = self._spec.path_in_force(self._profile, "quantization", "reduce_range")
-        here = (*self.path[:-1], "reduce_range") if len(self.path) > len(path) else path
-        why = (
-            f"on this processor it takes the relative error from {own.relative:.2g} to {changed.relative:.2g}"
-        )
-        self._result = other
-        self.decisions = {} if other.reduce_range == self._before.reduce_range else {here: why}
-        return True
+        before = self._result
+        for path in dict.fromkeys(self._range_paths.values()):
+            batches = [each for each in self.searched if self._range_paths[each] == path]
+            other = self._result._replace(flipped=self._result.flipped ^ {path})
+            own, changed = (self._judge.worst(each, batches) for each in (self._result, other))
+            if changed.relative < own.relative * _WORTH_CHANGING and changed.by_metric <= bound:
+                self._result, gain = other, f"from {own.relative:.2g} to {changed.relative:.2g}"
+                self.decisions[path] = f"on this processor it takes the relative error {gain}"
+        self.decisions = {path: why for path, why in self.decisions.items() if path in self._result.flipped}
+        return self._result != before
 
     def _parts(self) -> list[_Part]:
         """The same place in every layer is one part, until its error makes it worth splitting."""
@@ -178,17 +169,15 @@ class Int8Repair(Repair):
 
     def _error_alone(self, part: _Part) -> float:
         if part not in self._alone:
-            worst = max(self.searched, key=lambda each: self._worst(self._result, [each]).relative)
             trial = self._result._replace(kept=frozenset(self._sizes).difference(part))
-            self._alone[part] = min(self._worst(trial, [worst]).relative, 1e9)
+            self._alone[part] = min(self._judge.worst(trial, self._worst_first()[:1]).relative, 1e9)
         return self._alone[part]
 
     def _cost(self, part: _Part) -> float:
         return sum(self._costs[name] for name in part)
 
-    def _costs_of_keeping(self) -> dict[str, float]:
+    def _costs_of_keeping(self, symbols: dict[str, int]) -> dict[str, float]:
         """Each operator's share of the multiplications, and a little for its share of the file."""
-        symbols = example_symbols(self._build.program.model)
         rows = {name: _rows(*self._uses[name], symbols) for name in self._sizes}
         is_known = None not in rows.values()
         work = {
@@ -203,37 +192,10 @@ class Int8Repair(Repair):
 
     def _passes(self, kept: Collection[str], bound: float) -> bool:
         trial = self._result._replace(kept=frozenset(kept))
-        worst_first = sorted(self.searched, key=lambda each: -self._worst(self._result, [each]).relative)
-        return all(self._worst(trial, [batch]).by_metric <= bound for batch in worst_first)
+        return all(self._judge.worst(trial, [batch]).by_metric <= bound for batch in self._worst_first())
 
-    def _worst(self, trial: _Trial, batches: Sequence[Batch]) -> _Errors:
-        for batch in (each for each in batches if (trial, each) not in self._errors):
-            job = self._jobs[batch]
-            found = call_job(
-                job,
-                self._build.interface_of(job),
-                self._compiled(trial, job),
-                batch.inputs,
-                self._build.state(),
-            )
-            self._errors[trial, batch] = _Errors(
-                *(
-                    largest_error(found.outputs, batch.expected.outputs, each)
-                    for each in (self._spec.metric, "relative_l2")
-                )
-            )
-        return _Errors(*map(max, zip(*(self._errors[trial, each] for each in batches), strict=True)))
-
-    def _compiled(self, trial: _Trial, job: Job) -> Any:
-        if (trial, job) not in self._latest:
-            self._latest = {key: each for key, each in self._latest.items() if key[0] == trial}
-            self._trials += 1
-            judge.log.info("Trial %d: %s kept", self._trials, count_of(len(trial.kept), "operator"))
-            settings = dataclasses.replace(job.spec.quantization, reduce_range=trial.reduce_range)
-            tried = dataclasses.replace(job.spec, quantization=settings)
-            cut = QuantizedCut(self._build.cut(job), tried, Cache(False, False), trial.kept)
-            self._latest[trial, job] = cut.compile(job.devices[0])
-        return self._latest[trial, job]
+    def _worst_first(self) -> list[Batch]:
+        return sorted(self.searched, key=lambda each: -self._judge.worst(self._result, [each]).relative)
 
     def _selectors(self) -> dict[Selector, list[str]]:
         """The fewest that keep what is to be kept, and no more."""
@@ -252,6 +214,16 @@ class Int8Repair(Repair):
         return chosen
 
 
+def _range_path(spec: CompileSpec, profile: int | None) -> KeyPath:
+    """Where it is written, unless a change there would reach a profile that another list is tuned for."""
+    path, own_list = (spec.path_in_force(profile, *each) for each in (REDUCE_RANGE, KEEP_FLOAT))
+    quantized = (each for each in launched_scopes(spec) if spec.value_in_force(each, *WEIGHTS))
+    reached = (each for each in quantized if spec.path_in_force(each, *REDUCE_RANGE) == path)
+    if profile is None or all(spec.path_in_force(each, *KEEP_FLOAT) == own_list for each in reached):
+        return path
+    return ("profiles", profile, *REDUCE_RANGE)
+
+
 def _split(part: _Part, pieces: int) -> Iterator[_Part]:
     length = math.ceil(len(part) / pieces)
     return (part[start : start + length] for start in range(0, len(part), length))
@@ -260,7 +232,7 @@ def _split(part: _Part, pieces: int) -> Iterator[_Part]:
 def _rows(graph: Graph, use: Use, symbols: dict[str, int]) -> int | None:
     """How often a call multiplies by each weight, if the model records the shape of its result."""
     op, result = use.node.op.lower(), graph.types.get(use.node.name)
-    if "embedding" in op or "gather" in op:
+    if is_lookup(use):
         return 0
     sizes = [evaluate(size, symbols) for size in result.shape] if isinstance(result, TensorType) else [None]
     if None in sizes or not sizes:

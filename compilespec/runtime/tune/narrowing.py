@@ -8,15 +8,15 @@ from compilespec.core.diagnostics import raise_or_warn, warning
 from compilespec.model.wording import count_of
 from compilespec.runtime.compare import Batch
 from compilespec.runtime.formats.readings import Operator, Reading
-from compilespec.runtime.tune.judge import Judge
+from compilespec.runtime.tune.judge import Float16Judge
 from compilespec.runtime.tune.places import Place
+from compilespec.runtime.tune.repair import AIM
 from compilespec.spec.selectors import Selector
 
 log = logging.getLogger(__name__)
 
 MOST_TRIALS = 400
 _EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
-AIM = 0.8  # of the tolerance, which leaves room for inputs that the search does not see
 _SLACK = 1.1  # what pruning may add to an error that is beyond the aim already
 _LEAST_SHARE = 0.1  # with less of both the weights and the operators in 16 bits, it is a float32 model
 
@@ -47,10 +47,10 @@ def prune(places: Sequence[Place], passes: Callable[[list[Place]], bool]) -> lis
     return kept
 
 
-class Search:
+class Narrowing:
     def __init__(
         self,
-        judge: Judge,
+        judge: Float16Judge,
         batches: Sequence[Batch],
         readings: Mapping[Operator, Reading],
         required: Sequence[Place],

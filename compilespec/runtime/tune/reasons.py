@@ -7,6 +7,7 @@ from pathlib import PureWindowsPath
 
 from compilespec.model.graph import Node
 from compilespec.model.wording import describe_node
+from compilespec.runtime.formats.names import is_users_trace
 from compilespec.runtime.formats.readings import Operator, Reading, Symptom
 from compilespec.runtime.tune.places import Place
 from compilespec.runtime.tune.result import Finding
@@ -77,7 +78,7 @@ def source_line(node: Node) -> str:
     frames = [
         (PureWindowsPath(file), line, code)
         for file, line, code in _FRAME.findall(node.stack_trace)
-        if not file.startswith("<eval_with_key>")  # code that torch generated
+        if is_users_trace(file)
     ]
     own = [frame for frame in frames if not re.search(r"-packages/torch/", frame[0].as_posix())] or frames
     if not own:

@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, TypeVar
 
 from compilespec.core.diagnostics import raise_or_warn, warning
@@ -14,13 +14,17 @@ from compilespec.runtime.tune.result import Finding
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+AIM = 0.8  # of the tolerance, which leaves room for inputs that the search does not see
 
 
 class Repair(ABC):
-    def __init__(self, path: KeyPath, alike: Sequence[list[Batch]]) -> None:
-        """`alike` has the batches that the list is in force for, grouped by their settings."""
-        self.path, self._alike = path, alike
-        self.held_out = [batch for group in alike for batch in last_third(group)]
+    def __init__(self, path: KeyPath, alike: Sequence[list[Batch]], seen: Collection[Batch] = ()) -> None:
+        """`alike` has the batches that the list is in force for, grouped by their settings.
+
+        Those that are `seen` have shaped the settings already, so they cannot be held out.
+        """
+        self.path, self._alike, self._seen = path, alike, seen
+        self.held_out = [batch for group in alike for batch in last_third(group) if batch not in seen]
         self.searched = [batch for group in alike for batch in group if batch not in self.held_out]
         self.decisions: dict[KeyPath, str] = {}  # the reason for each change that is no entry of the list
 
@@ -64,11 +68,13 @@ class Repair(ABC):
             if any(batch in self.held_out for batch in group):
                 continue
             why = "only one batch was given" if len(group) == 1 else "the search needed every batch"
+            if group[1:] and group[-1] in self._seen:
+                why = "calibration used the last batch"
             if group[0].profile is not None:
                 why += f" for profiles[{group[0].profile}]"
             message = f"{why}, so the result was not checked on unseen inputs"
             raise_or_warn([warning("nothing-held-out", message, hint="give more batches of real inputs")])
 
 
-def last_third(batches: list[T]) -> list[T]:
+def last_third(batches: Sequence[T]) -> Sequence[T]:
     return batches[-max(1, len(batches) // 3) :] if len(batches) > 1 else []

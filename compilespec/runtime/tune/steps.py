@@ -34,7 +34,7 @@ from compilespec.runtime.formats.readings import Shares
 from compilespec.runtime.metrics import largest_error
 from compilespec.runtime.tune.float16 import Float16Repair
 from compilespec.runtime.tune.int8 import Int8Repair
-from compilespec.runtime.tune.judge import Judge
+from compilespec.runtime.tune.judge import Float16Judge
 from compilespec.runtime.tune.places import Layout
 from compilespec.runtime.tune.repair import Repair
 from compilespec.runtime.tune.result import Peak, Tuning
@@ -68,48 +68,50 @@ def tune(
         for batch in batches:
             setting = KEEP_FLOAT if spec.value_in_force(batch.profile, *WEIGHTS) else _KEEP
             by_list[spec.path_in_force(batch.profile, *setting)].append(batch)
-        judge = Judge(program, spec) if any(path[-2:] == _KEEP for path in by_list) else None
-        checker, build = (
-            Fp16Checker(program.model),
-            functools.cache(lambda: _on_its_backend(spec, model, calls)),
-        )
+        judge = Float16Judge(program, spec) if any(path[-2:] == _KEEP for path in by_list) else None
+        checker = Fp16Checker(program.model)
+        build = functools.cache(lambda: _on_its_backend(spec, model, calls))
         repairs: list[Repair] = [
             Float16Repair(path, group, judge, checker)
             if judge and path[-2:] == _KEEP
             else Int8Repair(path, group, spec, build(), hurry)
             for path, group in by_list.items()
         ]
-        tuned = spec
         for repair in repairs:
             repair.run(tolerance)
-            for path, value in repair.changes().items():
-                tuned = _with(tuned, path, value)
-
-        def worst(chosen: Sequence[Batch], before: bool = False) -> float | None:
-            pairs = [(each, batch) for each in repairs for batch in by_list[each.path] if batch in chosen]
-            return max((each.error([batch], before=before) for each, batch in pairs), default=None)
-
-        held_out = [batch for repair in repairs for batch in repair.held_out]
-        searched = [batch for repair in repairs for batch in repair.searched]
-        shares = [repair.shares() for repair in repairs]
-        result = Tuning(
-            spec=tuned,
-            met=(worst(batches) or 0.0) <= tolerance,
-            tolerance=float(tolerance),
-            error_before=worst(batches, before=True) or 0.0,
-            error_after=worst(searched) or 0.0,
-            error_held_out=worst(held_out),
-            batches_searched=len(searched),
-            batches_held_out=len(held_out),
-            weight_share=min((each.weights for each in shares if each.weights is not None), default=None),
-            operator_share=min(each.operators for each in shares),
-            findings=tuple(finding for repair in repairs for finding in repair.findings()),
-            peaks=tuple(_peaks(judge, shares)) if judge else (),
-            _given=given,
-            _decisions={path: why for repair in repairs for path, why in repair.decisions.items()},
-        )
+        result = _result_of(repairs, judge, given, spec, tolerance)
         raise_or_warn(locate(given, _caveats(result, program.model)))
         return result
+
+
+def _result_of(
+    repairs: Sequence[Repair],
+    judge: Float16Judge | None,
+    given: CompileSpec,
+    spec: CompileSpec,
+    tolerance: float,
+) -> Tuning:
+    for path, value in (change for repair in repairs for change in repair.changes().items()):
+        spec = _with(spec, path, value)
+    searched = [repair.error([batch]) for repair in repairs for batch in repair.searched]
+    held_out = [repair.error([batch]) for repair in repairs for batch in repair.held_out]
+    shares = [repair.shares() for repair in repairs]
+    return Tuning(
+        spec=spec,
+        met=max(searched + held_out) <= tolerance,
+        tolerance=float(tolerance),
+        error_before=max(repair.error(repair.searched + repair.held_out, before=True) for repair in repairs),
+        error_after=max(searched),
+        error_held_out=max(held_out, default=None),
+        batches_searched=len(searched),
+        batches_held_out=len(held_out),
+        weight_share=min((each.weights for each in shares if each.weights is not None), default=None),
+        operator_share=min(each.operators for each in shares),
+        findings=tuple(finding for repair in repairs for finding in repair.findings()),
+        peaks=tuple(_peaks(judge, shares)) if judge else (),
+        _given=given,
+        _decisions={path: why for repair in repairs for path, why in repair.decisions.items()},
+    )
 
 
 def _on_its_backend(spec: CompileSpec, model: Any, calls: Sequence[Call]) -> CachedBuild:
@@ -121,7 +123,7 @@ def _on_its_backend(spec: CompileSpec, model: Any, calls: Sequence[Call]) -> Cac
     return build
 
 
-def _peaks(judge: Judge, shares: Sequence[Shares]) -> Iterator[Peak]:
+def _peaks(judge: Float16Judge, shares: Sequence[Shares]) -> Iterator[Peak]:
     layout = Layout(judge.operators)
     for operator, reading in judge.survey.readings.items():
         node, is_kept = operator.node, not any(operator in each.reduced for each in shares)
