@@ -3,7 +3,7 @@
 import importlib.util
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +21,7 @@ _FORMATS = (".png", ".svg", ".pdf")
 _MOST_LABELS = 80
 _LONGEST_LABEL = 48
 _ROW_INCHES = 0.26
+_CROWDED = 0.025  # of an axis: nearer than this, two labels would overlap
 _SMALLEST_NORMAL = 2.0**-14
 _BLUE, _ORANGE, _RED, _GREY = "#2b6cb0", "#dd6b20", "#c53030", "#718096"
 
@@ -79,34 +80,49 @@ def draw_peaks(result: Tuning, path: str) -> None:
 
 
 def draw_measurements(results: "Sequence[Measurement]", path: str) -> None:
-    """Latency against error. A whisker goes from the median to the 95th percentile."""
+    """Latency against error. The legend names every candidate, even one that has no place on the axes."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 5 + _ROW_INCHES * len(results)), layout="constrained")
     axes = figure.subplots()
+    points: dict[int, tuple[float, float]] = {}
     for number, each in enumerate(results, 1):
-        if each.median and each.p95 and each.error is not None and math.isfinite(each.error):
-            at, tail = (each.error, each.median * 1000), [[0.0], [max(each.p95 - each.median, 0) * 1000]]
-            name = f"{number}. {_label(each.name, 2 * _LONGEST_LABEL)}" + (
-                " (substituted)" if each.substitutions else ""
-            )
-            axes.errorbar(
-                *at, tail, marker="x" if each.substitutions else "o", linestyle="", capsize=3, label=name
-            )
-            axes.annotate(str(number), at, (6, 0), textcoords="offset points", va="center", fontsize=9)
-    for tolerance in {each.spec.tolerance for each in results if each.spec.tolerance}:
+        name = f"{number}. {_label(each.name, 2 * _LONGEST_LABEL)}"
+        if not each.median or not each.p95 or each.error is None or not math.isfinite(each.error):
+            why = "it failed" if each.failure else "its error is " + ("infinite" if each.error else "unknown")
+            axes.errorbar([], [], linestyle="", label=f"{name} (not drawn: {why})")
+            continue
+        points[number] = each.error, each.median * 1000
+        tail = [[0.0], [max(each.p95 - each.median, 0) * 1000]]
+        marker, name = ("x", f"{name} (substituted)") if each.substitutions else ("o", name)
+        axes.errorbar(*points[number], tail, marker=marker, linestyle="", capsize=3, label=name)
+    tolerances = sorted({each.spec.tolerance for each in results if each.spec.tolerance})
+    for tolerance in tolerances:
         axes.axvline(tolerance, color=_RED, linestyle=":", label=f"tolerance, {tolerance:g}")
-    axes.set_xscale("symlog", linthresh=min((each.error for each in results if each.error), default=1))
-    axes.set_xlim(left=0, right=axes.get_xlim()[1] * 2)
+    errors = [*tolerances, *(found for found, _ in points.values() if found)] or [1.0]
+    linear = 10.0 ** math.floor(math.log10(min(errors)))  # so that an error of 0 has a place
+    axes.set_xscale("symlog", linthresh=linear)
+    axes.set_xlim(-linear / 5, max(errors) * 3)
     axes.set_ylim(bottom=0)
+    _number_points(axes, points)
     axes.set_xlabel(f"error ({', '.join(sorted({each.spec.metric for each in results}))})")
-    axes.set_ylabel("milliseconds for a call")
+    axes.set_ylabel("milliseconds for a call: the median, and up to the 95th percentile")
     axes.set_title("Latency against error", loc="left")
     axes.spines[["top", "right"]].set_visible(False)
-    if axes.get_legend_handles_labels()[0]:
-        for text in figure.legend(loc="outside lower left", frameon=False, fontsize=9).get_texts():
-            text.set_parse_math(False)
+    for text in figure.legend(loc="outside lower left", frameon=False, fontsize=9).get_texts():
+        text.set_parse_math(False)
     _save(figure, path)
+
+
+def _number_points(axes: Any, points: Mapping[int, tuple[float, float]]) -> None:
+    """Those that lie on each other share a label."""
+    place = (axes.transScale + axes.transLimits).transform
+    crowds: dict[tuple[float, float], list[str]] = {}
+    for number, point in points.items():
+        near = (each for each in crowds if math.dist(place(each), place(point)) < _CROWDED)
+        crowds.setdefault(next(near, point), []).append(str(number))
+    for point, numbers in crowds.items():
+        axes.annotate(", ".join(numbers), point, (6, 0), textcoords="offset points", va="center", fontsize=9)
 
 
 def _save(figure: Any, path: str) -> None:
