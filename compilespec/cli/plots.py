@@ -106,7 +106,7 @@ def draw_measurements(results: "Sequence[Measurement]", path: str) -> None:
     axes.set_ylim(bottom=0)
     _number_points(axes, points)
     axes.set_xlabel(f"error ({', '.join(sorted({each.spec.metric for each in results}))})")
-    axes.set_ylabel("milliseconds for a call: the median, and up to the 95th percentile")
+    axes.set_ylabel("milliseconds for a call (median, to p95)")
     axes.set_title("Latency against error", loc="left")
     axes.spines[["top", "right"]].set_visible(False)
     for text in figure.legend(loc="outside lower left", frameon=False, fontsize=9).get_texts():
