@@ -1,1 +1,1 @@
-"""Finds where a 16-bit type breaks a model, and the `keep_fp32` entries that repair it. Start at `steps`."""
+"""`tune`, which starts at `steps`, and `bisect`: each finds the operators that make a result wrong."""

@@ -18,7 +18,7 @@ from compilespec.runtime.builds.cached import CachedBuild
 from compilespec.runtime.compare import bind_batches, random_model, read_calls, sample_inputs
 from compilespec.runtime.jobs import Job
 from compilespec.runtime.metrics import EXPLAINED, TUNE
-from compilespec.runtime.tune.reasons import source_line
+from compilespec.runtime.tune.source import source_line
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.file_names import require_spec_name
 from compilespec.spec.selectors import Selector

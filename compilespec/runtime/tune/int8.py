@@ -21,9 +21,9 @@ from compilespec.runtime.formats.int8 import KEEP_FLOAT, REDUCE_RANGE, WEIGHTS, 
 from compilespec.runtime.formats.int8.calibration import is_calibrated_on
 from compilespec.runtime.formats.readings import Shares
 from compilespec.runtime.tune.judge import Int8Judge, Int8Trial
-from compilespec.runtime.tune.reasons import source_line
 from compilespec.runtime.tune.repair import AIM, Repair
 from compilespec.runtime.tune.result import Finding
+from compilespec.runtime.tune.source import source_line
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.rules.scopes import launched_scopes
 from compilespec.spec.sections import Quantization

@@ -33,9 +33,9 @@ from compilespec.runtime.formats.int8 import KEEP_FLOAT, WEIGHTS
 from compilespec.runtime.formats.readings import Shares
 from compilespec.runtime.metrics import largest_error
 from compilespec.runtime.tune.float16 import Float16Repair
+from compilespec.runtime.tune.float16.places import Layout
 from compilespec.runtime.tune.int8 import Int8Repair
 from compilespec.runtime.tune.judge import Float16Judge
-from compilespec.runtime.tune.places import Layout
 from compilespec.runtime.tune.repair import Repair
 from compilespec.runtime.tune.result import Peak, Tuning
 from compilespec.spec.compile_spec import CompileSpec

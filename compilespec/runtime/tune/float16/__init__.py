@@ -10,10 +10,10 @@ from compilespec.core.keypath import KeyPath, format_path
 from compilespec.model.checks.fp16 import Fp16Checker
 from compilespec.runtime.compare import Batch
 from compilespec.runtime.formats.readings import Shares
+from compilespec.runtime.tune.float16.narrowing import Narrowing, prune, selectors_of
+from compilespec.runtime.tune.float16.places import Layout, Place
+from compilespec.runtime.tune.float16.reasons import explain
 from compilespec.runtime.tune.judge import Float16Judge
-from compilespec.runtime.tune.narrowing import Narrowing, prune, selectors_of
-from compilespec.runtime.tune.places import Layout, Place
-from compilespec.runtime.tune.reasons import explain
 from compilespec.runtime.tune.repair import Repair
 from compilespec.runtime.tune.result import Finding
 from compilespec.spec.sections import Precision

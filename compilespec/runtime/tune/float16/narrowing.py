@@ -8,8 +8,8 @@ from compilespec.core.diagnostics import raise_or_warn, warning
 from compilespec.model.wording import count_of
 from compilespec.runtime.compare import Batch
 from compilespec.runtime.formats.readings import Operator, Reading
+from compilespec.runtime.tune.float16.places import Place
 from compilespec.runtime.tune.judge import Float16Judge
-from compilespec.runtime.tune.places import Place
 from compilespec.runtime.tune.repair import AIM
 from compilespec.spec.selectors import Selector
 

@@ -1,19 +1,14 @@
 """Says why each entry is there, in the author's own names."""
 
 import math
-import re
 from collections.abc import Mapping
-from pathlib import PureWindowsPath
 
-from compilespec.model.graph import Node
 from compilespec.model.wording import describe_node
-from compilespec.runtime.formats.names import is_users_trace
 from compilespec.runtime.formats.readings import Operator, Reading, Symptom
-from compilespec.runtime.tune.places import Place
+from compilespec.runtime.tune.float16.places import Place
 from compilespec.runtime.tune.result import Finding
+from compilespec.runtime.tune.source import source_line
 
-_FRAME = re.compile(r'File "(.*)", line (\d+).*(?:\n(?!\s*File ")(.*))?')
-_LONGEST_CODE = 90
 _LONG_CHAIN = 128  # of additions, each to the one before
 
 
@@ -71,20 +66,3 @@ def _unsuspected(place: Place, reading: Reading, failure: str | None, is_refused
     if reading.is_long_reduction or chained >= _LONG_CHAIN:
         return Symptom(True, 0.0, "reduction", f"adds up {length:,} values to {reading.gives:.2g}")
     return Symptom(True, 0.0, "rounding", f"needs more digits, at values up to {reading.gives:.2g}")
-
-
-def source_line(node: Node) -> str:
-    """The innermost line that is not torch's own. It names no folder, since specs get shared."""
-    frames = [
-        (PureWindowsPath(file), line, code)
-        for file, line, code in _FRAME.findall(node.stack_trace)
-        if is_users_trace(file)
-    ]
-    own = [frame for frame in frames if not re.search(r"-packages/torch/", frame[0].as_posix())] or frames
-    if not own:
-        return ""
-    file, line, code = own[-1]
-    code = code.strip()
-    if len(code) > _LONGEST_CODE:
-        code = code[:_LONGEST_CODE] + "..."
-    return f"{file.name}:{line}: {code}" if code else f"{file.name}:{line}"
