@@ -15,26 +15,10 @@ from support.paced import hanging, paced  # noqa: F401
 @pytest.mark.usefixtures("forked_candidates")
 def test_each_variant_is_a_row_and_the_plot_is_drawn(tmp_path, cli, write):
     model, files = with_outlier(tmp_path, width=256)
-    given, plot = (
-        write("backend: onnxruntime\ntolerance: 0.01\nquantization: {weights: null}"),
-        tmp_path / "a.svg",
-    )
+    given = write(f"backend: onnxruntime\ntolerance: 0.01\nmodel: {model.name}")
     vary = ("--vary", "quantization.weights=null,int8", "--vary", "backend=onnxruntime,eager")
-    result = cli(
-        "bench",
-        given,
-        "--model",
-        model,
-        "--inputs",
-        files[0],
-        *vary,
-        "--rounds",
-        5,
-        "--plot",
-        plot,
-        "--format",
-        "json",
-    )
+    outputs = ("--plot", plot := tmp_path / "a.svg", "--format", "json")
+    result = cli("bench", given, "--inputs", files[0], *vary, "--rounds", 5, *outputs)
     exact, refused, small, _ = json.loads(result.stdout)
     assert result.exit_code == 0 and "Round 5 of 5" in result.stderr
     assert exact["error"] < 1e-5 < small["error"] and small["size"] < exact["size"] / 2

@@ -29,10 +29,16 @@ def given(tmp_path, write):
     return [path, *(each for file in files for each in ("--inputs", file)), "-o", tmp_path / "best.yaml"]
 
 
-def when_written(path):
+def vary_flags(options):
+    """For the plug-in in float32, with each of these options."""
+    lists = ("backend=paced", "quantization.weights=null", f"backend_options={{}},{options}")
+    return [f"--vary={each}" for each in lists]
+
+
+def when_written(path, is_running=lambda: True):
     deadline = time.monotonic() + 120
     while not (path.exists() and path.read_text()):
-        assert time.monotonic() < deadline
+        assert is_running() and time.monotonic() < deadline
         time.sleep(0.05)
     return path.read_text()
 
@@ -76,18 +82,14 @@ def test_the_end_of_the_budget_gives_the_best_so_far(tmp_path, hanging):  # noqa
 
 
 def test_an_interrupt_writes_the_best_so_far(given, tmp_path):
-    vary = [
-        "backend=paced",
-        "quantization.weights=null",
-        f"backend_options={{}},{{mark: {tmp_path / 'mark'}}}",
-    ]
-    command = [sys.executable, "-m", "compilespec", "search", *given, *(f"--vary={each}" for each in vary)]
+    vary = vary_flags(f"{{mark: {tmp_path / 'mark'}}}")
+    command = [sys.executable, "-m", "compilespec", "search", *given, *vary]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A background job ignores it.
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, text=True, env=environment, preexec_fn=heed
     ) as process:
-        when_written(tmp_path / "mark")
+        when_written(tmp_path / "mark", lambda: process.poll() is None)
         process.send_signal(signal.SIGINT)
         assert "cut short" in process.communicate()[0]
     assert process.returncode == 0 and compilespec.load(given[-1]).backend == "paced"
@@ -105,11 +107,8 @@ def dask_cluster(**options):
 
 
 def test_trials_go_to_a_dask_cluster(given, cli):
-    vary = ["backend=paced", "quantization.weights=null", "backend_options={},{pause: 0.01}"]
     with dask_cluster(n_workers=1, processes=False) as cluster:
-        result = cli(
-            "search", *given, *(f"--vary={each}" for each in vary), "--dask", cluster.scheduler_address
-        )
+        result = cli("search", *given, *vary_flags("{pause: 0.01}"), "--dask", cluster.scheduler_address)
         assert result.exit_code == 0 and cluster.workers[0].state.executed_count >= 2, result.output
     assert compilespec.load(given[-1]).backend_options["pause"] == 0.01
 
@@ -125,14 +124,8 @@ def test_a_trial_is_run_again_when_its_dask_worker_dies(given, cli, tmp_path):
                 killed.append(pid)
 
         (killer := threading.Thread(target=kill_a_worker)).start()
-        vary = [
-            "backend=paced",
-            "quantization.weights=null",
-            f"backend_options={{}},{{pause: 0.01, mark: {tmp_path / 'mark'}}}",
-        ]
-        result = cli(
-            "search", *given, *(f"--vary={each}" for each in vary), "--dask", cluster.scheduler_address
-        )
+        vary = vary_flags(f"{{pause: 0.01, mark: {tmp_path / 'mark'}}}")
+        result = cli("search", *given, *vary, "--dask", cluster.scheduler_address)
         killer.join()
     assert result.exit_code == 0 and killed, result.output
     assert compilespec.load(given[-1]).backend_options["pause"] == 0.01

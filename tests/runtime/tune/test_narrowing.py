@@ -6,21 +6,13 @@ import warnings
 
 import numpy as np
 import pytest
+import torch
+from torch import nn
 
-torch = pytest.importorskip("torch")
-
-from torch import nn  # noqa: E402
-
-import compilespec  # noqa: E402
-from compilespec import (  # noqa: E402
-    CompileSpec,
-    Selector,
-    SpecError,
-    SpecWarning,
-    tune,
-)
-from compilespec.runtime.metrics import largest_error  # noqa: E402
-from compilespec.runtime.tune import narrowing  # noqa: E402
+import compilespec
+from compilespec import CompileSpec, Selector, SpecError, SpecWarning, tune
+from compilespec.runtime.metrics import largest_error
+from compilespec.runtime.tune.float16 import narrowing
 
 
 @pytest.fixture(autouse=True)
