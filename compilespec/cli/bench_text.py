@@ -21,7 +21,7 @@ def print_measurements(results: Sequence[Measurement]) -> None:
             + (f", tie with {', '.join(numbers[name] for name in each.ties)}" if each.ties else ""),
             _figure(each.throughput, ",.1f"),
             _figure(each.error, ".2g"),
-            *(_figure(size and size / 2**20, ",.1f", " MiB") for size in (each.size, each.peak_memory)),
+            *map(_mebibytes, (each.size, each.peak_memory)),
             _figure(each.first_result, ".2f", " s"),
         )
         for each in results
@@ -52,7 +52,8 @@ def print_search(result: Search) -> None:
             ("also tried", "speed", "error", ""), rows(sorted(others, key=lambda each: -(each.speedup or 0)))
         )
     click.echo()
-    winner, held_out = result.winner, _figure(result.error_held_out, ".2g")
+    winner = result.winner
+    held_out = "nothing" if result.error_held_out is None else f"{result.error_held_out:.2g}"
     click.echo(
         printable(
             f"{winner.name}: {_speed(winner)}, with an error of {winner.error:.2g} ({held_out} held out)."
@@ -77,6 +78,10 @@ def _speed(result: Measurement) -> str:
 
 def _milliseconds(seconds: float | None) -> str:
     return _figure(seconds and seconds * 1000, ",.0f" if (seconds or 0) >= 0.1 else ".3g", " ms")
+
+
+def _mebibytes(size: int | None) -> str:
+    return _figure(size and size / 2**20, ",.1f" if (size or 0) >= 2**20 else ".2g", " MiB")
 
 
 def _figure(value: float | None, form: str, unit: str = "") -> str:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from compilespec.core.diagnostics import SpecError
-from compilespec.runtime.backends import find_backend, install_command, is_installed, needed_modules
+from compilespec.runtime.backends import find_backend, install_command, is_installed, needed_modules, own_name
 from compilespec.runtime.backends.options import expected
 from compilespec.runtime.backends.protocol import optional
 from compilespec.runtime.noise import reason
@@ -21,6 +21,8 @@ def describe(name: str) -> dict[str, Any]:
         if missing := [module for module in needed_modules(backend, "torch") if not is_installed(module)]:
             is_usable = set(missing).isdisjoint(backend.requires)  # for builds, at least
             fault = f"for torch models it lacks {', '.join(missing)}" if is_usable else "not installed"
+            if not is_usable and own_name(backend) and "onnx" in found["formats"]:
+                fault += f" (ONNX models and builds need only the package {name})"
             found |= {"fault": fault, "install": install_command(name, backend)}
         if all(map(is_installed, backend.requires)):
             found |= {"version": backend.version(), "devices": list(backend.find_devices())}

@@ -110,9 +110,8 @@ def _partitioner(program: Any, target: Target) -> Any:
 
     # XNNPACK would compute the exact gelu in place of the one with tanh.
     approximates = any(node.kwargs.get("approximate") == "tanh" for node in program.graph.nodes)
-    configs = [
-        each for each in ALL_PARTITIONER_CONFIGS if not (approximates and each.__name__ == "GeluConfig")
-    ]
+    left_out = "GeluConfig" if approximates else None
+    configs = [each for each in ALL_PARTITIONER_CONFIGS if each.__name__ != left_out]
     return XnnpackPartitioner(configs, per_op_mode=target.options.get("per_op_mode", False))
 
 

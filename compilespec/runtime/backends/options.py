@@ -85,7 +85,7 @@ def _unknown_options(
         if isinstance(value, Mapping) and value:
             inner = next(iter(value))
             if meant := nearest(f"{name}.{inner}", known) or nearest(inner, known):
-                hint = f"options are not nested: write {meant!r} as one key"
+                hint = f'options are not nested: write {meant!r} as one key; with --set, in ["..."]'
         if hint is None and len(known) <= _MOST_LISTED:
             hint = f"its options are {', '.join(known)}" if known else "it has no options"
         yield error("unknown-option", f"{backend} has no option {quoted(name)}", (*path, name), hint=hint)

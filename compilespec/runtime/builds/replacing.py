@@ -9,6 +9,7 @@ from pathlib import Path
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.core.files import StrPath
 from compilespec.runtime.builds.folder import FORMAT, SPEC
+from compilespec.runtime.cache.scratch import scratch_folder
 from compilespec.spec.file_names import MANIFEST, PARTS
 
 _OURS = (MANIFEST, SPEC, PARTS)
@@ -20,17 +21,13 @@ def replacing(output: StrPath) -> Iterator[Path]:
     try:
         target = Path(os.path.realpath(output))
         _require_replaceable(target)
-        draft = target.with_name(f".{target.name[:100]}.{os.urandom(6).hex()}.tmp")
-        draft.mkdir()
-        try:
+        with scratch_folder(target.parent, f".{target.name[:100]}.tmp-") as draft:
             (draft / PARTS).mkdir()
             yield draft
             for path in (each for each in draft.rglob("*") if each.is_file()):
                 with path.open("rb+") as written:
                     os.fsync(written.fileno())
             _swap(draft, target)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
     except OSError as fault:
         message = f"cannot write this build: {fault.strerror or fault}"
         raise SpecError(error("cannot-write", message, file=os.fspath(output))) from fault
@@ -64,7 +61,7 @@ def _swap(draft: Path, target: Path) -> None:
         else:
             shutil.copy2(added, draft / added.name, follow_symlinks=False)
     shutil.copymode(target, draft)
-    old = target.rename(draft.with_suffix(".old"))
+    old = target.rename(target.with_name(f".{target.name[:100]}.{os.urandom(6).hex()}.old"))
     try:
         draft.rename(target)
     except BaseException:
