@@ -1,0 +1,5 @@
+backend: onnxruntime
+quantization:
+  weights: int8
+  activations: dynamic
+tolerance: 0.05
