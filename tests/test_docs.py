@@ -22,13 +22,16 @@ from support.faults import ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NEED_BACKENDS = {
     "README.md",
+    "accuracy.md",
     "backends.md",
     "builds.md",
     "dump.md",
     "fp16.md",
     "int8.md",
     "onnx.md",
+    "run.md",
     "speed.md",
+    "start.md",
 }
 
 
@@ -51,7 +54,7 @@ def run_console(cli, block):
 
 @each_page
 @pytest.mark.filterwarnings("ignore::compilespec.SpecWarning")
-@pytest.mark.usefixtures("forked_candidates")
+@pytest.mark.usefixtures("forked_candidates", "shared_cache")
 def test_the_examples_run(page, cli, tmp_path, monkeypatch):
     if page.name in NEED_BACKENDS:
         pytest.importorskip("onnxruntime")
