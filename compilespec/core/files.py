@@ -21,7 +21,8 @@ def atomic_path(path: StrPath) -> Iterator[Path]:
         if target.exists() and not target.is_file():
             raise OSError("it is not a regular file")
         temporary = target.with_name(f".{os.urandom(6).hex()}.tmp{target.suffix}")
-        temporary.touch(exist_ok=False)
+        # Until it has the old file's mode it is private, as that file may be, and a kill leaves it behind.
+        temporary.touch(0o600 if target.exists() else 0o666, exist_ok=False)
         try:
             yield temporary
             with temporary.open("rb+") as written:

@@ -43,6 +43,14 @@ def masked(data: Any) -> Any:
     return data if type(data) in _SCALARS or not is_secret(data) else MASK
 
 
+def revealed(data: Any) -> Any:
+    return json.loads(json.dumps(data, default=_secret_value))
+
+
+def _secret_value(secret: Any) -> Any:
+    return plain(secret.get_secret_value())
+
+
 def is_secret(value: Any) -> bool:
     return hasattr(value, "get_secret_value")
 
@@ -66,7 +74,7 @@ def fingerprint(settings: Section) -> str:
 
 def canonical(data: Any) -> str:
     """Text that is equal only for equal data, where Python would have `1 == True`. It shows secrets."""
-    return json.dumps(data, sort_keys=True, default=lambda secret: plain(secret.get_secret_value()))
+    return json.dumps(data, sort_keys=True, default=_secret_value)
 
 
 def same(one: Any, other: Any) -> bool:

@@ -7,7 +7,7 @@ import operator
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import pydantic
@@ -113,9 +113,10 @@ def resolved(cls: type[Section], source: Source) -> Any:
     whole = {}
     for path, form, value in cls._form.places(data, "path"):
         layer = source.giver(path) if source.origin(path) else None  # An old default is still a default.
-        if layer and layer.file and isinstance(value, str) and reads_as_path(form, value):
+        text = str(value) if isinstance(value, PurePath) else value  # A migration may have made a path of it.
+        if layer and layer.file and isinstance(text, str) and reads_as_path(form, text):
             # A file written on Windows must still find its neighbours elsewhere.
-            given = os.path.expanduser(value.replace("\\", "/"))  # noqa: PTH111
+            given = os.path.expanduser(text.replace("\\", "/"))  # noqa: PTH111
             whole[path] = os.path.normpath(Path(layer.file.name).parent.resolve() / given)
     return edited(data, whole)
 

@@ -1,11 +1,13 @@
 """Rewrites files at the current version, each layer by itself, if the merged meaning is kept."""
 
+import contextlib
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from compilespec.core.declare.dynamic import key_text, plain, same
+from compilespec.core.declare.dynamic import key_text, revealed, same, unmasked
 from compilespec.core.declare.forms import FREE, Form, Section
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, has_errors, raise_or_warn, warning
 from compilespec.core.files import StrPath, write_atomic
@@ -25,25 +27,32 @@ class _Stack(NamedTuple):
     source: Source
 
 
-def upgrade_files(cls: type[Section], paths: Iterable[StrPath], check: bool) -> list[Path]:
+def upgrade_files(
+    cls: type[Section], paths: Iterable[StrPath], check: bool, extenders: Iterable[StrPath] = ()
+) -> list[Path]:
+    """`extenders` are not rewritten, but must keep their meaning too."""
     stacks, found = _read_all(cls, paths)
     texts: dict[str, TextFile] = {}
-    if not has_errors(found):
-        withheld = _withheld(stacks)
+    if not has_errors(found) and any(_versions(cls, stack)[1] for stack in stacks.values()):
+        others = _readable(cls, (each for each in extenders if os.path.realpath(each) not in stacks))
+        beaten = _beaten_defaults([*stacks.values(), *others])
         # Bases come first, so that a run that is cut short leaves every file with its meaning.
         for real, stack in sorted(stacks.items(), key=lambda each: len(each[1].source.layers)):
+            now = _stack(cls, stack.file.name, texts)
+            withheld = {
+                path: child for path, child in beaten[real].items() if now.source.giver(path) is now.layer
+            }
+            found += _withholding(stack.file, withheld)
             try:
-                if (text := _upgraded(cls, stack.file, texts, withheld.get(real, {}), found)) is not None:
-                    texts[real] = TextFile(stack.file.name, text, stack.file.encoding)
-                if not withheld.get(real):
-                    _require_same_meaning(cls, stack, _stack(cls, stack.file.name, texts))
+                if (upgraded := _upgraded(cls, now, withheld)) is not None:
+                    texts[real] = upgraded
+                found += () if withheld else _changed_meaning(cls, stack, texts)
             except SpecError as refused:
                 found += refused.diagnostics
+        found += (each for stack in others for each in _changed_meaning(cls, stack, texts))
     raise_or_warn(dict.fromkeys(found))
     for real, file in () if check else texts.items():
-        if TextFile.read(real).text != stacks[real].file.text:
-            raise SpecError(error("cannot-write", "this file changed meanwhile; run again", file=file.name))
-        write_atomic(file.name, file.text.encode(file.encoding))
+        _replace(stacks[real].file, file)
     return [Path(stack.file.name) for real, stack in stacks.items() if real in texts]
 
 
@@ -61,6 +70,10 @@ def _read_all(cls: type[Section], paths: Iterable[StrPath]) -> tuple[dict[str, _
             found += refused.diagnostics
             continue
         found += stack.source.warnings
+        if stack.layer.bc_version == 0:
+            message = "this is Glow's document, and is left as it is"
+            hint = "`compilespec convert` writes it as a spec"
+            found.append(warning("not-upgraded", message, hint=hint, file=stack.file.name))
     outdated = {real for real, stack in stacks.items() if _versions(cls, stack)[1]}
     layers = {
         real: [os.path.realpath(each.name or "") for each in stack.source.layers]
@@ -73,6 +86,15 @@ def _read_all(cls: type[Section], paths: Iterable[StrPath]) -> tuple[dict[str, _
     return stacks, [each for each in found if each.code not in ("deprecated-key", "assumed-version")]
 
 
+def _readable(cls: type[Section], paths: Iterable[StrPath]) -> list[_Stack]:
+    """A file that cannot be read has no meaning to lose."""
+    stacks = []
+    for path in paths:
+        with contextlib.suppress(SpecError):
+            stacks.append(_stack(cls, path, {}))
+    return stacks
+
+
 def _stack(cls: type[Section], path: StrPath, texts: dict[str, TextFile]) -> _Stack:
     files = Files(cls, texts)
     file = files.read(path)
@@ -80,61 +102,56 @@ def _stack(cls: type[Section], path: StrPath, texts: dict[str, TextFile]) -> _St
     return _Stack(file, layer, files.merger.source(files.diagnostics))
 
 
-def _withheld(stacks: dict[str, _Stack]) -> dict[str, dict[KeyPath, str]]:
-    """Old defaults that must stay out of a file, as another lays it over a base that gives a value."""
-    found: dict[str, dict[KeyPath, str]] = {}
-    for stack in stacks.values():
-        for level, layer in enumerate(stack.source.layers[:-1]):
-            own = stacks.get(real := os.path.realpath(layer.name or ""))
-            for path in own.layer.document._noted("supplied") if own else ():
+def _beaten_defaults(stacks: Iterable[_Stack]) -> defaultdict[str, dict[KeyPath, str]]:
+    """For each file, its old defaults that give way to another base's value, and a file where they do."""
+    found: defaultdict[str, dict[KeyPath, str]] = defaultdict(dict)
+    for stack in stacks:
+        layers = stack.source.layers
+        for level, layer in enumerate(layers[:-1]):
+            for path in layer.document._noted("supplied"):
                 usual = value_at(layer.document.data, path)
                 # Written out, a map would be merged with a higher layer's, which used to replace it.
-                others = (
-                    stack.source.layers if isinstance(usual, dict) and usual else stack.source.layers[:level]
-                )
+                others = layers if isinstance(usual, dict) and usual else layers[:level]
                 values = (value_at(each.document.data, path, BLANK) for each in others)
-                is_beaten = any(value is not BLANK and not same(value, usual) for value in values)
-                if own and own.source.giver(path) is own.layer and is_beaten:
-                    found.setdefault(real, {})[path] = stack.file.name
+                if any(value is not BLANK and not same(value, usual) for value in values):
+                    found[os.path.realpath(layer.name or "")][path] = stack.file.name
     return found
 
 
-def _upgraded(
-    cls: type[Section],
-    file: TextFile,
-    texts: dict[str, TextFile],
-    withheld: dict[KeyPath, str],
-    found: list[Diagnostic],
-) -> str | None:
-    stack = _stack(cls, file.name, texts)
+def _withholding(file: TextFile, withheld: dict[KeyPath, str]) -> Iterator[Diagnostic]:
+    for path in sorted(withheld, key=format_path):
+        message = f"the old default is left out, as it would change the meaning of {withheld[path]}"
+        hint = "by itself, this file now has the new default"
+        yield warning("default-withheld", message, path, hint=hint, file=file.name)
+
+
+def _upgraded(cls: type[Section], stack: _Stack, withheld: Iterable[KeyPath]) -> TextFile | None:
     versions, is_outdated = _versions(cls, stack)
-    if stack.layer.bc_version == 0:
-        message, hint = (
-            "this is Glow's document, and is left as it is",
-            "`compilespec convert` writes it as a spec",
-        )
-        found.append(warning("not-upgraded", message, hint=hint, file=file.name))
     if not is_outdated:
         return None
     from compilespec.core.text.editing import with_data
 
-    document, written = stack.layer.document, file.parse(any_keys=True)[0]
-    for path, child in withheld.items():
-        message = f"the old default is left out, as it would change the meaning of {child}"
-        hint = "by itself, this file now has the new default"
-        found.append(warning("default-withheld", message, path, hint=hint, file=file.name))
+    file, written = stack.file, stack.file.parse(any_keys=True)[0]
     data = _without_unused_defaults(stack, withheld)
     data = edited(
         data, {path: value for path, value in versions.items() if value_at(data, path[:-1]) is not None}
     )
     data = edited(data, dict(_resets(stack, data)))
     data.update({"extends": written["extends"]} if "extends" in written else {})
-    text = with_data(file, _as_written(data, cls._form), document._written_at)
+    text = with_data(file, _as_written(data, cls._form), stack.layer.document._written_at)
     if text is None:
         raise SpecError(
             error("cannot-write", "this file's YAML cannot be edited as it is written", file=file.name)
         )
-    return text
+    return TextFile(file.name, text, file.encoding)
+
+
+def _replace(old: TextFile, new: TextFile) -> None:
+    text = TextFile.read(old.name).text
+    if text == old.text:
+        write_atomic(new.name, new.text.encode(new.encoding))
+    elif text != new.text:  # Another run may have been quicker.
+        raise SpecError(error("cannot-write", "this file changed meanwhile; run again", file=old.name))
 
 
 def _versions(cls: type[Section], stack: _Stack) -> tuple[dict[KeyPath, Any], bool]:
@@ -202,20 +219,27 @@ def _as_written(value: Any, form: Form) -> Any:
     if isinstance(value, list | tuple):
         return [_as_written(entry, member.child(index) or FREE) for index, entry in enumerate(value)]
     is_plain = value is BLANK or type(value) in (str, int, float, bool)
-    return value if is_plain else plain(value, "changed", form)
+    return value if is_plain else revealed(unmasked(value, "changed", form))
 
 
-def _require_same_meaning(cls: type[Section], before: _Stack, after: _Stack) -> None:
+def _changed_meaning(cls: type[Section], before: _Stack, texts: dict[str, TextFile]) -> list[Diagnostic]:
+    after = _stack(cls, before.file.name, texts)
     old, new = (resolved(cls, each.source) for each in (before, after))
     if same(old, new):
-        return
+        return []
     was, now = (build(cls, each.source)[0] for each in (before, after))
-    if was is not None and was == now:
-        return
-    path: KeyPath = ()
-    while isinstance(old, dict) and isinstance(new, dict):
-        step = next(key for key in old | new if not same(old.get(key, GONE), new.get(key, GONE)))
-        path, old, new = (*path, step), old.get(step), new.get(step)
+    old, new = (_as_written(each, cls._form) for each in (old, new))
+    # A fragment makes no settings by itself, so its data has to do.
+    if same(old, new) if was is None else was == now:
+        return []
     message = "upgrading would change what this file means here, so no file is written"
     hint = "write the value that you mean into this file, and run again"
-    raise SpecError(error("cannot-migrate", message, path, hint=hint, file=before.file.name))
+    return [error("cannot-migrate", message, _first_difference(old, new), hint=hint, file=before.file.name)]
+
+
+def _first_difference(old: Any, new: Any) -> KeyPath:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            if not same(old.get(key, GONE), new.get(key, GONE)):
+                return (key, *_first_difference(old.get(key), new.get(key)))
+    return ()

@@ -36,10 +36,12 @@ def with_data(
     comments: Mapping[KeyPath, Sequence[str]] | None = None,
 ) -> str | None:
     """The file's text with this data in it, or None if that cannot be done. `comments` go above entries."""
-    old, text = file.parse(any_keys=True)[0], file.text.replace("\r\n", "\n")
+    if not file.is_json and re.search("[\x85\u2028\u2029]", file.text):
+        return None  # YAML counts these as line breaks, so comments would be looked for on the wrong lines.
+    old, text = file.parse(any_keys=True)[0], re.sub("\r\n?", "\n", file.text)
+    line_end = next((each for each in ("\r\n", "\n", "\r") if each in file.text), "\n")
     try:
-        edited = _edited(text, old, data, origins, file.is_json, comments or {})
-        edited = edited.replace("\n", "\r\n") if "\r\n" in file.text else edited
+        edited = _edited(text, old, data, origins, file.is_json, comments or {}).replace("\n", line_end)
         return edited if _is_spelt_alike(TextFile(file.name, edited).parse(any_keys=True)[0], data) else None
     except (YAMLError, SpecError):  # The two libraries do not take quite the same YAML.
         return None

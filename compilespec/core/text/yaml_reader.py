@@ -30,6 +30,7 @@ _WORDS: dict[str, Any] = {
     **dict.fromkeys(("false", "False", "FALSE"), False),
 }
 _SCALARS_REMEMBERED = 20_000
+_NO_ALIAS = "put text that starts with '*' in quotes"
 _MERGE = object()  # The key `<<`.
 _EXPECT_KEY = object()
 _IN_LIST = object()
@@ -189,8 +190,8 @@ def _anchored(anchors: dict[str, tuple[Any, int, int] | None], event: Any) -> tu
     found = anchors.get(event.anchor)
     if found is None:
         problem = "contains itself" if event.anchor in anchors else "is not defined above"
-        hint = "put text that starts with '*' in quotes"
-        raise _refuse(error("syntax", f"the anchor {quoted(event.anchor)} {problem}", hint=hint), event)
+        message = f"the anchor {quoted(event.anchor)} {problem}"
+        raise _refuse(error("syntax", message, hint=_NO_ALIAS), event)
     return found
 
 
@@ -221,7 +222,8 @@ def _syntax_error(fault: yaml.MarkedYAMLError) -> SpecError:
         return refusal(limits.TOO_DEEP, _position(fault.problem_mark))
     if fault.context and fault.context_mark:
         message += f" ({fault.context}, from line {fault.context_mark.line + 1})"
-    return refusal(error("syntax", message), _position(fault.problem_mark))
+    hint = _NO_ALIAS if "alias" in (fault.context or "") else None
+    return refusal(error("syntax", message, hint=hint), _position(fault.problem_mark))
 
 
 def _refuse(fault: Diagnostic, event: Any) -> SpecError:
