@@ -14,17 +14,19 @@ from typing import Any, NamedTuple
 from compilespec.core.compat.changes import Change, Found, Place, is_nullable
 from compilespec.core.compat.samples import Samples
 from compilespec.core.compat.values import takes
-from compilespec.core.declare.dynamic import canonical, plain
+from compilespec.core.declare.dynamic import canonical, plain, same
 from compilespec.core.declare.schema import Schema, alternatives, replacement, required_keys
 from compilespec.core.declare.spellings import boolean_word
 from compilespec.core.diagnostics import SpecError
 from compilespec.core.effective import meaning_of
 from compilespec.core.keypath import GONE, edited, entries, parse_path, value_at
 from compilespec.core.load.building import build_from_data
+from compilespec.core.load.document import Document
 from compilespec.core.load.migration import migrated
 from compilespec.core.settings import Settings
 
 _MOST_SAMPLES = 60
+_Twins = tuple[dict[str, Any], dict[str, Any]]  # two old files that meant the same
 
 
 @dataclasses.dataclass
@@ -67,7 +69,8 @@ class Trials:
             values = itertools.islice(self._samples.of(place.old, depth=2), _MOST_SAMPLES)
             files = (self._samples.file_with(place, value) for value in values)
             faults = (_Failure(file, fault) for file in files if (fault := self._outcome(file).fault))
-            failure = next(itertools.chain(faults, self._unlike(self._default_spellings(place))), None)
+            twins = itertools.chain(self._default_spellings(place), self._converted_spellings(place))
+            failure = next(itertools.chain(faults, self._unlike(twins)), None)
             if failure is not None and failure.reason not in reasons:
                 told.append(place.path)
                 reasons.add(failure.reason)
@@ -118,7 +121,7 @@ class Trials:
         ):
             yield _Failure(files[0], "no migration touches it")
 
-    def _default_spellings(self, place: Place) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    def _default_spellings(self, place: Place) -> Iterator[_Twins]:
         """Leaving a setting out, resetting it and giving its default all meant the same."""
         if "default" not in place.old or place.old.get("writeOnly") or self._has_other_default(place):
             return
@@ -136,33 +139,10 @@ class Trials:
             isinstance(holder.get("default"), dict) and step in holder["default"]
         )
 
-    def _other_spellings(self, place: Place) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
-        choices = alternatives(place.old, self._old_root)
-        takes_text = any(each["type"] in ("string", "value") for each in choices)
-        listed = [value for each in choices for value in each.get("enum", ())]
-        pairs: list[tuple[Any, Any]] = [
-            (value, name)
-            for each in choices
-            for name, value in each.get("x-members", {}).items()
-            if name in listed
-        ]
-        for each in choices:
-            if (reads := each.get("x-reads", "")).startswith("short for "):
-                pairs.append(("a", {reads.removeprefix("short for "): "a"}))
-        if not takes_text:
-            pairs += (
-                (word, boolean_word(word))
-                for word in ("on", "no")
-                if any(each["type"] == "boolean" for each in choices)
-            )
-            if any(each["type"] in ("string", "value") for each in alternatives(place.new, self._new_root)):
-                pairs += (
-                    (value.swapcase(), value)
-                    for value in listed
-                    if isinstance(value, str) and value.swapcase() not in listed
-                )
-        for one, other in pairs:
-            yield self._samples.file_with(place, one), self._samples.file_with(place, other)
+    def _other_spellings(self, place: Place) -> Iterator[_Twins]:
+        takes_text = _takes_text(alternatives(place.new, self._new_root))
+        yield from (self._twins(place, pair) for pair in self._synonyms(place, any_case=takes_text))
+        yield from self._converted_spellings(place)
         if target := replacement(place.old):
             holder = place._replace(route=place.route[:-1])
             least = self._samples.file_with(Place("", place.route[-1:], {}, {}, False), GONE)
@@ -170,7 +150,32 @@ class Trials:
                 spelt_out = edited(least, {parse_path(target): value})
                 yield self._samples.file_with(place, value), self._samples.file_with(holder, spelt_out)
 
-    def _unlike(self, pairs: Iterable[tuple[dict[str, Any], dict[str, Any]]]) -> Iterator[_Failure]:
+    def _converted_spellings(self, place: Place) -> Iterator[_Twins]:
+        """A migration's `convert` gets a value as it was typed, and may know only one of its spellings."""
+        for pair in self._synonyms(place, any_case=True):
+            twins = self._twins(place, pair)
+            one, other = (getattr(self._migrated(file), "data", None) for file in twins)
+            if not _differ_only_by(one, other, pair):
+                yield twins
+
+    def _synonyms(self, place: Place, any_case: bool) -> Iterator[tuple[Any, Any]]:
+        choices = alternatives(place.old, self._old_root)
+        listed = [value for each in choices for value in each.get("enum", ())]
+        for each in choices:
+            yield from ((value, name) for name, value in each.get("x-members", {}).items() if name in listed)
+            if (reads := each.get("x-reads", "")).startswith("short for "):
+                yield "a", {reads.removeprefix("short for "): "a"}
+        if _takes_text(choices):
+            return
+        if any(each["type"] == "boolean" for each in choices):
+            yield from ((word, boolean_word(word)) for word in ("on", "no"))
+        texts = (value for value in listed if any_case and isinstance(value, str))
+        yield from ((text.swapcase(), text) for text in texts if text.swapcase() not in listed)
+
+    def _twins(self, place: Place, values: tuple[Any, Any]) -> _Twins:
+        return self._samples.file_with(place, values[0]), self._samples.file_with(place, values[1])
+
+    def _unlike(self, pairs: Iterable[_Twins]) -> Iterator[_Failure]:
         for one, other in pairs:
             first, second = self._outcome(one), self._outcome(other)
             if second.meaning and first.fault:
@@ -196,6 +201,12 @@ class Trials:
             )
         return _Outcome(None, f"{first.path or 'the file'}: {first.message}")
 
+    def _migrated(self, file: dict[str, Any]) -> Document | None:
+        try:
+            return migrated(self._cls, file)
+        except SpecError:
+            return None
+
     def _is_valid_by_schema(self, file: dict[str, Any]) -> bool:
         try:
             return self._fits(self._new_root, plain(migrated(self._cls, file).data))
@@ -203,13 +214,10 @@ class Trials:
             return False
 
     def _is_rewritten(self, file: dict[str, Any]) -> bool:
-        try:
-            document = migrated(self._cls, file)
-        except SpecError:
+        if (document := self._migrated(file)) is None:
             return False
-        return bool(document._history) or canonical({"bc_version": 0, **document.data}) != canonical(
-            {**file, "bc_version": 0}
-        )
+        unversioned = {"bc_version": 0}
+        return bool(document._history) or not same(unversioned | document.data, file | unversioned)
 
     def _fits(self, schema: Any, value: Any) -> bool:
         """As a validator of JSON Schema would say, but with the bounds that it has no words for."""
@@ -226,6 +234,21 @@ class Trials:
             for each in choices
             if each["type"] in ("object", "array")
         ) or any(each["type"] == "value" for each in choices)
+
+
+def _takes_text(choices: list[Schema]) -> bool:
+    return any(each["type"] in ("string", "value") for each in choices)
+
+
+def _differ_only_by(one: Any, other: Any, pair: tuple[Any, Any]) -> bool:
+    if same(one, other) or same([one, other], list(pair)):
+        return True
+    first, second = dict(entries(one)), dict(entries(other))
+    return (
+        bool(first)
+        and first.keys() == second.keys()
+        and all(_differ_only_by(first[step], second[step], pair) for step in first)
+    )
 
 
 def _inner(holder: Schema, step: str | int) -> Any:
