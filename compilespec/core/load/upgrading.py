@@ -238,8 +238,9 @@ def _changed_meaning(cls: type[Section], before: _Stack, texts: dict[str, TextFi
 
 
 def _first_difference(old: Any, new: Any) -> KeyPath:
-    if isinstance(old, dict) and isinstance(new, dict):
-        for key in old | new:
-            if not same(old.get(key, GONE), new.get(key, GONE)):
-                return (key, *_first_difference(old.get(key), new.get(key)))
+    """As deep as either side goes."""
+    was, now = (each if isinstance(each, dict) else {} for each in (old, new))
+    for key in was | now:
+        if not same(was.get(key, GONE), now.get(key, GONE)):
+            return (key, *_first_difference(was.get(key), now.get(key)))
     return ()

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import yaml
 
@@ -36,7 +36,9 @@ class Remarks:
             self._beside[number] = line[len(code) :]
         self._footer = self._less_trailing(waiting, "")
         first = self._above[min(self._above)]
-        end = max((index + 1 for index, line in enumerate(first) if _OF_THE_FILE.fullmatch(line)), default=0)
+        # With nothing to set it apart, a comment at the very top is taken for the file's title.
+        ends = (index + 1 for index, line in enumerate(first) if _OF_THE_FILE.fullmatch(line))
+        end = max(ends, default=len(first))
         self._header, first[:] = first[:end], first[end:]
 
     def _less_trailing(self, comments: list[str], next_line: str) -> list[str]:
@@ -55,6 +57,7 @@ class Remarks:
         for name, new in _alias_lines(text).items():  # An alias is no node, so it cannot be traced.
             if len(new) == len(self._aliases.get(name, ())):
                 moved = {**{was: [now] for was, now in zip(self._aliases[name], new, strict=True)}, **moved}
+        old_lines = {number for numbers in moved.values() for number in numbers}
         above: dict[int, list[str]] = {}
         waiting: list[str] = []  # What stood by a line that is gone goes to the next.
         taken: set[int] = set()
@@ -76,6 +79,9 @@ class Remarks:
             else:
                 lines[last] += beside
             taken.update([last] if beside else ())
+            gap = list(itertools.takewhile(lambda line: not line.strip(), waiting))
+            above.setdefault(_top_of_new_sections(lines, first, old_lines), []).extend(gap)
+            del waiting[: len(gap)]
             shifted = (now + line[len(was) :] if line.startswith(f"{was}#") else line for line in waiting)
             above.setdefault(first, []).extend(shifted)
             waiting = []
@@ -89,6 +95,15 @@ class Remarks:
             )
         body = (each for number, line in enumerate(lines) for each in (*above.get(number, ()), line))
         return "".join(f"{line}\n" for line in (*self._header, *body, *waiting, *self._footer))
+
+
+def _top_of_new_sections(lines: Sequence[str], number: int, old_lines: Collection[int]) -> int:
+    """The first of the keys that were made to hold this line, or the line itself."""
+    while number and number - 1 not in old_lines and lines[number - 1].endswith(":"):
+        if _indent(lines[number - 1]) >= _indent(lines[number]):
+            break
+        number -= 1
+    return number
 
 
 def _scalar_spans(text: str) -> dict[int, list[tuple[int, int]]]:

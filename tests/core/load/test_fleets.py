@@ -150,6 +150,19 @@ def test_the_new_text_of_a_private_file_is_never_readable_by_others(write):
     assert stat.S_IMODE(path.stat().st_mode) == 0o640
 
 
+def test_a_title_and_a_blank_line_stay_outside_a_section_that_is_new(write):
+    class Grouped(Settings):
+        bc_version = 2
+        migrations: ClassVar = {1: lambda old: old.move("size", "batching.size")}
+
+        name: str = ""
+        batching: Batching = Batching()
+
+    path = write("# Search.\nname: a\n\n# Small.\nsize: 2\n")
+    compilespec.upgrade(path, cls=Grouped)
+    assert path.read_text() == "# Search.\nbc_version: 2\nname: a\n\nbatching:\n  # Small.\n  size: 2\n"
+
+
 def test_lines_that_end_in_a_carriage_return_alone_stay_so(write):
     path = write(b"name: a\r# Small.\rbatch: {size: 2}\r")
     compilespec.upgrade(path, cls=Service)
