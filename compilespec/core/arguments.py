@@ -82,7 +82,7 @@ def _add_settings(group: Any, root: dict[str, Any]) -> None:
 def _leaves(
     schema: dict[str, Any], root: dict[str, Any], path: KeyPath, outer: tuple[str, ...]
 ) -> Iterator[tuple[KeyPath, dict[str, Any]]]:
-    from compilespec.core.declare.schema import alternatives, replacement, tags_of
+    from compilespec.core.declare.schema_reading import alternatives, replacement, tags_of
 
     choices = alternatives(schema, root)
     sections = [each for each in choices if "properties" in each and each["title"] not in outer]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 
-from compilespec.core.declare.schema import Schema, alternatives, replacement, required_keys, tags_of
+from compilespec.core.declare.schema_reading import Schema, alternatives, replacement, required_keys, tags_of
 from compilespec.core.diagnostics import printable
 from compilespec.core.keypath import format_path
 from compilespec.core.text.writing import flow_yaml

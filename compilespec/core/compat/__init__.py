@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from compilespec.core.compat.changes import Change, Comparison
-from compilespec.core.declare.schema import Schema
+from compilespec.core.declare.schema_reading import Schema
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.core.files import StrPath
 from compilespec.core.settings import Settings

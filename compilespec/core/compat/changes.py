@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from compilespec.core.compat.values import Verdict, listed_values, ranges, readings
 from compilespec.core.declare.dynamic import same, unordered
-from compilespec.core.declare.schema import Schema, alternatives, replacement, required_keys, tags_of
+from compilespec.core.declare.schema_reading import Schema, alternatives, replacement, required_keys, tags_of
 from compilespec.core.keypath import format_path, parse_path, value_at
 
 NO_DEFAULT: Any = object()

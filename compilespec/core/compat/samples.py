@@ -7,7 +7,7 @@ from typing import Any
 
 from compilespec.core.compat.changes import Place
 from compilespec.core.compat.values import BOUNDS, amount, takes
-from compilespec.core.declare.schema import Schema, alternatives, replacement, required_keys
+from compilespec.core.declare.schema_reading import Schema, alternatives, replacement, required_keys
 from compilespec.core.keypath import GONE, edited, format_path
 
 _NUMBERS = (1, 2, 3, 7, 0, -1, 64, 10**6, 10**12, -(10**6), 0.5, 1.25, -0.5)

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from compilespec.core.compat.changes import Change, Found, Place, is_nullable
 from compilespec.core.compat.samples import Samples
 from compilespec.core.compat.values import takes
-from compilespec.core.declare.dynamic import canonical, plain, same
-from compilespec.core.declare.schema import Schema, alternatives, replacement, required_keys
+from compilespec.core.declare.dynamic import canonical, changed_settings, plain, same
+from compilespec.core.declare.schema_reading import Schema, alternatives, replacement, required_keys
 from compilespec.core.declare.spellings import boolean_word
 from compilespec.core.diagnostics import SpecError
 from compilespec.core.effective import meaning_of
@@ -39,6 +39,12 @@ class _Outcome:
     def meaning(self) -> str | None:
         """It is slow to work out, and most trials ask only for `fault`."""
         return None if self.settings is None else meaning_of(self.settings)
+
+    def differs_from(self, other: "_Outcome") -> bool:
+        if self.settings is None or other.settings is None:
+            return False
+        saved = {canonical(changed_settings(each)) for each in (self.settings, other.settings)}
+        return len(saved) > 1 and self.meaning != other.meaning
 
 
 class _Failure(NamedTuple):
@@ -178,11 +184,11 @@ class Trials:
     def _unlike(self, pairs: Iterable[_Twins]) -> Iterator[_Failure]:
         for one, other in pairs:
             first, second = self._outcome(one), self._outcome(other)
-            if second.meaning and first.fault:
+            if second.settings is not None and first.fault:
                 yield _Failure(one, first.fault)
-            elif first.meaning and second.fault:
+            elif first.settings is not None and second.fault:
                 yield _Failure(other, second.fault)
-            elif first.meaning and second.meaning and first.meaning != second.meaning:
+            elif first.differs_from(second):
                 yield _Failure(one, f"this meant the same as {json.dumps(other)}, and no longer does")
 
     def _outcome(self, file: dict[str, Any]) -> _Outcome:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import pydantic
 
 from compilespec.core.declare.dynamic import same
-from compilespec.core.declare.schema import Schema
+from compilespec.core.declare.schema_reading import Schema
 from compilespec.core.declare.spellings import boolean_word
 
 _LOWER_BOUNDS = ("minLength", "minItems", "minProperties")

@@ -40,7 +40,7 @@ def masked(data: Any) -> Any:
         return {key: masked(item) for key, item in data.items()}
     if isinstance(data, list):
         return [masked(item) for item in data]
-    return data if type(data) in _SCALARS or not is_secret(data) else MASK
+    return data if type(data) in _SCALARS or not _is_secret(data) else MASK
 
 
 def revealed(data: Any) -> Any:
@@ -51,7 +51,7 @@ def _secret_value(secret: Any) -> Any:
     return plain(secret.get_secret_value())
 
 
-def is_secret(value: Any) -> bool:
+def _is_secret(value: Any) -> bool:
     return hasattr(value, "get_secret_value")
 
 
@@ -108,7 +108,7 @@ def _by_its_class(value: Any, extent: _Extent, form: Form, default: Any) -> Any:
     if isinstance(value, tuple | list | deque | set | frozenset) and not isinstance(value, enum.Enum):
         items = [unmasked(item, extent, form.item or form.child(i) or FREE) for i, item in enumerate(value)]
         return unordered(items) if isinstance(value, set | frozenset) else items
-    if is_secret(value):
+    if _is_secret(value):
         return value
     if hasattr(value, "model_dump") and form.holds("secret"):
         return unmasked(value.model_dump(by_alias=True), extent, FREE)

@@ -14,11 +14,10 @@ from pydantic.json_schema import GenerateJsonSchema
 from compilespec.core.declare.dynamic import key_text, plain
 from compilespec.core.declare.fields import attribute_docstrings
 from compilespec.core.declare.forms import REQUIRED, Field, Section
+from compilespec.core.declare.schema_reading import Schema
 from compilespec.core.declare.spellings import written
 from compilespec.core.diagnostics import SpecError
 from compilespec.core.keypath import parse_path
-
-Schema = dict[str, Any]
 
 # `null` in a list of types stands for a reset. A value that really is None has an alternative of its own.
 _RESET = {"type": ["null"]}
@@ -164,42 +163,3 @@ def _allow_reset(schema: Schema) -> None:
         schema.update(rules, type=[rules["type"], "null"])
     elif rules:
         schema["anyOf"] = [*(rules["anyOf"] if rules.keys() == {"anyOf"} else [rules]), dict(_RESET)]
-
-
-def alternatives(schema: Any, root: Schema) -> list[Schema]:
-    """One of our schemas as a union, where each member has one `type`, or an `enum`."""
-    if schema is True:
-        schema = {}
-    if "$ref" in schema:
-        target = root["$defs"][schema["$ref"].removeprefix("#/$defs/")]
-        merged = {**target, **{key: value for key, value in schema.items() if key != "$ref"}}
-        if "required" in schema:
-            merged["required"] = [*schema["required"], *target.get("required", ())]
-        return alternatives(merged, root)
-    for union in ("anyOf", "oneOf"):
-        if union in schema:
-            shared = {key: value for key, value in schema.items() if key != union}
-            return [each for member in schema[union] for each in alternatives({**shared, **member}, root)]
-    if "const" in schema or "enum" in schema:
-        marks = {key: value for key, value in schema.items() if key in ("x-members", "doNotSuggest")}
-        return [{"enum": schema["enum"] if "enum" in schema else [schema["const"]], "type": "enum", **marks}]
-    kinds = schema.get("type", "value")
-    # Among several types, null only resets the setting.
-    listed = [kind for kind in kinds if kind != "null"] if isinstance(kinds, list) else [kinds]
-    return [{**schema, "type": kind} for kind in listed]
-
-
-def required_keys(section: Schema) -> set[str]:
-    secrets = (key for key, each in section.get("properties", {}).items() if each.get("x-required"))
-    return {*section.get("required", ()), *section.get("else", {}).get("required", ()), *secrets}
-
-
-def tags_of(section: Schema, root: Schema) -> list[Any]:
-    """The values that choose this member of a union, if it is one."""
-    tag = section.get("properties", {}).get(section.get("x-tag"))
-    return [value for each in alternatives(tag, root) for value in each["enum"]] if tag else []
-
-
-def replacement(setting: Schema) -> str | None:
-    is_ours = setting.get("deprecated") and setting.get("description", "").startswith("Use ")
-    return setting["description"].removeprefix("Use ").removesuffix(".") if is_ours else None

@@ -7,7 +7,7 @@ from compilespec.core.declare.dynamic import unmasked
 from compilespec.core.declare.forms import REQUIRED, Form, Section
 from compilespec.core.diagnostics import Diagnostic, SpecError, error
 from compilespec.core.keypath import GONE, KeyPath, edited, entries, format_path, has_step, value_at
-from compilespec.core.load.origins import DEFAULTS, Layer, Source
+from compilespec.core.load.origins import DEFAULTS, Layer, Source, writer_of
 from compilespec.core.text.parsed import BLANK
 
 
@@ -82,26 +82,14 @@ class Merger:
 
     def _merged(self, below: Any, above: Any, path: KeyPath, layer: Layer, form: Form | None) -> Any:
         is_given = layer.document._written_at(path) is not None
-        if (
-            form
-            and form.kind == "map"
-            and layer in self._layers
-            and isinstance(below, dict)
-            and below is not BLANK
-        ):
+        if form and form.kind == "map" and _is_mapping(below) and layer in self._layers:
             # As a map in a file replaces the default, so it does an old default.
-            earlier = Source((), self._writers)._writer(path)
-            if self._is_old_default(layer, path):
+            if _is_old_default(layer, path):
                 return below
-            if (
-                isinstance(above, dict)
-                and above is not BLANK
-                and earlier
-                and self._is_old_default(earlier, path)
-            ):
+            if _is_mapping(above) and _is_old_default(writer_of(path, self._writers), path):
                 self._forget(below, path)
                 below = BLANK
-        if isinstance(below, dict) and isinstance(above, dict) and below is not BLANK and above is not BLANK:
+        if _is_mapping(below) and _is_mapping(above):
             if form and form.variants and is_given:
                 below = self._kept_for_variant(form, below, above, path)
             if path and is_given:
@@ -121,9 +109,6 @@ class Merger:
         self._writers[path] = layer
         return above
 
-    def _is_old_default(self, layer: Layer, path: KeyPath) -> bool:
-        return layer.document._origin(path) is None and path in layer.document._noted("supplied")
-
     def _kept_for_variant(
         self, form: Form, below: dict[str, Any], above: Any, path: KeyPath
     ) -> dict[str, Any]:
@@ -141,7 +126,7 @@ class Merger:
 
     def _claim(self, mapping: dict[str, Any], path: KeyPath, layer: Layer) -> None:
         """A mapping is the highest layer's that gives any of it, and each entry stays its own writer's."""
-        if (earlier := Source((), self._writers)._writer(path)) is not None:
+        if (earlier := writer_of(path, self._writers)) is not None:
             for key in mapping:
                 self._writers.setdefault((*path, key), earlier)
         self._writers[path] = layer
@@ -192,6 +177,16 @@ class Merger:
         if isinstance(data, dict):
             self._writers.update({(*path, key): DEFAULTS for key in data})
         return _without_versions(form, data)
+
+
+def _is_mapping(value: Any) -> bool:
+    return isinstance(value, dict) and value is not BLANK
+
+
+def _is_old_default(layer: Layer | None, path: KeyPath) -> bool:
+    if layer is None:
+        return False
+    return layer.document._origin(path) is None and path in layer.document._noted("supplied")
 
 
 def _without_versions(form: Form, data: Any) -> Any:

@@ -101,9 +101,12 @@ class Source:
         return layer.place(diagnostic, layer.document._written_at(path) or ()) if layer else diagnostic
 
     def _writer(self, path: KeyPath) -> Layer | None:
-        for length in range(len(path), 0, -1):
-            if path[:length] in self.writers:
-                return self.writers[path[:length]]
-        return (
-            self.layers[-1] if self.layers else None
-        )  # No layer has it, so it is the main file that lacks it.
+        # Where no layer has it, it is the main file that lacks it.
+        return writer_of(path, self.writers) or (self.layers[-1] if self.layers else None)
+
+
+def writer_of(path: KeyPath, writers: Mapping[KeyPath, Layer]) -> Layer | None:
+    for length in range(len(path), 0, -1):
+        if path[:length] in writers:
+            return writers[path[:length]]
+    return None

@@ -9,8 +9,8 @@ from compilespec.core.declare.dynamic import same
 from compilespec.core.declare.forms import Section
 from compilespec.core.diagnostics import raise_or_warn, warning
 from compilespec.core.files import StrPath
-from compilespec.core.keypath import KeyPath, edited, entries, value_at
-from compilespec.core.load.layers import read_settings
+from compilespec.core.keypath import KeyPath, edited, value_at
+from compilespec.core.load.layers import base_entries, base_path, read_settings
 from compilespec.core.load.saving import saved_data, seen_from
 from compilespec.core.text.text_file import TextFile, is_json_name
 from compilespec.core.text.writing import to_json, to_yaml, write_text
@@ -71,17 +71,14 @@ def _with_changes(data: Any, written: Section, changed: Section, whole: Any) -> 
 
 def _rebased(data: Any, file: TextFile, path: StrPath) -> Any:
     """`extends` is relative to the file that says it."""
-    old_folder, new_folder = Path(file.name).parent.resolve(), Path(path).parent.resolve()
-    bases = data.get("extends")
-    named: dict[KeyPath, Any] = {("extends",): bases, **{("extends", n): base for n, base in entries(bases)}}
-    targets = {
-        here: old_folder / base.replace("\\", "/") for here, base in named.items() if isinstance(base, str)
-    }
-    moved = {
-        here: seen_from(new_folder, target.parent.resolve() / target.name)
-        for here, target in targets.items()
-        if old_folder != new_folder and not Path(value_at(data, here)).is_absolute()
-    }
+    folder = Path(path).parent.resolve()
+    if folder == Path(file.name).parent.resolve():
+        return data
+    moved = {}
+    for here, base in base_entries(data.get("extends")):
+        if not Path(base).is_absolute():
+            target = base_path(file.name, base)
+            moved[here] = seen_from(folder, target.parent.resolve() / target.name)
     return edited(data, moved)
 
 

@@ -34,10 +34,10 @@ def saved_data(settings: Section, path: StrPath) -> dict[str, Any]:
         warning("secret-not-saved", "a secret is never written", each, hint=hint, file=name)
         for each in secrets
     )
-    return dict(edited(data, {**relative_paths(settings, data, path), **dict.fromkeys(secrets, GONE)}))
+    return dict(edited(data, {**_relative_paths(settings, data, path), **dict.fromkeys(secrets, GONE)}))
 
 
-def relative_paths(settings: Section, data: Any, path: StrPath) -> dict[KeyPath, str]:
+def _relative_paths(settings: Section, data: Any, path: StrPath) -> dict[KeyPath, str]:
     folder = Path(path).parent.resolve()
     return {
         here: seen_from(folder, Path(value))

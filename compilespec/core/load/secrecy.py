@@ -3,19 +3,24 @@
 from collections.abc import Iterator
 from typing import Any
 
-from compilespec.core.declare.forms import Form, Section
+from compilespec.core.declare.forms import Form, Section, per_class
 from compilespec.core.keypath import entries
 from compilespec.core.text.masking import words_in
 
 
 def public_words(cls: type[Section], current: Any = None, as_written: Any = None) -> set[str]:
     """The names of settings, and if the file could be read, its keys and the values of harmless settings."""
-    public = {"bc_version", "extends", *_names(cls._form, set()), *_keys(as_written)}
+    public = {"bc_version", "extends", *_setting_names(cls), *_keys(as_written)}
     words: dict[bool, set[str]] = {True: set(), False: set()}
     for text, is_harmless in _values(cls._form, current):
         words[is_harmless].update(words_in(text))
     version = cls.version_of(as_written) if as_written and cls.bc_version else ""
     return (public | words[True] | {str(version)}) - words[False]
+
+
+@per_class
+def _setting_names(cls: type[Section]) -> frozenset[str]:
+    return frozenset(_names(cls._form, set()))
 
 
 def _names(form: Form, seen: set[type[Section]]) -> Iterator[str]:
