@@ -219,7 +219,7 @@ NEXT_STEP = section_with({"opset": (int, 20)}, "Step")
         (
             {"a": (Literal["x", "y"], "x")},
             {"a": (Literal["x", "z"], "x")},
-            lambda old: old.move("a", "a", lambda value: value.replace("y", "z")),
+            lambda old: old.move("a", "a", lambda value: value.lower().replace("y", "z")),
             lambda old: old.move("a", "a", lambda value: {"y": "z"}[value]),
         ),
         (

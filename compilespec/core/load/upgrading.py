@@ -11,7 +11,7 @@ from compilespec.core.declare.dynamic import key_text, revealed, same, unmasked
 from compilespec.core.declare.forms import FREE, Form, Section
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, has_errors, raise_or_warn, warning
 from compilespec.core.files import StrPath, write_atomic
-from compilespec.core.keypath import GONE, KeyPath, edited, entries, format_path, value_at
+from compilespec.core.keypath import GONE, KeyPath, edited, entries, format_path, is_within, value_at
 from compilespec.core.load.building import build, resolved
 from compilespec.core.load.layers import Files
 from compilespec.core.load.origins import Layer, Source
@@ -27,6 +27,14 @@ class _Stack(NamedTuple):
     source: Source
 
 
+class _Use(NamedTuple):
+    """A file as one of a stack's bases, where it may lie over files that it does not extend."""
+
+    stack: _Stack
+    layer: Layer
+    below: tuple[Layer, ...]
+
+
 def upgrade_files(
     cls: type[Section], paths: Iterable[StrPath], check: bool, extenders: Iterable[StrPath] = ()
 ) -> list[Path]:
@@ -35,16 +43,15 @@ def upgrade_files(
     texts: dict[str, TextFile] = {}
     if not has_errors(found) and any(_versions(cls, stack)[1] for stack in stacks.values()):
         others = _readable(cls, (each for each in extenders if os.path.realpath(each) not in stacks))
-        beaten = _beaten_defaults([*stacks.values(), *others])
+        uses = _uses([*stacks.values(), *others])
         # Bases come first, so that a run that is cut short leaves every file with its meaning.
         for real, stack in sorted(stacks.items(), key=lambda each: len(each[1].source.layers)):
             now = _stack(cls, stack.file.name, texts)
-            withheld = {
-                path: child for path, child in beaten[real].items() if now.source.giver(path) is now.layer
-            }
+            beaten = {path: use.stack.file.name for use in uses[real] for path in _beaten_defaults(use)}
+            withheld = {path: name for path, name in beaten.items() if now.source.giver(path) is now.layer}
             found += _withholding(stack.file, withheld)
             try:
-                if (upgraded := _upgraded(cls, now, withheld)) is not None:
+                if (upgraded := _upgraded(cls, now, withheld, uses[real])) is not None:
                     texts[real] = upgraded
                 found += () if withheld else _changed_meaning(cls, stack, texts)
             except SpecError as refused:
@@ -102,20 +109,28 @@ def _stack(cls: type[Section], path: StrPath, texts: dict[str, TextFile]) -> _St
     return _Stack(file, layer, files.merger.source(files.diagnostics))
 
 
-def _beaten_defaults(stacks: Iterable[_Stack]) -> defaultdict[str, dict[KeyPath, str]]:
-    """For each file, its old defaults that give way to another base's value, and a file where they do."""
-    found: defaultdict[str, dict[KeyPath, str]] = defaultdict(dict)
+def _uses(stacks: Iterable[_Stack]) -> defaultdict[str, list[_Use]]:
+    """By each base's real path."""
+    found: defaultdict[str, list[_Use]] = defaultdict(list)
     for stack in stacks:
         layers = stack.source.layers
         for level, layer in enumerate(layers[:-1]):
-            for path in layer.document._noted("supplied"):
-                usual = value_at(layer.document.data, path)
-                # Written out, a map would be merged with a higher layer's, which used to replace it.
-                others = layers if isinstance(usual, dict) and usual else layers[:level]
-                values = (value_at(each.document.data, path, BLANK) for each in others)
-                if any(value is not BLANK and not same(value, usual) for value in values):
-                    found[os.path.realpath(layer.name or "")][path] = stack.file.name
+            found[os.path.realpath(layer.name or "")].append(_Use(stack, layer, layers[:level]))
     return found
+
+
+def _beaten_defaults(use: _Use) -> Iterator[KeyPath]:
+    """The old defaults that give way to another file's value here, and would not if they were written."""
+    document = use.layer.document
+    for path in document._noted("supplied"):
+        usual, others = value_at(document.data, path), use.below
+        if isinstance(usual, dict) and usual:
+            others = use.stack.source.layers  # Written, a map is merged with a higher one that replaced it.
+        elif any(is_within(path, reset) for reset in document._noted("cleared")):
+            continue
+        values = (value_at(each.document.data, path, BLANK) for each in others)
+        if any(value is not BLANK and not same(value, usual) for value in values):
+            yield path
 
 
 def _withholding(file: TextFile, withheld: dict[KeyPath, str]) -> Iterator[Diagnostic]:
@@ -125,7 +140,9 @@ def _withholding(file: TextFile, withheld: dict[KeyPath, str]) -> Iterator[Diagn
         yield warning("default-withheld", message, path, hint=hint, file=file.name)
 
 
-def _upgraded(cls: type[Section], stack: _Stack, withheld: Iterable[KeyPath]) -> TextFile | None:
+def _upgraded(
+    cls: type[Section], stack: _Stack, withheld: Iterable[KeyPath], uses: list[_Use]
+) -> TextFile | None:
     versions, is_outdated = _versions(cls, stack)
     if not is_outdated:
         return None
@@ -136,7 +153,8 @@ def _upgraded(cls: type[Section], stack: _Stack, withheld: Iterable[KeyPath]) ->
     data = edited(
         data, {path: value for path, value in versions.items() if value_at(data, path[:-1]) is not None}
     )
-    data = edited(data, dict(_resets(stack, data)))
+    below = [*stack.source.layers[:-1], *(layer for use in uses for layer in use.below)]
+    data = edited(data, dict(_resets(stack.layer, below, data)))
     data.update({"extends": written["extends"]} if "extends" in written else {})
     text = with_data(file, _as_written(data, cls._form), stack.layer.document._written_at)
     if text is None:
@@ -194,8 +212,8 @@ def _without_unused_defaults(stack: _Stack, withheld: Iterable[KeyPath]) -> Any:
     return dict(kept(document.data, ()))
 
 
-def _resets(stack: _Stack, data: Any) -> Iterator[tuple[KeyPath, Any]]:
-    """Nulls, for what the file reset in its bases."""
+def _resets(layer: Layer, below: list[Layer], data: Any) -> Iterator[tuple[KeyPath, Any]]:
+    """Nulls, for what the file reset in those below it."""
 
     def over(lower: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
         own = value_at(data, path, BLANK)
@@ -205,10 +223,10 @@ def _resets(stack: _Stack, data: Any) -> Iterator[tuple[KeyPath, Any]]:
             for key, entry in entries(lower):
                 yield from over(entry, (*path, key))
 
-    for path in sorted(stack.layer.document._noted("cleared"), key=format_path):
+    for path in sorted(layer.document._noted("cleared"), key=format_path):
         if not any(isinstance(step, int) for step in path):
-            for layer in stack.source.layers[:-1]:
-                yield from over(value_at(layer.document.data, path, BLANK), path)
+            for each in below:
+                yield from over(value_at(each.document.data, path, BLANK), path)
 
 
 def _as_written(value: Any, form: Form) -> Any:

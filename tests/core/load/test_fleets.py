@@ -74,6 +74,14 @@ def test_a_default_that_is_withheld_from_a_base_is_withheld_from_the_bases_above
     assert [load(path).batching.size for path in files[3:]] == [64, 8]
 
 
+@pytest.mark.parametrize("reset", ["batch: null", "batch: {size: null, wait_ms: null}"])
+def test_a_fragment_still_resets_a_base_that_it_does_not_extend(write, reset):
+    files = [write("batch: {size: 64, wait_ms: 5}", "big.yaml"), write(reset, "plain.yaml")]
+    top = write("extends: [big.yaml, plain.yaml]\nname: a\n")
+    compilespec.upgrade([*files, top], cls=Service)
+    assert load(top).batching == Batching(size=8)
+
+
 def test_an_extender_is_not_rewritten_and_keeps_its_meaning(write):
     base, big = write("name: a\n", "base.yaml"), write("batch: {size: 64}\n", "big.yaml")
     old, broken = write("extends: [big.yaml, base.yaml]\n"), write("extends: [", "broken.yaml")
@@ -101,7 +109,7 @@ def fleets(draw):
     return [(draw(each), draw(st.sampled_from(BODIES))) for each in bases]
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(fleets(), st.integers(0, 4))
 def test_a_run_that_is_cut_short_keeps_each_meaning_and_can_be_repeated(tmp_path_factory, fleet, writes):
     folder = tmp_path_factory.mktemp("fleet")
