@@ -90,17 +90,14 @@ def compat(
 def upgrade(
     path: StrPath | Iterable[StrPath], *, cls: type[Settings] = CompileSpec, check: bool = False
 ) -> "list[Path]":
-    """Rewrite a file, or several, at the current version and in place. Returns those that were out of date.
+    """Rewrite files or folders at the current version and in place. Returns those that were out of date.
 
     Give a base together with the files that extend it. If any file would lose its meaning, none is written.
     With `check`, nothing is written.
     """
-    from compilespec.core.load.upgrading import upgrade_files
+    from compilespec.api.upgrading import upgrade_paths
 
-    paths = [path] if isinstance(path, str | os.PathLike) else list(path)
-    for each in paths:
-        require_spec_name(each)
-    return upgrade_files(cls, paths, check)
+    return upgrade_paths(cls, [path] if isinstance(path, str | os.PathLike) else path, check)
 
 
 def add_arguments(parser: "argparse.ArgumentParser", *, cls: type[Settings] | None = None) -> None:

@@ -43,7 +43,10 @@ _SAMPLE_PROFILES = """\
 #     input_sets:
 #       - - {name: input_ids, dtype: int64, shape: [batch, 32]}   # a name keeps a dimension dynamic
 """
-_BACKENDS = {"torch": "eager, inductor, onnxruntime or openvino", "onnx": "onnxruntime or openvino"}
+_BACKENDS = {
+    "torch": "eager, inductor, onnxruntime, openvino or executorch",
+    "onnx": "onnxruntime or openvino",
+}
 _OFTEN_KEPT = ("norm", "softmax")
 
 

@@ -11,7 +11,7 @@ from compilespec.cli.terminal import printable
 @click.option("--check", is_flag=True, help="Write nothing, and exit with 1 if any file would change.")
 @cls_option
 def command(files: tuple[str, ...], check: bool, cls: Any) -> None:
-    """Rewrite each FILE at the current version, in place.
+    """Rewrite each FILE, or each spec in a folder, at the current version, in place.
 
     Comments and layers stay. Give a base together with the files that extend it: if any file would lose its
     meaning, none is written.

@@ -97,7 +97,7 @@ def _bad_value(fault: Any, path: KeyPath) -> Diagnostic:
             "bad-option", "this option cannot be set here", path, hint=fault.schema.get("description")
         )
     if fault.validator not in ("type", "enum", "anyOf"):
-        return error("bad-option", fault.message, path)
+        return error("bad-option", fault.message, path, hint=fault.schema.get("description"))
     choices = [choice for choice in fault.schema.get("enum", ()) if isinstance(choice, str)]
     hint = did_you_mean(fault.instance, choices) if isinstance(fault.instance, str) else None
     return error(

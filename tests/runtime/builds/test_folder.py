@@ -134,7 +134,9 @@ def test_a_kill_in_mid_write_leaves_the_old_build(folder, original):
     )
     model = MODEL.with_suffix(".onnx")  # which needs no torch
     assert subprocess.run([sys.executable, "-c", script, model, folder], check=False).returncode == 9
-    assert list(folder.parent.glob(".b.*.tmp")) and contents(folder) == contents(original)
+    assert list(folder.parent.glob(".b.*")) and contents(folder) == contents(original)
+    compilespec.build(compilespec.CompileSpec(backend="onnxruntime"), model, folder)
+    assert not list(folder.parent.glob(".b.*"))
 
 
 @pytest.mark.usefixtures("shared_cache")

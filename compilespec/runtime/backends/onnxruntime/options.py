@@ -113,6 +113,7 @@ def _providers_schema(cuda: Mapping[str, Any]) -> dict[str, Any]:
         **name,
         "type": ["string", "object"],
         "propertyNames": name,
+        "description": "write one provider's name, and a colon only if its options follow",
         "minProperties": 1,
         "maxProperties": 1,
         "properties": of_each,

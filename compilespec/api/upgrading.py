@@ -1,0 +1,39 @@
+"""Which files an upgrade rewrites, and which others it must leave with their meaning."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from compilespec.api.recognizing import Recognizer
+from compilespec.api.walking import is_repository, walk, working_tree
+from compilespec.core.diagnostics import SpecError, error, raise_or_warn
+from compilespec.core.files import StrPath
+from compilespec.core.load.upgrading import upgrade_files
+from compilespec.core.settings import Settings
+from compilespec.spec.file_names import require_spec_name
+
+
+def upgrade_paths(cls: type[Settings], paths: Iterable[StrPath], check: bool) -> list[Path]:
+    files = Recognizer(cls)
+    named = [name for path in paths for name in _specs_at(path, files)]
+    return upgrade_files(cls, named, check, _extenders(named, files))
+
+
+def _specs_at(path: StrPath, files: Recognizer) -> Sequence[StrPath]:
+    if not is_repository(path):
+        require_spec_name(path)
+        return [path]
+    listing = walk(os.fspath(path))
+    raise_or_warn(listing.faults)
+    specs = list(filter(files.is_spec, listing.files))
+    if not specs:
+        raise SpecError(error("cannot-read", "this folder holds no spec", file=os.fspath(path)))
+    bases = {base for spec in specs for base in files.bases(spec)}
+    return [each for each in listing.files if each in specs or os.path.realpath(each) in bases]
+
+
+def _extenders(named: Iterable[StrPath], files: Recognizer) -> Iterator[str]:
+    """Those under the working folder, since a commit hook names only the files that changed."""
+    reals = {os.path.realpath(each) for each in named}
+    if any(Path(each).is_relative_to(Path.cwd()) for each in reals):
+        yield from (each for each in working_tree().files if not reals.isdisjoint(files.bases(each)))
