@@ -84,8 +84,8 @@ def hand_written(backend, program, inputs, onnx_file):
 
         config = EdgeCompileConfig(_check_ir_validity=False)  # as dynamic as the archive, like the runner
         edge = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()], compile_config=config)
-        method = Runtime.get().load_program(edge.to_executorch().buffer).load_method("forward")
-        return lambda: method.execute(tensors)
+        loaded = Runtime.get().load_program(edge.to_executorch().buffer)  # Its method needs it alive.
+        return lambda: loaded.load_method("forward").execute(tensors)
     if backend == "inductor":
         module = torch.compile(module, fullgraph=True)
         traced = [node.meta["val"] for node in program.graph.nodes if node.name in inputs]
