@@ -36,7 +36,8 @@ class CompileSpec(Settings):
     known_as = GLOW_SPELLINGS
 
     backend: Annotated[str, AfterValidator(canonical_backend)] = setting(
-        doc="eager, inductor, onnxruntime, openvino, or one that a package registers.", min_length=1
+        doc="eager, inductor, onnxruntime, openvino, executorch, or one that a package registers.",
+        min_length=1,
     )
     backend_options: Mapping[str, Any] = setting({}, doc="The backend's own options.")
     model: RelativePath | None = setting(
