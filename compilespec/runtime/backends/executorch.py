@@ -7,6 +7,7 @@ import logging
 import os
 import re
 import sys
+import threading
 import warnings
 import weakref
 from collections import Counter
@@ -19,6 +20,20 @@ from compilespec.runtime.backends.protocol import Compiled, Demand, Group, Targe
 _PLACEMENT = "placement.json"
 _DELEGATE, _PORTABLE = "XNNPACK", "the portable kernels"
 _UNBOUNDED = "it plans its memory ahead, so a dynamic size needs a largest value"
+# Of the core ops that others are lowered to.
+_WRONG_ON_INTEGERS = (
+    "sum",
+    "pow",
+    "floor",
+    "ceil",
+    "trunc",
+    "remainder",
+    "bitwise_left_shift",
+    "bitwise_right_shift",
+)
+_WRONG = ("nonzero", "max_pool2d_with_indices_backward")
+_TAKE_EMPTY_TENSORS = ("cat", "sym_size", "_clone_dim_order", "_to_dim_order_copy")
+_hushing = threading.RLock()
 _loaded: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -85,7 +100,9 @@ def _write(group: Group, target: Target, path: Path) -> None:
             raise ValueError(_UNBOUNDED)  # or it would take the example's size for the largest
         partitioner = _partitioner(program, target)
         config = EdgeCompileConfig(_check_ir_validity=False)  # That check fixes dynamic sizes as it goes.
-        edge = to_edge_transform_and_lower(program, partitioner=[partitioner], compile_config=config)
+        edge = to_edge_transform_and_lower(
+            program, [_refuse_what_goes_wrong], [partitioner], compile_config=config
+        )
         placement = _placement(edge.exported_program().graph_module)
         lowered = edge.to_executorch()
         if _largest_sizes(traced) != largest:
@@ -102,6 +119,33 @@ def _write(group: Group, target: Target, path: Path) -> None:
     examples = list(map(_laid_out, group.example_inputs()))
     with _hushed():
         _load(path).execute(examples)
+
+
+def _refuse_what_goes_wrong(module: Any) -> Any:
+    """Some kernels give wrong results, or end the process. `benchmarks/operators.py` finds them."""
+    from torch.fx.passes.infra.pass_base import PassResult
+
+    for node in (node for each in module.modules() if hasattr(each, "graph") for node in each.graph.nodes):
+        values = [each.meta.get("val") for each in node.all_input_nodes]
+        if not (op := _op_of(node)) or not (tensors := [each for each in values if hasattr(each, "shape")]):
+            continue
+        first, result = tensors[0], node.meta.get("val")
+        has_axis = any(each.name in ("dim", "dimension") for each in node.target._schema.arguments)
+        if op in _WRONG:
+            raise NotImplementedError(f"its {op} gives wrong results")
+        if op in _WRONG_ON_INTEGERS and "int" in str(first.dtype) and "int" in str(result.dtype):
+            raise NotImplementedError(f"its {op} is not exact on integers")
+        if op not in _TAKE_EMPTY_TENSORS and any(str(size) == "0" for each in tensors for size in each.shape):
+            raise NotImplementedError("it cannot be trusted with an empty tensor")
+        if has_axis and not first.shape and op != "unsqueeze_copy":
+            raise NotImplementedError(f"its {op} may abort on a scalar")
+    return PassResult(module, False)
+
+
+def _op_of(node: Any) -> str | None:
+    """`aten.add.Tensor` as `add`. Size arithmetic and the like have none."""
+    found = re.fullmatch(r"\w+\.(\w+)\.\w+", getattr(node.target, "__name__", ""))
+    return found and found[1]
 
 
 def _partitioner(program: Any, target: Target) -> Any:
@@ -146,8 +190,7 @@ def _largest_sizes(tensors: Sequence[Any]) -> list[Any]:
 
 def _placement(module: Any) -> dict[str, Counter[str]]:
     def operators(graph: Any) -> Counter[str]:
-        targets = (str(getattr(node.target, "__name__", "")) for node in graph.nodes)
-        return Counter(found[1] for name in targets if (found := re.fullmatch(r"\w+\.(\w+)\.\w+", name)))
+        return Counter(filter(None, map(_op_of, graph.nodes)))
 
     delegates = (each.original_module for each in module.modules() if hasattr(each, "backend_id"))
     return {
@@ -184,14 +227,11 @@ def _runtime() -> Any:
 @contextlib.contextmanager
 def _hushed() -> Iterator[None]:
     """Its C++ writes to standard error, and every fault is raised as well."""
-    sys.stderr.flush()
-    kept, level = os.dup(2), logging.root.manager.disable
-    try:
-        with open(os.devnull, "wb") as nowhere, warnings.catch_warnings(action="ignore"):  # noqa: PTH123
-            os.dup2(nowhere.fileno(), 2)
-            logging.disable()
-            yield
-    finally:
-        logging.disable(level)
-        os.dup2(kept, 2)
-        os.close(kept)
+    with _hushing, contextlib.ExitStack() as restore, warnings.catch_warnings(action="ignore"):
+        sys.stderr.flush()
+        restore.callback(os.close, kept := os.dup(2))
+        restore.callback(os.dup2, kept, 2)
+        restore.callback(logging.disable, logging.root.manager.disable)
+        os.dup2(restore.enter_context(Path(os.devnull).open("wb")).fileno(), 2)
+        logging.disable()
+        yield

@@ -33,7 +33,7 @@ from compilespec.runtime.backends import backend_names, find_backend, is_install
 from compilespec.runtime.backends.protocol import Backend, optional
 from compilespec.runtime.check import AT_LAUNCH, check
 from compilespec.runtime.compare import sample_inputs
-from compilespec.runtime.dump.by_backend import BackendFile, Run, wrong_operators
+from compilespec.runtime.dump.by_backend import BackendFile, Run
 from compilespec.runtime.dump.file_check import FileCheck
 from compilespec.runtime.dump.quantizing import Quantizer
 from compilespec.runtime.formats import is_module
@@ -116,7 +116,6 @@ def dump(request: Request, model: Any, strict: bool) -> Report:
         found, source = [*own, *checked.faults], checked.program
         if source is not None:
             found += _check_output_names(request.output_names, source.model)
-            found += wrong_operators(request.backend, source.model) if request.backend else ()
             found += without_values(source.model, lambda weight: weight.type.device == "meta")
         if source is None or has_errors(found):
             raise SpecError(as_errors(found) if strict else found)

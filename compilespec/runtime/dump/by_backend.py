@@ -9,16 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from compilespec.core.declare.dynamic import plain
-from compilespec.core.diagnostics import Diagnostic, SpecError, error
+from compilespec.core.diagnostics import SpecError, error
 from compilespec.core.files import StrPath, atomic_path
-from compilespec.model.graph import Model, Node
-from compilespec.model.wording import list_nodes
 from compilespec.runtime.arrays import to_torch
-from compilespec.runtime.backends import own_name
 from compilespec.runtime.backends.compiling import describe_placement
 from compilespec.runtime.backends.protocol import Backend, Compiled, Target
 from compilespec.runtime.formats import Program, open_program
-from compilespec.runtime.gaps import gaps_of
 from compilespec.runtime.jobs import Job
 from compilespec.runtime.noise import reason
 from compilespec.runtime.report import Outcome
@@ -47,17 +43,6 @@ class _WholeModel:
         if not (path := self._folder / name).exists():
             write(path)
         return path
-
-
-def wrong_operators(backend: Backend, model: Model) -> Iterator[Diagnostic]:
-    """A launch leaves these to torch, which a file cannot."""
-    by_fault: dict[str, list[Node]] = {}
-    for graph, node in model.graph.walk():
-        for gap in (each for each in gaps_of(own_name(backend), graph, node) if each.remedy == "torch"):
-            by_fault.setdefault(gap.fault, []).append(node)
-    for fault, nodes in by_fault.items():
-        message = f"{own_name(backend)} {fault}: {list_nodes(nodes)}"
-        yield error("export-failed", message, ("backend",), hint="make a build, where torch runs those")
 
 
 class BackendFile:

@@ -67,6 +67,21 @@ def test_an_operator_without_a_kernel_is_left_to_torch_and_may_hand_over_any_lay
     assert_close(runner(x), launch(program)(x))
 
 
+@pytest.mark.filterwarnings("ignore::compilespec.SpecWarning")
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [
+        (lambda x: torch.nn.functional.gelu(x, approximate="tanh"), torch.linspace(-3, 3, 9)),
+        (lambda x: x.sum(-1), torch.tensor([[20_000_003, 7]])),
+        pytest.param(lambda x: x % 3, torch.tensor([-7, 7]), marks=pytest.mark.sweep),
+        pytest.param(lambda x: x.unfold(0, 1, 1), torch.tensor(2.0), marks=pytest.mark.sweep),
+        pytest.param(lambda x: x @ x.t(), torch.ones(2, 0), marks=pytest.mark.sweep),
+    ],
+)
+def test_what_its_kernels_get_wrong_comes_out_right(function, x):
+    assert_close(launch(export(lambda self, x: function(x), x), "executorch")(x), function(x))
+
+
 def test_a_size_without_a_bound_is_refused():
     program = export(lambda self, x: x + 1, torch.ones(2, 3), dynamic=({0: Dim("rows")},))
     assert faults(compilespec.validate(spec("executorch"), program)) == [("unsupported", "backend")]
