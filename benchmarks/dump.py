@@ -1,42 +1,29 @@
 """Time `dump` against a bare load and `torch.onnx.export`, as whole processes, and compare it with eager.
 
-python benchmarks/dump.py [FOLDER] [--models NAME ...] [--rounds N]
-
-FOLDER holds the archives that export_models.py makes.
+python benchmarks/dump.py [--folder FOLDER] [--models NAME ...]
 """
 
-import argparse
-import os
 import statistics
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+from harness import command, command_line, print_table, timed
 
+# isort: split
 import onnx
 import onnxruntime
 import torch
+from export_models import DEFAULT_MODELS, archive
 from torch.utils._pytree import tree_leaves
 
 from compilespec.runtime.metrics import largest_error
 
+ROUNDS = 3
 BARE = "import sys, torch; torch.onnx.export(torch.export.load(sys.argv[1]), f=sys.argv[2], verbose=False)"
 
 
-def seconds(command: list[str | Path]) -> tuple[float, float]:
-    """By the clock, and on the processors. Other work on the machine disturbs the second less."""
-    start = os.times()
-    subprocess.run(command, check=True, capture_output=True)
-    end = os.times()
-    busy = end.children_user + end.children_system - start.children_user - start.children_system
-    return end.elapsed - start.elapsed, busy
-
-
-def errors(archive: Path, onnx_dump: Path, pt2_dump: Path) -> tuple[float, float]:
+def errors(model: Path, onnx_dump: Path, pt2_dump: Path) -> tuple[float, float]:
     """Of each dump, against the source program on its own sample inputs."""
-    source = torch.export.load(archive)
+    source = torch.export.load(model)
     args, kwargs = source.example_inputs
     with torch.no_grad():
         expected = tree_leaves(source.module()(*args, **kwargs))
@@ -48,43 +35,25 @@ def errors(archive: Path, onnx_dump: Path, pt2_dump: Path) -> tuple[float, float
     return largest_error(outputs, expected), largest_error(reloaded, expected)
 
 
-def compare(archive: Path, scratch: Path, rounds: int) -> str:
-    spec, onnx_dump, pt2_dump = scratch / "spec.yaml", scratch / "dump.onnx", scratch / "dump.pt2"
-    program = Path(sys.executable).with_name("compilespec")
-    spec.write_bytes(subprocess.run([program, "init", archive], capture_output=True, check=True).stdout)
-    dump: list[str | Path] = [program, "dump", spec, "--model", archive, "-o"]
-    commands = [
-        [sys.executable, "-c", BARE, archive, scratch / "bare.onnx"],
-        [*dump, onnx_dump],
-        [*dump, pt2_dump],
-    ]
-    times = [[seconds(command) for command in commands] for _ in range(rounds)]
-    (bare_clock, bare_busy), *ours = (
-        [statistics.median(figures) for figures in zip(*runs, strict=True)]
-        for runs in zip(*times, strict=True)
-    )
-    cells = [f"{bare_clock:.1f} s, CPU {bare_busy:.1f} s"]
-    cells += [
-        f"{clock / bare_clock:.2f}x, CPU {busy / bare_busy:.2f}x, error {error:.0e}"
-        for (clock, busy), error in zip(ours, errors(archive, onnx_dump, pt2_dump), strict=True)
-    ]
-    return f"| {archive.stem} | {' | '.join(cells)} |"
+def measure(name, folder, scratch):
+    model, dumps = archive(name, folder), [scratch / "dump.onnx", scratch / "dump.pt2"]
+    (spec := scratch / "spec.yaml").write_text(command("init", model)[0])
+
+    def one_round():
+        bare = timed("-c", BARE, model, scratch / "bare.onnx")
+        return [
+            each[1] for each in (bare, *(command("dump", spec, "--model", model, "-o", to) for to in dumps))
+        ]
+
+    bare, *ours = map(statistics.median, zip(*(one_round() for _ in range(ROUNDS)), strict=True))
+    pairs = zip(ours, errors(model, *dumps), strict=True)
+    yield [name, f"{bare:.1f} s", *(f"{seconds / bare:.2f} | {error:.0e}" for seconds, error in pairs)]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Time dumps, and check them against eager.")
-    parser.add_argument("folder", nargs="?", type=Path, default=Path(__file__).parent / ".models")
-    parser.add_argument("--models", nargs="*", default=["minilm", "resnet50", "t5-small"])
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
-    archives = [arguments.folder / f"{name}.pt2" for name in arguments.models]
-    if missing := [str(archive) for archive in archives if not archive.exists()]:
-        parser.error(f"run benchmarks/export_models.py first, to make {', '.join(missing)}")
-
-    print("| Model | Load and `torch.onnx.export` | `dump` to .onnx | `dump` to .pt2 |\n|---|---|---|---|")
-    for archive in archives:
-        with tempfile.TemporaryDirectory() as scratch:
-            print(compare(archive, Path(scratch), arguments.rounds), flush=True)
+def main():
+    given = command_line(__doc__, DEFAULT_MODELS).parse_args()
+    cases = ((name, given.folder) for name in given.models)
+    print_table(["Model", "Peer", "To `.onnx`", "Error", "To `.pt2`", "Error"], cases, measure)
 
 
 if __name__ == "__main__":

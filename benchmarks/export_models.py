@@ -1,11 +1,10 @@
 """Export the real models that the benchmarks use.
 
-    python benchmarks/export_models.py [FOLDER] [--models NAME ...]
+    python benchmarks/export_models.py [--folder FOLDER] [--models NAME ...]
 
 The weights are downloaded from Hugging Face. An archive that is already there is left alone.
 """
 
-import argparse
 import shutil
 from pathlib import Path
 from typing import Any
@@ -13,8 +12,8 @@ from typing import Any
 import huggingface_hub
 import torch
 import transformers
+from harness import command_line
 
-DEFAULT_FOLDER = Path(__file__).parent / ".models"
 HUB_NAMES = {
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
     "reranker": "cross-encoder/ms-marco-MiniLM-L6-v2",
@@ -112,7 +111,7 @@ def export_program(name: str) -> torch.export.ExportedProgram:
     return torch.export.export(build_module(name), example_inputs(name), dynamic_shapes=dynamic_shapes)
 
 
-def archive(name: str, folder: Path = DEFAULT_FOLDER) -> Path:
+def archive(name: str, folder: Path) -> Path:
     """The path of the model's archive, which is exported first if it is missing."""
     path = folder / f"{name}.pt2"
     if not path.exists():
@@ -124,7 +123,7 @@ def archive(name: str, folder: Path = DEFAULT_FOLDER) -> Path:
     return path
 
 
-def onnx_file(name: str, folder: Path = DEFAULT_FOLDER) -> Path:
+def onnx_file(name: str, folder: Path) -> Path:
     """The same, for a published ONNX file, or what torch's exporter makes of the archive."""
     path = folder / f"{name}.onnx"
     if not path.exists():
@@ -139,12 +138,7 @@ def onnx_file(name: str, folder: Path = DEFAULT_FOLDER) -> Path:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Export the real models that the benchmarks use.")
-    parser.add_argument("folder", nargs="?", type=Path, default=DEFAULT_FOLDER)
-    parser.add_argument(
-        "--models", nargs="+", choices=HUB_NAMES | DECODERS | PUBLISHED_ONNX, default=DEFAULT_MODELS
-    )
-    arguments = parser.parse_args()
+    arguments = command_line(__doc__, HUB_NAMES | DECODERS | PUBLISHED_ONNX, DEFAULT_MODELS).parse_args()
     for name in arguments.models:
         print((onnx_file if name in PUBLISHED_ONNX else archive)(name, arguments.folder))
 

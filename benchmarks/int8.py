@@ -3,23 +3,20 @@
 python benchmarks/int8.py [--folder FOLDER] [--models NAME ...]
 """
 
-import argparse
 import logging
-import os
 import statistics
-import tempfile
 import time
 from pathlib import Path
 
-from launch import hand_written  # first: it switches telemetry off
+from harness import command, command_line, hand_written, print_table
 
 # isort: split
 import numpy as np
 import onnx
 import torch
 import transformers
-from export_models import DEFAULT_FOLDER, HUB_NAMES, archive, build_module, onnx_file
-from tune import photo_crops, run_module, timed
+from export_models import HUB_NAMES, archive, build_module, onnx_file
+from tune import photo_crops, run_module
 
 import compilespec
 from compilespec.runtime.metrics import largest_error
@@ -63,10 +60,10 @@ def searched(name, model, batches, scratch):
     for number, batch in enumerate(batches):
         np.savez(file := scratch / f"{number}.npz", **batch)
         inputs += ["--inputs", file]
-    printed, seconds = timed("-m", "compilespec", "search", spec, "--model", model, *inputs, "-o", spec)
+    printed, seconds = command("search", spec, "--model", model, *inputs, "-o", spec)
     print(printed, spec.read_text(), sep="\n", flush=True)
     compilespec.build(spec, model, scratch / "built", batches=inputs[1::2], strict=True)
-    return scratch / "built", f"`search`, in {seconds}"
+    return scratch / "built", f"`search`, in {seconds:.0f} s"
 
 
 def peers(name, folder, scratch):
@@ -107,24 +104,15 @@ def measure(name, folder, scratch):
         speed = statistics.median(np.divide(times["float32"], times[each]))
         size = sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file()) / 2**20
         found = errors[each][: len(unseen)]
-        print(
-            f"| {name} | {each} | {speed:.2f} | {np.mean(found):.2g} | {max(found):.2g} | {size:.1f} |",
-            flush=True,
-        )
+        yield [name, each, f"{speed:.2f}", f"{np.mean(found):.2g}", f"{max(found):.2g}", f"{size:.1f}"]
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER, help="where the archives are kept")
-    parser.add_argument("--models", nargs="+", choices=CASES, default=list(CASES))
-    arguments = parser.parse_args()
+    given = command_line(__doc__, CASES).parse_args()
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
-    print("| Model | Method | Speed | Mean error | Worst | MiB |\n" + "|---" * 6 + "|")
-    for name in arguments.models:
-        with tempfile.TemporaryDirectory() as scratch:
-            os.environ["COMPILESPEC_CACHE_DIR"] = str(Path(scratch, "cache"))
-            measure(name, arguments.folder, Path(scratch))
+    cases = ((name, given.folder) for name in given.models)
+    print_table(["Model", "Method", "Speed", "Mean error", "Worst", "MiB"], cases, measure)
 
 
 if __name__ == "__main__":

@@ -5,35 +5,22 @@
 Each figure is set against a hand-written launcher for the same backend, in the same run.
 """
 
-import argparse
-import compileall
 import dataclasses
-import os
 import statistics
-import subprocess
-import sys
-import tempfile
-import time
-from pathlib import Path
 
-os.environ.update(ORT_DISABLE_TELEMETRY="1", CI="true")  # before either library is imported
+from harness import ONE_THREAD, call_ratio, command_line, hand_written, print_table, timed
 
+# isort: split
 import numpy as np
 import torch
-from export_models import DEFAULT_FOLDER, DEFAULT_MODELS, archive
+from export_models import DEFAULT_MODELS, archive
 
 import compilespec
 from compilespec.runtime.metrics import largest_error
 
 BACKENDS = ("eager", "inductor", "onnxruntime", "openvino", "executorch")
 BLOCKED = {"minilm": "aten::gelu", "resnet50": "aten::max_pool2d", "t5-small": "aten::tanh"}
-# Calls are timed on one thread, where they vary least.
-ONE_THREAD = {
-    "onnxruntime": {"intra_op_num_threads": 1},
-    "openvino": {"INFERENCE_NUM_THREADS": 1},
-    "executorch": {"threads": 1},
-}
-CALLS, WARM_LAUNCHES = 60, 5
+WARM_LAUNCHES = 5
 
 # Whole processes. Their arguments are the archive, the inputs, and a scratch file or the spec.
 EXPORT = """
@@ -55,61 +42,11 @@ sys.exit("torch was imported" if "torch" in sys.modules else 0)
 
 
 def process_time(script, *arguments):
-    start = time.perf_counter()
-    subprocess.run([sys.executable, "-c", script, *map(str, arguments)], check=True, capture_output=True)
-    return time.perf_counter() - start
+    return timed("-c", script, *arguments)[1]
 
 
-def hand_written(backend, program, inputs, onnx_file):
-    """A function of no arguments that makes one call."""
-    if backend == "onnxruntime":
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
-        session = onnxruntime.InferenceSession(onnx_file, options)
-        return lambda: session.run(None, inputs)
-    if backend == "openvino":
-        import openvino
-
-        model = openvino.compile_model(
-            onnx_file, "CPU", {"INFERENCE_PRECISION_HINT": "f32", **ONE_THREAD[backend]}
-        )
-        return lambda: model(inputs)
-    module, tensors = program.module(), [tensor.clone() for tensor in inputs.values()]
-    if backend == "executorch":  # It takes the thread pool that the runner has sized.
-        from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-        from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
-        from executorch.runtime import Runtime
-
-        config = EdgeCompileConfig(_check_ir_validity=False)  # as dynamic as the archive, like the runner
-        edge = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()], compile_config=config)
-        loaded = Runtime.get().load_program(edge.to_executorch().buffer)  # Its method needs it alive.
-        return lambda: loaded.load_method("forward").execute(tensors)
-    if backend == "inductor":
-        module = torch.compile(module, fullgraph=True)
-        traced = [node.meta["val"] for node in program.graph.nodes if node.name in inputs]
-        for tensor, value in zip(tensors, traced, strict=True):  # as dynamic as the archive, like the runner
-            torch._dynamo.maybe_mark_dynamic(
-                tensor, [i for i, size in enumerate(value.shape) if type(size) is not int]
-            )
-    return torch.no_grad()(lambda: module(*tensors))
-
-
-def call_ratio(ours, theirs):
-    """The median of paired calls, in processor time, and the runner's median in milliseconds."""
-    times = {ours: [], theirs: []}
-    for turn in range(-3, CALLS):
-        for call in (ours, theirs) if turn % 2 else (theirs, ours):
-            start = time.process_time()
-            call()
-            if turn >= 0:
-                times[call].append(time.process_time() - start)
-    ratios = np.divide(times[ours], times[theirs])
-    return statistics.median(ratios), statistics.median(times[ours]) * 1000
-
-
-def measure(name, backend, path, scratch):
+def measure(name, backend, folder, scratch):
+    path = archive(name, folder)
     program = torch.export.load(path)
     inputs = dict(zip(program.graph_signature.user_inputs, program.example_inputs[0], strict=True))
     with torch.no_grad():
@@ -145,29 +82,15 @@ def measure(name, backend, path, scratch):
 
     theirs = hand_written(backend, program, inputs, scratch / "model.onnx")
     ratio, milliseconds = call_ratio(lambda: runner(**inputs), theirs)
-    return [name, backend, *errors, f"{milliseconds:.1f} ms", f"{ratio:.3f}", *launches]
+    yield [name, backend, *errors, f"{milliseconds:.1f} ms", f"{ratio:.3f}", *launches]
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER, help="where the archives are kept")
-    parser.add_argument("--models", nargs="+", choices=DEFAULT_MODELS, default=DEFAULT_MODELS)
-    parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
-    arguments = parser.parse_args()
-    compileall.compile_dir(Path(compilespec.__file__).parent, quiet=1)  # as pip does for the others
+    given = command_line(__doc__, DEFAULT_MODELS, backends=BACKENDS).parse_args()
     torch.set_num_threads(1)
-    print(
-        "| Model | Backend | Error | Blocked | Call | Call / by hand | By hand | Warm | By hand / warm ",
-        end="",
-    )
-    print("| Other threads and replicas / warm |")
-    print("|---" * 10 + "|")
-    for name in arguments.models:
-        for backend in arguments.backends:
-            with tempfile.TemporaryDirectory() as scratch:
-                os.environ["COMPILESPEC_CACHE_DIR"] = scratch
-                row = measure(name, backend, archive(name, arguments.folder), Path(scratch))
-            print(f"| {' | '.join(row)} |", flush=True)
+    headings = ["Model", "Backend", "Error", "Blocked", "Call", "Call / by hand", "By hand", "Warm"]
+    cases = ((name, backend, given.folder) for name in given.models for backend in given.backends)
+    print_table([*headings, "By hand / warm", "Other threads and replicas / warm"], cases, measure)
 
 
 if __name__ == "__main__":

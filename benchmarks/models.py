@@ -1,6 +1,6 @@
 """Time `validate` as whole processes, against the framework's loader and on a folder, and planning by size.
 
-python benchmarks/models.py [FOLDER] [--models FILE ...] [--repository FILE ...]
+python benchmarks/models.py [--folder FOLDER] [--models FILE ...] [--repository FILE ...]
 
 FOLDER holds the files that export_models.py makes. Linux only, for the peak memory.
 """
@@ -16,6 +16,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+from harness import DEFAULT_FOLDER
 
 import compilespec
 from compilespec.model.checks import check_model
@@ -132,7 +134,7 @@ def time_selectors(count: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time model checks and planning.")
-    parser.add_argument("folder", nargs="?", type=Path, default=Path(__file__).parent / ".models")
+    parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER)
     parser.add_argument("--models", nargs="*", default=["minilm.pt2", "resnet50.pt2", "xenova.onnx"])
     parser.add_argument("--repository", nargs="+", default=["minilm.pt2", "reranker.pt2", "resnet50.pt2"])
     arguments = parser.parse_args()

@@ -5,23 +5,18 @@
 The peer is a bare script for the same runtime, on the file that torch.onnx.export writes. Linux only.
 """
 
-import argparse
-import compileall
 import dataclasses
-import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
-from pathlib import Path
 
-from launch import ONE_THREAD, call_ratio, hand_written  # first: it switches telemetry off
+from harness import ONE_THREAD, call_ratio, command_line, hand_written, print_table
 
 # isort: split
 import numpy as np
 import torch
-from export_models import DEFAULT_FOLDER, HUB_NAMES, archive
+from export_models import HUB_NAMES, archive
 
 import compilespec
 
@@ -46,10 +41,10 @@ def first_result(script, *arguments):
         return time.perf_counter() - start, peak
 
 
-def measure(backend, path, scratch):
-    program = torch.export.load(path)
+def measure(name, backend, folder, scratch):
+    program = torch.export.load(path := archive(name, folder))
     samples = zip(program.graph_signature.user_inputs, program.example_inputs[0], strict=True)
-    inputs = {name: tensor.numpy() for name, tensor in samples}
+    inputs = {key: tensor.numpy() for key, tensor in samples}
     np.savez(batch := scratch / "inputs.npz", **inputs)
     torch.onnx.export(program, verbose=False).save(bare := scratch / "model.onnx")
     spec = compilespec.CompileSpec(backend=backend, tolerance=1e-4)
@@ -63,29 +58,14 @@ def measure(backend, path, scratch):
     runner = compilespec.launch(dataclasses.replace(spec, backend_options=ONE_THREAD[backend]), folder)
     call, _ = call_ratio(lambda: runner(**inputs), hand_written(backend, program, inputs, bare))
     size = sum(each.stat().st_size for each in folder.rglob("*")) / bare.stat().st_size
-    return [
-        f"{seconds:.2f} s, {peak:.0f} MiB",
-        f"{slower:.2f}",
-        f"{larger:.2f}",
-        f"{call:.3f}",
-        f"{size:.2f}",
-    ]
+    ratios = f"{slower:.2f}", f"{larger:.2f}", f"{call:.3f}", f"{size:.2f}"
+    yield [name, backend, f"{seconds:.2f} s, {peak:.0f} MiB", *ratios]
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER, help="where the archives are kept")
-    parser.add_argument("--models", nargs="+", choices=HUB_NAMES, default=["reranker", "resnet50"])
-    parser.add_argument("--backends", nargs="+", choices=BARE, default=list(BARE))
-    arguments = parser.parse_args()
-    compileall.compile_dir(Path(compilespec.__file__).parent, quiet=1)  # as pip does for the others
-    print("| Model | Backend | Bare script | Time | Memory | Call | Size |\n" + "|---" * 7 + "|")
-    for name in arguments.models:
-        for backend in arguments.backends:
-            with tempfile.TemporaryDirectory() as scratch:
-                os.environ["COMPILESPEC_CACHE_DIR"] = scratch
-                row = measure(backend, archive(name, arguments.folder), Path(scratch))
-            print(f"| {' | '.join([name, backend, *row])} |", flush=True)
+    given = command_line(__doc__, HUB_NAMES, ["reranker", "resnet50"], BARE).parse_args()
+    cases = ((name, backend, given.folder) for name in given.models for backend in given.backends)
+    print_table(["Model", "Backend", "Bare script", "Time", "Memory", "Call", "Size"], cases, measure)
 
 
 if __name__ == "__main__":

@@ -1,26 +1,22 @@
 """Tune real models for float16, and judge the result and two other ways to convert on unseen inputs.
 
-    python benchmarks/tune.py [FOLDER] [--models NAME ...] [--parts PART ...]
+    python benchmarks/tune.py [--folder FOLDER] [--models NAME ...] [--parts PART ...]
 
-FOLDER holds the archives that export_models.py makes. The `modelopt` part needs NVIDIA's ModelOpt.
+The `modelopt` part needs NVIDIA's ModelOpt.
 """
 
-import argparse
 import dataclasses
-import os
-import subprocess
 import sys
-import tempfile
-import time
 from pathlib import Path
 
-os.environ.update(ORT_DISABLE_TELEMETRY="1", CI="true")
+from harness import command, command_line, print_row, print_table, timed
 
+# isort: split
 import numpy as np
 import onnx
 import torch
 import transformers
-from export_models import DEFAULT_FOLDER, HUB_NAMES, archive, build_module, onnx_file
+from export_models import HUB_NAMES, archive, build_module, onnx_file
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
@@ -98,7 +94,7 @@ class Case:
             f"{max(errors):.2g}",
             f"{sum(e <= 0.005 for e in errors)} of {count}",
         ]
-        print(f"| {self.name} | {method} | {' | '.join(cells)} | {notes} |", flush=True)
+        print_row(self.name, method, *cells, notes)
 
     def report_file(self, method: str, path: Path, notes: str = "", count: int = UNSEEN_BATCHES) -> None:
         """In a runtime that shares no code with torch or with us."""
@@ -112,12 +108,12 @@ class Case:
         spec = self.scratch / "spec.yaml"
         spec.write_text(f"backend: {backend}\nprecision:\n  compute: float16\n")
         inputs = (each for file in self.files for each in ("--inputs", file))
-        printed, seconds = timed("-m", "compilespec", "tune", spec, "--model", model, "-o", output, *inputs)
+        printed, seconds = command("tune", spec, "--model", model, "-o", output, *inputs)
         print(printed, file=sys.stderr)
         tuned = compilespec.load(output)
         shares = next(line for line in printed.splitlines() if line.startswith("In float16: "))
         notes = shares.removeprefix("In float16: ").rstrip(".")
-        return tuned, f"{notes}; {len(tuned.precision.keep_fp32)} selectors; {seconds}"
+        return tuned, f"{notes}; {len(tuned.precision.keep_fp32)} selectors; {seconds:.1f} s"
 
     def of_onnx(self) -> None:
         model = onnx_file(self.name, self.archive.parent)
@@ -127,7 +123,8 @@ class Case:
 
     def modelopt(self) -> None:
         model, converted = onnx_file(self.name, self.archive.parent), self.scratch / "modelopt.onnx"
-        self.report_file("ModelOpt", converted, timed("-c", MODELOPT, model, self.files[0], converted)[1])
+        seconds = timed("-c", MODELOPT, model, self.files[0], converted)[1]
+        self.report_file("ModelOpt", converted, f"{seconds:.1f} s")
 
     def tune(self) -> None:
         tuned, notes = self.search(self.archive, "eager", self.tuned)
@@ -162,16 +159,6 @@ class Case:
             self.report_file(f"{label} `dump`", self.scratch / f"{label}.onnx", count=count)
 
 
-def timed(*arguments: object) -> tuple[str, str]:
-    """What a Python process prints, and how long it takes."""
-    start, before = time.perf_counter(), os.times()
-    command = [sys.executable, *map(str, arguments)]
-    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-    seconds, after = time.perf_counter() - start, os.times()
-    cpu = after.children_user + after.children_system - before.children_user - before.children_system
-    return printed, f"{seconds:.1f} s ({cpu:.1f} s of CPU)"
-
-
 def share_in_float16(model: onnx.ModelProto) -> float:
     sizes = {onnx.TensorProto.FLOAT: 0, onnx.TensorProto.FLOAT16: 0}
     for weight in model.graph.initializer:
@@ -180,26 +167,22 @@ def share_in_float16(model: onnx.ModelProto) -> float:
     return sizes[onnx.TensorProto.FLOAT16] / sum(sizes.values())
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Tune real models for float16.")
-    parser.add_argument("folder", nargs="?", type=Path, default=DEFAULT_FOLDER)
-    parser.add_argument(
-        "--models", nargs="+", choices=HUB_NAMES, default=["t5-small", "t5-base", "minilm", "resnet50"]
-    )
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    arguments = parser.parse_args()
-    if "dump" in arguments.parts and "tune" not in arguments.parts:
-        parser.error("the dump part needs the tune part")
+def measure(name, folder, parts, scratch):
+    """Each part prints its rows as it ends."""
+    case = Case(name, folder, scratch)
+    for part in (each for each in PARTS if each in parts and (each != "dump" or name == "t5-small")):
+        getattr(case, part)()
+    return ()
 
-    print(
-        "| Model | Method | Median error | Worst | Within 0.005 | In float16; search |\n" + "|---" * 6 + "|"
-    )
-    for name in arguments.models:
-        with tempfile.TemporaryDirectory() as scratch:
-            case = Case(name, arguments.folder, Path(scratch))
-            for part in PARTS:
-                if part in arguments.parts and (part != "dump" or name == "t5-small"):
-                    getattr(case, part)()
+
+def main() -> None:
+    parser = command_line(__doc__, HUB_NAMES, ["t5-small", "t5-base", "minilm", "resnet50"])
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    given = parser.parse_args()
+    if "dump" in given.parts and "tune" not in given.parts:
+        parser.error("the dump part needs the tune part")
+    headings = ["Model", "Method", "Median error", "Worst", "Within 0.005", "In float16; search"]
+    print_table(headings, ((name, given.folder, given.parts) for name in given.models), measure)
 
 
 if __name__ == "__main__":

@@ -91,5 +91,9 @@ def test_each_step_imports_only_what_it_needs():
 def test_serving_a_build_imports_nothing_that_reads_or_edits_a_model():
     pytest.importorskip("onnxruntime")
     folder = ROOT / "tests/data/released/builds/v1/onnxruntime"
-    unwanted = {"compilespec.runtime.formats", "compilespec.model.checks", "compilespec.model.reader"}
+    unwanted = {
+        "compilespec.runtime.formats",
+        "compilespec.model.checks",
+        "compilespec.model.readers.opening",
+    }
     assert imported_by(f"compilespec.launch({str(folder)!r}); assert not {unwanted} & sys.modules.keys()")

@@ -69,14 +69,17 @@ def dump(
 ) -> "Report":
     """Write `model` to a .onnx or .pt2 file, as a static, device-neutral graph with the spec inside it.
 
+    With the backend `executorch` it may be a .pte file, which holds no spec.
+
     `profile` is a name or a position, and the first by default. Under `strict`, a warning is an error, such
     as one about a setting that a file cannot carry, and nothing is written. With `batches`, as for `tune`,
     the file is run and held to the tolerance.
     """
-    from compilespec.runtime import dump as dumping
+    from compilespec.runtime.dump import writing
+    from compilespec.runtime.dump.request import Request
 
     spec, model = _with_model(spec, model)
-    request = dumping.Request(
+    request = Request(
         spec=spec,
         output=_needed("output", output),
         batches=batches,
@@ -86,7 +89,7 @@ def dump(
         output_names=output_names,
         randomize_weights=randomize_weights,
     )
-    return dumping.dump(request, model, strict)
+    return writing.dump(request, model, strict)
 
 
 def tune(

@@ -55,7 +55,7 @@ def load(
 
 def save(settings: Settings, path: StrPath) -> None:
     """Write `bc_version` and what differs from the defaults, atomically: JSON to `*.json`, else YAML."""
-    from compilespec.core.load.saving import saved_data
+    from compilespec.core.save.saving import saved_data
     from compilespec.core.text.writing import to_json, to_yaml, write_text
 
     require_spec_name(path)

@@ -18,7 +18,7 @@ def spec_file(path: StrPath | None) -> StrPath | TextFile | None:
         return os.path.join(path, SPEC)  # noqa: PTH118
     if path is None or not is_model_name(path):
         return path
-    from compilespec.model.reader import read_embedded_spec
+    from compilespec.model.readers.opening import read_embedded_spec
 
     return TextFile(os.fspath(path) + EMBEDDED, read_embedded_spec(path))
 

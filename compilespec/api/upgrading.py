@@ -8,7 +8,7 @@ from compilespec.api.recognizing import Recognizer
 from compilespec.api.walking import is_repository, walk, working_tree
 from compilespec.core.diagnostics import SpecError, error, raise_or_warn
 from compilespec.core.files import StrPath
-from compilespec.core.load.upgrading import upgrade_files
+from compilespec.core.save.upgrading import upgrade_files
 from compilespec.core.settings import Settings
 from compilespec.spec.file_names import require_spec_name
 

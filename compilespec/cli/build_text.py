@@ -33,7 +33,7 @@ def print_build(folder: Folder) -> None:
         ("input set", "devices", "steps", "checked on"),
         (
             (
-                format_path(job.path),
+                format_path(job.path) if job.path[1:] else "the model's own",
                 ", ".join(job.devices),
                 len(job.steps.groups),
                 f"{job.origin} ({job.samples})" if job.samples else f"nothing, as {job.origin}",

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 import click
 
 from compilespec.cli.terminal import print_table, printable
-from compilespec.model.axis_names import AxisNames
 from compilespec.model.graph import Model, Node, Port, TensorType
 from compilespec.model.magnitudes import largest_magnitude
+from compilespec.model.shapes.axis_names import AxisNames
 from compilespec.model.wording import count_of, modules_by_layer
 
 MAX_MODULES = 40

@@ -10,7 +10,7 @@ from compilespec.cli.plan_text import count_ops, coverage_line
 from compilespec.core.diagnostics import SpecError, error, printable
 from compilespec.model.graph import GETITEM, Model, Node, Ref, flatten
 from compilespec.model.plan import Plan
-from compilespec.model.signature import tensor_inputs
+from compilespec.model.shapes.signature import tensor_inputs
 from compilespec.model.wording import count_of
 
 MAX_DRAWN_OPERATORS = 60  # a longer chain of boxes is too tall to take in

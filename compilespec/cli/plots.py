@@ -11,7 +11,7 @@ import click
 
 from compilespec.core.diagnostics import SpecError, error, printable
 from compilespec.core.files import atomic_path
-from compilespec.model.magnitudes import FP16_MAX
+from compilespec.model.magnitudes import FP16_MAX, FP16_SMALLEST_NORMAL
 from compilespec.runtime.tune.result import Peak, Tuning
 
 if TYPE_CHECKING:
@@ -22,7 +22,6 @@ _MOST_LABELS = 80
 _LONGEST_LABEL = 48
 _ROW_INCHES = 0.26
 _CROWDED = 0.025  # of an axis: nearer than this, two labels would overlap
-_SMALLEST_NORMAL = 2.0**-14
 _BLUE, _ORANGE, _RED, _GREY = "#2b6cb0", "#dd6b20", "#c53030", "#718096"
 
 
@@ -53,8 +52,8 @@ def draw_peaks(result: Tuning, path: str) -> None:
     axes.set_xlim(left, right * (right / left) ** 0.2)  # with room for the labels
     axes.axvspan(FP16_MAX, axes.get_xlim()[1], color=_RED, alpha=0.06, linewidth=0)
     axes.axvline(FP16_MAX, color=_RED, label=f"float16 limit, {FP16_MAX:g}")
-    if left < _SMALLEST_NORMAL:
-        axes.axvline(_SMALLEST_NORMAL, color=_RED, linestyle=":", label="float16 loses digits below this")
+    if left < FP16_SMALLEST_NORMAL:
+        axes.axvline(FP16_SMALLEST_NORMAL, color=_RED, linestyle=":", label="float16 loses digits below this")
     axes.barh(range(len(layers)), [peak.magnitude for peak in highest], height=0.6, color=_GREY, alpha=0.2)
     styles = ((False, _BLUE, "o", "operator in 16 bits"), (True, _ORANGE, "D", "operator kept in float32"))
     for is_kept, colour, marker, label in styles:

@@ -32,17 +32,7 @@ ONNX_COPIES = frozenset({"onnx::Cast", "onnx::CastLike", "onnx::Identity"})
 # What the views become in ONNX, where no two values share memory.
 ONNX_VIEWS = frozenset(
     f"onnx::{name}"
-    for name in (
-        "Dropout",
-        "Expand",
-        "Flatten",
-        "Reshape",
-        "Slice",
-        "Split",
-        "Squeeze",
-        "Transpose",
-        "Unsqueeze",
-    )
+    for name in "Dropout Expand Flatten Reshape Slice Split Squeeze Transpose Unsqueeze".split()  # noqa: SIM905
 )
 _ONNX_RANDOM = ("onnx::Random", "onnx::Bernoulli", "onnx::Multinomial")
 RANDOM = frozenset(

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
 from compilespec.model.magnitudes import Fp16Fit, fit_to_fp16
-from compilespec.model.symbols import Expression, Range, Size
+from compilespec.model.shapes.symbols import Expression, Range, Size
 from compilespec.spec.ops import split_op
 
 if TYPE_CHECKING:

@@ -18,6 +18,7 @@ _NUMPY_DTYPES = {
 _SMALL_FLOATS = {"bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"}
 READABLE_DTYPES = _NUMPY_DTYPES | _SMALL_FLOATS
 FP16_MAX = 65504.0
+FP16_SMALLEST_NORMAL = 2.0**-14
 FP16_OVERFLOW = 65520.0  # from here on, a value rounds to infinity
 FP16_UNDERFLOW = 2.0**-25  # up to here, it rounds to zero
 _BLOCK = 1 << 16  # elements; small enough to stay in the processor's cache

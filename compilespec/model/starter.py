@@ -7,12 +7,12 @@ from collections.abc import Iterator
 
 from compilespec.core.diagnostics import printable
 from compilespec.core.text.writing import flow_yaml
-from compilespec.model.axis_names import AxisNames
 from compilespec.model.checks.tracing import fixed_devices
-from compilespec.model.checks.uses import computed_types
-from compilespec.model.families import family_globs
 from compilespec.model.graph import ANY_SHAPE, Model
-from compilespec.model.signature import tensor_inputs
+from compilespec.model.shapes.axis_names import AxisNames
+from compilespec.model.shapes.families import family_globs
+from compilespec.model.shapes.signature import tensor_inputs
+from compilespec.model.uses import computed_types
 from compilespec.model.wording import count_of
 from compilespec.spec.dtypes import DTYPES
 from compilespec.spec.ops import is_catalogued
@@ -24,12 +24,16 @@ bc_version: 1
 
 backend: {backend:<20} # {backends}
 devices: {devices:<20} # such as [cuda:0, cuda:1]; [any] takes the best one present
+# model: model{suffix:<15} # relative to this file; with it, no command needs --model
 # tolerance: 1e-2             # compare the first outputs with the model's own
 
 precision:
   compute: {compute:<18} # float32, float16 or bfloat16
   # With 16 bits, the operators that stay in float32:
   # keep_fp32: [{kept}]
+
+# int8, in place of 16 bits, on onnxruntime or openvino. `compilespec search` tries both.
+# quantization: {{weights: int8, activations: dynamic}}
 
 # Operators to keep away from the backend. `compilespec plan` shows the effect.
 # fusion:
@@ -55,6 +59,7 @@ def starter_spec(model: Model | None) -> str:
         head = _TEMPLATE.format(
             backend="onnxruntime",
             backends=_BACKENDS["torch"],
+            suffix=".pt2",
             devices="[cpu]",
             compute="float32",
             kept="aten::layer_norm",
@@ -73,6 +78,7 @@ def starter_spec(model: Model | None) -> str:
     head = _TEMPLATE.format(
         backend="onnxruntime" if device == "cpu" and compute != "bfloat16" else other,
         backends=_BACKENDS[model.format],
+        suffix=".onnx" if model.format == "onnx" else ".pt2",
         devices=flow_yaml([device]),
         compute=compute,
         kept=printable(kept),

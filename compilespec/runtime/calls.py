@@ -14,9 +14,9 @@ from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, w
 from compilespec.core.keypath import format_path
 from compilespec.core.suggest import did_you_mean
 from compilespec.model.graph import Port, TensorType, name_outputs
-from compilespec.model.input_sets import InputSet, Misfit, by_precedence
-from compilespec.model.signature import size_range
-from compilespec.model.symbols import as_linear
+from compilespec.model.shapes.input_sets import InputSet, Misfit, by_precedence
+from compilespec.model.shapes.signature import size_range
+from compilespec.model.shapes.symbols import as_linear
 from compilespec.model.wording import list_some
 from compilespec.runtime.arrays import (
     are_equal,

@@ -11,7 +11,7 @@ import numpy as np
 
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, raise_or_warn, warning
 from compilespec.model.graph import TensorType
-from compilespec.model.input_sets import InputSet
+from compilespec.model.shapes.input_sets import InputSet
 from compilespec.runtime import calls
 from compilespec.runtime.arrays import Results, are_equal, is_array, read_arrays, to_numpy
 from compilespec.runtime.formats import Program

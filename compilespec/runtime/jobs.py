@@ -7,8 +7,8 @@ from types import SimpleNamespace
 from typing import Any, cast
 
 from compilespec.core.declare.dynamic import plain, unordered
-from compilespec.model.input_sets import InputSet
 from compilespec.model.plan import Plan
+from compilespec.model.shapes.input_sets import InputSet
 from compilespec.runtime.report import Evidence, Outcome
 from compilespec.spec.compile_spec import CompileSpec
 

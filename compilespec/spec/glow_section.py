@@ -7,7 +7,7 @@ from pydantic import Field
 from compilespec.core.declare.fields import setting
 from compilespec.core.settings import Settings
 
-_INT64_MAX = 2**63 - 1
+INT64_MAX = 2**63 - 1
 _Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 
 
@@ -35,7 +35,7 @@ class GlowSettings(Settings):
         False, doc="Log how many of each operator were supported and fused."
     )
     num_traces_per_dump: int = setting(
-        1, doc="Traces in each file; 0 writes only on a flush.", ge=0, le=_INT64_MAX
+        1, doc="Traces in each file; 0 writes only on a flush.", ge=0, le=INT64_MAX
     )
     write_to_onnx: bool = setting(False, doc="Save the model, and the tensors of every run.")
     onnx_zip_mode: bool = setting(False, doc="Save the model as a zip, not as text.")

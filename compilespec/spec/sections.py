@@ -16,15 +16,14 @@ from compilespec.core.diagnostics import SpecError, error, quoted
 from compilespec.core.settings import Settings
 from compilespec.spec.devices import Device
 from compilespec.spec.dtypes import Compute, Dtype
-from compilespec.spec.glow_section import GlowSettings
+from compilespec.spec.glow_section import INT64_MAX, GlowSettings
 from compilespec.spec.selectors import Selector
 
-_INT64_MAX = 2**63 - 1
 _DIMENSION_NAME = re.compile("[A-Za-z_][A-Za-z0-9_]*")
 
 Devices = Annotated[tuple[Device, ...], Field(min_length=1)]
-Replicas = Annotated[int, Field(ge=1, le=_INT64_MAX)]
-_Natural = Annotated[int, Field(ge=0, le=_INT64_MAX)]
+Replicas = Annotated[int, Field(ge=1, le=INT64_MAX)]
+_Natural = Annotated[int, Field(ge=0, le=INT64_MAX)]
 
 
 def _check_shape(shape: Any) -> Any:
@@ -44,7 +43,7 @@ def _check_shape(shape: Any) -> Any:
 
 def _is_size(size: Any) -> bool:
     if type(size) is int:
-        return 0 <= size <= _INT64_MAX
+        return 0 <= size <= INT64_MAX
     return type(size) is str and _DIMENSION_NAME.fullmatch(size) is not None
 
 
@@ -91,7 +90,7 @@ class Fusion(Settings):
 
     blocklist: tuple[Selector, ...] = setting((), doc="Operators kept away from the backend.", ordered=False)
     min_group_size: _Natural = setting(1, doc="Groups with fewer operators are left out.")
-    max_group_size: int | None = setting(None, doc="The most operators in one group.", ge=1, le=_INT64_MAX)
+    max_group_size: int | None = setting(None, doc="The most operators in one group.", ge=1, le=INT64_MAX)
     start_index: _Natural | None = setting(
         None, doc="The first operator that may be compiled, counted from 0."
     )

@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+import compilespec
 from compilespec.cli.plan_drawing import draw_dot
 from compilespec.model.plan import make_plan
 from compilespec.spec.sections import Fusion
@@ -69,6 +70,13 @@ def test_the_settings_that_a_starter_spec_comments_out_are_valid(cli, arguments)
         starter = starter.replace(f"# {start}", start)
     checked = ("--model", *arguments) if arguments else ()
     assert cli("validate", "-", *checked, input=starter).exit_code == 0
+
+
+def test_a_starter_spec_shows_how_to_name_its_model_and_to_quantise(cli, write):
+    starter = cli("init", EXAMPLE).stdout.replace("# model:", "model:").replace("# quant", "quant")
+    write(EXAMPLE.read_bytes(), "model.pt2")
+    assert cli("validate", path := write(starter), "--strict").exit_code == 0
+    assert compilespec.load(path).quantization.weights == "int8"
 
 
 def test_a_starter_spec_keeps_odd_names_as_text(cli, tmp_path):

@@ -12,7 +12,7 @@ torch = pytest.importorskip("torch")
 
 import compilespec  # noqa: E402
 from compilespec import Selector  # noqa: E402
-from compilespec.core.load.rewriting import write_edited  # noqa: E402
+from compilespec.core.save.rewriting import write_edited  # noqa: E402
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 MODEL = EXAMPLES / "overflow.pt2"

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from compilespec.model.effects import is_view
 from compilespec.model.graph import Node, Ref
 from compilespec.model.plan import make_plan
-from compilespec.model.reader import read_model
+from compilespec.model.readers.opening import read_model
 from compilespec.spec.sections import Fusion
 from support.models import ARCHIVES, EXAMPLE, Builder, model
 

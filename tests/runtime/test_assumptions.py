@@ -13,8 +13,9 @@ from torch.export import Dim
 
 import compilespec
 from compilespec import SpecWarning
-from compilespec.model.reader import read_model
-from support.launching import Function, assert_close, cloned, export, faults, inputs, launch, refusal, spec
+from compilespec.model.readers.opening import read_model
+from support.faults import brief, refusal
+from support.launching import Function, assert_close, cloned, export, inputs, launch, spec
 from support.sweeps import given_samples
 
 
@@ -49,8 +50,8 @@ def test_a_guard_is_held_against_input_sets_and_a_dump_that_loses_it_says_so(gua
     def fixed(length):
         return spec(profiles=[{"input_sets": [inputs((2, length))]}])
 
-    assert faults(compilespec.validate(fixed(10), guarded)) == [("input-shape", "profiles[0].input_sets[0]")]
-    assert faults(refusal(compilespec.dump, spec(), guarded, tmp_path / "a.onnx", strict=True)) == [
+    assert brief(compilespec.validate(fixed(10), guarded)) == [("input-shape", "profiles[0].input_sets[0]")]
+    assert brief(refusal(compilespec.dump, spec(), guarded, tmp_path / "a.onnx", strict=True)) == [
         ("guard-dropped", "")
     ]
     compilespec.dump(fixed(12), guarded, tmp_path / "a.onnx", strict=True)
@@ -73,7 +74,7 @@ def test_guards_reach_into_containers_and_integers_and_are_never_run(tmp_path):
     program._guards_code.append(f"open({str(tmp_path / 'ran')!r}, 'w')")
     torch.export.save(program, tmp_path / "model.pt2")
     assert read_model(tmp_path / "model.pt2").guards[-1].condition is None
-    assert faults(compilespec.validate(spec(), tmp_path / "model.pt2")) == [("guard-unchecked", "backend")]
+    assert brief(compilespec.validate(spec(), tmp_path / "model.pt2")) == [("guard-unchecked", "backend")]
     assert not (tmp_path / "ran").exists()
 
 
@@ -109,7 +110,7 @@ def test_squeeze_on_a_batch_of_one_is_refused_where_ranks_are_fixed_and_right_wi
 @pytest.mark.parametrize("make", [torch.zeros, lambda size: np.zeros(size, np.float32)])
 def test_an_input_that_is_written_to_may_not_share_memory_with_another(make):
     runner, x = launch(export(lambda self, a, b: a.add_(1) + b, torch.zeros(2), torch.zeros(2))), make(4)
-    assert faults(refusal(runner, x[:2], x[1:3])) == [("call-mismatch", "")]
+    assert brief(refusal(runner, x[:2], x[1:3])) == [("call-mismatch", "")]
     assert runner(x[::2], x[1::2]).tolist() == [1, 1]
 
 
@@ -117,7 +118,7 @@ def test_two_inputs_that_were_one_tensor_in_tracing_must_stay_equal():
     x = torch.ones(2)
     runner = launch(export(lambda self, a, b: a - 2 * b, x, x), strict=True)
     assert runner(x, x.clone()).tolist() == [-1, -1]
-    assert faults(refusal(runner, x, x * 2)) == [("merged-inputs", "")]
+    assert brief(refusal(runner, x, x * 2)) == [("merged-inputs", "")]
 
 
 class Masked(torch.nn.Module):
@@ -176,7 +177,7 @@ def test_tolerance_covers_every_output_and_write_and_names_the_worst(function, n
 def test_a_module_is_its_own_reference_even_where_its_export_differs():
     module = Function(lambda self, x: x + torch.compiler.is_exporting())
     runner = launch(module, lazy=True, tolerance=1e-3)
-    assert faults(refusal(runner, torch.ones(2))) == [("tolerance-exceeded", "tolerance")]
+    assert brief(refusal(runner, torch.ones(2))) == [("tolerance-exceeded", "tolerance")]
 
 
 VIEWS = [

@@ -9,17 +9,15 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
-import numpy as np
 import pytest
 import torch
 
 import compilespec
 from compilespec.runtime.cache import Cache, make_key
-from support.launching import ONNX_BACKENDS, assert_close, export, launch, refusal
-from support.models import archive
+from support.backends import SMALL, X
+from support.faults import refusal
+from support.launching import ONNX_BACKENDS, assert_close, export, launch
 
-SMALL = archive("meta")
-X = np.ones((2, 3), np.float32)
 KEY = make_key("key")
 
 

@@ -11,7 +11,8 @@ import torch
 from torch.export import Dim
 
 from compilespec.runtime.trees import Tree
-from support.launching import QUICK_BACKENDS, assert_close, export, faults, inputs, launch, refusal
+from support.faults import brief, refusal
+from support.launching import QUICK_BACKENDS, assert_close, export, inputs, launch
 from support.models import archive
 
 Pair = collections.namedtuple("Pair", ["low", "high"])
@@ -45,8 +46,8 @@ def test_inputs_go_by_position_or_name_and_frozen_arguments_may_be_left_out():
     nested = runner(ONES, {"right": [right], "left": left}, 2, None, scale=0.5, mask=mask)
     assert_close(nested, {"y": ONES * 2, "same": ONES, "none": None, "count": 3})
     assert_close(runner(mask=mask, pair_right_0=right, pair_left=left, x=ONES), nested)
-    assert faults(refusal(runner, ONES, {"left": left}, mask=mask)) == [("call-mismatch", "")]
-    assert faults(refusal(runner, ONES, {"left": left, "right": [right]}, 3, mask=mask)) == [
+    assert brief(refusal(runner, ONES, {"left": left}, mask=mask)) == [("call-mismatch", "")]
+    assert brief(refusal(runner, ONES, {"left": left, "right": [right]}, 3, mask=mask)) == [
         ("call-mismatch", "")
     ]
 
@@ -91,14 +92,14 @@ def test_each_call_gets_its_own_profiles_settings_and_the_narrowest_set_wins(squ
 
 def test_a_call_that_fits_the_model_but_no_input_set_is_refused(square):
     runner = launch(square, profiles=[{"input_sets": [inputs((1, 3)), inputs((4, 3))]}])
-    assert faults(refusal(runner, ONES)) == [("call-mismatch", "profiles")]
+    assert brief(refusal(runner, ONES)) == [("call-mismatch", "profiles")]
 
 
 def test_one_name_on_two_axes_makes_them_equal():
     program = export(lambda self, x: x * 2, torch.ones(2, 3), dynamic=({0: Dim("a"), 1: Dim("b")},))
     runner = launch(program, profiles=[{"input_sets": [inputs(("n", "n"))]}])
     assert runner(torch.ones(5, 5)).shape == (5, 5)
-    assert faults(refusal(runner, ONES)) == [("call-mismatch", "profiles[0].input_sets[0]")]
+    assert brief(refusal(runner, ONES)) == [("call-mismatch", "profiles[0].input_sets[0]")]
 
 
 @pytest.mark.parametrize("backend", QUICK_BACKENDS)
@@ -159,7 +160,7 @@ def test_replicas_share_a_buffer_that_the_model_writes_to_and_the_callers_copy_i
 
 def test_a_read_only_input_that_the_model_writes_to_is_refused():
     x = np.ones(3, np.float32)
-    assert faults(refusal(launch(archive("mutation")), x, np.broadcast_to(x, 3))) == [("call-mismatch", "")]
+    assert brief(refusal(launch(archive("mutation")), x, np.broadcast_to(x, 3))) == [("call-mismatch", "")]
 
 
 def test_tolerance_checks_the_first_call_of_each_input_set(square):
@@ -170,7 +171,7 @@ def test_tolerance_checks_the_first_call_of_each_input_set(square):
     assert 0 < runner.report["tolerance"].actual < 1e-2
     assert np.isinf(runner(ONES * 1000)).all()
     for _ in range(2):
-        assert faults(refusal(runner, ONES[:1] * 1000)) == [("tolerance-exceeded", "tolerance")]
+        assert brief(refusal(runner, ONES[:1] * 1000)) == [("tolerance-exceeded", "tolerance")]
 
 
 def test_a_module_is_traced_for_its_input_sets_and_left_as_it_was():

@@ -10,8 +10,8 @@ import compilespec
 from compilespec.model.plan import make_plan
 from compilespec.runtime.formats.lowering import LOWER
 from compilespec.spec.rules import fusion
-from support.faults import ROOT
-from support.launching import assert_close, faults, inputs, launch, spec
+from support.faults import ROOT, brief
+from support.launching import assert_close, inputs, launch, spec
 from support.models import EXAMPLE
 
 COMMANDS = {
@@ -75,7 +75,7 @@ def test_a_subclasss_own_rules_run_beside_the_others():
             yield compilespec.error("too-lazy", "we compile ahead", "lazy")
 
     found = compilespec.validate(Team(backend="eager", lazy=True, precision={"clip": True}))
-    assert faults(found) == [("no-effect", "precision.clip"), ("too-lazy", "lazy")]
+    assert brief(found) == [("no-effect", "precision.clip"), ("too-lazy", "lazy")]
 
 
 def test_a_stage_cannot_read_a_setting_that_is_not_in_its_key():
@@ -101,7 +101,7 @@ def test_what_a_backend_does_not_support_is_left_to_torch(recorder, run, monkeyp
 
 def test_a_supports_that_fails_is_the_backends_fault(recorder, monkeypatch):
     monkeypatch.setattr(recorder.Recorder, "supports", lambda self, op: 1 / 0, raising=False)
-    assert faults(compilespec.validate(spec("recorder"), EXAMPLE)) == [("backend-unavailable", "backend")]
+    assert brief(compilespec.validate(spec("recorder"), EXAMPLE)) == [("backend-unavailable", "backend")]
 
 
 def test_an_option_that_a_backend_requires_is_missed_when_there_are_none(recorder, monkeypatch):

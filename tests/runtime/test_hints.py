@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 import compilespec
-from support.faults import ROOT
-from support.launching import assert_close, export, launch, refusal, spec
+from support.faults import ROOT, refusal
+from support.launching import assert_close, export, launch, spec
 
 MODEL = ROOT / "examples/model.pt2"
 EAGER = "backend: eager\n"

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 import compilespec
-from compilespec.model.reader import read_model
+from compilespec.model.readers.opening import read_model
 from compilespec.runtime.formats.torch.describing import interface_of
-from support.launching import assert_close, export, refusal, spec
+from support.faults import refusal
+from support.launching import assert_close, export, spec
 
 PAST = ["past_0", "past_1", "past_2"]
 

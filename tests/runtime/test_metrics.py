@@ -9,8 +9,8 @@ import torch.nn.functional as F
 
 import compilespec
 from compilespec.runtime.metrics import largest_error
-from support.faults import ROOT
-from support.launching import export, faults, launch, refusal, spec
+from support.faults import ROOT, brief, refusal
+from support.launching import export, launch, spec
 
 METRICS = ("relative_l2", "max_abs", "cosine", "top1")
 WANTED, NOISE = torch.randn(2, 40, 5, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
@@ -54,7 +54,7 @@ def test_a_launch_holds_its_first_call_to_the_metric():
     runners = {
         metric: launch(export(lambda self, x: x * 1.5, x), metric=metric, **settings) for metric in METRICS
     }
-    assert faults(refusal(runners.pop("max_abs"), x)) == [("tolerance-exceeded", "tolerance")]
+    assert brief(refusal(runners.pop("max_abs"), x)) == [("tolerance-exceeded", "tolerance")]
     for runner in runners.values():
         runner(x)
         assert runner.report["metric"].status == "confirmed"
@@ -68,4 +68,4 @@ def test_tune_judges_by_the_metric():
 
 
 def test_a_metric_without_a_tolerance_has_no_effect():
-    assert faults(compilespec.validate(spec(metric="cosine"))) == [("no-effect", "metric")]
+    assert brief(compilespec.validate(spec(metric="cosine"))) == [("no-effect", "metric")]

@@ -13,7 +13,8 @@ from torch.export import Dim
 
 import compilespec
 from compilespec import CompileSpec, GlowSettings, Precision
-from support.launching import export, faults, inputs, launch, refusal, spec
+from support.faults import brief, refusal
+from support.launching import export, inputs, launch, spec
 from support.models import archive
 
 BLOCK = archive("block")
@@ -26,7 +27,7 @@ def warned(function, *arguments):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         result = function(*arguments)
-    return result, faults(
+    return result, brief(
         each.message.diagnostic for each in caught if each.category is compilespec.SpecWarning
     )
 
@@ -34,7 +35,7 @@ def warned(function, *arguments):
 def assert_all_three_say(expected, settings, model, folder):
     runner, at_launch = warned(compilespec.launch, settings, model)
     dumped, at_dump = warned(compilespec.dump, settings, model, folder / "out.pt2")
-    assert faults(compilespec.validate(settings, model)) == at_launch == at_dump == expected
+    assert brief(compilespec.validate(settings, model)) == at_launch == at_dump == expected
     for code, path in expected:
         assert runner.report[path].status == dumped[path].status == code
 
@@ -55,8 +56,8 @@ class NewSpec(CompileSpec):
 def test_a_field_that_nothing_applies_is_a_warning_everywhere(tmp_path, given, path):
     forgotten = NewSpec.from_dynamic({"backend": "eager", **given})
     assert_all_three_say([("no-effect", path)], forgotten, BLOCK, tmp_path)
-    assert faults(compilespec.validate(forgotten)) == [("no-effect", path)]
-    assert faults(refusal(compilespec.launch, forgotten, BLOCK, strict=True)) == [("no-effect", path)]
+    assert brief(compilespec.validate(forgotten)) == [("no-effect", path)]
+    assert brief(refusal(compilespec.launch, forgotten, BLOCK, strict=True)) == [("no-effect", path)]
 
 
 def test_such_a_field_at_its_default_is_no_warning_and_is_not_confirmed():
@@ -119,7 +120,7 @@ def test_a_model_traced_in_another_type_is_a_substitution(tmp_path, compute):
 )
 def test_a_setting_without_effect_is_one_warning_and_under_strict_an_error(tmp_path, settings, path):
     assert_all_three_say([("no-effect", path)], spec(**settings), BLOCK, tmp_path)
-    assert faults(compilespec.validate(spec(**settings))) == [("no-effect", path)]
+    assert brief(compilespec.validate(spec(**settings))) == [("no-effect", path)]
     assert [(each.severity, each.path) for each in refusal(launch, BLOCK, strict=True, **settings)] == [
         ("error", path)
     ]
@@ -189,7 +190,7 @@ def test_a_profile_that_no_call_reaches_has_no_effect_and_is_not_compiled(
     calls = (torch.full((b, n), 1000.0) for b in (1, 2) for n in (1, 2, 3, 4))
     assert any(runner(x).isinf().any() for x in calls) == is_reached
     path = "profiles[1].input_sets[0]" if later else "profiles[1]"
-    assert found == faults(compilespec.validate(settings, program))
+    assert found == brief(compilespec.validate(settings, program))
     assert (("no-effect", path) in found) == (not is_reached)
     assert (runner.report["profiles[1].precision.compute"].status == "no-effect") == (not is_reached)
     assert len(recorder.groups) == len(earlier or [None]) + is_reached
@@ -245,7 +246,7 @@ def test_a_lazy_module_has_every_row_before_its_first_call():
 def test_under_strict_a_lazy_substitution_refuses_every_call():
     runner = launch(archive("meta"), "onnxruntime", strict=True, lazy=True, precision=HALF)
     for _ in range(2):
-        assert faults(refusal(runner, X[0, :2, :3])) == [("substituted", "precision.compute")]
+        assert brief(refusal(runner, X[0, :2, :3])) == [("substituted", "precision.compute")]
 
 
 def test_a_warm_launch_has_the_cold_ones_evidence_in_any_order_of_selectors(recorder):

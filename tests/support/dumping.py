@@ -10,7 +10,8 @@ import torch
 from onnx import numpy_helper
 from torch.utils._pytree import tree_leaves, tree_unflatten
 
-from compilespec import CompileSpec, SpecError, SpecWarning, dump
+from compilespec import CompileSpec, SpecWarning, dump
+from support.faults import brief, refusal
 
 both_formats = pytest.mark.parametrize("extension", ["onnx", "pt2"])
 
@@ -41,13 +42,11 @@ def dump_warning(*arguments, **options):
         warnings.simplefilter("always")
         report = dump(*arguments, **options)
     found = [each.message.diagnostic for each in caught if isinstance(each.message, SpecWarning)]
-    return report, [(each.code, each.path) for each in found]
+    return report, brief(found)
 
 
-def refusal(*arguments, **options):
-    with pytest.raises(SpecError) as raised:
-        dump(*arguments, **options)
-    return [(each.code, each.path) for each in raised.value.diagnostics if each.severity == "error"]
+def dump_errors(*arguments, **options):
+    return brief(each for each in refusal(dump, *arguments, **options) if each.severity == "error")
 
 
 def run_file(path, *inputs):

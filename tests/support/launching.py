@@ -1,7 +1,6 @@
 """Tiny models and short ways to launch them."""
 
 import numpy as np
-import pytest
 import torch
 from torch.utils import _pytree as pytree
 
@@ -59,13 +58,3 @@ def assert_close(found, expected, tolerance=1e-5):
         if isinstance(value, np.ndarray):
             value, wanted = to_torch(value), to_torch(wanted)
         torch.testing.assert_close(value, wanted, rtol=tolerance, atol=tolerance, equal_nan=True)
-
-
-def refusal(function, *args, **kwargs):
-    with pytest.raises(compilespec.SpecError) as raised:
-        function(*args, **kwargs)
-    return raised.value.diagnostics
-
-
-def faults(diagnostics):
-    return [(each.code, each.path) for each in diagnostics]

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from compilespec.model.graph import Argument, Graph, Model, Node, Ref, TensorType, Weight
-from compilespec.model.reader import read_model
+from compilespec.model.readers.opening import read_model
 
 DATA = Path(__file__).parents[1] / "data"
 EXAMPLE = Path(__file__).parents[2] / "examples" / "model.pt2"

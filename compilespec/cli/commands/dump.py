@@ -16,7 +16,13 @@ from compilespec.cli.terminal import progress
 @click.command()
 @click.argument("spec_path", metavar="SPEC")
 @model_option
-@click.option("-o", "--output", required=True, metavar="OUT", help="The file to write: .onnx or .pt2.")
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    metavar="OUT",
+    help="The file to write: .onnx, .pt2, or for executorch .pte.",
+)
 @click.option(
     "--inputs",
     multiple=True,

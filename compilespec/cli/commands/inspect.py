@@ -12,7 +12,7 @@ def command(model_path: str, output_format: str) -> None:
     """Show a model's signature, ops and weights, or what a build holds."""
     from compilespec.cli.model_text import print_model
     from compilespec.cli.terminal import print_json
-    from compilespec.model.reader import read_model
+    from compilespec.model.readers.opening import read_model
     from compilespec.model.summary import summarize
     from compilespec.spec.file_names import is_build
 

@@ -1,4 +1,5 @@
 import contextlib
+import signal
 from collections.abc import Iterator
 from typing import Any
 
@@ -44,7 +45,7 @@ def command(
     output_format: str,
     overrides: tuple[str, ...],
 ) -> None:
-    """Find the fastest spec that is within the tolerance. Ctrl-C writes the best so far.
+    """Find the fastest spec that is within the tolerance. Ctrl-C or SIGTERM writes the best so far.
 
     Exits with 1 if none is, having written the most accurate.
     """
@@ -55,7 +56,7 @@ def command(
     spec, model = spec_and_model(spec_path, overrides, model)
     check_destination("--output", output, [*bases_of(spec, spec_path), model, *inputs])
     require_spec_name(output)
-    with _executor(dask) as executor, stages(quiet=("bench.race",)):
+    with _interrupted_by_sigterm(), _executor(dask) as executor, stages(quiet=("bench.race",)):
         result = search(spec, model, inputs, tolerance=tolerance, budget=budget, vary=vary, executor=executor)
         result.save(output)  # First, so that a closed pipe cannot cost the search.
     if output_format == "json":
@@ -69,6 +70,16 @@ def command(
             f"the most accurate spec has an error of {result.winner.error:.2g}, beyond {result.tolerance:g}"
         )
         raise SpecError(error("tolerance-exceeded", message, hint="raise the tolerance, or the budget"))
+
+
+@contextlib.contextmanager
+def _interrupted_by_sigterm() -> Iterator[None]:
+    """That is how a scheduler, or `timeout`, ends a job."""
+    with contextlib.ExitStack() as restore:
+        with contextlib.suppress(ValueError):  # Only the main thread has signals.
+            before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            restore.callback(signal.signal, signal.SIGTERM, before)
+        yield
 
 
 @contextlib.contextmanager

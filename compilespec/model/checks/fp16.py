@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -14,13 +14,13 @@ from compilespec.core.keypath import KeyPath
 from compilespec.model.checks.inputs import largest_symbols
 from compilespec.model.checks.reductions import reduced_length
 from compilespec.model.checks.spans import Spans, short_name
-from compilespec.model.checks.uses import AUTOCAST, Use, UseTracer, walk_uses
 from compilespec.model.effects import only_moves_data
 from compilespec.model.graph import Graph, Model, Node, Ref, TensorType, Weight
 from compilespec.model.magnitudes import FP16_MAX, FP16_OVERFLOW, FP16_UNDERFLOW, Fp16Fit
 from compilespec.model.masks import APPLYING, SCALING, Mask, constant_as_mask, stored_as_mask
 from compilespec.model.plan import Plan
-from compilespec.model.symbols import Expression, evaluate
+from compilespec.model.shapes.symbols import Expression, evaluate
+from compilespec.model.uses import Use, UseTracer, walk_uses
 from compilespec.model.wording import any_layer, describe_node, list_selectors, selectors_for
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.rules.purposes import except_for
@@ -68,13 +68,13 @@ class Fp16Checker:
     ) -> Iterator[Diagnostic]:
         matching = matcher(precision.keep_fp32)
 
-        def exposed(uses: Sequence[Use]) -> tuple[Use, ...]:
+        def exposed(uses: Iterable[Use]) -> tuple[Use, ...]:
             return tuple(use for use in uses if not any(map(matching, (use.node, *use.enclosing))))
 
         def spanned(finding: _Finding, source: str | None = None) -> Iterator[_Finding]:
             """It stands until all is kept, from where the value leaves the range to where it is back."""
             span = (each for use in finding.uses for each in self._spans.of(use, finding.size, source))
-            if uses := exposed(list(span)):
+            if uses := exposed(span):
                 yield replace(
                     finding, uses=uses, is_certain=finding.is_certain and bool(exposed(finding.uses))
                 )
@@ -82,42 +82,19 @@ class Fp16Checker:
         findings: list[_Finding] = []
         for weight, uses in self._weight_uses:
             # A kept weight is read only if what is computed from it goes on in float16.
-            if exposed(
-                [each for use in uses for each in self._spans.of(use, math.inf, weight.input)]
-                if not exposed(uses)
-                else uses
-            ):
-                findings += (
-                    each
-                    for found in self._judge_weight(weight, tuple(uses))
-                    for each in spanned(found, weight.input)
-                )
+            onward = (each for use in uses for each in self._spans.of(use, math.inf, weight.input))
+            if exposed(uses) or exposed(onward):
+                for found in _judge_weight(weight, tuple(uses)):
+                    findings += spanned(found, weight.input)
         for graph, use in walk_uses(self._model.graph):
-            if _works_in_float32(use.node, graph) and not any(
-                each.target == AUTOCAST for each in use.enclosing
-            ):
-                for found in (*_judge_scalars(use), *_judge_reduction(use, graph, symbol_values)):
-                    findings += spanned(found, use.node.name if found.kind == "reduction" else None)
-                if _may_be_large_integers(use.node, graph, symbol_values):
-                    chain = (
-                        each
-                        for each in self._spans.into_periodic(use)
-                        if each is not use or not only_moves_data(use.node)
-                    )
-                    if rounded := exposed(
-                        [each for each in chain if not any(e.target == AUTOCAST for e in each.enclosing)]
-                    ):
-                        message = (
-                            f"float16 rounds integers past 2,048; {describe_node(use.node)} may take some"
-                        )
-                        findings.append(
-                            _Finding(
-                                "integers",
-                                use.node.op,
-                                f"{message} to {describe_node(rounded[-1].node)}",
-                                rounded,
-                            )
-                        )
+            if not _works_in_float32(use.node, graph) or use.is_under_autocast:
+                continue
+            for found in (*_judge_scalars(use), *_judge_reduction(use, graph, symbol_values)):
+                findings += spanned(found, use.node.name if found.kind == "reduction" else None)
+            if _may_be_large_integers(use.node, graph, symbol_values):
+                chain = (each for each in self._spans.into_periodic(use) if not each.is_under_autocast)
+                rounded = exposed(each for each in chain if each is not use or not only_moves_data(use.node))
+                findings += _judge_integers(use, rounded)
         return _report(findings, precision.clip, path)
 
     @cached_property
@@ -130,28 +107,19 @@ class Fp16Checker:
         weights = (weight for weight in self._model.weights if weight.type.dtype in _SCANNED_DTYPES)
         return [(weight, tracer.uses_of(weight.input)) for weight in weights]
 
-    def _judge_weight(self, weight: Weight, uses: tuple[Use, ...]) -> Iterator[_Finding]:
-        fit = weight.fp16_fit
-        if fit is None:
-            return
-        subject = any_layer(weight.name)
-        name = f"{weight.name}, used by {describe_node(uses[0].node)},"
-        if fit.overflowing and not _is_mask(fit, uses):
-            message = f"{name} holds {max(fit.extremes, key=abs):g}, beyond float16's {FP16_MAX:g}"
-            yield _Finding(
-                "overflow",
-                subject,
-                message,
-                uses,
-                abs(max(fit.extremes, key=abs)),
-                weight.type.dtype != "float64",
-            )
-        # A trained weight has some values this small, and loses nothing by it.
-        if fit.flushed and fit.flushed * 2 >= fit.nonzero:
-            message = (
-                f"{name} has {fit.flushed} of its {fit.nonzero} non-zero values flush to zero in float16"
-            )
-            yield _Finding("underflow", subject, message, uses, FP16_UNDERFLOW)
+
+def _judge_weight(weight: Weight, uses: tuple[Use, ...]) -> Iterator[_Finding]:
+    if (fit := weight.fp16_fit) is None:
+        return
+    subject, name = any_layer(weight.name), f"{weight.name}, used by {describe_node(uses[0].node)},"
+    if fit.overflowing and not _is_mask(fit, uses):
+        largest = max(fit.extremes, key=abs)
+        message = f"{name} holds {largest:g}, beyond float16's {FP16_MAX:g}"
+        yield _Finding("overflow", subject, message, uses, abs(largest), weight.type.dtype != "float64")
+    # A trained weight has some values this small, and loses nothing by it.
+    if fit.flushed and fit.flushed * 2 >= fit.nonzero:
+        message = f"{name} has {fit.flushed} of its {fit.nonzero} non-zero values flush to zero in float16"
+        yield _Finding("underflow", subject, message, uses, FP16_UNDERFLOW)
 
 
 def _is_mask(fit: Fp16Fit, uses: Sequence[Use]) -> bool:
@@ -187,6 +155,12 @@ def _judge_reduction(
     if length > FP16_MAX:
         message = f"{describe_node(use.node)} adds up {length:,} values, which can overflow in float16"
         yield _Finding("reduction", f"{use.node.op} {any_layer(use.node.module)}", message, (use,), length)
+
+
+def _judge_integers(use: Use, rounded: tuple[Use, ...]) -> Iterator[_Finding]:
+    if rounded:
+        way = f"{describe_node(use.node)} may take some to {describe_node(rounded[-1].node)}"
+        yield _Finding("integers", use.node.op, f"float16 rounds integers past 2,048; {way}", rounded)
 
 
 def _may_be_large_integers(node: Node, graph: Graph, symbol_values: Sequence[Mapping[str, int]]) -> bool:

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 from compilespec.core.diagnostics import Diagnostic, error, quoted, warning
 from compilespec.core.keypath import KeyPath
 from compilespec.core.suggest import nearest
-from compilespec.model.binding import Binding, bind
-from compilespec.model.families import family_globs
 from compilespec.model.graph import Model
 from compilespec.model.plan import Plan
-from compilespec.model.signature import (
+from compilespec.model.shapes.binding import Binding, bind
+from compilespec.model.shapes.families import family_globs
+from compilespec.model.shapes.signature import (
     ShapeMatch,
     broken,
     example_symbols,
@@ -21,7 +21,7 @@ from compilespec.model.signature import (
     size_range,
     tensor_inputs,
 )
-from compilespec.model.symbols import Expression
+from compilespec.model.shapes.symbols import Expression
 from compilespec.model.wording import count_of, list_some
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.folding import InputFault, folded

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from compilespec.core.suggest import nearest
-from compilespec.model.checks.uses import UseTracer
 from compilespec.model.graph import GETITEM, Model, Node
+from compilespec.model.uses import UseTracer
 from compilespec.model.wording import any_layer, modules_by_layer, selectors_for
 from compilespec.spec.ops import split_op
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from compilespec.model.checks.spans import short_name
 from compilespec.model.graph import Graph, Node, TensorType, Value, flatten
-from compilespec.model.symbols import evaluate
+from compilespec.model.shapes.symbols import evaluate
 
 # These work along their `dim`, or over everything when there is none.
 _ALONG_DIM = {

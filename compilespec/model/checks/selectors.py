@@ -171,9 +171,8 @@ def _other_form(written: str, operators: Sequence[Node]) -> tuple[str, list[dict
     ops = list(dict.fromkeys(node.op for node in form.nodes))
     # Where those ops also do other work, only their place tells the right ones apart.
     is_exact = sum(node.op in ops for node in operators) == len(form.nodes)
-    return f"{form.description}: {list_some(ops)}", [{"op": op} for op in ops] if is_exact else selectors_for(
-        form.nodes
-    )
+    alternatives = [{"op": op} for op in ops] if is_exact else selectors_for(form.nodes)
+    return f"{form.description}: {list_some(ops)}", alternatives
 
 
 def _never_together(conditions: dict[str, str], operators: Sequence[Node], path: KeyPath) -> Diagnostic:

@@ -3,44 +3,22 @@
 import math
 from collections.abc import Iterator
 
-from compilespec.model.checks.uses import Use, UseTracer, walk_uses
 from compilespec.model.graph import Model, Node, TensorType
-from compilespec.model.magnitudes import FP16_MAX
+from compilespec.model.magnitudes import FP16_MAX, FP16_SMALLEST_NORMAL
+from compilespec.model.uses import Use, UseTracer, walk_uses
 
-_SMALLEST_NORMAL = 2.0**-14
 _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1.0, "square": 2.0}
 _DIVIDING = ("div", "divide", "true_divide")
 _ADDING = ("add", "sub", "rsub", "addmm", "baddbmm")
 # Their results do not follow the size of what they are given.
 _BOUNDING = (
-    "norm",
-    "softmax",
-    "sigmoid",
-    "tanh",
-    "sin",
-    "cos",
-    "log",
-    "exp",
-    "erf",
-    "sign",
-    "attention",
-    "_like",
+    *("norm", "softmax", "sigmoid", "tanh", "sin", "cos"),
+    *("log", "exp", "erf", "sign", "attention", "_like"),
 )
 _PERIODIC = ("sin", "cos", "tan", "polar", "remainder", "fmod")
 _CARRYING = (
-    "mul",
-    "div",
-    "add",
-    "sub",
-    "neg",
-    "matmul",
-    "mm",
-    "bmm",
-    "outer",
-    "einsum",
-    "cat",
-    "stack",
-    "repeat",
+    *("mul", "div", "add", "sub", "neg"),
+    *("matmul", "mm", "bmm", "outer", "einsum", "cat", "stack", "repeat"),
 )
 _LIKE_IN_TORCH = {
     **{"concat": "cat", "constantofshape": "full", "gemm": "addmm", "max": "maximum", "min": "minimum"},
@@ -74,7 +52,7 @@ class Spans:
             if id(use.node) not in found:
                 found[id(use.node)] = use
                 size = self._result(use.node, size, carrier, is_first=use is first, was_tiny=magnitude < 1)
-                if not _SMALLEST_NORMAL <= size <= FP16_MAX:
+                if not FP16_SMALLEST_NORMAL <= size <= FP16_MAX:
                     pending += ((user, size, use.node.name) for user in self._users(use))
         return list(found.values())
 

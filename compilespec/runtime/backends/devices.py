@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from compilespec.core.declare.dynamic import plain
 from compilespec.core.diagnostics import Diagnostic, error, quoted
 from compilespec.core.keypath import KeyPath
-from compilespec.model.input_sets import InputSet
-from compilespec.model.signature import size_range, tensor_inputs
-from compilespec.model.symbols import evaluate
+from compilespec.model.shapes.input_sets import InputSet
+from compilespec.model.shapes.signature import size_range, tensor_inputs
+from compilespec.model.shapes.symbols import evaluate
 from compilespec.runtime.backends.protocol import Backend, Demand, optional
 from compilespec.runtime.jobs import Job
 from compilespec.spec.compile_spec import CompileSpec

@@ -52,7 +52,7 @@ def in_inference(forward: Callable[..., Any], device: str) -> Callable[[Sequence
     """Without gradients, and without the caller's autocast and TF32, which would override the precision."""
     import torch
 
-    from compilespec.runtime.formats.torch.exactness import exact_float32
+    from compilespec.runtime.formats.torch.precision.exactness import exact_float32
 
     kind = torch.device(device).type
 

@@ -7,15 +7,13 @@ import logging
 import os
 import re
 import sys
-import threading
-import warnings
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from compilespec.runtime.backends.protocol import Compiled, Demand, Group, Target
+from compilespec.runtime.backends.protocol import Compiled, Demand, Group, Target, quietly
 
 _PLACEMENT = "placement.json"
 _DELEGATE, _PORTABLE = "XNNPACK", "the portable kernels"
@@ -33,7 +31,6 @@ _WRONG_ON_INTEGERS = (
 )
 _WRONG = ("nonzero", "max_pool2d_with_indices_backward")
 _TAKE_EMPTY_TENSORS = ("cat", "sym_size", "_clone_dim_order", "_to_dim_order_copy")
-_hushing = threading.RLock()
 _loaded: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -227,7 +224,7 @@ def _runtime() -> Any:
 @contextlib.contextmanager
 def _hushed() -> Iterator[None]:
     """Its C++ writes to standard error, and every fault is raised as well."""
-    with _hushing, contextlib.ExitStack() as restore, warnings.catch_warnings(action="ignore"):
+    with quietly(), contextlib.ExitStack() as restore:
         sys.stderr.flush()
         restore.callback(os.close, kept := os.dup(2))
         restore.callback(os.dup2, kept, 2)

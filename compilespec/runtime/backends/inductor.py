@@ -69,9 +69,8 @@ class Adapter(eager.Adapter):
             if _is_switched_off():
                 raise RuntimeError("torch.compile is switched off in this process, and ran the model eagerly")
 
-        can_round = (
-            target.device != "cpu" or torch.__version__ >= "2.13"
-        )  # Before, its C++ ignored the option.
+        # Before 2.13, its C++ ignored the option.
+        can_round = target.device != "cpu" or torch.__version__ >= "2.13"
         emulates = target.precision == "float32" or (options["emulate_precision_casts"] and can_round)
         return Compiled(
             run=function,

@@ -7,9 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+# A backend traces inside `quietly()`: torch's tracers, and the filters of warnings, are the whole process's.
+from compilespec.runtime.noise import quietly as quietly
+
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
+Write = Callable[[Path], object]
 # Every released plug-in has these, so the list can never grow. Later members are defaulted here.
 REQUIRED_MEMBERS = (
     "requires",

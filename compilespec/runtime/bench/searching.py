@@ -12,9 +12,9 @@ from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_
 from compilespec.core.effective import diff
 from compilespec.core.files import StrPath
 from compilespec.core.keypath import KeyPath, parse_path
-from compilespec.core.load.rewriting import write_edited
+from compilespec.core.save.rewriting import write_edited
 from compilespec.core.settings import locate, located
-from compilespec.model.reader import format_of
+from compilespec.model.readers.opening import format_of
 from compilespec.runtime.bench.comparing import FEWEST_ROUNDS, Measurement
 from compilespec.runtime.bench.process import Patience
 from compilespec.runtime.bench.trial import Arena, Candidate, Verdict

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.core.settings import locate
 from compilespec.model.graph import Port
-from compilespec.model.reader import format_of
+from compilespec.model.readers.opening import format_of
 from compilespec.runtime import calls
 from compilespec.runtime.arrays import to_numpy
 from compilespec.runtime.backends import FOR_THE_REST

@@ -14,7 +14,7 @@ from compilespec.model.plan import Plan
 from compilespec.runtime import calls
 from compilespec.runtime.backends import compiles_for
 from compilespec.runtime.backends.compiling import COMPILE, CompiledJob
-from compilespec.runtime.backends.protocol import Backend, Group, Target
+from compilespec.runtime.backends.protocol import Backend, Group, Target, Write
 from compilespec.runtime.cache import Cache, make_key
 from compilespec.runtime.compare import sample_inputs
 from compilespec.runtime.formats import Program
@@ -29,7 +29,6 @@ _TOOLS = {
     "torch": ("compilespec", "torch", "onnx", "onnxscript", "onnx-ir"),
     "onnx": ("compilespec", "onnx", "onnx-ir", "onnxruntime", "onnxruntime-gpu"),
 }
-Write = Callable[[Path], object]
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted
 from compilespec.core.files import StrPath, checksum
 from compilespec.core.keypath import KeyPath
 from compilespec.model.graph import Format, Graph, Guard, Model, Port, TensorType, Weight
-from compilespec.model.symbols import Expression, Range
+from compilespec.model.shapes.symbols import Expression, Range
 from compilespec.runtime.calls import Interface
 from compilespec.runtime.manifest import JobManifest, Share
 from compilespec.runtime.report import Outcome, Row

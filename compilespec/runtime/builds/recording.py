@@ -8,8 +8,8 @@ from typing import Any
 
 from compilespec.runtime.arrays import dtype_name, is_array, numeric, write_arrays
 from compilespec.runtime.backends.compiling import COMPILE, CompiledJob
-from compilespec.runtime.backends.protocol import Group, Target
-from compilespec.runtime.builds.cut import Cut, Write
+from compilespec.runtime.backends.protocol import Group, Target, Write
+from compilespec.runtime.builds.cut import Cut
 from compilespec.runtime.builds.folder import group_name
 from compilespec.runtime.builds.stored import compiled_name
 from compilespec.runtime.manifest import WEIGHTS_FILE
@@ -58,13 +58,8 @@ class _Recorded:
     def __init__(
         self, recorder: Recorder, source: Group, name: str, host: Sequence[str], target: Target
     ) -> None:
-        self._recorder, self._source, self._name, self._host, self._target = (
-            recorder,
-            source,
-            name,
-            host,
-            target,
-        )
+        self._recorder, self._source = recorder, source
+        self._name, self._host, self._target = name, host, target
         self.uses_torch = False
 
     def program(self) -> Any:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,13 @@ from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_
 from compilespec.core.keypath import format_path
 from compilespec.core.settings import locate
 from compilespec.model.graph import Graph
-from compilespec.model.input_sets import input_sets_of
 from compilespec.model.plan import Plan
+from compilespec.model.shapes.input_sets import input_sets_of
 from compilespec.runtime import calls
 from compilespec.runtime.arrays import as_type, read_arrays, to_torch
 from compilespec.runtime.backends import compiles_for, find_backend
 from compilespec.runtime.backends.compiling import COMPILE, CompiledJob
-from compilespec.runtime.backends.protocol import Group, Target
+from compilespec.runtime.backends.protocol import Group, Target, Write
 from compilespec.runtime.builds import samples
 from compilespec.runtime.builds.folder import STATE, Folder, group_name, sample_name
 from compilespec.runtime.builds.overriding import Overriding
@@ -28,7 +28,6 @@ from compilespec.runtime.report import Outcome, Report, make_report, untold
 from compilespec.runtime.runner import SERVE, SampleCheck
 from compilespec.spec.compile_spec import CompileSpec
 
-Write = Callable[[Path], object]
 _NO_PLAN = Plan(Graph(()), (), {})  # Its steps are all that is kept of it.
 
 

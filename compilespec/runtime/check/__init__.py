@@ -14,10 +14,10 @@ from compilespec.core.load.building import run_rules
 from compilespec.core.settings import Settings
 from compilespec.model.checks import check_model
 from compilespec.model.graph import Format, Graph, Model, Node
-from compilespec.model.guards import fixed_ranks
-from compilespec.model.input_sets import InputSet, input_sets_of, unreachable
 from compilespec.model.plan import Plan, make_plan
-from compilespec.model.reader import format_of
+from compilespec.model.readers.opening import format_of
+from compilespec.model.shapes.guards import fixed_ranks
+from compilespec.model.shapes.input_sets import InputSet, input_sets_of, unreachable
 from compilespec.model.wording import list_some
 from compilespec.runtime.backends import find_backend, is_glow_only, is_installed, lacking_packages, own_name
 from compilespec.runtime.backends.compiling import COMPILE

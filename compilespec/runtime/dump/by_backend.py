@@ -13,7 +13,7 @@ from compilespec.core.diagnostics import SpecError, error
 from compilespec.core.files import StrPath, atomic_path
 from compilespec.runtime.arrays import to_torch
 from compilespec.runtime.backends.compiling import describe_placement
-from compilespec.runtime.backends.protocol import Backend, Compiled, Target
+from compilespec.runtime.backends.protocol import Backend, Compiled, Target, Write
 from compilespec.runtime.formats import Program, open_program
 from compilespec.runtime.jobs import Job
 from compilespec.runtime.noise import reason
@@ -39,7 +39,7 @@ class _WholeModel:
     def onnx_file(self) -> Path:
         raise TypeError("a dump gives a backend only the program")
 
-    def cached_file(self, name: str, write: Callable[[Path], object]) -> Path:
+    def cached_file(self, name: str, write: Write) -> Path:
         if not (path := self._folder / name).exists():
             write(path)
         return path
@@ -50,7 +50,7 @@ class BackendFile:
         self._backend, self._job, self._examples = backend, job, examples
         self._compiled: Compiled | None = None
 
-    def write(self, output: StrPath, save: Callable[[Path], object], verify: Callable[[Run], None]) -> None:
+    def write(self, output: StrPath, save: Write, verify: Callable[[Run], None]) -> None:
         """`save` writes the archive. `verify` may refuse the result, before it takes its name."""
         with atomic_path(output) as temporary, tempfile.TemporaryDirectory(dir=temporary.parent) as scratch:
             save(archive := Path(scratch) / "dump.pt2")

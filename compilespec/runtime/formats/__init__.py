@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, Protocol, Self
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.core.files import StrPath
 from compilespec.model.graph import Model
-from compilespec.model.input_sets import InputSet
 from compilespec.model.plan import Plan
-from compilespec.model.reader import read_model
+from compilespec.model.readers.opening import read_model
+from compilespec.model.shapes.input_sets import InputSet
 from compilespec.runtime.arrays import Results, imported
 from compilespec.runtime.formats.files import ModelFiles
 from compilespec.runtime.formats.torch.program import TorchProgram

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
-from compilespec.model.checks.uses import computed_types, convertible, kept_by
 from compilespec.model.graph import Model, TensorType
+from compilespec.model.uses import computed_types, convertible, kept_by
 from compilespec.model.wording import count_of
 from compilespec.runtime.jobs import Reads
 from compilespec.runtime.report import Evidence, Outcome

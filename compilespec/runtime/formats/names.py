@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from compilespec.model.input_sets import InputSet
-from compilespec.model.symbols import Expression, evaluate
+from compilespec.model.shapes.input_sets import InputSet
+from compilespec.model.shapes.symbols import Expression, evaluate
 from compilespec.runtime.trees import Tree
 
 # torch tells the kind of a symbol by its first letter, and AOTInductor only compiles sizes that start with s.

@@ -16,7 +16,7 @@ class Gap(NamedTuple):
     ops: str  # without `aten::`, apart by spaces; none stands for all
     fault: str  # It completes "openvino ...".
     # "torch" leaves it out of the backend's groups, and "note" only tells. Any other names a function in
-    # formats/torch/remedies.py, which takes the operator's place in the export.
+    # formats/torch/exporting/remedies.py, which takes the operator's place in the export.
     remedy: str = "torch"
     when: Callable[[Call], object] = lambda call: True
 

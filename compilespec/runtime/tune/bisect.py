@@ -10,7 +10,7 @@ from typing import Any
 
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.core.files import StrPath
-from compilespec.core.load.rewriting import write_edited
+from compilespec.core.save.rewriting import write_edited
 from compilespec.core.settings import located
 from compilespec.model.graph import Node
 from compilespec.model.wording import RUNS_THE_REST, any_layer, describe_node, is_writable

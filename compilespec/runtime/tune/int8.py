@@ -9,10 +9,10 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from compilespec.core.keypath import KeyPath, format_path
-from compilespec.model.checks.uses import Use, kept_by, walk_uses
 from compilespec.model.graph import Graph, TensorType
-from compilespec.model.signature import example_symbols
-from compilespec.model.symbols import evaluate
+from compilespec.model.shapes.signature import example_symbols
+from compilespec.model.shapes.symbols import evaluate
+from compilespec.model.uses import Use, kept_by, walk_uses
 from compilespec.model.wording import any_layer, count_of, describe_node, is_writable
 from compilespec.runtime.builds.cached import CachedBuild
 from compilespec.runtime.builds.quantized import QuantizedCut

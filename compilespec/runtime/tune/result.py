@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from compilespec.core.files import StrPath
 from compilespec.core.keypath import KeyPath, parse_path
-from compilespec.core.load.rewriting import write_edited
+from compilespec.core.save.rewriting import write_edited
 from compilespec.runtime.formats.readings import Kind
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.file_names import require_spec_name

@@ -23,7 +23,7 @@ from compilespec.core.settings import locate, located
 from compilespec.model.checks import check_model
 from compilespec.model.checks.fp16 import Fp16Checker
 from compilespec.model.graph import Model
-from compilespec.model.reader import format_of
+from compilespec.model.readers.opening import format_of
 from compilespec.runtime.backends import is_installed
 from compilespec.runtime.builds.cached import CachedBuild
 from compilespec.runtime.check import Checked, check

@@ -6,8 +6,8 @@ import yaml
 
 from compilespec.model.checks import check_model
 from compilespec.model.graph import Graph, Model, Port, TensorType
-from compilespec.model.reader import read_model
-from compilespec.model.symbols import parse_size
+from compilespec.model.readers.opening import read_model
+from compilespec.model.shapes.symbols import parse_size
 from compilespec.spec.compile_spec import CompileSpec
 from support.models import CUDA, EXAMPLE, Builder, model
 

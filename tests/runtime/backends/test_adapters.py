@@ -15,17 +15,10 @@ import compilespec
 from compilespec.runtime.arrays import numpy_dtype
 from compilespec.runtime.backends import find_backend, openvino
 from compilespec.runtime.formats.torch import private
-from support.launching import QUICK_BACKENDS, assert_close, export, faults, launch, refusal, spec
-from support.models import CUDA, archive
-
-ALL_BACKENDS = (*QUICK_BACKENDS, "inductor")
-SMALL = archive("meta")
-X = np.ones((2, 3), np.float32)
-quiet = pytest.mark.filterwarnings("ignore::compilespec.SpecWarning")
-
-
-def validate(backend, host=False, **settings):
-    return faults(compilespec.validate(spec(backend, **settings), host=host))
+from support.backends import ALL_BACKENDS, SMALL, X, quiet, validate
+from support.faults import brief, refusal
+from support.launching import assert_close, export, launch, spec
+from support.models import CUDA
 
 
 def test_what_a_backend_cannot_do_is_an_error():
@@ -69,10 +62,10 @@ def test_onnxruntime_computing_float16_in_float32_is_reported():
     with pytest.warns(compilespec.SpecWarning) as caught:
         runner = launch(SMALL, "onnxruntime", **settings)
     expected = [("no-effect", "backend_options.gpu_mem_limit"), ("substituted", "precision.compute")]
-    assert faults(each.message.diagnostic for each in caught) == expected
+    assert brief(each.message.diagnostic for each in caught) == expected
     assert runner.report["precision.compute"].actual == "float32"
     assert re.search(r"no float16 kernel for \d+ of \d+ nodes", runner.report["precision.compute"].note)
-    assert faults(refusal(launch, SMALL, "onnxruntime", strict=True, **settings)) == expected
+    assert brief(refusal(launch, SMALL, "onnxruntime", strict=True, **settings)) == expected
 
 
 def test_openvino_capping_threads_is_reported_from_the_cache_too():
@@ -116,7 +109,7 @@ def test_inductor_compiles_dynamic_groups_in_true_float16_with_its_options(tmp_p
             fusion={"blocklist": ["aten::neg"]},
         )
     warned = [each.message.diagnostic for each in caught if each.category is compilespec.SpecWarning]
-    assert faults(warned) == [("no-effect", "backend_options.mode")]
+    assert brief(warned) == [("no-effect", "backend_options.mode")]
     assert runner(torch.full((2, 3), 1000.0)).isinf().all()
     with (
         torch.inference_mode(),
@@ -191,7 +184,7 @@ def test_the_blocklist_is_advised_only_when_an_operator_is_named(
 
 def test_inductor_switched_off_is_an_error_and_no_eager_run():
     with torch.compiler.set_stance("force_eager"):
-        assert faults(refusal(launch, SMALL, "inductor")) == [("compile-failed", "backend")]
+        assert brief(refusal(launch, SMALL, "inductor")) == [("compile-failed", "backend")]
 
 
 @quiet
@@ -210,7 +203,7 @@ def test_a_model_runs_on_cuda(backend, fusion):
 def test_openvino_refuses_numbers_that_it_would_silently_cut_to_32_bits():
     runner = launch(export(lambda self, x: x + 1, torch.tensor([1])), "openvino")
     assert runner(np.array([2**30])) == 2**30 + 1
-    assert faults(refusal(runner, np.array([2**40]))) == [("call-failed", "backend")]
+    assert brief(refusal(runner, np.array([2**40]))) == [("call-failed", "backend")]
 
 
 @pytest.mark.parametrize(

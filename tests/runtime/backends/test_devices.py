@@ -15,22 +15,15 @@ from compilespec.runtime.backends.devices import explain_visible_devices
 from compilespec.runtime.backends.onnxruntime import providers
 from compilespec.runtime.backends.onnxruntime.binding import Replay, run_on_tensors
 from compilespec.runtime.check import check
-from support.launching import QUICK_BACKENDS, assert_close, export, faults, inputs, launch, refusal, spec
-from support.models import archive
+from support.backends import ALL_BACKENDS, SMALL, validate
+from support.faults import brief, refusal
+from support.launching import assert_close, export, inputs, launch, spec
 
-ALL_BACKENDS = (*QUICK_BACKENDS, "inductor")
 CPU, CUDA, IDLE = "CPUExecutionProvider", "CUDAExecutionProvider", "AzureExecutionProvider"
 counts_nodes = pytest.mark.skipif(
     not hasattr(onnxruntime.InferenceSession, "get_provider_graph_assignment_info"),
     reason="needs ONNX Runtime 1.24",
 )
-SMALL = archive("meta")
-X = np.ones((2, 3), np.float32)
-quiet = pytest.mark.filterwarnings("ignore::compilespec.SpecWarning")
-
-
-def validate(backend, model=None, host=False, **settings):
-    return faults(compilespec.validate(spec(backend, **settings), model, host=host))
 
 
 @pytest.mark.parametrize("backend", ALL_BACKENDS)
@@ -38,14 +31,14 @@ def test_an_absent_device_is_an_error_and_no_fall_back(backend):
     devices = ["cpu", "xpu:99" if backend == "openvino" else "cuda:99"]
     assert validate(backend, devices=devices) == []
     assert validate(backend, devices=devices, host=True) == [("device-absent", "devices[1]")]
-    assert faults(refusal(launch, SMALL, backend, devices=devices, lazy=True)) == [
+    assert brief(refusal(launch, SMALL, backend, devices=devices, lazy=True)) == [
         ("device-absent", "devices[1]")
     ]
 
 
 def test_a_backend_that_lands_on_another_device_is_an_error(recorder):
     found = refusal(launch, SMALL, "recorder", devices=["npu:1"], backend_options={"lands_on": "cpu"})
-    assert faults(found) == [("device-absent", "devices[0]")]
+    assert brief(found) == [("device-absent", "devices[0]")]
 
 
 @pytest.mark.parametrize(
@@ -105,7 +98,7 @@ def test_cudas_libraries_are_loaded_first_and_a_session_left_on_the_cpu_is_an_er
     monkeypatch.setattr(providers, "cuda_devices", lambda: ["cuda:0"])
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: loads.append(print("no cuDNN")))
     providers.load_cuda_libraries.cache_clear()
-    assert faults(refusal(launch, SMALL, "onnxruntime", devices=["cuda:0"])) == [
+    assert brief(refusal(launch, SMALL, "onnxruntime", devices=["cuda:0"])) == [
         ("device-absent", "devices[0]")
     ]
     assert (len(loads), "cuDNN" in capsys.readouterr().out) == (1, False)

@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,8 @@ from torch.export import Dim
 
 import compilespec
 from compilespec.runtime.backends import executorch
-from support.launching import assert_close, export, faults, launch, refusal, spec
+from support.faults import brief, refusal
+from support.launching import assert_close, export, launch, spec
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("executorch"), reason="needs ExecuTorch")
 
@@ -82,9 +84,18 @@ def test_what_its_kernels_get_wrong_comes_out_right(function, x):
     assert_close(launch(export(lambda self, x: function(x), x), "executorch")(x), function(x))
 
 
+def test_lowering_in_one_thread_hides_no_warning_of_another():
+    program = export(lambda self, x: x + 1, torch.ones(2))
+    with ThreadPoolExecutor(1) as pool, pytest.warns(compilespec.SpecWarning, match="only applies to CUDA"):
+        with executorch._hushed():
+            other = pool.submit(launch, program, "onnxruntime", backend_options={"prefer_nhwc": True})
+            assert not wait([other], 0.5).done
+        other.result()
+
+
 def test_a_size_without_a_bound_is_refused():
     program = export(lambda self, x: x + 1, torch.ones(2, 3), dynamic=({0: Dim("rows")},))
-    assert faults(compilespec.validate(spec("executorch"), program)) == [("unsupported", "backend")]
+    assert brief(compilespec.validate(spec("executorch"), program)) == [("unsupported", "backend")]
 
 
 def test_a_plug_in_of_that_name_wins(recorder, tmp_path):

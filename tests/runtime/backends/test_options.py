@@ -13,17 +13,9 @@ import torch
 import compilespec
 from compilespec.runtime.backends import find_backend, openvino
 from compilespec.runtime.backends.onnxruntime.options import catalogue
-from support.faults import ROOT
-from support.launching import assert_close, export, faults, launch, refusal, spec
-from support.models import archive
-
-SMALL = archive("meta")
-X = np.ones((2, 3), np.float32)
-quiet = pytest.mark.filterwarnings("ignore::compilespec.SpecWarning")
-
-
-def validate(backend, model=None, host=False, **settings):
-    return faults(compilespec.validate(spec(backend, **settings), model, host=host))
+from support.backends import SMALL, X, quiet, validate
+from support.faults import ROOT, brief, refusal
+from support.launching import assert_close, export, launch, spec
 
 
 @pytest.mark.parametrize(
@@ -175,13 +167,13 @@ def test_an_option_beyond_the_catalogue_reaches_the_library():
         report = launch(SMALL, "openvino", backend_options={"SNIPPETS_MODE": "DISABLE"}).report
         found = refusal(launch, SMALL, "openvino", backend_options={"NO_SUCH_THING": 1})
     assert report["backend_options.SNIPPETS_MODE"].status == "passed"
-    assert faults(found) == [("bad-option", "backend_options.NO_SUCH_THING")]
+    assert brief(found) == [("bad-option", "backend_options.NO_SUCH_THING")]
 
 
 def test_a_profile_that_cannot_be_written_is_an_error(tmp_path):
     options = {"enable_profiling": True, "profile_file_prefix": str(tmp_path / "absent" / "profile")}
     found = refusal(launch, SMALL, "onnxruntime", backend_options=options)
-    assert faults(found) == [("bad-option", "backend_options.profile_file_prefix")]
+    assert brief(found) == [("bad-option", "backend_options.profile_file_prefix")]
 
 
 def test_openvino_flushes_denormals_cold_and_warm_and_leaves_numpy_alone():
@@ -211,5 +203,5 @@ def test_reserving_more_cores_than_there_are_is_refused_before_it_is_tried():
     assert validate("openvino", backend_options=reserving, replicas=2) == refused
     assert validate("openvino", SMALL, backend_options=reserving, fusion={"max_group_size": 1}) == refused
     options = reserving | {"INFERENCE_NUM_THREADS": 4096}
-    assert faults(refusal(launch, SMALL, "openvino", backend_options=options, replicas=2)) == refused
+    assert brief(refusal(launch, SMALL, "openvino", backend_options=options, replicas=2)) == refused
     assert_close(launch(SMALL, "openvino", strict=True)(X), launch(SMALL)(X))

@@ -6,8 +6,8 @@ import pytest
 
 import compilespec
 from compilespec.runtime.bench.race import Entrant
-from support.faults import ROOT
-from support.launching import faults, refusal, spec
+from support.faults import ROOT, brief, refusal
+from support.launching import spec
 from support.outliers import with_outlier
 from support.paced import hanging, paced  # noqa: F401
 
@@ -65,4 +65,4 @@ def test_a_difference_within_the_noise_is_a_tie(rounds, is_tie):
     ],
 )
 def test_a_bad_request_is_refused_before_anything_runs(more, code):
-    assert faults(refusal(compilespec.bench, spec("onnxruntime"), "absent.onnx", **more))[0][0] == code
+    assert brief(refusal(compilespec.bench, spec("onnxruntime"), "absent.onnx", **more))[0][0] == code

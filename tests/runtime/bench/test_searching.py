@@ -12,7 +12,8 @@ import pytest
 
 import compilespec
 from compilespec import Selector
-from support.launching import faults, refusal, spec
+from support.faults import brief, refusal
+from support.launching import spec
 from support.outliers import with_outlier
 from support.paced import hanging, paced  # noqa: F401
 
@@ -81,7 +82,8 @@ def test_the_end_of_the_budget_gives_the_best_so_far(tmp_path, hanging):  # noqa
     assert (found.met, found.is_complete, found.trials[-1].failure) == (True, False, "the budget ended")
 
 
-def test_an_interrupt_writes_the_best_so_far(given, tmp_path):
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_writes_the_best_so_far(given, tmp_path, sent):
     vary = vary_flags(f"{{mark: {tmp_path / 'mark'}}}")
     command = [sys.executable, "-m", "compilespec", "search", *given, *vary]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
@@ -90,7 +92,7 @@ def test_an_interrupt_writes_the_best_so_far(given, tmp_path):
         command, stdout=subprocess.PIPE, text=True, env=environment, preexec_fn=heed
     ) as process:
         when_written(tmp_path / "mark", lambda: process.poll() is None)
-        process.send_signal(signal.SIGINT)
+        process.send_signal(sent)
         assert "cut short" in process.communicate()[0]
     assert process.returncode == 0 and compilespec.load(given[-1]).backend == "paced"
 
@@ -141,4 +143,4 @@ def test_a_trial_is_run_again_when_its_dask_worker_dies(given, cli, tmp_path):
 )
 def test_what_cannot_be_searched_is_refused(tmp_path, more, code):
     model, files = with_outlier(tmp_path)
-    assert faults(refusal(compilespec.search, spec("paced"), model, files, **more))[0][0] == code
+    assert brief(refusal(compilespec.search, spec("paced"), model, files, **more))[0][0] == code

@@ -16,8 +16,8 @@ from compilespec.core.files import checksum
 from compilespec.runtime.builds.folder import VERSION, Folder
 from compilespec.runtime.trees import Tree
 from support.building import MODEL, build, contents, serve
-from support.faults import ROOT
-from support.launching import assert_close, refusal, spec
+from support.faults import ROOT, refusal
+from support.launching import assert_close, spec
 
 IDS = np.arange(24).reshape(3, 8)
 

@@ -19,7 +19,7 @@ from packaging.requirements import Requirement
 import compilespec
 from compilespec.runtime.backends import onnxruntime, openvino
 from support.building import INPUTS, MODEL, build, contents, serve
-from support.faults import ROOT
+from support.faults import ROOT, brief, refusal
 from support.launching import (
     ONNX_BACKENDS,
     QUICK_BACKENDS,
@@ -27,9 +27,7 @@ from support.launching import (
     as_numpy,
     assert_close,
     export,
-    faults,
     inputs,
-    refusal,
     spec,
 )
 from support.models import archive
@@ -126,7 +124,7 @@ def test_the_tolerance_is_held_at_launch_against_the_stored_outputs(built):
     assert (fault.code, fault.file) == ("tolerance-exceeded", "--set tolerance=1e-12")
     lazy = serve(built, "tolerance=1e-12", "lazy=true")
     assert lazy.report["tolerance"].status == "pending"
-    assert [faults(refusal(lazy, IDS)) for _ in range(2)] == [[("tolerance-exceeded", "tolerance")]] * 2
+    assert [brief(refusal(lazy, IDS)) for _ in range(2)] == [[("tolerance-exceeded", "tolerance")]] * 2
 
 
 def test_a_host_that_computes_something_else_is_caught_with_or_without_a_tolerance(built, monkeypatch):
@@ -138,8 +136,8 @@ def test_a_host_that_computes_something_else_is_caught_with_or_without_a_toleran
         return compilespec.Compiled(run=lambda values: [each * 2 for each in run(values)])
 
     monkeypatch.setattr(adapter, "compile", doubling)
-    assert faults(refusal(compilespec.launch, built)) == [("tolerance-exceeded", "tolerance")]
-    assert faults(refusal(serve, built, "tolerance=null", strict=True)) == [("wrong-result", "backend")]
+    assert brief(refusal(compilespec.launch, built)) == [("tolerance-exceeded", "tolerance")]
+    assert brief(refusal(serve, built, "tolerance=null", strict=True)) == [("wrong-result", "backend")]
 
 
 @pytest.mark.parametrize(
@@ -192,15 +190,15 @@ def test_any_other_change_is_an_error(built, override, code, path):
         path,
         f"--set {override}",
     )
-    assert faults(compilespec.validate(built, overrides=[override])) == faults(found)
+    assert brief(compilespec.validate(built, overrides=[override])) == brief(found)
 
 
 def test_a_devices_number_may_change_but_not_its_kind(recorder, tmp_path):
     folder = build(tmp_path / "b", backend="recorder", devices=["npu:0"])
     assert_close(serve(folder, "devices=npu:1")(IDS), expected())
     assert recorder.groups[-1][1].device == "npu:1"
-    assert faults(refusal(serve, folder, "devices=cpu")) == [("needs-new-build", "devices[0]")]
-    assert faults(refusal(serve, folder, "devices=npu:2")) == [("device-absent", "devices[0]")]
+    assert brief(refusal(serve, folder, "devices=cpu")) == [("needs-new-build", "devices[0]")]
+    assert brief(refusal(serve, folder, "devices=npu:2")) == [("device-absent", "devices[0]")]
 
 
 @pytest.mark.parametrize("backend", QUICK_BACKENDS)
@@ -214,7 +212,7 @@ def test_profiles_keep_their_settings_and_checks_and_store_their_weights_once(tm
     assert [runner.report[f"profiles[{n}].replicas"].actual for n in (1, 2)] == [2, 3]
     for size in (1, 2, 3):
         assert_close(runner(weight[:size]), module(weight[:size]).detach(), 1e-4)
-    assert faults(refusal(runner, weight[:4])) == [("call-mismatch", "profiles")]
+    assert brief(refusal(runner, weight[:4])) == [("call-mismatch", "profiles")]
 
 
 def test_guards_and_branches_are_stored(tmp_path):
@@ -291,14 +289,14 @@ def test_a_warning_is_given_once_by_build_and_again_by_each_launch(tmp_path):
 def test_a_result_beyond_the_tolerance_is_never_built(tmp_path):
     settings = {"precision": {"compute": "float16"}, "tolerance": 0.01}
     found = refusal(build, tmp_path / "b", ROOT / "examples/overflow.pt2", "eager", **settings)
-    assert faults(found) == [("tolerance-exceeded", "tolerance")] and "tune" in found[0].hint
+    assert brief(found) == [("tolerance-exceeded", "tolerance")] and "tune" in found[0].hint
     assert [path.name for path in tmp_path.iterdir()] == ["cache"]
 
 
 def test_a_tolerance_that_cannot_be_checked_is_refused(tmp_path):
     program = export(lambda self, x: x + torch.rand_like(x), X)
     found = refusal(build, tmp_path / "b", program, "eager", tolerance=0.1)
-    assert faults(found) == [("bad-reference", "tolerance")]
+    assert brief(found) == [("bad-reference", "tolerance")]
     assert "random" in compilespec.launch(build(tmp_path / "b", program, "eager")).report["tolerance"].note
 
 

@@ -21,11 +21,11 @@ from compilespec.runtime.formats.onnx import saving
 from support.dumping import (
     assert_same,
     both_formats,
+    dump_errors,
     dump_warning,
     export,
     make_spec,
     ports,
-    refusal,
     run_file,
     tensor,
     weights,
@@ -88,7 +88,7 @@ def test_the_command_reports_each_setting_and_the_spec_travels_in_the_file(cli, 
 
 def test_strict_refuses_a_setting_that_a_file_cannot_carry(tmp_path):
     output = tmp_path / "out.pt2"
-    assert refusal(make_spec(tolerance=0.1), EXAMPLE, output, strict=True) == [("no-effect", "tolerance")]
+    assert dump_errors(make_spec(tolerance=0.1), EXAMPLE, output, strict=True) == [("no-effect", "tolerance")]
     assert not output.exists()
     assert dump(make_spec(backend="openvino"), EXAMPLE, output, strict=True)["backend"].status == "no-effect"
 
@@ -113,7 +113,7 @@ def test_glows_dump_settings_change_nothing_and_the_report_names_the_flag(tmp_pa
 
 def test_every_fault_is_reported_at_once(tmp_path):
     spec = make_spec([tensor([2, 9], dtype="int64")])
-    assert refusal(spec, EXAMPLE, tmp_path / "out.txt", profile="absent", output_names=["a", "b"]) == [
+    assert dump_errors(spec, EXAMPLE, tmp_path / "out.txt", profile="absent", output_names=["a", "b"]) == [
         ("no-such-input-set", "profiles"),
         ("dump-output", ""),
         ("input-shape", "profiles[0].input_sets[0][0].shape[1]"),
@@ -123,7 +123,7 @@ def test_every_fault_is_reported_at_once(tmp_path):
 
 @pytest.mark.parametrize("choice", [{"input_set": 1}, {"input_set": -1}, {"profile": 0}, {"profile": "a"}])
 def test_a_choice_that_the_spec_does_not_have_is_refused(tmp_path, choice):
-    assert refusal(make_spec(), EXAMPLE, tmp_path / "out.pt2", **choice) == [
+    assert dump_errors(make_spec(), EXAMPLE, tmp_path / "out.pt2", **choice) == [
         ("no-such-input-set", "profiles")
     ]
 
@@ -133,14 +133,14 @@ def test_the_source_model_is_never_replaced(tmp_path, link):
     source = output = Path(shutil.copy(EXAMPLE, tmp_path))
     if link:
         link(source, output := tmp_path / "link.onnx")
-    assert refusal(make_spec(), source, output) == [("dump-output", "")]
+    assert dump_errors(make_spec(), source, output) == [("dump-output", "")]
     assert source.read_bytes() == EXAMPLE.read_bytes()
 
 
 @pytest.mark.parametrize("name", ["absent/out.pt2", "folder.pt2", "nul\0.pt2"])
 def test_an_output_that_cannot_be_written_is_refused(tmp_path, name):
     (tmp_path / "folder.pt2").mkdir()
-    assert refusal(make_spec(), EXAMPLE, tmp_path / name) == [("cannot-write", "")]
+    assert dump_errors(make_spec(), EXAMPLE, tmp_path / name) == [("cannot-write", "")]
 
 
 def test_the_same_input_gives_the_same_bytes_in_another_process_and_under_another_name(write, tmp_path):
@@ -186,7 +186,7 @@ def test_a_full_disk_leaves_the_earlier_dump(tmp_path, extension):
     output = tmp_path / f"out.{extension}"
     output.write_bytes(b"earlier")
     with files_limited_to(10_000):
-        assert refusal(make_spec(), EXAMPLE, output) == [("cannot-write", "")]
+        assert dump_errors(make_spec(), EXAMPLE, output) == [("cannot-write", "")]
     assert contents(tmp_path) == {output.name: b"earlier"}
 
 
@@ -209,7 +209,7 @@ def test_weights_past_the_limit_go_to_external_data_which_is_replaced_atomically
     earlier = contents(tmp_path)
     with monkeypatch.context() as failing:
         failing.setattr(Path, "replace", replace_only_data)
-        assert refusal(make_spec(), second, output) == [("cannot-write", "")]
+        assert dump_errors(make_spec(), second, output) == [("cannot-write", "")]
     assert contents(tmp_path) == earlier
 
     dump(make_spec(), second, output)

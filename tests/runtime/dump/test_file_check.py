@@ -11,10 +11,10 @@ import compilespec
 from support.dumping import (
     assert_same,
     both_formats,
+    dump_errors,
     dump_warning,
     export,
     make_spec,
-    refusal,
     run_file,
     tensor,
     weights,
@@ -29,7 +29,7 @@ HALF = {"precision": {"compute": "float16"}}
 def test_a_file_that_returns_zeros_is_refused_and_the_earlier_one_stays(tmp_path, extension):
     (output := tmp_path / f"out.{extension}").write_text("earlier")
     spec = make_spec(tolerance=0.01, **HALF)
-    assert refusal(spec, OVERFLOW, output, batches=BATCHES) == [("tolerance-exceeded", "tolerance")]
+    assert dump_errors(spec, OVERFLOW, output, batches=BATCHES) == [("tolerance-exceeded", "tolerance")]
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
     assert dump_warning(make_spec(**HALF), OVERFLOW, output, batches=BATCHES)[1] == [
         ("wrong-result", "precision.compute")
@@ -52,7 +52,7 @@ def test_the_error_is_that_of_onnxs_own_evaluator(tmp_path, compute):
 
 def test_inputs_that_cannot_be_used_are_told_of(tmp_path, cli, write):
     model, output, ids = ROOT / "examples/model.pt2", tmp_path / "out.onnx", ROOT / "examples/inputs.npz"
-    assert refusal(make_spec([tensor([1, 8], dtype="int64")]), model, output, batches=[ids]) == [
+    assert dump_errors(make_spec([tensor([1, 8], dtype="int64")]), model, output, batches=[ids]) == [
         ("call-mismatch", "")
     ]
     result = cli(

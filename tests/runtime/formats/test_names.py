@@ -11,11 +11,11 @@ from compilespec.runtime.formats.names import make_unique
 from support.dumping import (
     assert_same,
     both_formats,
+    dump_errors,
     dump_warning,
     export,
     make_spec,
     ports,
-    refusal,
     run_file,
     tensor,
     weights,
@@ -153,6 +153,6 @@ def test_inputs_and_outputs_win_over_weights_and_inner_values(tmp_path):
 
 @pytest.mark.parametrize("output_names", [["a", "b"], [], "a", [1], ["a\n"]])
 def test_output_names_that_do_not_fit_are_refused(tmp_path, difference, output_names):
-    assert refusal(make_spec(), difference, tmp_path / "out.onnx", output_names=output_names) == [
+    assert dump_errors(make_spec(), difference, tmp_path / "out.onnx", output_names=output_names) == [
         ("output-names", "")
     ]

@@ -18,8 +18,8 @@ import torch.nn.functional as F
 import compilespec
 from compilespec.runtime import gaps
 from compilespec.runtime.gaps.table import GAPS
-from support.faults import ROOT
-from support.launching import ONNX_BACKENDS, assert_close, cloned, export, faults, launch, refusal, spec
+from support.faults import ROOT, brief, refusal
+from support.launching import ONNX_BACKENDS, assert_close, cloned, export, launch, spec
 from support.onnx_cases import case, cases
 from support.operators import DTYPES, judge, operators
 
@@ -191,7 +191,7 @@ ON_SOME_PROCESSORS = ("rounds to bfloat16 in another way",)
 @pytest.mark.usefixtures("shared_cache")
 def test_with_its_row_an_operator_comes_out_right(gap, backend):
     if (gap.remedy, backend) in [("modulus", "openvino"), ("divide_integers", "openvino")]:
-        assert faults(refusal(results, gap, backend)) == [("call-failed", "backend")]  # for limits of its own
+        assert brief(refusal(results, gap, backend)) == [("call-failed", "backend")]  # for limits of its own
         return
     runner, found, expected = results(gap, backend)
     if gap.remedy == "note":
@@ -266,7 +266,7 @@ def test_validate_and_plan_give_the_reason_and_a_dump_refuses(cli, write, tmp_pa
     assert found.code == "left-to-torch" and "overflows" in found.message
     assert "overflows" in cli("plan", write("backend: onnxruntime"), "--model", model).stdout
     assert compilespec.validate(spec("eager"), model) == []
-    assert faults(refusal(compilespec.dump, spec("eager"), model, tmp_path / "out.onnx")) == [
+    assert brief(refusal(compilespec.dump, spec("eager"), model, tmp_path / "out.onnx")) == [
         ("export-failed", "")
     ]
 
@@ -278,9 +278,9 @@ def test_an_operator_that_fails_to_export_is_left_to_torch_and_a_warm_launch_kno
     for _ in ("cold", "warm"):
         with pytest.warns(compilespec.SpecWarning, match=r"torch will run lgamma \(aten::lgamma\):"):
             assert_close(launch(model, "onnxruntime")(BIG), (BIG.abs() + 1).lgamma().sin(), 1e-4)
-        monkeypatch.setattr("compilespec.runtime.formats.torch.to_onnx.to_onnx", None)
+        monkeypatch.setattr("compilespec.runtime.formats.torch.exporting.to_onnx.to_onnx", None)
     lazy = launch(model, "onnxruntime", strict=True, lazy=True)
-    assert [faults(refusal(lazy, np.ones(3, np.float32))) for _ in range(2)] == [
+    assert [brief(refusal(lazy, np.ones(3, np.float32))) for _ in range(2)] == [
         [("left-to-torch", "backend")]
     ] * 2
 

@@ -7,8 +7,8 @@ import torch
 
 import compilespec
 from compilespec import SpecWarning
-from support.faults import ROOT
-from support.launching import Function, assert_close, export, faults, inputs, launch, refusal, spec
+from support.faults import ROOT, brief, refusal
+from support.launching import Function, assert_close, export, inputs, launch, spec
 
 MODEL = ROOT / "examples/model.pt2"
 PLUGIN = """
@@ -56,7 +56,7 @@ def test_a_cold_compile_is_compared_once_and_a_warm_launch_repeats_the_warning(f
         with pytest.warns(SpecWarning, match="(?s)wrong-result.*compilespec bisect"):
             runner = launch(MODEL, "faulty", replicas=2)
     assert len(faulty.calls) == 1 and "from the reference" in runner.report["tolerance"].note
-    assert faults(refusal(launch, MODEL, "faulty", strict=True)) == [("wrong-result", "backend")]
+    assert brief(refusal(launch, MODEL, "faulty", strict=True)) == [("wrong-result", "backend")]
     [fault] = refusal(launch(MODEL, "faulty", tolerance=1e-3), torch.zeros(2, 8, dtype=torch.int64))
     assert "compilespec bisect" in fault.hint
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from compilespec.model.onnx.wire import main_nodes
+from compilespec.model.readers.onnx.wire import main_nodes
 from compilespec.model.wording import count_of
 from compilespec.runtime.arrays import is_tensor
 from compilespec.runtime.backends.onnxruntime import providers

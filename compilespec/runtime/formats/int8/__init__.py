@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from compilespec.model.checks.uses import Use, kept_by, walk_uses, with_matrices
 from compilespec.model.graph import Model
+from compilespec.model.uses import Use, kept_by, walk_uses, with_matrices
 from compilespec.model.wording import count_of
 from compilespec.runtime.jobs import Reads
 from compilespec.runtime.manifest import KINDS, list_kinds

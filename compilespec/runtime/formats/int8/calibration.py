@@ -7,7 +7,7 @@ from typing import Any
 
 from compilespec.core.diagnostics import Diagnostic, SpecError, error
 from compilespec.core.keypath import KeyPath, format_path
-from compilespec.model.input_sets import InputSet
+from compilespec.model.shapes.input_sets import InputSet
 from compilespec.runtime import calls
 from compilespec.runtime.arrays import read_arrays
 from compilespec.runtime.formats.int8 import ACTIVATIONS, CALIBRATION, WEIGHTS

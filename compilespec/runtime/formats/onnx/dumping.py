@@ -5,7 +5,7 @@ import re
 import onnx
 import onnx_ir as ir
 
-from compilespec.model.input_sets import InputSet
+from compilespec.model.shapes.input_sets import InputSet
 from compilespec.runtime.formats.names import Names, is_users_trace, make_unique
 from compilespec.runtime.formats.onnx.graph import STACK_TRACE, forget_shapes, hollow, infer_shapes, values_in
 from compilespec.runtime.formats.onnx.mending import give_signals_a_channel

@@ -10,9 +10,9 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from compilespec.model.graph import ANY_SHAPE, GETITEM, Graph, Model, TensorType
-from compilespec.model.onnx.calls import OWN_DOMAIN
-from compilespec.model.onnx.tensors import DTYPES
-from compilespec.model.signature import tensor_inputs
+from compilespec.model.readers.onnx.calls import OWN_DOMAIN
+from compilespec.model.readers.onnx.tensors import DTYPES
+from compilespec.model.shapes.signature import tensor_inputs
 from compilespec.runtime.formats.onnx.graph import (
     ADDRESS,
     OPERATOR,

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, Self
 
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.core.files import StrPath
-from compilespec.model.checks.uses import Use, computed_types, convertible, kept_by
 from compilespec.model.effects import is_random
 from compilespec.model.graph import Model
-from compilespec.model.input_sets import InputSet
 from compilespec.model.plan import Plan
-from compilespec.model.signature import example_symbols, tensor_inputs
-from compilespec.model.symbols import evaluate
+from compilespec.model.shapes.input_sets import InputSet
+from compilespec.model.shapes.signature import example_symbols, tensor_inputs
+from compilespec.model.shapes.symbols import evaluate
+from compilespec.model.uses import Use, computed_types, convertible, kept_by
 from compilespec.runtime.arrays import Results, as_type, numpy_dtype, to_numpy
 from compilespec.runtime.calls import Interface
 from compilespec.runtime.formats.files import ModelFiles

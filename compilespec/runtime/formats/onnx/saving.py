@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
 from compilespec.core.files import StrPath, atomic_path
-from compilespec.model.reader import SPEC_KEY
+from compilespec.model.readers.opening import SPEC_KEY
 from compilespec.runtime.formats.int8 import KIND_OF_OP
 from compilespec.runtime.formats.onnx.graph import ADDRESS, LARGEST_INLINE_BYTES, fix_names, values_in
 from compilespec.runtime.formats.onnx.mending import generate_empty_weights, skip_idle_dropout

@@ -8,8 +8,8 @@ from typing import Any
 import onnx_ir as ir
 
 from compilespec.model.checks.spans import short_name
-from compilespec.model.checks.uses import Use
 from compilespec.model.effects import only_moves_data
+from compilespec.model.uses import Use
 from compilespec.runtime.formats.magnitudes import Magnitude, measure
 from compilespec.runtime.formats.onnx.graph import (
     FLOAT_TYPES,

@@ -11,7 +11,7 @@ from torch.export import ExportedProgram, ModuleCallSignature
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.model.graph import Model
 from compilespec.model.magnitudes import READABLE_DTYPES, values_of
-from compilespec.model.pt2.archive import read_program
+from compilespec.model.readers.pt2.archive import read_program
 from compilespec.runtime.calls import Interface
 from compilespec.runtime.formats.torch.graph import Draft, as_bytes, is_dense, storage_key, user_inputs
 from compilespec.runtime.formats.torch.private import graph_json, pytree

@@ -13,7 +13,7 @@ from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export import graph_signature as signatures
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec
 
-from compilespec.runtime.formats.torch.exactness import exact_float32
+from compilespec.runtime.formats.torch.precision.exactness import exact_float32
 from compilespec.runtime.formats.torch.private import guards_of, pytree, set_guards
 
 _ARGUMENT_KINDS = (

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 from compilespec.core.diagnostics import SpecError, error, raise_or_warn
 from compilespec.core.files import StrPath
-from compilespec.model.checks.uses import Use, convertible, kept_by
 from compilespec.model.effects import is_random
 from compilespec.model.graph import Model, TensorType, Weight
-from compilespec.model.input_sets import InputSet
 from compilespec.model.plan import Plan
+from compilespec.model.shapes.input_sets import InputSet
+from compilespec.model.uses import Use, convertible, kept_by
 from compilespec.runtime.arrays import Results, as_type, is_tensor, to_torch
 from compilespec.runtime.formats.files import ModelFiles
 from compilespec.runtime.formats.lowering import outcomes_of
@@ -165,7 +165,7 @@ class TorchProgram:
         exported = self._with_values
         from compilespec.runtime.formats.torch.graph import all_nodes
         from compilespec.runtime.formats.torch.operators import float_types
-        from compilespec.runtime.formats.torch.precision import apply_precision
+        from compilespec.runtime.formats.torch.precision.casting import apply_precision
         from compilespec.runtime.formats.torch.shapes import specialise
 
         with _editing("apply the precision and the shapes to", "model-not-loadable"):
@@ -182,7 +182,7 @@ class TorchProgram:
         return partition.manifest, quietly()(partition.program)
 
     def save_group(self, group: ExportedProgram, path: Path) -> None:
-        from compilespec.runtime.formats.torch.to_onnx import save_group
+        from compilespec.runtime.formats.torch.exporting.to_onnx import save_group
 
         log.info("Exporting to ONNX")
         save_group(group, path)
@@ -217,7 +217,7 @@ class TorchProgram:
 
     def survey(self, distance: Distance) -> Survey:
         exported = self.exported
-        from compilespec.runtime.formats.torch.ranges.survey import TorchSurvey
+        from compilespec.runtime.formats.torch.precision.survey import TorchSurvey
 
         return TorchSurvey(exported, distance)
 

@@ -9,7 +9,6 @@ import torch
 from torch.export import ExportedProgram
 
 from compilespec.runtime.arrays import Results, is_tensor
-from compilespec.runtime.formats.torch.exactness import exact_float32
 from compilespec.runtime.formats.torch.graph import (
     all_nodes,
     arguments_of,
@@ -18,6 +17,7 @@ from compilespec.runtime.formats.torch.graph import (
     user_inputs,
 )
 from compilespec.runtime.formats.torch.operators import is_mutation
+from compilespec.runtime.formats.torch.precision.exactness import exact_float32
 from compilespec.runtime.formats.torch.private import pytree
 
 

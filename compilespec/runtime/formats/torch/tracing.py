@@ -11,7 +11,7 @@ from torch.export import Dim, ExportedProgram
 
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.core.keypath import KeyPath
-from compilespec.model.binding import bind
+from compilespec.model.shapes.binding import bind
 from compilespec.runtime.arrays import is_array, to_torch
 from compilespec.runtime.formats.torch.private import pytree
 from compilespec.runtime.noise import quietly, reason

@@ -10,8 +10,8 @@ from torch import nn
 
 import compilespec
 from compilespec import SpecWarning
-from support.faults import ROOT
-from support.launching import ONNX_BACKENDS, faults, inputs, launch, refusal, spec
+from support.faults import ROOT, brief, refusal
+from support.launching import ONNX_BACKENDS, inputs, launch, spec
 from support.onnx_cases import stock
 from support.onnx_models import floats, two_layers
 
@@ -140,7 +140,7 @@ def test_what_is_kept_is_exact_and_an_idle_entry_is_warned_of(model, expected):
     assert distance(result(runner, IDS), expected) < 1e-5
 
     some = spec("onnxruntime", quantization=int8(keep_float=[{"module": "layers.0.mlp"}, "aten::gelu"]))
-    assert faults(compilespec.validate(some, model)) == [("no-effect", "quantization.keep_float[1]")]
+    assert brief(compilespec.validate(some, model)) == [("no-effect", "quantization.keep_float[1]")]
     with pytest.warns(SpecWarning, match=r"keep_float\[1\]"):
         assert compilespec.launch(some, model).report["quantization.weights"].note == "4 products, 1 table"
 
@@ -226,16 +226,16 @@ def test_a_profile_overrides_it_key_by_key(expected):
     ],
 )
 def test_validate_needs_no_model_for_these(settings, found):
-    assert faults(
-        compilespec.validate(compilespec.CompileSpec(**{"backend": "onnxruntime", **settings}))
-    ) == [found]
+    assert brief(compilespec.validate(compilespec.CompileSpec(**{"backend": "onnxruntime", **settings}))) == [
+        found
+    ]
 
 
 def test_calibration_files_must_fit_and_serve_every_input_set():
     other = spec(
         "onnxruntime", quantization=int8("static", EXAMPLES / "inputs.npz", EXAMPLES / "overflow-1.npz")
     )
-    assert faults(compilespec.validate(other, MODELS[0])) == [
+    assert brief(compilespec.validate(other, MODELS[0])) == [
         ("bad-calibration", "quantization.calibration[1]")
     ]
     sets = [inputs([1, 8], dtype="int64"), inputs(["batch", 8], dtype="int64")]
@@ -254,7 +254,7 @@ def test_a_build_is_served_without_its_calibration_files(tmp_path, backend, expe
     assert report["quantization"].status == "confirmed"
     assert not any(b"real.npz" in each.read_bytes() for each in folder.rglob("*") if each.is_file())
     np.savez(file, input_ids=IDS[:2])
-    assert faults(refusal(compilespec.launch, given, folder)) == [
+    assert brief(refusal(compilespec.launch, given, folder)) == [
         ("needs-new-build", "quantization.calibration")
     ]
     file.unlink()
@@ -290,7 +290,7 @@ def test_a_dump_folds_batch_norm_and_is_no_archive(residual, tmp_path):
     compilespec.dump(given, program, file := tmp_path / "small.onnx", strict=True)
     assert "BatchNormalization" not in {node.op_type for node in onnx.load(file).graph.node}
     assert distance(stock(file, [x])[0], wanted) < 0.03
-    assert faults(refusal(compilespec.dump, given, program, tmp_path / "a.pt2")) == [
+    assert brief(refusal(compilespec.dump, given, program, tmp_path / "a.pt2")) == [
         ("unsupported", "quantization.weights")
     ]
 

@@ -5,7 +5,8 @@ import pytest
 
 import compilespec
 from compilespec import SpecWarning
-from support.launching import faults, spec
+from support.faults import brief
+from support.launching import spec
 from support.onnx_models import floats
 
 LOOKUP = "net (int64[2] at) => (float[2, 32] y) { rows = Gather(table, at) y = MatMul(rows, w) }"
@@ -17,7 +18,7 @@ def test_validate_and_launch_both_say_so(write_onnx, setting, value):
     given = spec(
         "onnxruntime", quantization={"weights": "int8", "keep_float": ["onnx::MatMul"], setting: value}
     )
-    assert faults(compilespec.validate(given, model)) == [("no-effect", path)]
+    assert brief(compilespec.validate(given, model)) == [("no-effect", path)]
     with pytest.warns(SpecWarning, match=setting):
         report = compilespec.launch(given, model).report
     assert (report["quantization.weights"].note, report[path].status) == ("1 table", "no-effect")

@@ -12,7 +12,8 @@ import pytest
 
 import compilespec
 from support.building import build
-from support.launching import ONNX_BACKENDS, faults, inputs, launch, refusal, spec
+from support.faults import brief, refusal
+from support.launching import ONNX_BACKENDS, inputs, launch, spec
 from support.onnx_cases import cases, judge, stock
 from support.onnx_models import MODEL, branching, floats, two_layers
 
@@ -93,7 +94,7 @@ def test_a_blocklisted_node_is_kept_from_every_fusion(write_onnx):
     path = write_onnx("net (float[64] x) => (float[64] y) { g = com.microsoft.Gelu(x) y = Neg(g) }")
     x, options = floats(64) * 2, {"optimization.enable_gelu_approximation": True}
     given = spec("onnxruntime", backend_options=options, tolerance=1e-6)
-    assert faults(refusal(compilespec.launch(given, path), x)) == [("tolerance-exceeded", "tolerance")]
+    assert brief(refusal(compilespec.launch(given, path), x)) == [("tolerance-exceeded", "tolerance")]
     found = compilespec.bisect(given, path, [[x]])
     assert [each.op for each in found.culprits] == ["com.microsoft::Gelu"]
     assert_as_stock(compilespec.launch(found.spec, path, strict=True), path, x)

@@ -7,8 +7,8 @@ from onnx.reference import ReferenceEvaluator
 
 import compilespec
 from compilespec import Selector
-from support.faults import ROOT
-from support.launching import ONNX_BACKENDS, launch, refusal, spec
+from support.faults import ROOT, refusal
+from support.launching import ONNX_BACKENDS, launch, spec
 from support.onnx_cases import stock
 from support.onnx_models import MODEL, OVERFLOW, branching, floats, parsed, saved, two_layers
 

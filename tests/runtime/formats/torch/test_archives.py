@@ -7,16 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from compilespec.model.reader import read_model
-from support.launching import (
-    QUICK_BACKENDS,
-    as_numpy,
-    assert_close,
-    cloned,
-    faults,
-    launch,
-    refusal,
-)
+from compilespec.model.readers.opening import read_model
+from support.faults import brief, refusal
+from support.launching import QUICK_BACKENDS, as_numpy, assert_close, cloned, launch
 from support.models import CUDA, archive, repack
 
 EXPORTABLE = (
@@ -95,7 +88,7 @@ def test_an_archive_that_torch_cannot_load_is_refused_in_one_message(path):
 
 def test_an_op_that_onnx_lacks_is_left_to_torch():
     path = archive("map")
-    found = faults(refusal(launch, path, "onnxruntime", strict=True))
+    found = brief(refusal(launch, path, "onnxruntime", strict=True))
     assert found == [("left-to-torch", "backend"), ("substituted", "backend")]  # It is the only operator.
     with pytest.warns(UserWarning):
         assert_runs_like_torch(path, "onnxruntime")

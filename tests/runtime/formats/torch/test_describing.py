@@ -5,7 +5,7 @@ import torch
 
 from compilespec.model.effects import only_moves_data
 from compilespec.model.graph import Node
-from compilespec.model.reader import read_model
+from compilespec.model.readers.opening import read_model
 from compilespec.model.summary import summarize
 from compilespec.runtime.formats import open_program
 from compilespec.runtime.formats.torch import operators

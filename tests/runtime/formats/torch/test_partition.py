@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from compilespec.model.plan import make_plan
-from compilespec.model.reader import read_model
+from compilespec.model.readers.opening import read_model
 from support.launching import assert_close, export, launch, spec
 from support.models import EXAMPLE
 

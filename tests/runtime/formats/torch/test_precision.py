@@ -11,9 +11,10 @@ import torch
 
 from compilespec.runtime.arrays import numpy_dtype
 from compilespec.runtime.formats import open_program
+from compilespec.runtime.formats.torch.exporting.to_onnx import to_onnx
 from compilespec.runtime.formats.torch.graph import run_flat
-from compilespec.runtime.formats.torch.to_onnx import to_onnx
-from support.launching import assert_close, export, faults, launch, refusal, spec
+from support.faults import brief, refusal
+from support.launching import assert_close, export, launch, spec
 from support.models import archive
 
 pytestmark = pytest.mark.filterwarnings("ignore::compilespec.SpecWarning")
@@ -145,7 +146,7 @@ def test_without_keep_io_types_numpy_arrays_go_in_and_out_in_the_low_type(comput
 def test_an_op_without_a_float16_kernel_is_an_error_until_it_is_kept():
     x = torch.eye(2)
     program = export(lambda self, x: torch.linalg.inv(x) + 1, x)
-    assert faults(refusal(launch(program, precision=half()), x)) == [("call-failed", "backend")]
+    assert brief(refusal(launch(program, precision=half()), x)) == [("call-failed", "backend")]
     assert_close(launch(program, precision=half(keep_fp32=["aten::linalg_inv"]))(x), x + 1)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch.export import ExportedProgram
 
 from compilespec.core.files import StrPath
-from compilespec.model.input_sets import InputSet
+from compilespec.model.shapes.input_sets import InputSet
 from compilespec.runtime.formats.int8 import Quantize
 from compilespec.runtime.formats.names import Names
 from compilespec.runtime.formats.torch.describing import interface_of

@@ -11,14 +11,14 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
 from compilespec.core.diagnostics import SpecError, error
-from compilespec.model.input_sets import InputSet
+from compilespec.model.shapes.input_sets import InputSet
 from compilespec.runtime.formats.int8 import Quantize
 from compilespec.runtime.formats.names import Names, make_unique
 from compilespec.runtime.formats.onnx.dumping import drop_metadata, rename, require_valid
 from compilespec.runtime.formats.onnx.optimising import fold_batch_norms, fold_transposes, tidy
+from compilespec.runtime.formats.torch.exporting.to_onnx import to_onnx
 from compilespec.runtime.formats.torch.graph import results, user_inputs, value_of
 from compilespec.runtime.formats.torch.shapes import SYMBOLIC
-from compilespec.runtime.formats.torch.to_onnx import to_onnx
 from compilespec.runtime.noise import reason
 
 _CARRIER = "pkg.torch.onnx.original_node_name"

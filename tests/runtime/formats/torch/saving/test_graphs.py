@@ -15,15 +15,15 @@ from torch.export.passes import move_to_device_pass
 
 import compilespec
 from compilespec import dump
-from compilespec.model.reader import read_model
+from compilespec.model.readers.opening import read_model
 from compilespec.runtime.metrics import largest_error
 from support.dumping import (
     assert_same,
     both_formats,
+    dump_errors,
     dump_warning,
     export,
     make_spec,
-    refusal,
     run_file,
     tensor,
     weights,
@@ -177,7 +177,7 @@ def test_a_tiny_epsilon_stays_in_the_onnx_graph(tmp_path):
 @pytest.mark.parametrize("layer", [nn.BatchNorm1d(4), nn.Dropout(0.5)], ids=["batch norm", "dropout"])
 def test_training_mode_is_refused(tmp_path, layer):
     program = torch.export.export(nn.Sequential(layer).train(), (torch.rand(3, 4),))
-    assert refusal(make_spec(), program, tmp_path / "out.onnx") == [("training-mode", "backend")]
+    assert dump_errors(make_spec(), program, tmp_path / "out.onnx") == [("training-mode", "backend")]
     assert not (tmp_path / "out.onnx").exists()
 
 
@@ -190,14 +190,14 @@ def test_a_weight_without_values_is_refused(tmp_path, without_values):
     program = torch.export.export(layer, (x,))
     program.example_inputs = None
     torch.export.save(program, tmp_path / "empty.pt2")
-    assert refusal(make_spec(), tmp_path / "empty.pt2", tmp_path / "out.pt2") == [("no-source", "")]
+    assert dump_errors(make_spec(), tmp_path / "empty.pt2", tmp_path / "out.pt2") == [("no-source", "")]
 
 
 def test_a_value_that_nothing_defines_is_refused(tmp_path):
     broken = edit_program(
         EXAMPLE, tmp_path / "broken.pt2", lambda data: data["graph_module"]["graph"]["nodes"].pop(0)
     )
-    assert refusal(make_spec(), broken, tmp_path / "out.onnx") == [("damaged-model", "")]
+    assert dump_errors(make_spec(), broken, tmp_path / "out.onnx") == [("damaged-model", "")]
 
 
 @pytest.mark.parametrize(
@@ -283,4 +283,4 @@ def test_an_archive_of_each_kind_gives_the_same_results_once_dumped(tmp_path, na
 
 
 def test_a_graph_that_onnx_cannot_hold_is_refused(tmp_path):
-    assert refusal(make_spec(), archive("map"), tmp_path / "out.onnx") == [("export-failed", "")]
+    assert dump_errors(make_spec(), archive("map"), tmp_path / "out.onnx") == [("export-failed", "")]

@@ -9,10 +9,10 @@ from torch import nn
 
 from compilespec import dump
 from support.dumping import (
+    dump_errors,
     dump_warning,
     export,
     make_spec,
-    refusal,
     run_file,
     weights,
 )
@@ -150,6 +150,6 @@ def test_quantised_weights_are_not_given_away_in_silence(tmp_path):
 
 
 def test_a_weight_that_cannot_be_redrawn_is_refused(tmp_path):
-    assert refusal(make_spec(), archive("subclass"), tmp_path / "out.pt2", randomize_weights=True) == [
+    assert dump_errors(make_spec(), archive("subclass"), tmp_path / "out.pt2", randomize_weights=True) == [
         ("weights-exposed", "")
     ]

@@ -1,0 +1,99 @@
+"""Writes settings as an edit of their author's own file, so that comments and `extends` survive."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from compilespec.core.declare.dynamic import same
+from compilespec.core.declare.forms import Section
+from compilespec.core.diagnostics import raise_or_warn, warning
+from compilespec.core.files import StrPath
+from compilespec.core.keypath import KeyPath, edited, value_at
+from compilespec.core.load.layers import base_entries, base_path, read_settings
+from compilespec.core.save.saving import saved_data, seen_from
+from compilespec.core.text.text_file import TextFile, is_json_name
+from compilespec.core.text.writing import to_json, to_yaml, write_text
+
+
+def write_edited(
+    changed: Section, given: Section, comments: Mapping[KeyPath, Sequence[str]], path: StrPath
+) -> None:
+    """`comments` has the lines to put above each new entry."""
+    from compilespec.core.text.editing import with_data
+
+    whole, name = saved_data(changed, path), os.fspath(path)
+    if is_json_name(path):
+        write_text(path, to_json(whole))
+        return
+    if (file := _yaml_file(given)) and (written := _read(type(changed), file)):
+        data = _rebased(_with_changes(file.parse()[0], written, changed, whole), file, path)
+        text = with_data(file, data, comments=comments)
+        if text is not None and _read(type(changed), TextFile(name, text)) == changed:
+            write_text(path, text)
+            return
+    if file:
+        message = f"{file.name} cannot be edited as it is written, so this has its settings alone"
+        raise_or_warn(
+            [warning("layout-lost", message, hint="copy over any comments that you need", file=name)]
+        )
+    write_text(path, with_data(TextFile(name, to_yaml(whole)), whole, comments=comments) or to_yaml(whole))
+
+
+def _yaml_file(spec: Any) -> TextFile | None:
+    """The file that the spec was loaded from, unless that is JSON or of an older version."""
+    layer = next((layer for layer in reversed(spec._source.layers) if layer.file), None)
+    if layer is None or layer.file is None or spec._source.prefix or layer.bc_version != spec.bc_version:
+        return None
+    return None if layer.file.is_json else layer.file
+
+
+def _read(cls: type[Section], file: TextFile) -> Section | None:
+    """Without what flags and variables added."""
+    return read_settings(cls, file, defer_rules=True)[0]
+
+
+def _with_changes(data: Any, written: Section, changed: Section, whole: Any) -> Any:
+    old, new, changes = written.to_dynamic(), changed.to_dynamic(), {}
+    for path in _differences(old, new, ()):
+        # A list replaces a base's, so one that the file does not have is written whole.
+        lists = (path[:n] for n, step in enumerate(path) if isinstance(step, int))
+        here = next((each for each in lists if not isinstance(value_at(data, each), list)), path)
+        own, before, value = value_at(data, here), value_at(old, here), value_at(new, here)
+        value = value_at(whole, here, value) if here != path or isinstance(value, list) else value
+        if isinstance(own, list) and before and same(value_at(new, here)[: len(own)], before):
+            value = own + value[len(own) :]  # The entries that were there keep their spelling.
+        if isinstance(own, dict) and isinstance(before, dict) and isinstance(value, dict):
+            value = dict.fromkeys(before.keys() - value.keys() - own.keys()) | value
+        changes[here] = value
+    return edited(data, changes)
+
+
+def _rebased(data: Any, file: TextFile, path: StrPath) -> Any:
+    """`extends` is relative to the file that says it."""
+    folder = Path(path).parent.resolve()
+    if folder == Path(file.name).parent.resolve():
+        return data
+    moved = {}
+    for here, base in base_entries(data.get("extends")):
+        if not Path(base).is_absolute():
+            target = base_path(file.name, base)
+            moved[here] = seen_from(folder, target.parent.resolve() / target.name)
+    return edited(data, moved)
+
+
+def _differences(old: Any, new: Any, path: KeyPath) -> Iterator[KeyPath]:
+    if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
+        for key in new:
+            yield from _differences(old[key], new[key], (*path, key))
+    elif (
+        isinstance(new, list)
+        and isinstance(old, list)
+        and len(old) == len(new)
+        and len(path) == 1
+        and all(isinstance(each, dict) for each in new)
+    ):
+        for index in range(len(new)):
+            yield from _differences(old[index], new[index], (*path, index))
+    elif not same(old, new):
+        yield path
