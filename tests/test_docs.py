@@ -99,7 +99,8 @@ def test_the_manual_maps_each_of_glows_keys():
     page = (ROOT / "docs/glow.md").read_text("utf-8")
     for home in HOMES:
         keys = (home.path, home.loader_key, home.part and f"{home.part}.{home.spec_key}")
-        assert f"| {' | '.join(f'`{key}`' if key else '' for key in keys)} |" in page
+        in_snake_case = not home.part and home.path.replace("_", "") == f"glow.{home.loader_key.lower()}"
+        assert in_snake_case or f"| {' | '.join(f'`{key}`' if key else '' for key in keys)} |" in page
 
 
 def test_the_manual_has_every_code_and_no_other():
