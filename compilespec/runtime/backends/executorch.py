@@ -29,7 +29,7 @@ _WRONG_ON_INTEGERS = (
     "bitwise_left_shift",
     "bitwise_right_shift",
 )
-_WRONG = ("nonzero", "max_pool2d_with_indices_backward")
+_WRONG = ("nonzero", "max_pool2d_with_indices_backward", "narrow_copy")
 _TAKE_EMPTY_TENSORS = ("cat", "sym_size", "_clone_dim_order", "_to_dim_order_copy")
 _loaded: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -129,7 +129,7 @@ def _refuse_what_goes_wrong(module: Any) -> Any:
         first, result = tensors[0], node.meta.get("val")
         has_axis = any(each.name in ("dim", "dimension") for each in node.target._schema.arguments)
         if op in _WRONG:
-            raise NotImplementedError(f"its {op} gives wrong results")
+            raise NotImplementedError(f"its {op} may be wrong, or end the process")
         if op in _WRONG_ON_INTEGERS and "int" in str(first.dtype) and "int" in str(result.dtype):
             raise NotImplementedError(f"its {op} is not exact on integers")
         if op not in _TAKE_EMPTY_TENSORS and any(str(size) == "0" for each in tensors for size in each.shape):

@@ -77,6 +77,7 @@ def test_an_operator_without_a_kernel_is_left_to_torch_and_may_hand_over_any_lay
         (lambda x: x.sum(-1), torch.tensor([[20_000_003, 7]])),
         pytest.param(lambda x: x % 3, torch.tensor([-7, 7]), marks=pytest.mark.sweep),
         pytest.param(lambda x: x.unfold(0, 1, 1), torch.tensor(2.0), marks=pytest.mark.sweep),
+        pytest.param(lambda x: x.narrow_copy(-1, 0, 1), torch.ones(2, 2), marks=pytest.mark.sweep),
         pytest.param(lambda x: x @ x.t(), torch.ones(2, 0), marks=pytest.mark.sweep),
     ],
 )
