@@ -61,6 +61,22 @@ class PrecisionOverrides:
     keep_fp32: list[Selector] | None = None
 
 @dataclass
+class Quantization:
+    weights: str | None = None
+    activations: str = "float"
+    reduce_range: bool = False
+    calibration: list[str] = field(default_factory=list)
+    keep_float: list[Selector] = field(default_factory=list)
+
+@dataclass
+class QuantizationOverrides:
+    weights: str | None = None
+    activations: str | None = None
+    reduce_range: bool | None = None
+    calibration: list[str] | None = None
+    keep_float: list[Selector] | None = None
+
+@dataclass
 class Fusion:
     blocklist: list[Selector] = field(default_factory=list)
     min_group_size: int = 1
@@ -81,6 +97,7 @@ class Profile:
     name: str | None = None
     input_sets: list[list[Input]] = field(default_factory=list)
     precision: PrecisionOverrides | None = None
+    quantization: QuantizationOverrides | None = None
     devices: list[str] | None = None
     replicas: int | None = None
     backend_options: dict[str, Any] | None = None
@@ -98,6 +115,7 @@ class Spec:
     tolerance: float | None = None
     metric: str = "relative_l2"
     precision: Precision | None = None
+    quantization: Quantization | None = None
     fusion: Fusion | None = None
     profiles: list[Profile] = field(default_factory=list)
     glow: Glow | None = None
@@ -179,6 +197,7 @@ def time_refusals(folder: Path) -> None:
         "a million items.yaml": "[" + "0," * 1_000_001 + "]",
         "900,000 bad values.yaml": "backend: eager\ndevices:\n" + "- 1\n" * 900_000,
         "900,000 unknown keys.yaml": "".join(f"k{n}: {n}\n" for n in range(900_000)),
+        "450,000 faulty mappings.yaml": "backend: eager\nprofiles:\n" + "- a: 1\n" * 450_000,
         "a million keys.yaml": "backend_options:\n" + "".join(f" k{n}: 0\n" for n in range(1_000_001)),
     }
     for name, text in files.items():
