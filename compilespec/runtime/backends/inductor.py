@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
 import types
 import typing
@@ -31,6 +32,7 @@ _GPU_PREFIXES = ("triton.", "cuda.", "cutlass.", "rocm.", "xpu.")
 
 # CUDA graphs on one device share torch's tree of recordings and its memory, which take no lock.
 _replaying: dict[str, threading.Lock] = {}
+_serials = itertools.count()
 
 
 class Adapter(eager.Adapter):
@@ -92,7 +94,7 @@ class _CompiledFunction:
             else contextlib.nullcontext()
         )
         self._signatures: set[tuple[Any, ...]] = set()
-        compiled = torch.compile(forward, options=options, fullgraph=True)
+        compiled = torch.compile(_with_own_code(forward), options=options, fullgraph=True)
         self._call = eager.in_inference(compiled, device)
 
     def warm_up(self, examples: Sequence[Any], traced: Sequence[Any]) -> None:
@@ -145,6 +147,16 @@ class _CompiledFunction:
         return outputs
 
 
+def _with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:
+    """torch counts recompiles by code object, and learns sizes by its name. Other functions share one."""
+
+    def call(*inputs: Any) -> Any:
+        return function(*inputs)
+
+    call.__code__ = call.__code__.replace(co_name=f"call_{next(_serials)}")
+    return call
+
+
 def _ordinary(tensor: Any) -> Any:
     return (tensor.clone() if tensor.is_inference() else tensor).contiguous()
 
@@ -159,9 +171,7 @@ def _is_switched_off() -> bool:
         calls.append(graph)
         return graph
 
-    # A graph's `forward` is new code each time, so nothing that was compiled before stands in for it.
-    probe = torch.fx.symbolic_trace(lambda value: value + 1).forward
-    torch.compile(probe, backend=note)(torch.zeros(1))
+    torch.compile(_with_own_code(torch.neg), backend=note)(torch.zeros(1))
     return not calls
 
 

@@ -1,5 +1,6 @@
 """Each backend: its options, its devices, and what it reads back."""
 
+import functools
 import json
 import re
 import runpy
@@ -13,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import compilespec
 from compilespec.runtime.arrays import numpy_dtype
-from compilespec.runtime.backends import find_backend, openvino
+from compilespec.runtime.backends import find_backend, inductor, openvino
 from compilespec.runtime.formats.torch import private
 from support.backends import ALL_BACKENDS, SMALL, X, quiet, validate
 from support.faults import brief, refusal
@@ -180,6 +181,15 @@ def test_the_blocklist_is_advised_only_when_an_operator_is_named(
     model = torch.export.export(torch.nn.Linear(3, 3), (torch.ones(2, 3),))
     (fault,) = refusal(launch, model, "recorder", backend_options={"level": 1, "lands_on": "cpu"})
     assert (fault.path, "fusion.blocklist" in (fault.hint or "")) == (path, is_advised)
+
+
+def test_inductor_takes_more_groups_than_torch_would_recompile_one_function_for(monkeypatch):
+    def function(self, x):
+        return functools.reduce(lambda value, _: value.sin(), range(10), x)
+
+    monkeypatch.setattr(inductor, "_MAX_RECOMPILES", 2)
+    x = torch.ones(2)
+    assert_close(launch(export(function, x), "inductor", fusion={"max_group_size": 1})(x), function(None, x))
 
 
 def test_inductor_switched_off_is_an_error_and_no_eager_run():
