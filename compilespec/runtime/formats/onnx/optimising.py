@@ -11,7 +11,8 @@ from onnx_ir.passes import common as passes
 from onnxscript import optimizer, rewriter
 from onnxscript.rewriter.rules import common as rules
 
-from compilespec.runtime.formats.onnx.graph import cast, parameter_at, retype
+from compilespec.runtime.formats.int8 import KIND_OF_OP
+from compilespec.runtime.formats.onnx.graph import ADDRESS, cast, parameter_at, retype
 from compilespec.runtime.formats.onnx.mending import compare_for_non_finite
 
 _SIXTEEN_BIT = {ir.DataType.FLOAT16: "tensor(float16)", ir.DataType.BFLOAT16: "tensor(bfloat16)"}
@@ -33,7 +34,7 @@ def tidy(model: ir.Model, *, for_backend: bool) -> None:
     for _ in range(2 if for_backend else 1):
         optimizer.fold_constants(model, onnx_shape_inference=True)
         if for_backend:
-            rewriter.RewritePass([getattr(rules, f"{name}_rule") for name in _REWRITES])(model)
+            _rewrite(model, _REWRITES)
         else:
             _widen_undefined_operators(model)
         passes.RemoveUnusedNodesPass()(model)
@@ -52,7 +53,14 @@ def tidy(model: ir.Model, *, for_backend: bool) -> None:
 
 def fold_batch_norms(model: ir.Model) -> None:
     """Into their convolutions, which can then stay in integers from one to the next."""
-    rewriter.RewritePass([rules.fuse_batchnorm_into_conv_rule])(model)
+    _rewrite(model, ["fuse_batchnorm_into_conv"])
+
+
+def _rewrite(model: ir.Model, names: Iterable[str]) -> None:
+    """A fused node takes the first address among its parts. It must be that of the one with the weight."""
+    for node in (each for each in model.graph.all_nodes() if each.op_type not in KIND_OF_OP):
+        node.metadata_props.pop(ADDRESS, None)
+    rewriter.RewritePass([getattr(rules, f"{name}_rule") for name in names])(model)
 
 
 def fold_transposes(weights: Iterable[ir.Value]) -> None:

@@ -145,6 +145,26 @@ def test_what_is_kept_is_exact_and_an_idle_entry_is_warned_of(model, expected):
         assert compilespec.launch(some, model).report["quantization.weights"].note == "4 products, 1 table"
 
 
+def test_an_operator_is_kept_by_its_own_name_whatever_is_folded_into_it(tmp_path):
+    class Folded(nn.Sequential):
+        def forward(self, x):
+            return self[3](self[2](self[1](self[0](x)).flatten(1)).view(2, 1, 8)).view(2, 8)
+
+    torch.manual_seed(0)
+    x = torch.randn(2, 3, 2, 2)
+    module = Folded(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.Linear(16, 8), nn.Linear(8, 8, False)).eval()
+    program, wanted = torch.export.export(module, (x,)), module(x).detach().numpy()
+    for kept in (["0", "2"], ["0", "3"], ["2", "3"]):
+        given = spec(
+            "onnxruntime", quantization=int8("float", keep_float=[{"module": each} for each in kept])
+        )
+        dumped = compilespec.dump(given, program, tmp_path / "out.onnx", strict=True)
+        runner = compilespec.launch(given, program, strict=True)
+        left = "1 product" if "0" in kept else "1 convolution"
+        assert runner.report["quantization.weights"].note == dumped["quantization.weights"].note == left
+        assert distance(runner(x.numpy()), wanted) < 0.02
+
+
 def test_one_call_of_a_shared_weight_can_be_kept_even_inside_a_block():
     class Twice(nn.Module):
         def __init__(self):
