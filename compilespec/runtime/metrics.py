@@ -57,6 +57,13 @@ def worst_result(
     return max(distances(), key=lambda each: each.error, default=Distance(0.0, "the output"))
 
 
+def count_rows(outputs: Sequence[Any]) -> int:
+    """How many `top1` takes its share of, in the output that has the fewest."""
+    arrays = [to_numpy(each) for each in outputs if is_array(each)]
+    counts = (each.size if each.dtype.kind in "biu" else len(_rows(each)) for each in arrays if each.size > 1)
+    return min(counts, default=1)
+
+
 def widened(value: Any) -> Any:
     array = np.asarray(to_numpy(value))
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)

@@ -33,7 +33,7 @@ from compilespec.runtime.formats import is_module
 from compilespec.runtime.formats.int8.calibration import is_calibrated_on
 from compilespec.runtime.noise import reason
 from compilespec.runtime.report import show
-from compilespec.runtime.tune.repair import last_third
+from compilespec.runtime.tune.repair import last_third, too_few_rows
 from compilespec.runtime.tune.steps import DEFAULT_TOLERANCE, positive
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.file_names import is_build, require_spec_name
@@ -96,7 +96,9 @@ def search(
         searcher = _Searcher(arena, executor, may_win=not vary or others != space)
         searcher.run(others, start + budget * (1 - _FOR_THE_FINAL), start + budget)
         result = searcher.result(given)
-        raise_or_warn(_caveats(result))
+        raise_or_warn(
+            [*_caveats(result), *too_few_rows(spec.metric, tolerance, last_third(workload.expected))]
+        )
         return result
 
 

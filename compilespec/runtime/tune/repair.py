@@ -1,15 +1,17 @@
 """Repairs one list of selectors, and checks the result on batches that the search has not seen."""
 
 import logging
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, TypeVar
 
-from compilespec.core.diagnostics import raise_or_warn, warning
+from compilespec.core.diagnostics import Diagnostic, raise_or_warn, warning
 from compilespec.core.keypath import KeyPath
-from compilespec.model.wording import list_some
+from compilespec.model.wording import count_of, list_some
 from compilespec.runtime.compare import Batch
 from compilespec.runtime.formats.readings import Shares
+from compilespec.runtime.metrics import count_rows
 from compilespec.runtime.tune.result import Finding
 
 log = logging.getLogger(__name__)
@@ -74,6 +76,14 @@ class Repair(ABC):
                 why += f" for profiles[{group[0].profile}]"
             message = f"{why}, so the result was not checked on unseen inputs"
             raise_or_warn([warning("nothing-held-out", message, hint="give more batches of real inputs")])
+
+
+def too_few_rows(metric: str, tolerance: float, held_out: Sequence[Sequence[Any]]) -> Iterator[Diagnostic]:
+    """`held_out` has each batch's outputs. A share of 1% cannot show in fewer than a hundred rows."""
+    if metric == "top1" and 0 < (rows := sum(map(count_rows, held_out))) * tolerance < 1:
+        message = f"only {count_of(rows, 'row')} held out, which cannot show an error as low as {tolerance:g}"
+        hint = f"give at least {3 * math.ceil(1 / tolerance):,} rows, of which a third is held out"
+        yield warning("little-held-out", message, hint=hint)
 
 
 def last_third(batches: Sequence[T]) -> Sequence[T]:

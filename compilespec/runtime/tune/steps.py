@@ -36,7 +36,7 @@ from compilespec.runtime.tune.float16 import Float16Repair
 from compilespec.runtime.tune.float16.places import Layout
 from compilespec.runtime.tune.int8 import Int8Repair
 from compilespec.runtime.tune.judge import Float16Judge
-from compilespec.runtime.tune.repair import Repair
+from compilespec.runtime.tune.repair import Repair, too_few_rows
 from compilespec.runtime.tune.result import Peak, Tuning
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.rules.scopes import launched_scopes
@@ -81,6 +81,8 @@ def tune(
             repair.run(tolerance)
         result = _result_of(repairs, judge, given, spec, tolerance)
         raise_or_warn(locate(given, _caveats(result, program.model)))
+        held_out = [batch.expected.outputs for repair in repairs for batch in repair.held_out]
+        raise_or_warn(too_few_rows(spec.metric, tolerance, held_out))
         return result
 
 

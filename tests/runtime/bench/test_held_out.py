@@ -1,5 +1,9 @@
 """An error is called held out only if its batch had no part in calibration."""
 
+import dataclasses
+import re
+import warnings
+
 import pytest
 
 import compilespec
@@ -34,3 +38,15 @@ def test_one_in_the_specs_own_calibration_is_not(tmp_path, command, more):
     given = spec("onnxruntime", backend_options=ONE_THREAD, quantization=quantization)
     with pytest.warns(SpecWarning, match="nothing-held-out"):
         assert command(given, model, files, tolerance=5, **more).error_held_out is None
+
+
+@pytest.mark.parametrize(
+    ("command", "more"), [(compilespec.search, {"vary": ONLY_STATIC}), (compilespec.tune, {})]
+)
+@pytest.mark.parametrize(("tolerance", "warned"), [(0.5, []), (0.05, ["only 16 rows"])])
+def test_a_share_that_the_held_out_rows_cannot_show_is_warned_of(tmp_path, command, more, tolerance, warned):
+    model, files = with_outlier(tmp_path, batches=2)
+    given = spec("onnxruntime", backend_options=ONE_THREAD, metric="top1", quantization={"weights": "int8"})
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        command(dataclasses.replace(given, tolerance=tolerance), model, files, **more)
+    assert re.findall(r"only \d+ rows", " ".join(str(each.message) for each in caught)) == warned
