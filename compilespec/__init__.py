@@ -53,7 +53,7 @@ if TYPE_CHECKING:
     )
     from compilespec.spec.selectors import Selector
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 
 # fmt: off
 __all__ = [
