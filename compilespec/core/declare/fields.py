@@ -127,14 +127,17 @@ def attribute_docstrings(cls: type) -> dict[str, str]:
     import ast
     import itertools
     import textwrap
+    import tokenize
 
     found = {}
     for base in (each for each in reversed(cls.__mro__) if dataclasses.is_dataclass(each)):
         try:
             source = textwrap.indent(inspect.getsource(base), " ")
-            body = ast.parse(f"if True:\n{source}").body[0].body[0].body  # type: ignore[attr-defined]
-        except (OSError, TypeError, SyntaxError):  # It was made at run time.
+            first = ast.parse(f"if True:\n{source}").body[0].body[0]  # type: ignore[attr-defined]
+        except (OSError, TypeError, SyntaxError, IndexError, tokenize.TokenError):  # It was made at run time.
             continue
+        # From Python 3.13, such a class may bear its base's line number, and get another's source.
+        body = first.body if isinstance(first, ast.ClassDef) and first.name == base.__name__ else []
         for statement in itertools.pairwise(body):
             match statement:
                 case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):

@@ -159,3 +159,10 @@ def test_a_deprecated_key_sets_its_replacement_in_any_layer(write, monkeypatch):
 def test_a_faulty_declaration_fails_when_the_class_is_defined(namespace):
     with pytest.raises(TypeError, match="Faulty"):
         type("Faulty", (Pool,), namespace)
+
+
+@pytest.mark.parametrize("source", ["x = 1", "# a comment", "class Other:\n    a: int\n    'Wrong.'"])
+def test_a_class_made_at_run_time_takes_nothing_from_the_source_at_its_bases_line(monkeypatch, source):
+    monkeypatch.setattr("inspect.getsource", lambda cls: source)
+    made = type("Made", (Settings,), {"__annotations__": {"a": int}, "a": 1})
+    assert "description" not in made.json_schema()["properties"]["a"]
