@@ -25,7 +25,7 @@ def _specs_at(path: StrPath, files: Recognizer) -> Sequence[StrPath]:
         return [path]
     listing = walk(os.fspath(path))
     raise_or_warn(listing.faults)
-    specs = list(filter(files.is_spec, listing.files))
+    specs = dict.fromkeys(filter(files.is_spec, listing.files))
     if not specs:
         raise SpecError(error("cannot-read", "this folder holds no spec", file=os.fspath(path)))
     bases = {base for spec in specs for base in files.bases(spec)}
