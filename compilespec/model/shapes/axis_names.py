@@ -10,7 +10,8 @@ from compilespec.model.shapes.signature import show_range, size_range, tensor_in
 from compilespec.model.shapes.symbols import Expression, Size, show, symbols_in
 
 _MADE_UP = re.compile(r"\b(?:[su]|unk__)[0-9]+\b|\[[0-9]+\]$")  # by an exporter, or by our reader
-_DUMP_PREFIX = "s_"  # of the names in a dumped archive
+# torch tells the kind of a symbol by its first letter, and AOTInductor only compiles sizes that start with s.
+SYMBOL_PREFIX = "s_"
 
 
 class AxisNames:
@@ -23,7 +24,7 @@ class AxisNames:
         self._taken: set[str] = set()
         tensors = tensor_inputs(model)
         sizes = [size for each in tensors.values() for size in each.shape if isinstance(size, Expression)]
-        prefix = _DUMP_PREFIX if model.format == "torch" else ""
+        prefix = SYMBOL_PREFIX if model.format == "torch" else ""
         given = {size: str(size).removeprefix(prefix) for size in sizes if size.head == "Symbol"}
         # Its author's names come first, and of those the ones that need no change.
         for size, name in sorted(given.items(), key=lambda item: _identifier(item[1]) != item[1]):

@@ -21,6 +21,7 @@ from compilespec.core.files import StrPath
 from compilespec.core.settings import locate, located
 from compilespec.core.text.writing import to_yaml
 from compilespec.model.graph import Model, TensorType
+from compilespec.model.shapes.axis_names import SYMBOL_PREFIX
 from compilespec.model.shapes.guards import fixed_ranks
 from compilespec.model.shapes.input_sets import InputSet
 from compilespec.model.wording import count_of, list_some
@@ -33,7 +34,7 @@ from compilespec.runtime.dump.quantizing import Quantizer
 from compilespec.runtime.dump.request import Request, check_input_set, check_output, check_output_names
 from compilespec.runtime.formats import is_module
 from compilespec.runtime.formats.lowering import LOWER
-from compilespec.runtime.formats.names import SYMBOL_PREFIX, Names, choose_names
+from compilespec.runtime.formats.names import Names, choose_names
 from compilespec.runtime.formats.weights import Redrawn, without_values
 from compilespec.runtime.jobs import Job, as_written
 from compilespec.runtime.report import Outcome, Report, Row, Status, untold

@@ -11,8 +11,6 @@ from compilespec.model.shapes.input_sets import InputSet
 from compilespec.model.shapes.symbols import Expression, evaluate
 from compilespec.runtime.trees import Tree
 
-# torch tells the kind of a symbol by its first letter, and AOTInductor only compiles sizes that start with s.
-SYMBOL_PREFIX = "s_"
 # What torch calls an input that the model's author gave no name, as in `forward(self, *args)`.
 _AUTOMATIC = re.compile(r"args_\d+|arg\d+_\d+")
 # The Python code that torch makes from a graph needs these for itself.

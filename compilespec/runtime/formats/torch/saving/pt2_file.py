@@ -12,7 +12,7 @@ from torch.export.pt2_archive.constants import EXTRA_DIR, MODELS_FILENAME_FORMAT
 
 from compilespec.core.files import StrPath, atomic_path
 from compilespec.model.readers.opening import SPEC_KEY
-from compilespec.runtime.formats.names import SYMBOL_PREFIX
+from compilespec.model.shapes.axis_names import SYMBOL_PREFIX
 from compilespec.runtime.formats.torch.graph import Draft, is_dense
 from compilespec.runtime.formats.torch.private import PT2ArchiveWriter, package_programs
 
