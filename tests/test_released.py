@@ -130,7 +130,9 @@ def test_a_released_build_is_served(folder):
     for ids in (IDS, IDS[:1]):
         found = runner(ids)[0] if folder.name == "of-onnx" else runner(ids)
         expected = torch.export.load(MODEL).module()(torch.from_numpy(ids)).detach()
-        np.testing.assert_allclose(found, expected, atol=1e-4)
+        np.testing.assert_allclose(found, expected, atol=0.1 if "int8" in folder.name else 1e-4)
+    if "int8" in folder.name:
+        assert runner.report["quantization.activations"].actual == folder.name.removeprefix("int8-")
 
 
 def test_a_released_tuned_spec_meets_its_tolerance():

@@ -1,0 +1,8 @@
+bc_version: 1
+backend: onnxruntime
+tolerance: 0.05
+quantization:
+  weights: int8
+  activations: dynamic
+  reduce_range: true
+model: .
