@@ -15,7 +15,7 @@ import torch
 from export_models import DEFAULT_MODELS, archive
 from torch.utils._pytree import tree_leaves
 
-from compilespec.runtime.metrics import largest_error
+from compilespec.accuracy.metrics import largest_error
 
 ROUNDS = 3
 BARE = "import sys, torch; torch.onnx.export(torch.export.load(sys.argv[1]), f=sys.argv[2], verbose=False)"

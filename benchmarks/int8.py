@@ -19,7 +19,7 @@ from export_models import HUB_NAMES, archive, build_module, onnx_file
 from tune import photo_crops, run_module
 
 import compilespec
-from compilespec.runtime.metrics import largest_error
+from compilespec.accuracy.metrics import largest_error
 
 # The metric, the tolerance, and how many batches are searched and unseen.
 CASES = {

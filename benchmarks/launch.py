@@ -16,7 +16,7 @@ import torch
 from export_models import DEFAULT_MODELS, archive
 
 import compilespec
-from compilespec.runtime.metrics import largest_error
+from compilespec.accuracy.metrics import largest_error
 
 BACKENDS = ("eager", "inductor", "onnxruntime", "openvino", "executorch")
 BLOCKED = {"minilm": "aten::gelu", "resnet50": "aten::max_pool2d", "t5-small": "aten::tanh"}

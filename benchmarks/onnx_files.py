@@ -12,7 +12,7 @@ import numpy as np
 from export_models import PUBLISHED_ONNX, example_inputs, onnx_file
 
 import compilespec
-from compilespec.runtime.metrics import largest_error
+from compilespec.accuracy.metrics import largest_error
 
 
 def make_inputs(name):

@@ -22,8 +22,8 @@ from onnx.reference.op_run import OpRun
 
 import compilespec
 from compilespec import dump
+from compilespec.accuracy.metrics import largest_error
 from compilespec.runtime.formats import open_program
-from compilespec.runtime.metrics import largest_error
 
 TUNING_BATCHES, UNSEEN_BATCHES, SENTENCES_IN_A_BATCH = 4, 20, 3
 REFERENCE_IMAGES = 2  # onnx.reference is very slow at float16 convolutions
@@ -137,7 +137,7 @@ class Case:
         rounded = {name: weight.float() for name, weight in stored.items() if weight.dtype is torch.float16}
         self.report(
             "the same weights, float32 arithmetic",
-            lambda batch: program.run(list(map(torch.from_numpy, batch.values())), rounded)[0],
+            lambda batch: program.run(list(map(torch.from_numpy, batch.values())), rounded).outputs[0],
         )
 
     def half(self) -> None:

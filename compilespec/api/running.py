@@ -7,13 +7,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from compilespec.api.sources import model_of, read_spec
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.core.files import StrPath
+from compilespec.core.settings import located
 from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.file_names import is_build
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
     from compilespec.runtime.bench.comparing import Measurement
     from compilespec.runtime.bench.searching import Search
+    from compilespec.runtime.dispatcher import Build
     from compilespec.runtime.report import Report
     from compilespec.runtime.runner import Runner
     from compilespec.runtime.tune.bisect import Bisection
@@ -30,9 +33,24 @@ def launch(
     `model` defaults to the one that the spec names, and a build's folder is a spec that names itself. Under
     `strict`, a setting that does not take full effect is an error and not a warning.
     """
-    from compilespec.runtime.builds import launching
+    from compilespec.runtime.runner import Runner
+    from compilespec.runtime.verifier import Verifier
 
-    return launching.launch(*_with_model(spec, model), strict=strict, cache=cache)
+    spec, model = _with_model(spec, model)
+    with located(spec):
+        return Runner(Verifier(spec, open_build(spec, model, strict, cache), strict))
+
+
+def open_build(spec: CompileSpec, model: Any, strict: bool, cache: bool) -> "Build[Any]":
+    """Each kind is imported only if it is used, as a server's start is timed."""
+    if is_build(model):
+        from compilespec.runtime.builds.folder import Folder
+        from compilespec.runtime.builds.stored import StoredBuild
+
+        return StoredBuild(spec, Folder(model), strict, cache)
+    from compilespec.runtime.builds.cached import CachedBuild
+
+    return CachedBuild(spec, model, strict, cache)
 
 
 def build(

@@ -210,7 +210,7 @@ class Model:
     format: Format = "torch"
     opset: int = 0  # of ONNX's own domain
     data_files: Mapping[str, Path] = field(default_factory=dict)  # of external weights, by the name recorded
-    output_names: tuple[str, ...] = ()  # what `run` calls them; empty where that is not known
+    output_names: tuple[str, ...] = ()  # what `run` and `inspect` call them
 
 
 def name_outputs(keys: Sequence[object], count: int) -> list[str]:

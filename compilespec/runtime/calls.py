@@ -10,25 +10,17 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
+from compilespec.accuracy.arrays import dtype_name, is_array, is_numpy, is_tensor, to_numpy
+from compilespec.accuracy.batches import Batch
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, warning
 from compilespec.core.keypath import format_path
 from compilespec.core.suggest import did_you_mean
-from compilespec.model.graph import Port, TensorType, name_outputs
+from compilespec.model.graph import Port, TensorType
 from compilespec.model.shapes.input_sets import InputSet, Misfit, by_precedence
 from compilespec.model.shapes.signature import size_range
 from compilespec.model.shapes.symbols import as_linear
 from compilespec.model.wording import list_some
-from compilespec.runtime.arrays import (
-    are_equal,
-    as_type,
-    dtype_name,
-    is_array,
-    is_numpy,
-    is_tensor,
-    share_memory,
-    to_numpy,
-    to_torch,
-)
+from compilespec.runtime.tensors import are_equal, as_type, share_memory, to_torch
 from compilespec.runtime.trees import Tree
 from compilespec.spec.folding import InputFault, folded
 
@@ -57,12 +49,6 @@ class Interface:
     @property
     def is_portable(self) -> bool:
         return all(tree.is_portable for tree in (*self.parameters.values(), self.result))
-
-    @property
-    def output_names(self) -> list[str]:
-        tree = self.result
-        is_flat = all(child.kind == "leaf" for child in tree.children)
-        return name_outputs(tree.keys if is_flat else (), tree.size)
 
     @cached_property
     def _starts(self) -> dict[str, int]:
@@ -97,13 +83,20 @@ class Interface:
             raise self._refusal(f"the call lacks {list_some(missing)}")
         return _checked(ports, values)
 
-    def guessed_order(self, positional: int) -> Iterator[Diagnostic]:
-        if len(self.positional) < positional <= len(self.parameters) and not self.is_order_known:
-            message = (
-                f"positional arguments are taken as {', '.join(self.parameters)}: the model was exported "
-                "with keywords, so the order of its `forward` is not known"
-            )
-            yield warning("argument-order", message, hint="pass them by name")
+    def values_of(self, ports: Sequence[Port], batch: Batch) -> tuple[list[Any], list[Diagnostic]]:
+        """Flattens a batch. Gives a warning too, if the order of its positional arguments is a guess."""
+        args, kwargs, positional = batch.args, batch.kwargs, len(batch.args)
+        if batch.is_file:
+            positional = sum(bool(re.fullmatch("arr_[0-9]+", key)) for key in kwargs)
+            kwargs = by_input(kwargs, ports)
+        values = self.flatten(ports, args, kwargs)
+        if self.is_order_known or not len(self.positional) < positional <= len(self.parameters):
+            return values, []
+        message = (
+            f"positional arguments are taken as {', '.join(self.parameters)}: the model was exported "
+            "with keywords, so the order of its `forward` is not known"
+        )
+        return values, [warning("argument-order", message, hint="pass them by name")]
 
     def aliasing_faults(self, given: Mapping[str, Any]) -> Iterator[Diagnostic]:
         clashes = [
@@ -192,10 +185,6 @@ def by_input(arrays: Mapping[str, Any], ports: Sequence[Port]) -> dict[str, Any]
         else:
             named[name] = array
     return named
-
-
-def by_position(arrays: Mapping[str, Any]) -> int:
-    return sum(bool(re.fullmatch("arr_[0-9]+", key)) for key in arrays)
 
 
 def choose(input_sets: Sequence[InputSet], values: Sequence[Any]) -> InputSet:

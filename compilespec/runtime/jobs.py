@@ -1,14 +1,15 @@
 """A job, and what a stage may read of its settings."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from compilespec.core.declare.dynamic import plain, unordered
-from compilespec.model.plan import Plan
 from compilespec.model.shapes.input_sets import InputSet
+from compilespec.runtime import calls
+from compilespec.runtime.manifest import Share
 from compilespec.runtime.report import Evidence, Outcome
 from compilespec.spec.compile_spec import CompileSpec
 
@@ -45,16 +46,19 @@ class Reads:
             yield from (Outcome(each, None, "unfinished") for each in entries or [path])
 
 
+SERVE = Reads("replicas", "lazy", "tolerance", "metric")
+
+
 @dataclass(eq=False)
 class Job:
-    """One input set, with the settings, the devices and the plan that are in force for it."""
+    """One input set, with the settings and the devices that are in force for it."""
 
     spec: CompileSpec  # with its profile's overrides applied
     input_set: InputSet
-    program: Any  # A module may have been traced again, for this input set alone.
     devices: tuple[str, ...]  # with `any` resolved, where the host was checked
-    plan: Plan  # It is made again if the backend turns out to refuse an operator.
     expected: list[Outcome]  # what can be said before it is built, at the paths where they are written
+    share: Share
+    notes: list[str] = field(default_factory=list)  # for the report's `backend` row, once it is compiled
 
     def outcome(self, evidence: Evidence | None, note: str = "") -> Outcome:
         """Of the input set itself."""
@@ -64,6 +68,15 @@ class Job:
         request = (str(input_set) if input_set.entries else None,)
         actual = None if evidence is None else str(input_set)
         return Outcome(input_set.path, actual, evidence, note or ", ".join(notes), request=request)
+
+
+_Job = TypeVar("_Job", bound=Job)
+
+
+def job_for(jobs: Sequence[_Job], values: Sequence[Any]) -> _Job:
+    """Finds the one that a call with these values goes to."""
+    by_input_set = {job.input_set: job for job in jobs}
+    return by_input_set[calls.choose(list(by_input_set), values)]
 
 
 def as_written(spec: CompileSpec, profile: int | None, outcomes: Iterable[Outcome]) -> Iterator[Outcome]:

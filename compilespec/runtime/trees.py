@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any, Literal
 
+from compilespec.model.graph import name_outputs
+
 
 class Fields(dict[str, Any]):
     """Stands in for a result class that this process has not imported. Read it by key, name or position."""
@@ -41,6 +43,11 @@ class Tree:
     @property
     def size(self) -> int:
         return 1 if self.kind == "leaf" else sum(child.size for child in self.children)
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        is_flat = all(child.kind == "leaf" for child in self.children)
+        return tuple(name_outputs(self.keys if is_flat else (), self.size))
 
     def flatten(self, value: Any) -> list[Any]:
         """Raises ValueError, with what was expected, for a value of another structure."""

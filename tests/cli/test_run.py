@@ -74,7 +74,7 @@ def test_run_says_where_its_inputs_came_from_and_checks_every_input_set(cli, wri
     """)
     result = cli("run", spec, "--model", EXAMPLE)
     assert "sample inputs" in result.stdout
-    assert "seeded" in result.stdout
+    assert "made-up" in result.stdout
     assert "pending" not in result.stdout
 
 

@@ -196,7 +196,7 @@ def test_over_its_limit_it_drops_what_was_used_longest_ago(monkeypatch):
     def use(name, text):
         cache = Cache(is_enabled=True, is_shared=True)
         found = cache.file(make_key(name), "file", lambda path: path.write_text(text * 10_000)).read_text()
-        cache.trim()
+        cache.finish()
         time.sleep(0.02)  # for the file system's clock
         return found[0]
 

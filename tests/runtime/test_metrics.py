@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import compilespec
-from compilespec.runtime.metrics import largest_error
+from compilespec.accuracy.metrics import largest_error
 from support.faults import ROOT, brief, refusal
 from support.launching import export, launch, spec
 

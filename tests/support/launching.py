@@ -5,7 +5,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import compilespec
-from compilespec.runtime.arrays import to_torch
+from compilespec.runtime.tensors import to_torch
 
 ONNX_BACKENDS = ("onnxruntime", "openvino")
 QUICK_BACKENDS = ("eager", *ONNX_BACKENDS)

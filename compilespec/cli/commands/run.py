@@ -1,4 +1,3 @@
-from collections.abc import Mapping
 from typing import Any
 
 import click
@@ -52,30 +51,34 @@ def command(
 
     SPEC may be a build.
     """
+    from compilespec.accuracy.arrays import write_arrays
+    from compilespec.accuracy.batches import read_batches
+    from compilespec.api.running import open_build
     from compilespec.cli.report_text import print_report
-    from compilespec.runtime.arrays import write_arrays
-    from compilespec.runtime.builds.launching import run
+    from compilespec.core.settings import located
+    from compilespec.runtime.running import run
 
-    if inputs[1:] and outputs and len(outputs) != len(inputs):
+    if outputs and len(outputs) != max(len(inputs), 1):
         raise click.BadParameter("give one for each --inputs, in the same order", param_hint="--output")
-    if outputs[1:] and not inputs[1:]:
-        click.echo("--output: there is one call to save, and the last name is used", err=True)
-        outputs = outputs[-1:]
     spec, model = spec_and_model(spec_path, overrides, model)
     for index, output in enumerate(outputs):
         check_destination("--output", output, [spec_path, model, *inputs, *outputs[:index]])
-    with progress():
-        report, made = run(spec, model, inputs, strict=strict, cache=not no_cache)
-    for output, (_, arrays) in zip(outputs, made, strict=False):
+    lines: list[str] = []
+    saved: list[dict[str, Any]] = []
+
+    def receive(name: str, arrays: dict[str, Any]) -> None:
+        lines.append(f"ran on {name}")
+        lines.extend(f"{key}: {array.dtype}{list(array.shape)}" for key, array in arrays.items())
+        saved.extend([arrays] if outputs else [])
+
+    for _ in (
+        read_batches(inputs) if inputs else ()
+    ):  # A file that cannot be read is found before the compile.
+        pass
+    with progress(), located(spec):
+        report = run(spec, open_build(spec, model, strict, not no_cache), inputs, strict, receive)
+    for output, arrays in zip(outputs, saved, strict=False):
         write_arrays(output, arrays)
     print_report(report, output_format)
-
-    def shapes(arrays: Mapping[str, Any]) -> list[str]:
-        return [f"{name}: {array.dtype}{list(array.shape)}" for name, array in arrays.items()]
-
-    if inputs:
-        lines = [line for file, arrays in made for line in (f"ran on {file}", *shapes(arrays))]
-    else:
-        lines = [*(f"ran on {origin}" for origin, _ in made), *shapes(made[0][1])]
     for line in ["", *lines] if output_format == "text" else lines:
         click.echo(printable(line), err=output_format == "json")

@@ -6,20 +6,22 @@ import logging
 import re
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from compilespec.accuracy.arrays import is_array, is_tensor, to_numpy
+from compilespec.accuracy.samples import Results, Sample
 from compilespec.core.declare.dynamic import plain
 from compilespec.core.diagnostics import Diagnostic, SpecError, error
 from compilespec.model.wording import RUNS_THE_REST, count_of, list_some
-from compilespec.runtime.arrays import is_array, is_tensor, to_numpy, to_torch
+from compilespec.runtime import calls
 from compilespec.runtime.backends import FOR_THE_REST, find_backend
 from compilespec.runtime.backends.protocol import Backend, Compiled, Group, Target, optional
-from compilespec.runtime.jobs import Reads
+from compilespec.runtime.jobs import Job, Reads
 from compilespec.runtime.manifest import GroupEntry, JobManifest, list_kinds
 from compilespec.runtime.noise import reason
 from compilespec.runtime.report import Outcome
-from compilespec.spec.compile_spec import CompileSpec
+from compilespec.runtime.tensors import to_torch
 
 log = logging.getLogger(__name__)
 
@@ -78,14 +80,16 @@ class CompiledJob:
 
     def __init__(
         self,
-        settings: CompileSpec,
+        job: Job,
+        interface: calls.Interface,
         backend: Backend,
         manifest: JobManifest,
         groups: Groups,
         device: str,
         use_cache: bool,
     ) -> None:
-        self._settings, self.manifest = settings, manifest
+        self._settings = settings = COMPILE.of(job.spec)
+        self.job, self.interface, self.manifest, self.device = job, interface, manifest, device
         self._lock = threading.Lock()
         self._links: list[_Link] = []
         compute = settings.precision.compute
@@ -189,9 +193,10 @@ class CompiledJob:
             note = f"{self._settings.backend} runs {list_kinds(found, of=wanted)} as integers"
             yield Outcome(_ACTIVATIONS, actual, "read-back", note)
 
-    def run(self, inputs: Mapping[str, Any]) -> list[Any]:
-        """The model's results, mutations first, each as whichever kind of array produced it."""
-        values = {**self.manifest.literals, **inputs}
+    def call(self, inputs: Sequence[Any], state: Mapping[str, Any]) -> Results:
+        """Runs the groups. It changes nothing: the writes are for the caller to apply."""
+        values, writes = {**self.manifest.literals, **state}, self.interface.writes
+        values.update(zip(self.interface.inputs, calls.lowered(self.job.input_set, inputs), strict=True))
         with self._lock:
             for entry, target, compiled, convert, freed in self._links:
                 try:
@@ -208,7 +213,8 @@ class CompiledJob:
                         values[name] = values[name].item()
                 for name in freed:
                     del values[name]
-        return [values[name] for name in self.manifest.results]
+        results = [values[name] for name in self.manifest.results]
+        return Results(results[len(writes) :], dict(zip(writes, results, strict=False)), self.device)
 
     def _compile_fault(self, entry: GroupEntry, target: Target, exception: Exception) -> list[Diagnostic]:
         rest = RUNS_THE_REST[self.manifest.format]
@@ -246,3 +252,8 @@ class CompiledJob:
 
     def _describe(self, entry: GroupEntry) -> str:
         return self._settings.backend if entry.compiled else RUNS_THE_REST[self.manifest.format]
+
+
+def on_each(copies: Sequence[CompiledJob]) -> Callable[[Sample], list[Results]]:
+    """Makes the callable that an evaluator takes."""
+    return lambda sample: [copy.call(sample.values, sample.state) for copy in copies]

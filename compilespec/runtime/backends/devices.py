@@ -57,7 +57,7 @@ def place_jobs(
     spec: CompileSpec, backend: Backend, jobs: Sequence[Job], present: Sequence[str]
 ) -> list[Diagnostic]:
     """Resolves each job's `any`, now that its shapes are known, and gives what its devices cannot do."""
-    copies = sum(job.spec.replicas * len(job.plan.groups) for job in jobs)
+    copies = sum(job.spec.replicas * job.share.groups for job in jobs)
     faults: list[Diagnostic] = []
     for job in jobs:
         profile, needs = job.input_set.profile, Needs(copies, _dynamic_axes(job.input_set), present)

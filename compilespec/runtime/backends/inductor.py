@@ -10,7 +10,7 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from compilespec.runtime.arrays import is_tensor
+from compilespec.accuracy.arrays import is_tensor
 from compilespec.runtime.backends import eager
 from compilespec.runtime.backends.protocol import Compiled, Group, Target
 from compilespec.runtime.noise import quietly

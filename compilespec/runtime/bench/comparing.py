@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from compilespec.accuracy.batches import Batch, read_batches
+from compilespec.accuracy.evaluator import Evaluator
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.runtime.bench.process import Patience, Process
 from compilespec.runtime.bench.race import Entrant, race, unchecked
 from compilespec.runtime.bench.variants import Vary, combinations, label, varied
 from compilespec.runtime.bench.workload import Workload, workload_of
 from compilespec.runtime.cache.scratch import scratch_folder
-from compilespec.runtime.compare import Call, read_calls
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.file_names import is_build
 
@@ -69,7 +70,7 @@ def bench(
         for name, spec, model in named
         for changes in variants
     ]
-    given = [] if batches is None else read_calls(batches)
+    given = [] if batches is None else list(read_batches(batches))
     with scratch_folder() as scratch:
         entrants: list[Entrant] = []
         workloads: dict[Any, Workload] = {}
@@ -78,20 +79,23 @@ def bench(
             if (key := (str(model) if isinstance(model, str | Path) else id(model))) not in workloads:
                 log.info("Running the reference")
                 workloads[key] = workload_of(spec, model, given, folder)
-                given = given or [Call(f"the inputs of {name}", (), each) for each in workloads[key].batches]
-            is_repeated = any(each.name == name for each in entrants)
-            entrants.append(Entrant(f"{name} ({number + 1})" if is_repeated else name, spec, workloads[key]))
+                given = given or [Batch(each.name, (), each.inputs) for each in workloads[key].samples]
+            path, described, samples, has_reference = workloads[key]
+            name += f" ({number + 1})" if any(each.name == name for each in entrants) else ""
+            entrants.append(
+                Entrant(name, spec, path, samples, Evaluator(spec, described) if has_reference else None)
+            )
             _build(entrants[-1], folder / "build", Patience(timeout))
         race(entrants, rounds, Patience(timeout))
         return [measurement_of(each, [other for other in entrants if not other.failure]) for each in entrants]
 
 
 def _build(entrant: Entrant, folder: Path, patience: Patience) -> None:
-    if not is_build(entrant.workload.model):
+    if not is_build(entrant.path):
         log.info("Building %s", entrant.name)
         with entrant.may_fail(), Process(patience) as process:
-            process.ask("build", unchecked(entrant.spec), entrant.workload.model, str(folder))
-            entrant.workload = entrant.workload._replace(model=str(folder))
+            process.ask("build", unchecked(entrant.spec), entrant.path, str(folder))
+            entrant.path = str(folder)
 
 
 def measurement_of(entrant: Entrant, rivals: Sequence[Entrant]) -> Measurement:
@@ -99,12 +103,12 @@ def measurement_of(entrant: Entrant, rivals: Sequence[Entrant]) -> Measurement:
     if entrant.failure:
         return Measurement(name=entrant.name, spec=entrant.spec, failure=entrant.failure)
     low, median, high = statistics.quantiles(entrant.rounds, method="inclusive")
-    files = Path(entrant.workload.model).rglob("*")
+    files = Path(entrant.path).rglob("*")
     return Measurement(
         name=entrant.name,
         spec=entrant.spec,
         substitutions=tuple(entrant.substitutions),
-        error=max(entrant.errors, default=None),
+        error=max(entrant.errors.values(), default=None),
         median=median,
         spread=(high - low) / 2 / median,
         p95=float(np.percentile(entrant.calls, 95)),

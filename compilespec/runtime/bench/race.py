@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from compilespec.accuracy.evaluator import Evaluator
+from compilespec.accuracy.samples import Sample
 from compilespec.runtime.bench.process import FailedError, Patience, Process
-from compilespec.runtime.bench.workload import Workload
-from compilespec.runtime.metrics import largest_error
 from compilespec.spec.compile_spec import CompileSpec
 
 log = logging.getLogger(__name__)
@@ -42,10 +42,12 @@ class Speed(NamedTuple):
 class Entrant:
     name: str
     spec: CompileSpec
-    workload: Workload
+    path: str  # of its model or its build
+    samples: Sequence[Sample]
+    evaluator: Evaluator | None = None  # where its error is to be measured
     failure: str | None = None
     substitutions: list[str] = field(default_factory=list)
-    errors: list[float] = field(default_factory=list)  # for each batch
+    errors: dict[str, float] = field(default_factory=dict)  # by the digest of each sample
     rounds: list[float] = field(default_factory=list)  # the seconds of a call, in each
     calls: list[float] = field(default_factory=list)
     first_result: float | None = None
@@ -90,7 +92,7 @@ def race(entrants: Sequence[Entrant], rounds: int, patience: Patience, *, timed:
             ):
                 time.sleep(_PAUSE)
                 with entrant.may_fail():
-                    _record(entrant, process.ask("turn"), len(entrant.workload.batches[:timed]))
+                    _record(entrant, process.ask("turn"), len(entrant.samples[:timed]))
         for entrant, process in (each for each in running if timed is None and not each[0].failure):
             log.info("Measuring the throughput of %s", entrant.name)
             with entrant.may_fail():
@@ -101,13 +103,18 @@ def race(entrants: Sequence[Entrant], rounds: int, patience: Patience, *, timed:
 
 
 def _start(entrant: Entrant, process: Process, start: float, timed: int | None) -> None:
-    model, batches, expected, _ = entrant.workload
-    process.ask("launch", unchecked(entrant.spec), model, batches[0])
+    process.ask("launch", unchecked(entrant.spec), entrant.path, entrant.samples[0].inputs)
     entrant.first_result = time.perf_counter() - start
-    for inputs, wanted in zip(batches, expected or (), strict=False):
-        entrant.errors.append(largest_error(process.ask("outputs", inputs), wanted, entrant.spec.metric))
-    process.ask("hold", batches[:timed])
+    if entrant.evaluator:
+        entrant.errors = errors_in(process, entrant.samples, entrant.evaluator)
+    process.ask("set_batches", [each.inputs for each in entrant.samples[:timed]])
     entrant.substitutions = process.ask("substitutions")
+
+
+def errors_in(process: Process, samples: Sequence[Sample], evaluator: Evaluator) -> dict[str, float]:
+    return {
+        each.digest: evaluator.compare(each, process.ask("results", each.inputs)).error for each in samples
+    }
 
 
 def _record(entrant: Entrant, calls: list[float], batches: int) -> None:

@@ -2,13 +2,18 @@
 
 import dataclasses
 import logging
+import math
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, as_completed
 from dataclasses import dataclass, field
 from typing import Any
 
-from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn, warning
+from compilespec.accuracy.batches import read_batches
+from compilespec.accuracy.evaluator import DEFAULT_TOLERANCE, Evaluator
+from compilespec.accuracy.holdout import Split
+from compilespec.core.diagnostics import SpecError, error, raise_or_warn, warning
 from compilespec.core.effective import diff
 from compilespec.core.files import StrPath
 from compilespec.core.keypath import KeyPath, parse_path
@@ -16,7 +21,7 @@ from compilespec.core.save.rewriting import write_edited
 from compilespec.core.settings import locate, located
 from compilespec.model.readers.opening import format_of
 from compilespec.runtime.bench.comparing import FEWEST_ROUNDS, Measurement
-from compilespec.runtime.bench.process import Patience
+from compilespec.runtime.bench.process import FailedError, Patience
 from compilespec.runtime.bench.trial import Arena, Candidate, Verdict
 from compilespec.runtime.bench.variants import (
     THREAD_OPTIONS,
@@ -28,13 +33,12 @@ from compilespec.runtime.bench.variants import (
 from compilespec.runtime.bench.workload import workload_of
 from compilespec.runtime.cache.scratch import scratch_folder
 from compilespec.runtime.check import check
-from compilespec.runtime.compare import random_model, read_calls
 from compilespec.runtime.formats import is_module
-from compilespec.runtime.formats.int8.calibration import is_calibrated_on
+from compilespec.runtime.formats.int8.calibration import calibration_digests
 from compilespec.runtime.noise import reason
+from compilespec.runtime.program_reference import random_model
 from compilespec.runtime.report import show
-from compilespec.runtime.tune.repair import last_third, too_few_rows
-from compilespec.runtime.tune.steps import DEFAULT_TOLERANCE, positive
+from compilespec.runtime.tune.steps import positive
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.file_names import is_build, require_spec_name
 
@@ -80,25 +84,25 @@ def search(
         raise_or_warn([*positive("tolerance", tolerance, "search"), *positive("budget", budget, "search")])
         if is_build(model):
             raise SpecError(error("not-a-model", "a build has no model left to search with", file=str(model)))
-        spec, calls = dataclasses.replace(given, tolerance=tolerance), read_calls(batches)
+        spec, batches = dataclasses.replace(given, tolerance=tolerance), list(read_batches(batches))
         raise_or_warn(
             locate(given, check(spec, None if is_module(model) else model, "validate", host=True).faults)
         )
         log.info("Running the reference")
-        workload = workload_of(spec, model, calls, scratch)
-        if workload.expected is None:
+        path, described, samples, has_reference = workload_of(spec, model, batches, scratch)
+        if not has_reference:
             raise random_model()
-        seen = workload.files[: len(workload.files) - len(last_third(workload.files))]
-        files = list(filter(None, seen))
+        split = Split([samples], calibration_digests(spec, described))
+        is_file = {each.name: each.is_file for each in batches}
+        files = [os.path.abspath(each.name) for each in split.searched if is_file[each.name]]  # noqa: PTH100
         space = [Candidate(*each) for each in search_space(spec, format_of(model), files, vary)]
         others = [each for each in space if each.spec != spec]
-        arena = Arena(Candidate(f"{describe(spec)}, as given", spec), workload, tolerance, Patience(budget))
+        baseline = Candidate(f"{describe(spec)}, as given", spec)
+        arena = Arena(baseline, path, Evaluator(spec, described), split, tolerance, Patience(budget))
         searcher = _Searcher(arena, executor, may_win=not vary or others != space)
         searcher.run(others, start + budget * (1 - _FOR_THE_FINAL), start + budget)
         result = searcher.result(given)
-        raise_or_warn(
-            [*_caveats(result), *too_few_rows(spec.metric, tolerance, last_third(workload.expected))]
-        )
+        raise_or_warn(split.shortcomings(spec.metric, tolerance))
         return result
 
 
@@ -115,7 +119,7 @@ class _Searcher:
         self._arena, self._executor, self._may_win = arena, executor, may_win
         self._verdicts: dict[str, Verdict] = {}
         self._final: list[Verdict] = []
-        self._is_complete = True
+        self._split, self._tuned, self._is_complete = arena.split, set[str](), True
 
     def run(self, space: Sequence[Candidate], final_starts: float, deadline: float) -> None:
         likely = [each for each in space if _is_promising(each.spec)]
@@ -125,7 +129,7 @@ class _Searcher:
             if any(each.measurement.failure for each in self._verdicts.values()):
                 return
             self._try(Arena.time, ([each] for each in likely), final_starts)
-            self._try(Arena.tune, self._worth_tuning(), final_starts)
+            self._tune(final_starts)
             for best in self._sound()[:1]:
                 variants = with_fewer_threads(best.candidate.spec)
                 tail = ", tuned" if best.candidate.is_tuned else ""
@@ -135,7 +139,7 @@ class _Searcher:
                 )
                 self._try(Arena.time, ([each] for each in renamed), final_starts)
             self._try(Arena.time, ([each] for each in rest), final_starts)
-            self._try(Arena.tune, self._worth_tuning(), final_starts)
+            self._tune(final_starts)
             if (finalists := self._finalists())[1:]:
                 self._final = self._try(Arena.time, [finalists], deadline, _FINAL_ROUNDS)
         except KeyboardInterrupt:
@@ -158,17 +162,19 @@ class _Searcher:
                     f"no candidate can win; of the spec as it was given: {why or 'ruled out'}",
                 )
             )
+        self._validate([self._winner(self._sound())] if self._sound() else [])
         sound = self._sound()
-        winner = self._winner(sound) if sound else min(ran, key=lambda each: max(each.errors))
+        winner = self._winner(sound) if sound else min(ran, key=self._error)
         front: list[Verdict] = []
         for each in sorted(ran, key=lambda each: -each.speed.median):
-            front += [each] if not front or max(each.errors) < max(front[-1].errors) else []
+            front += [each] if not front or self._error(each) < self._error(front[-1]) else []
+        held_out = self._held_out_errors(winner)
         return Search(
             spec=winner.candidate.spec,
-            met=bool(sound),
+            met=bool(sound) and max(held_out, default=0) <= self._arena.tolerance,
             tolerance=self._arena.tolerance,
             winner=winner.measurement,
-            error_held_out=max(self._unseen_errors(winner), default=None),
+            error_held_out=max(held_out, default=None),
             trials=tuple(each.measurement for each in self._verdicts.values()),
             front=tuple(each.measurement for each in front),
             is_complete=self._is_complete,
@@ -176,11 +182,23 @@ class _Searcher:
             _comments=_reasons(given, winner),
         )
 
-    def _unseen_errors(self, verdict: Verdict) -> list[float]:
-        """The spec's own `calibration` may name a batch that we held out."""
-        pairs = list(zip(verdict.errors, self._arena.workload.files, strict=True))
-        held_out = last_third(pairs) if verdict.candidate.is_held_out else []
-        return [found for found, file in held_out if not is_calibrated_on(verdict.candidate.spec, file)]
+    def _held_out_errors(self, winner: Verdict) -> list[float]:
+        errors, spec = [winner.errors[each.digest] for each in self._split.validation], winner.candidate.spec
+        if not self._split.test:
+            return errors
+        log.info("Checking %s on the batches that were held out", winner.candidate.name)
+        is_remote = self._executor is not None and self._is_complete  # Or its workers may be gone.
+        try:
+            tested = (
+                self._executor.submit(self._arena.test, spec).result()
+                if self._executor and is_remote
+                else self._arena.test(spec)
+            )
+        except FailedError as failure:
+            message = f"{winner.candidate.name} fails on the batches that were held out: {failure}"
+            raise_or_warn([warning("call-failed", message)])
+            return [math.inf]
+        return [*errors, *tested.values()]
 
     def _is_eligible(self, verdict: Verdict) -> bool:
         is_allowed = self._may_win or verdict.candidate != self._arena.baseline
@@ -189,8 +207,25 @@ class _Searcher:
     def _sound(self) -> list[Verdict]:
         """Those that could win, the fastest first."""
         eligible = filter(self._is_eligible, self._verdicts.values())
-        within = (each for each in eligible if max(each.errors) <= self._arena.tolerance)
+        within = (each for each in eligible if self._error(each) <= self._arena.tolerance)
         return sorted(within, key=lambda each: -each.speed.median)
+
+    def _error(self, verdict: Verdict) -> float:
+        return max(verdict.errors[each.digest] for each in self._split.searched)
+
+    def _validate(self, verdicts: Sequence[Verdict]) -> bool:
+        """Checks the first of these on the validation samples, which join the search if it fails."""
+        return not verdicts or self._split.validate(
+            lambda each: verdicts[0].errors[each.digest], self._arena.tolerance
+        )
+
+    def _tune(self, deadline: float) -> None:
+        """If the best then fails its validation, what was tuned is tuned again, on more samples."""
+        self._validate(self._sound())
+        self._try(Arena.tune, self._worth_tuning(), deadline)
+        if not self._validate(self._sound()):
+            self._tuned.clear()
+            self._try(Arena.tune, self._worth_tuning(), deadline)
 
     def _changes(self, verdict: Verdict) -> tuple[int, float]:
         """Fewer is simpler."""
@@ -216,9 +251,10 @@ class _Searcher:
         for verdict in sorted(self._verdicts.values(), key=lambda each: -each.speed.median):
             candidate, spec = verdict.candidate, verdict.candidate.spec
             is_reduced = spec.quantization.weights or spec.precision.compute != "float32"
-            is_new = not candidate.is_tuned and f"{candidate.name}, tuned" not in self._verdicts
+            is_new = not candidate.is_tuned and candidate.name not in self._tuned
             best = max((each.speed.median for each in self._sound()), default=0)
             if is_reduced and is_new and self._is_eligible(verdict) and verdict.speed.median > best:
+                self._tuned.add(candidate.name)
                 yield [candidate]
 
     def _try(
@@ -275,7 +311,7 @@ def _order_of_the_rest(candidate: Candidate) -> tuple[bool, bool, bool]:
 
 
 def _reasons(given: CompileSpec, winner: Verdict) -> dict[KeyPath, list[str]]:
-    gain = f"{winner.speed.median:.2f} times as fast, at an error of {max(winner.errors):.2g}"
+    gain = f"{winner.speed.median:.2f} times as fast, at an error of {winner.measurement.error:.2g}"
     known = {"tolerance": "what the search held it to", "calibration": "the inputs that were not held out"}
     reasons: dict[KeyPath, list[str]] = {}
     for change in diff(given, winner.candidate.spec):
@@ -288,9 +324,3 @@ def _reasons(given: CompileSpec, winner: Verdict) -> dict[KeyPath, list[str]]:
     return {path: lines[:-1] if path in explained else lines for path, lines in reasons.items()} | {
         path: [*reasons.get(path, [""])[:-1], *lines] for path, lines in tuned.items()
     }
-
-
-def _caveats(result: Search) -> Iterator[Diagnostic]:
-    if result.met and result.error_held_out is None:
-        message = "no batch was left to hold out, so the winner was not checked on unseen inputs"
-        yield warning("nothing-held-out", message, hint="give more batches of real inputs")

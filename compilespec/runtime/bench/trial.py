@@ -5,11 +5,12 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from compilespec.accuracy.evaluator import Evaluator
+from compilespec.accuracy.holdout import Split
 from compilespec.core.keypath import KeyPath
 from compilespec.runtime.bench.comparing import Measurement, measurement_of
 from compilespec.runtime.bench.process import FailedError, Patience, Process
-from compilespec.runtime.bench.race import Entrant, Speed, race
-from compilespec.runtime.bench.workload import Workload
+from compilespec.runtime.bench.race import Entrant, Speed, errors_in, race, unchecked
 from compilespec.spec.compile_spec import CompileSpec
 
 _TIMED_BATCHES = 2
@@ -21,14 +22,13 @@ class Candidate:
     spec: CompileSpec
     comments: Mapping[KeyPath, Sequence[str]] = field(default_factory=dict)  # `tune`'s
     is_tuned: bool = False
-    is_held_out: bool = True  # some batch has had no part in choosing its settings
 
 
 @dataclass(frozen=True)
 class Verdict:
     candidate: Candidate
     measurement: Measurement
-    errors: Sequence[float] = ()  # for each batch
+    errors: Mapping[str, float] = field(default_factory=dict)  # by the digest of each sample
     speed: Speed = Speed(0, 0, 0)  # noqa: RUF009 (a tuple)
 
     @classmethod
@@ -41,17 +41,21 @@ class Arena:
     """What every trial shares."""
 
     baseline: Candidate
-    workload: Workload
+    path: str  # of the model
+    evaluator: Evaluator
+    split: Split
     tolerance: float
     patience: Patience
 
     def time(self, candidates: Sequence[Candidate], rounds: int) -> list[Verdict]:
+        samples = [*self.split.searched, *self.split.validation]
         others = [each for each in candidates if each.spec != self.baseline.spec]
         first, *rest = entrants = [
-            Entrant(each.name, each.spec, self.workload) for each in (self.baseline, *others)
+            Entrant(each.name, each.spec, self.path, samples, self.evaluator)
+            for each in (self.baseline, *others)
         ]
         if len(others) == len(candidates):
-            first.workload = self.workload._replace(expected=None)
+            first.evaluator = None
         race(entrants, rounds, self.patience, timed=_TIMED_BATCHES)
         verdicts = []
         for candidate in candidates:
@@ -70,15 +74,17 @@ class Arena:
     def tune(self, candidates: Sequence[Candidate], rounds: int) -> list[Verdict]:
         [given] = candidates
         given = dataclasses.replace(given, name=f"{given.name}, tuned", is_tuned=True)
-        model, batches = self.workload.model, self.workload.batches
+        batches = [each.inputs for each in self.split.searched]
         hurry = (time.time() + self.patience.deadline) / 2  # A coarse answer is better than one too late.
         try:
             with Process(self.patience) as process:
-                spec, comments, held_out = process.ask(
-                    "tune", given.spec, model, batches, self.tolerance, hurry
-                )
+                spec, comments = process.ask("tune", given.spec, self.path, batches, self.tolerance, hurry)
         except FailedError as failure:
             return [Verdict.failed(given, str(failure))]
-        return self.time(
-            [dataclasses.replace(given, spec=spec, comments=comments, is_held_out=bool(held_out))], rounds
-        )
+        return self.time([dataclasses.replace(given, spec=spec, comments=comments)], rounds)
+
+    def test(self, spec: CompileSpec) -> dict[str, float]:
+        """Measures the winner on the samples that no trial has run."""
+        with Process(self.patience) as process:
+            process.ask("launch", unchecked(spec), self.path, self.split.searched[0].inputs)
+            return errors_in(process, self.split.test, self.evaluator)

@@ -13,12 +13,17 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from compilespec.accuracy.batches import Batch
+from compilespec.accuracy.samples import CALL, Results
 from compilespec.core.diagnostics import SpecError
-from compilespec.runtime.arrays import to_numpy
-from compilespec.runtime.builds.launching import launch
+from compilespec.runtime.builds.folder import Folder
+from compilespec.runtime.builds.stored import StoredBuild
+from compilespec.runtime.dispatcher import Build
 from compilespec.runtime.noise import reason
-from compilespec.runtime.runner import call_job
+from compilespec.runtime.runner import Runner
+from compilespec.runtime.verifier import Verifier
 from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.file_names import is_build
 
 Inputs = Mapping[str, Any]  # by their traced names
 _TURN, _UNDER_LOAD = 0.05, 0.5  # seconds, at the least
@@ -37,26 +42,33 @@ class Worker:
     ) -> Any:
         from compilespec.runtime.tune.steps import tune
 
-        tuned = tune(spec, model, batches, tolerance, hurry)
-        return tuned.spec, tuned._comments, tuned.batches_held_out
+        tuned = tune(spec, model, batches, tolerance, hurry, hold_out=False)
+        return tuned.spec, tuned._comments
 
     def launch(self, spec: CompileSpec, model: str, first: Inputs) -> None:
-        self._runner = launch(spec, model, strict=False, cache=True)
+        """A build starts as a server's does. A trial needs no check on samples, as it has its own."""
+        build: Build[Any]
+        if is_build(model):
+            build = StoredBuild(spec, Folder(model), False, True)
+        else:
+            from compilespec.runtime.builds.cached import CachedBuild
+
+            build = CachedBuild(spec, model, False, True)
+        verifier = Verifier(spec, build, False, checks_samples=is_build(model))
+        self._dispatcher, self._runner = verifier.dispatcher, Runner(verifier)
         self._runner(**first)
 
-    def outputs(self, inputs: Inputs) -> list[Any]:
-        """Of a first call, whatever earlier ones have written."""
-        runner, build = self._runner, self._runner._build
-        values = build.interface.flatten(build.jobs[0].input_set.model.inputs, (), inputs)
-        runner._compile([job := runner._choose(values)])
-        found = call_job(job, build.interface_of(job), next(runner._turns[job]), values, build.state())
-        return list(map(to_numpy, found.outputs))
+    def results(self, inputs: Inputs) -> list[Results]:
+        """Makes a first call on each device, whatever earlier ones have written."""
+        job, values = self._dispatcher.bind(Batch(CALL, (), inputs))
+        state = self._dispatcher.build.state()
+        return [copy.call(values, state).in_numpy() for copy in self._dispatcher.copies(job)]
 
     def substitutions(self) -> list[str]:
         rows = (row for row in self._runner.report if row.status == "substituted")
         return [f"{row.path} is {row.actual}" + (f": {row.note}" if row.note else "") for row in rows]
 
-    def hold(self, batches: Sequence[Inputs]) -> None:
+    def set_batches(self, batches: Sequence[Inputs]) -> None:
         self._batches = batches
 
     def turn(self) -> list[float]:
@@ -66,7 +78,7 @@ class Worker:
 
     def throughput(self) -> float:
         """Calls in a second, with a thread for each replica on each device."""
-        threads = max(job.spec.replicas * len(job.devices) for job in self._runner._build.jobs)
+        threads = max(job.spec.replicas * len(job.devices) for job in self._dispatcher.jobs)
         with ThreadPoolExecutor(threads) as pool:
             return sum(len(times) / sum(times) for times in pool.map(self._calls, [_UNDER_LOAD] * threads))
 

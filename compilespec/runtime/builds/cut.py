@@ -13,14 +13,14 @@ from compilespec.model.graph import Format
 from compilespec.model.plan import Plan
 from compilespec.runtime import calls
 from compilespec.runtime.backends import compiles_for
-from compilespec.runtime.backends.compiling import COMPILE, CompiledJob
+from compilespec.runtime.backends.compiling import CompiledJob, Groups
 from compilespec.runtime.backends.protocol import Backend, Group, Target, Write
 from compilespec.runtime.cache import Cache, make_key
-from compilespec.runtime.compare import sample_inputs
+from compilespec.runtime.check.jobs import PlannedJob
 from compilespec.runtime.formats import Program
 from compilespec.runtime.formats.lowering import LOWER
-from compilespec.runtime.jobs import Job
 from compilespec.runtime.manifest import JobManifest
+from compilespec.runtime.program_reference import sample_inputs
 from compilespec.runtime.report import Outcome
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ def key_of(program: Program, cache: Cache) -> str:
 class JobFiles:
     """What a job's cuts share, whatever their plans."""
 
-    job: Job
+    job: PlannedJob
     backend: Backend
     cache: Cache
     interface: calls.Interface
@@ -65,8 +65,7 @@ class JobFiles:
     @functools.cached_property
     def lowered(self) -> tuple[Program, list[Outcome]]:
         job = self.job
-        program: Program = job.program
-        return program.lower(LOWER.of(job.spec).precision, job.input_set.sizes)
+        return job.program.lower(LOWER.of(job.spec).precision, job.input_set.sizes)
 
 
 class Cut:
@@ -85,10 +84,18 @@ class Cut:
 
         return JobManifest.from_json(self.files.cache.file(self.key, "manifest.json", write).read_text())
 
-    def compile(self, device: str) -> CompiledJob:
+    def compile(self, device: str, groups: Groups | None = None) -> CompiledJob:
+        """`groups` stands in for the cut's own, to see what the backend asks of them."""
         files = self.files
-        settings = COMPILE.of(files.job.spec)
-        return CompiledJob(settings, files.backend, self.manifest, self.group, device, self.cache.is_enabled)
+        return CompiledJob(
+            files.job,
+            files.interface,
+            files.backend,
+            self.manifest,
+            groups or self.group,
+            device,
+            self.cache.is_enabled,
+        )
 
     def group(self, index: int, target: Target) -> Group:
         return _Group(self, index, target)
@@ -126,8 +133,7 @@ class Cut:
 
     @functools.cached_property
     def _example_values(self) -> dict[str, Any]:
-        program: Program = self.files.job.program
-        input_set = self.files.job.input_set
+        program, input_set = self.files.job.program, self.files.job.input_set
         inputs = calls.lowered(input_set, sample_inputs(program, input_set)[0])
         return program.weights() | dict(zip(self.files.interface.inputs, inputs, strict=True))
 

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import pydantic
 
+from compilespec.accuracy.arrays import read_arrays
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted
 from compilespec.core.files import StrPath, checksum
 from compilespec.core.keypath import KeyPath
@@ -18,6 +19,7 @@ from compilespec.model.shapes.symbols import Expression, Range
 from compilespec.runtime.calls import Interface
 from compilespec.runtime.manifest import JobManifest, Share
 from compilespec.runtime.report import Outcome, Row
+from compilespec.runtime.tensors import as_type
 from compilespec.spec.file_names import MANIFEST, PARTS
 
 FORMAT, VERSION = "compilespec build", 1
@@ -67,7 +69,7 @@ class Signature:
             self.ranges,
             guards=tuple(self.guards),
             format=self.format,
-            output_names=tuple(self.interface.output_names),
+            output_names=self.interface.result.output_names,
         )
 
 
@@ -142,6 +144,13 @@ class Folder:
                 raise self._unreadable(name, fault) from fault
             self._verified.add(name)
         return path
+
+    @functools.cached_property
+    def state(self) -> dict[str, Any]:
+        """The first values of the weights that calls change."""
+        types = {each.input: each.type.dtype for one in self.manifest.signatures for each in one.state}
+        arrays = read_arrays(str(self.file(STATE))) if types else {}
+        return {name: as_type(array, types[name]) for name, array in arrays.items()}
 
     def verify(self) -> None:
         for name in self.manifest.files:

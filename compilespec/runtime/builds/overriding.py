@@ -1,16 +1,19 @@
 """The `check` stage for a build: what a spec may change about it, and what a host needs to serve it."""
 
+import contextlib
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from compilespec.accuracy.batches import file_digests
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, has_errors, warning
 from compilespec.core.effective import diff
 from compilespec.core.keypath import KeyPath, parse_path
+from compilespec.core.load.building import run_rules
 from compilespec.core.load.layers import read_settings
 from compilespec.runtime.backends import find_backend, is_installed
 from compilespec.runtime.backends.devices import resolve_devices
-from compilespec.runtime.backends.rules import check_devices
+from compilespec.runtime.backends.rules import check_devices, fit
 from compilespec.runtime.builds.folder import SPEC, Folder, StoredJob
 from compilespec.runtime.report import Outcome, ruled_out, show, untold
 from compilespec.spec.compile_spec import CompileSpec
@@ -66,8 +69,6 @@ class Overriding:
 
     def _other_calibration(self, path: KeyPath) -> Iterator[Diagnostic]:
         """Unless the files named at `path` are shown to be those that the build was calibrated on."""
-        from compilespec.runtime.formats.int8.calibration import digests_of
-
         spec = self._spec
         jobs = [
             job
@@ -79,7 +80,7 @@ class Overriding:
             return
         files, built = spec.value_in_force(_profile_of(jobs[0]), *_CALIBRATION), jobs[0].steps.calibration
         absent = [file for file in files if not (os.access(file, os.R_OK) and file.is_file())]
-        digests = digests_of([file for file in files if file not in absent])
+        digests = file_digests([file for file in files if file not in absent])
         if len(files) != len(built) or Counter(digests) - Counter(built):
             yield self._needs_new_build(path, "the build has others")
         elif absent:
@@ -91,9 +92,9 @@ class Overriding:
         stale = self._changed | ({"metric"} if "tolerance" in self._changed else set())
         yield from (each for each in self._manifest.warnings if _key_of(parse_path(each.path)) not in stale)
         if stale:
-            from compilespec.runtime.check import check
-
-            found = check(self._spec, None, "validate").faults
+            found = list(run_rules(self._spec))
+            with contextlib.suppress(SpecError):  # Whether this host has the backend is another check.
+                found += fit(self._spec, find_backend(self._spec.backend))
             yield from (each for each in found if _key_of(parse_path(each.path)) in stale)
 
     def _other_kinds(self) -> Iterator[Diagnostic]:

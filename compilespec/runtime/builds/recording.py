@@ -2,12 +2,15 @@
 
 import hashlib
 import logging
+import os
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from compilespec.runtime.arrays import dtype_name, is_array, numeric, write_arrays
-from compilespec.runtime.backends.compiling import COMPILE, CompiledJob
+from compilespec.accuracy.arrays import dtype_name, is_array, numeric, write_arrays
+from compilespec.core.diagnostics import SpecError
+from compilespec.runtime.backends.compiling import CompiledJob
 from compilespec.runtime.backends.protocol import Group, Target, Write
 from compilespec.runtime.builds.cut import Cut
 from compilespec.runtime.builds.folder import group_name
@@ -25,10 +28,11 @@ class Recorder:
         self.draft, self._weights = draft, draft / PARTS / WEIGHTS_FILE
         self._offsets: dict[bytes, int] = {}
         self._weights.touch()
+        self.backend_uses_torch = False  # each time that it is served
 
-    def compile(self, cut: Cut, job: int, device: str) -> bool:
-        """Returns whether the backend will need torch each time that it is served."""
-        files, groups = cut.files, {}
+    def compile(self, job: int, cut: Cut, devices: Sequence[str]) -> list[CompiledJob]:
+        """An attempt that fails leaves nothing behind, as the next has other groups."""
+        files, groups, size = cut.files, {}, self._weights.stat().st_size
 
         def group(index: int, target: Target) -> Group:
             groups[index] = _Recorded(
@@ -37,11 +41,21 @@ class Recorder:
             return groups[index]
 
         log.info("Writing the groups of %s", files.job.input_set)
-        settings = COMPILE.of(files.job.spec)
-        recorded = CompiledJob(settings, files.backend, cut.manifest, group, device, files.cache.is_enabled)
-        list(recorded.outcomes((device,)))  # Reading back may ask for files too.
+        try:
+            copies = [cut.compile(device, group) for device in devices]
+        except SpecError:
+            for path in self.draft.glob(f"{group_name(job, 0)[:-1]}*"):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+            os.truncate(self._weights, size)
+            self._offsets = {digest: offset for digest, offset in self._offsets.items() if offset < size}
+            raise
+        for copy in copies:
+            list(copy.outcomes(tuple(devices)))  # Reading back may ask for files too.
         compiled = (each for index, each in groups.items() if cut.manifest.groups[index].compiled)
-        return files.backend.arrays == "torch" or any(each.uses_torch for each in compiled)
+        self.backend_uses_torch |= files.backend.arrays == "torch" or any(
+            each.uses_torch for each in compiled
+        )
+        return copies
 
     def place(self, data: Any) -> int:
         """Equal weights are stored once, whichever groups and profiles have them."""

@@ -2,161 +2,105 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from compilespec.accuracy.arrays import read_arrays
+from compilespec.accuracy.batches import Batch
+from compilespec.accuracy.evaluator import Evaluation
+from compilespec.accuracy.samples import NoSamplesError, Results, Sample
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn
 from compilespec.core.keypath import format_path
 from compilespec.core.settings import locate
-from compilespec.model.graph import Graph
-from compilespec.model.plan import Plan
 from compilespec.model.shapes.input_sets import input_sets_of
 from compilespec.runtime import calls
-from compilespec.runtime.arrays import as_type, read_arrays, to_torch
 from compilespec.runtime.backends import compiles_for, find_backend
 from compilespec.runtime.backends.compiling import COMPILE, CompiledJob
 from compilespec.runtime.backends.protocol import Group, Target, Write
-from compilespec.runtime.builds import samples
-from compilespec.runtime.builds.folder import STATE, Folder, group_name, sample_name
+from compilespec.runtime.builds.folder import Folder, group_name, sample_name
 from compilespec.runtime.builds.overriding import Overriding
 from compilespec.runtime.cache import Cache, make_key
-from compilespec.runtime.jobs import Job, as_written
-from compilespec.runtime.manifest import Share
+from compilespec.runtime.jobs import SERVE, Job, as_written
+from compilespec.runtime.reference import Reference
 from compilespec.runtime.report import Outcome, Report, make_report, untold
-from compilespec.runtime.runner import SERVE, SampleCheck
+from compilespec.runtime.tensors import as_type, to_torch
 from compilespec.spec.compile_spec import CompileSpec
-
-_NO_PLAN = Plan(Graph(()), (), {})  # Its steps are all that is kept of it.
 
 
 class StoredBuild:
-    hold = None
-
     def __init__(
         self,
         spec: CompileSpec,
         folder: Folder,
         strict: bool,
         use_cache: bool,
-        remedy: samples.Remedy | None = None,
+        told: Collection[Diagnostic] = (),
     ) -> None:
-        """`remedy` is given by the one who builds it, who has the model and has had its warnings."""
-        self._spec, self.folder, self._manifest = spec, folder, folder.manifest
-        self._remedy = remedy or self._as_built
+        """Whoever has just built it has been `told` some of its warnings."""
+        self._spec, self._folder, self._manifest = spec, folder, folder.manifest
         self._checked = checked = Overriding(spec, folder, host=True)
-        told = self._manifest.warnings if remedy else []
         raise_or_warn(locate(spec, [each for each in checked.diagnostics if each not in told]), strict)
-        self.backend = find_backend(spec.backend)
-        self.cache = Cache(use_cache, is_shared=use_cache)  # for what does not suit this host
-        self.later_faults: list[Diagnostic] = []
-        self._index = {job: index for index, job in enumerate(self._make_jobs())}
-        self.jobs: Sequence[Job] = list(self._index)
-        self.state_names = sorted(
-            {name for each in self._manifest.signatures for name in each.interface.state}
-        )
+        self._backend = find_backend(spec.backend)
+        self._cache = Cache(use_cache, is_shared=use_cache)  # for what does not suit this host
+        self.jobs = list(self._make_jobs())
+        self._index = {job: index for index, job in enumerate(self.jobs)}
 
     def _make_jobs(self) -> Iterator[Job]:
-        spec, signatures = self._spec, self._manifest.signatures
-        models = {job.path: signatures[job.signature].model for job in self._manifest.jobs}
-        input_sets = input_sets_of(spec, lambda path: models.get(path, signatures[0].model))
-        by_path, in_force = {each.path: each for each in input_sets}, functools.cache(spec.for_profile)
+        spec, in_force = self._spec, functools.cache(self._spec.for_profile)
+        models = {job.path: self._manifest.signatures[job.signature].model for job in self._manifest.jobs}
+        first = self._manifest.signatures[0].model
+        by_path = {each.path: each for each in input_sets_of(spec, lambda path: models.get(path, first))}
         for stored in self._manifest.jobs:
             input_set = dataclasses.replace(by_path[stored.path], assumed=tuple(stored.assumed))
             profile = input_set.profile
             later = [*COMPILE.unfinished(spec, profile), *SERVE.unfinished(spec, profile)]
             expected = [*as_written(spec, profile, [*later, *stored.steps.outcomes])]
             job = Job(
-                in_force(profile), input_set, None, self._checked.devices_of(stored), _NO_PLAN, expected
+                in_force(profile), input_set, self._checked.devices_of(stored), expected, self._manifest.share
             )
             expected.append(job.outcome("unfinished"))
             yield job
 
-    @property
-    def interface(self) -> calls.Interface:
-        return self._interfaces[0]
+    def trace(self, *batches: Batch) -> Sequence[Job]:
+        """Every job was traced when it was built."""
+        return []
 
     def interface_of(self, job: Job) -> calls.Interface:
-        return self._interfaces[self._manifest.jobs[self._index[job]].signature]
+        stored = self._manifest.signatures[self._manifest.jobs[self._index[job]].signature].interface
+        return dataclasses.replace(stored, result=stored.result.harmless())
 
-    @functools.cached_property
-    def _interfaces(self) -> list[calls.Interface]:
-        stored = (each.interface for each in self._manifest.signatures)
-        return [dataclasses.replace(each, result=each.result.harmless()) for each in stored]
+    def state(self) -> Mapping[str, Any]:
+        return self._folder.state
 
-    def trace(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        """Every job was traced when it was built."""
-
-    def share(self) -> Share:
-        return self._manifest.share
-
-    def notes(self, job: Job) -> list[str]:
-        needs = self._manifest.needs
-        causes = (f"serving needs {module}, as {cause}" for module in needs for cause in needs[module])
-        return [*self._manifest.jobs[self._index[job]].notes, *causes]
-
-    def state(self) -> dict[str, Any]:
-        return dict(self._first_state)
-
-    @functools.cached_property
-    def _first_state(self) -> dict[str, Any]:
-        arrays = read_arrays(str(self.folder.file(STATE))) if self.state_names else {}
-        types = {each.input: each.type.dtype for one in self._manifest.signatures for each in one.state}
-        return {name: as_type(array, types[name]) for name, array in arrays.items()}
-
-    def compile(self, job: Job, device: str) -> CompiledJob:
-        index, host = self._index[job], compiles_for(self._spec.backend, self.backend)
+    def compile(self, job: Job, devices: Sequence[str]) -> list[CompiledJob]:
+        index, host = self._index[job], compiles_for(self._spec.backend, self._backend)
 
         def group(step: int, target: Target) -> Group:
-            return StoredGroup(self.folder, self.cache, group_name(index, step), host, target)
+            return StoredGroup(self._folder, self._cache, group_name(index, step), host, target)
 
-        self.cache.use = self.cache.use or "from the build"
-        steps = self._manifest.jobs[index].steps
+        stored, needs, cache = self._manifest.jobs[index], self._manifest.needs, self._cache
         try:
-            return CompiledJob(
-                COMPILE.of(job.spec), self.backend, steps, group, device, self.cache.is_enabled
-            )
+            copies = [
+                CompiledJob(
+                    job, self.interface_of(job), self._backend, stored.steps, group, device, cache.is_enabled
+                )
+                for device in devices
+            ]
         finally:
-            self.folder.require_unchanged()
+            self._folder.require_unchanged()
+        causes = (f"serving needs {module}, as {cause}" for module in needs for cause in needs[module])
+        job.notes = [cache.use or "from the build", *stored.notes, *causes]
+        cache.finish()
+        return copies
 
-    def finish(self) -> None:
-        self.cache.trim()
+    def reference(self, job: Job) -> Reference:
+        return StoredReference(self._folder, self._index[job])
 
-    def _samples(self, job: Job) -> Iterator[samples.Sample]:
-        index, ports = self._index[job], job.input_set.model.inputs
-        for number in range(self._manifest.jobs[index].samples):
-            yield samples.read_sample(
-                self.folder.file(sample_name(index, number)), ports, self.interface_of(job)
-            )
-
-    def inputs_for(self, job: Job) -> tuple[list[Any], str]:
-        if (sample := next(self._samples(job), None)) is None:
-            message = f"this build stores no inputs, as {self._manifest.jobs[self._index[job]].origin}"
-            raise SpecError(
-                error("bad-batch", message, hint="give some with --inputs", file=self.folder.name)
-            )
-        return sample.values, "the build's stored inputs"
-
-    def check_on_samples(self, job: Job, copies: Sequence[CompiledJob]) -> SampleCheck:
-        stored = self._manifest.jobs[self._index[job]]
-        if not stored.samples:
-            return samples.not_compared(stored.origin)
-        return samples.check_samples(
-            job,
-            self.interface_of(job),
-            copies,
-            self._samples(job),
-            self.state(),
-            origin=stored.origin,
-            tolerance=self._spec.tolerance,
-            remedy=self._remedy,
-        )
-
-    def _as_built(self, job: Job, values: Sequence[Any], bound: float) -> str | None:
-        note = Report(self._manifest.report)["tolerance"].note
-        tools = self._manifest.tools
-        return f"where it was built, with {self._spec.backend} {tools.get(self._spec.backend)}: {note}"
+    def check(self, job: Job, copies: Sequence[CompiledJob]) -> list[Evaluation]:
+        reference = self.reference(job)
+        return [reference.check(copies, reference.samples(), is_binding=True)]
 
     def report(self, outcomes: Iterable[Outcome]) -> tuple[Report, list[Diagnostic]]:
         notes = {row.path: row.note for row in self._manifest.report if row.status == "no-effect"}
@@ -165,6 +109,37 @@ class StoredBuild:
             self._spec, found, lambda path: notes.get(format_path(path), "nothing in this build applies it")
         )
         return report, untold(warnings, self._checked.diagnostics)
+
+
+class StoredReference(Reference):
+    has_model = False
+
+    def __init__(self, folder: Folder, index: int) -> None:
+        self._folder, self._index, self._stored = folder, index, folder.manifest.jobs[index]
+        super().__init__(folder.manifest.signatures[self._stored.signature].model, folder.state)
+
+    def run(self, values: Sequence[Any], state: Mapping[str, Any]) -> Results:
+        raise SpecError(
+            error("not-a-model", "this build holds no model to compare with", file=self._folder.name)
+        )
+
+    def samples(self) -> Iterator[Sample]:
+        if not self._stored.samples:
+            raise NoSamplesError(self._stored.origin)
+        for number in range(self._stored.samples):
+            file = self._folder.file(sample_name(self._index, number))
+            yield self.read_sample(file, "the build's stored inputs", self._stored.origin)
+
+    def example(self) -> tuple[list[Any], str]:
+        try:
+            return next(self.samples()).values, "the build's stored inputs"
+        except NoSamplesError as why:
+            message, name = f"this build stores no inputs, as {why}", self._folder.name
+            raise SpecError(error("bad-batch", message, hint="give some with --inputs", file=name)) from None
+
+    def diagnose(self, sample: Sample, bound: float) -> str | None:
+        tools = ", ".join(f"{name} {version}" for name, version in self._folder.manifest.tools.items())
+        return f"where it was built, with {tools}: {Report(self._folder.manifest.report)['tolerance'].note}"
 
 
 def compiled_name(group: str, host: Sequence[str], target: Target, name: str) -> str:

@@ -1,12 +1,16 @@
 """`build`: compiles every job into a folder, serves that once as a host would, and gives it its name."""
 
 import dataclasses
+import functools
 import logging
-import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from compilespec.accuracy.arrays import numeric, write_arrays
+from compilespec.accuracy.batches import Batch, read_batches
+from compilespec.accuracy.evaluator import Evaluation
+from compilespec.accuracy.samples import CALIBRATION, NoSamplesError, Sample, write_sample
 from compilespec.core.declare.dynamic import plain
 from compilespec.core.diagnostics import SpecError, error, raise_or_warn
 from compilespec.core.files import StrPath, checksum
@@ -15,11 +19,9 @@ from compilespec.core.settings import locate, located
 from compilespec.core.text.writing import to_yaml
 from compilespec.model.graph import Port
 from compilespec.model.wording import list_nodes
-from compilespec.runtime.arrays import numeric, write_arrays
 from compilespec.runtime.backends import FOR_THE_REST, find_backend, serves_with
-from compilespec.runtime.builds import samples
+from compilespec.runtime.backends.compiling import CompiledJob
 from compilespec.runtime.builds.cached import CachedBuild
-from compilespec.runtime.builds.cold_check import sample_file
 from compilespec.runtime.builds.cut import tool_versions
 from compilespec.runtime.builds.folder import (
     SPEC,
@@ -35,12 +37,14 @@ from compilespec.runtime.builds.folder import (
 from compilespec.runtime.builds.recording import Recorder
 from compilespec.runtime.builds.replacing import replacing
 from compilespec.runtime.builds.stored import StoredBuild
-from compilespec.runtime.compare import Batch, Call, bind_batches, read_calls
+from compilespec.runtime.check.jobs import PlannedJob
+from compilespec.runtime.conclusions import conclude
 from compilespec.runtime.formats import Program
 from compilespec.runtime.jobs import Job
 from compilespec.runtime.manifest import JobManifest
+from compilespec.runtime.program_reference import ProgramReference, samples_of
 from compilespec.runtime.report import Outcome, Report, Row
-from compilespec.runtime.runner import Runner
+from compilespec.runtime.verifier import Verifier
 from compilespec.spec.compile_spec import CompileSpec, carried_settings
 from compilespec.spec.file_names import MANIFEST
 
@@ -49,53 +53,62 @@ log = logging.getLogger(__name__)
 
 def build(spec: CompileSpec, model: Any, output: StrPath, batches: Any, strict: bool, cache: bool) -> Report:
     with located(spec), replacing(output) as draft:
-        given = [] if batches is None else read_calls(batches)
+        given = [] if batches is None else list(read_batches(batches))
         source = CachedBuild(spec, model, strict, cache)
-        source.trace_for(given)
+        source.trace(*given)
         manifest = _write_parts(spec, source, given, draft)
-        raise_or_warn(locate(spec, source.later_faults), strict)
+        raise_or_warn(locate(spec, [each for each in manifest.warnings if each not in source.told]), strict)
         (draft / MANIFEST).write_text(manifest.to_json())
 
         log.info("Serving the build, to check it")
-        by_path = {job.input_set.path: job for job in source.jobs}
-
-        def remedy(job: Job, values: Sequence[Any], bound: float) -> str:
-            return source.remedy(by_path[job.input_set.path], values, bound)
-
-        runner = Runner(spec, StoredBuild(spec, Folder(draft), strict, cache, remedy), strict)
-        runner._compile(runner._build.jobs)  # whatever `lazy` says
-        rows = [row for row in runner.report if row.path != "model"]
-        (draft / MANIFEST).write_text(
-            dataclasses.replace(manifest, report=list(map(_pathless, rows))).to_json()
-        )
+        served = _Draft(spec, Folder(draft), strict, source)
+        verifier = Verifier(spec, served, strict)
+        verifier.prepare(served.jobs)  # whatever `lazy` says
+        rows = [row for row in verifier.report()[0] if row.path != "model"]
+        warnings = [*manifest.warnings, *conclude(spec, served.on_calibration)[1]]
+        final = dataclasses.replace(manifest, report=list(map(_pathless, rows)), warnings=warnings)
+        (draft / MANIFEST).write_text(final.to_json())
         return Report([*rows, *(row for row in source.report([])[0] if row.path == "model")])
 
 
-def _write_parts(spec: CompileSpec, source: CachedBuild, given: Sequence[Call], draft: Path) -> Manifest:
+class _Draft(StoredBuild):
+    """A build beside its model, which can say what is to blame, and has the batches of calibration."""
+
+    def __init__(self, spec: CompileSpec, folder: Folder, strict: bool, source: CachedBuild) -> None:
+        super().__init__(spec, folder, strict, source.cache.is_enabled, folder.manifest.warnings)
+        self._sources = {
+            job: source.reference(made) for job, made in zip(self.jobs, source.jobs, strict=True)
+        }
+        self.on_calibration: list[Evaluation] = []
+
+    def check(self, job: Job, copies: Sequence[CompiledJob]) -> list[Evaluation]:
+        source = self._sources[job]
+        found = source.check(copies, self.reference(job).samples(), is_binding=True)
+        # A build names no file of calibration.
+        unnamed = (dataclasses.replace(each, name=CALIBRATION) for each in source.calibration_samples())
+        self.on_calibration.append(source.check(copies, unnamed, is_binding=False))
+        return [found, self.on_calibration[-1]]
+
+
+def _write_parts(spec: CompileSpec, source: CachedBuild, given: Sequence[Batch], draft: Path) -> Manifest:
     programs = list(dict.fromkeys([source.program, *(job.program for job in source.jobs)]))
-    signatures = [_signature(program, source.state_names) for program in programs]
-    by_set = {job.input_set: job.program for job in source.jobs}
-    batches = bind_batches(given, by_set) if given else []
+    signatures = [_signature(program, source.state()) for program in programs]
+    samples = samples_of(given, list(map(source.reference, source.jobs)))
     recorder, jobs = Recorder(draft), []
     causes: list[str] = []
     for index, job in enumerate(source.jobs):
-        count, origin = _write_samples(source, job, index, batches, draft)
-        source.compile(job, job.devices[0])  # It finds what the backend refuses, which changes the plan.
-        cut = source.final_cut(job)
-        for device in job.devices:
-            causes += _causes(job, cut.manifest, recorder.compile(cut, index, device))
-        steps = dataclasses.replace(cut.manifest, outcomes=_plain(cut.manifest.outcomes))
-        path, assumed, signature = (
-            job.input_set.path,
-            list(job.input_set.assumed),
-            programs.index(job.program),
-        )
+        steps = source.compile(job, job.devices, functools.partial(recorder.compile, index))[0].manifest
+        steps = dataclasses.replace(steps, outcomes=_plain(steps.outcomes))
+        causes += _causes(job, steps, recorder.backend_uses_torch)
+        count, origin = _write_samples(source.reference(job), index, samples, draft)
+        path, assumed, notes = job.input_set.path, list(job.input_set.assumed), source.checked.notes(job)
         jobs.append(
-            StoredJob(path, signature, assumed, list(job.devices), steps, count, origin, source.notes(job))
+            StoredJob(
+                path, programs.index(job.program), assumed, list(job.devices), steps, count, origin, notes
+            )
         )
-        source.finish()
-    if source.state_names:
-        write_arrays(str(draft / STATE), numeric(source.state()))
+    if state := source.state():
+        write_arrays(str(draft / STATE), numeric(state))
     own = {
         key: value
         for key, value in carried_settings(spec).items()
@@ -111,7 +124,7 @@ def _write_parts(spec: CompileSpec, source: CachedBuild, given: Sequence[Call], 
     return Manifest(
         tools={**tool_versions(model_format), spec.backend: source.backend.version()},
         needs=needs,
-        share=source.share(),
+        share=source.jobs[0].share,
         signatures=signatures,
         jobs=jobs,
         outcomes=_plain(each for each in source.checked.outcomes() if each.path != ("model",)),
@@ -131,7 +144,7 @@ def _plain(outcomes: Iterable[Outcome]) -> list[Outcome]:
     return [dataclasses.replace(each, actual=plain(each.actual)) for each in outcomes]
 
 
-def _signature(program: Program, state: Sequence[str]) -> Signature:
+def _signature(program: Program, state: Collection[str]) -> Signature:
     model, interface = program.model, program.interface
     if not interface.is_portable:
         message = "the model takes or returns an object whose parts have no names, which a build cannot store"
@@ -155,22 +168,20 @@ def _signature(program: Program, state: Sequence[str]) -> Signature:
 
 
 def _write_samples(
-    source: CachedBuild, job: Job, index: int, batches: Sequence[Batch], draft: Path
+    reference: ProgramReference, index: int, given: Mapping[Sample, PlannedJob], draft: Path
 ) -> tuple[int, str]:
-    """How many there are, and their origin."""
-    own = [each for each in batches if each.input_set is job.input_set and not job.program.is_random]
-    for number, batch in enumerate(own):
-        sample = samples.Sample(batch.inputs, batch.expected)
-        samples.write_sample(draft / sample_name(index, number), job.input_set.model.inputs, sample)
-    if own:
-        return len(own), samples.GIVEN
-    file, origin = sample_file(source.cut(job).files, source.has_own_samples)
-    if file is not None:
-        shutil.copyfile(file, draft / sample_name(index, 0))
-    return int(file is not None), origin
+    """Writes those that were given for this job, or else the model's. Gives their number and origin."""
+    try:
+        own = [each for each, job in given.items() if job is reference.job and not job.program.is_random]
+        samples = own or list(reference.samples())
+    except NoSamplesError as why:
+        return 0, str(why)
+    for number, sample in enumerate(samples):
+        write_sample(draft / sample_name(index, number), sample)
+    return len(samples), samples[0].origin
 
 
-def _causes(job: Job, steps: JobManifest, backend_uses_torch: bool) -> Iterator[str]:
+def _causes(job: PlannedJob, steps: JobManifest, backend_uses_torch: bool) -> Iterator[str]:
     """Why serving needs torch, or for an ONNX model ONNX Runtime."""
     if backend_uses_torch:
         yield f"the backend is {job.spec.backend}"

@@ -7,10 +7,11 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 
-from compilespec.core.diagnostics import Diagnostic, SpecError, error, warning
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn, warning
 from compilespec.runtime.cache.entries import cache_folder, is_intact, publish
 from compilespec.runtime.cache.scratch import scratch_folder
 from compilespec.runtime.cache.upkeep import Lease, cache_limit, evict
+from compilespec.runtime.noise import tracing_lock
 
 
 def make_key(*parts: object) -> str:
@@ -23,7 +24,7 @@ class Cache:
     def __init__(self, is_enabled: bool, is_shared: bool) -> None:
         self.is_enabled = is_enabled
         self.folder = cache_folder() if is_shared else None
-        self.warnings: list[Diagnostic] = []
+        self._warnings: list[Diagnostic] = []
         self.use = ""  # for the report: "from the cache", or "compiled anew"
         self._is_writable, self._has_grown = True, False
         self._limit, self._lease = cache_limit(), Lease(self.folder) if self.folder else None
@@ -41,7 +42,11 @@ class Cache:
             self.folder is not None and (self.folder / f"compilespec-{key}").exists()
         )
 
-    def trim(self) -> None:
+    def finish(self) -> None:
+        """Gives any warnings, which no setting causes, so `strict` spares them. Evicts if it has grown."""
+        faults, self._warnings = self._warnings, []
+        with tracing_lock if faults else contextlib.nullcontext():  # A thread that traces mutes warnings.
+            raise_or_warn(faults)
         if self.folder and self._has_grown:
             self._has_grown = False
             evict(self.folder, self._limit)
@@ -62,7 +67,7 @@ class Cache:
             self._is_writable = False
             message = f"cannot write to the cache in {self.folder}: {fault.strerror or fault}"
             hint = "set COMPILESPEC_CACHE_DIR to another folder, or switch the cache off"
-            self.warnings.append(warning("cache-not-writable", message, hint=hint))
+            self._warnings.append(warning("cache-not-writable", message, hint=hint))
             return None
         return entry
 

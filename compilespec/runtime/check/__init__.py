@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from compilespec.accuracy.batches import Batch
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, has_errors
 from compilespec.core.keypath import KeyPath
 from compilespec.core.load.building import run_rules
@@ -24,6 +25,7 @@ from compilespec.runtime.backends.compiling import COMPILE
 from compilespec.runtime.backends.devices import place_jobs
 from compilespec.runtime.backends.protocol import Backend, optional
 from compilespec.runtime.backends.rules import check_devices, fit, takes
+from compilespec.runtime.check.jobs import PlannedJob, share_of
 from compilespec.runtime.check.outcomes import (
     AT_LAUNCH,
     PLAN,
@@ -34,15 +36,14 @@ from compilespec.runtime.check.outcomes import (
     why_unread,
 )
 from compilespec.runtime.check.sharing import SharedModel
-from compilespec.runtime.check.traces import DECLINED, Call, Trace, joined, left_to_torch, traces_of
+from compilespec.runtime.check.traces import DECLINED, Trace, joined, left_to_torch, traces_of
 from compilespec.runtime.formats import Program, int8, is_module, open_program
 from compilespec.runtime.formats.lowering import foresee
 from compilespec.runtime.gaps import EXPORTER, gaps_of
 from compilespec.runtime.gaps.table import BOTH
-from compilespec.runtime.jobs import Job, as_written
+from compilespec.runtime.jobs import SERVE, as_written
 from compilespec.runtime.noise import NEEDS_ONNXRUNTIME, reason
 from compilespec.runtime.report import Outcome, Report, make_report, ruled_out, untold
-from compilespec.runtime.runner import SERVE
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.rules import GUESSES, RULES
 from compilespec.spec.rules.purposes import Purpose, findings
@@ -69,7 +70,7 @@ class Checked:
         self.spec, self.purpose, self._host = spec, purpose, host
         self.program: Program | None = None
         self.plan: Plan | None = None
-        self.jobs: list[Job] = []  # none while there is an error
+        self.jobs: list[PlannedJob] = []  # none while there is an error
         self.backend: Backend | None = None
         self._present: Sequence[str] = ()
         self._is_own_model = False
@@ -91,8 +92,8 @@ class Checked:
             self._present, lacking = ((), lacking) if lacking else check_devices(spec, self.backend)
         self._of_spec += [*findings([fit], purpose, spec, self.backend, self._present), *lacking]
 
-    def add_model(self, model: Any, calls: Sequence[Call] = (), shared: SharedModel | None = None) -> None:
-        """`calls` are those that a module is traced for."""
+    def add_model(self, model: Any, batches: Sequence[Batch] = (), shared: SharedModel | None = None) -> None:
+        """`batches` are those that a module is traced for."""
         is_path = isinstance(model, str | os.PathLike)
         self._is_own_model = is_path and self.spec.model == Path(os.path.abspath(model))  # noqa: PTH100
         try:
@@ -102,7 +103,7 @@ class Checked:
             elif is_module(model) and self.purpose != "validate":
                 if has_errors(self._of_spec + self._guesses):
                     return  # before tracing, which is slow
-                traces = traces_of(self.spec, self.purpose, model, calls, self._trace_of)
+                traces = traces_of(self.spec, self.purpose, model, batches, self._trace_of)
             else:
                 traces = {(): self._trace_of(open_program(model, own_copy=self.purpose == "launch"))}
             self.program, self.plan, _ = traces[()]
@@ -144,7 +145,7 @@ class Checked:
             return error(fault.code, f"{fault.file}: {fault.message}", ("model",))
         return fault if fault.path or fault.file else dataclasses.replace(fault, file="the model")
 
-    def notes(self, job: Job) -> list[str]:
+    def notes(self, job: PlannedJob) -> list[str]:
         """What the backend gets wrong only when it is given a NaN or an infinity."""
         graph = job.plan.graph
         by_fault: dict[str, list[str]] = {}
@@ -221,9 +222,10 @@ class Checked:
             found += (each for each in section.check() if each not in inherited)
         return found
 
-    def leave_out(self, job: Job, refused: Mapping[str, str]) -> None:
+    def leave_out(self, job: PlannedJob, refused: Mapping[str, str]) -> None:
         """Plan the job again, without the operators that its backend has refused for these reasons."""
         job.plan = self.plan_without(job.input_set.model, refused)
+        job.share = share_of(job.plan)
         self._of_model = list(dict.fromkeys([*self._of_model, *left_to_torch(job.plan, job.input_set.model)]))
 
     def plan_without(self, model: Model, refused: Mapping[str, str]) -> Plan:
@@ -272,7 +274,15 @@ class Checked:
         for input_set in input_sets:
             in_force, expected = of_profile(input_set.profile)
             trace = traces.get(input_set.path, traces[()])
-            job = Job(in_force, input_set, trace.program, in_force.devices, trace.plan, expected)
+            job = PlannedJob(
+                in_force,
+                input_set,
+                in_force.devices,
+                expected,
+                share_of(trace.plan),
+                program=trace.program,
+                plan=trace.plan,
+            )
             if input_set in idle:
                 self._outcomes.append(job.outcome(None, "every call that fits it goes to another input set"))
             else:

@@ -11,9 +11,8 @@ from compilespec.model.wording import RUNS_THE_REST, count_of
 from compilespec.runtime.backends.compiling import COMPILE
 from compilespec.runtime.formats import int8
 from compilespec.runtime.formats.lowering import LOWER
-from compilespec.runtime.jobs import Reads, as_written
+from compilespec.runtime.jobs import SERVE, Reads, as_written
 from compilespec.runtime.report import Evidence, Outcome
-from compilespec.runtime.runner import SERVE
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.glow_table import COUNTERPARTS
 from compilespec.spec.rules.purposes import Purpose

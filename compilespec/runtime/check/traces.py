@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from compilespec.accuracy.batches import Batch
 from compilespec.core.diagnostics import Diagnostic, warning
 from compilespec.core.keypath import KeyPath, is_within, parse_path
 from compilespec.model.graph import Model
@@ -15,7 +16,6 @@ from compilespec.spec.rules.scopes import input_set_places
 from compilespec.spec.sections import Input
 
 DECLINED = "not supported by the backend"
-Call = tuple[Sequence[Any], Mapping[str, Any]]
 
 
 class Trace(NamedTuple):
@@ -25,13 +25,17 @@ class Trace(NamedTuple):
 
 
 def traces_of(
-    spec: CompileSpec, purpose: Purpose, module: Any, calls: Sequence[Call], judge: Callable[[Program], Trace]
+    spec: CompileSpec,
+    purpose: Purpose,
+    module: Any,
+    batches: Sequence[Batch],
+    judge: Callable[[Program], Trace],
 ) -> dict[KeyPath, Trace]:
     """One for all input sets, and one for each that it does not fit, as when `forward` branches."""
     from compilespec.runtime.formats.torch.tracing import trace
 
     def traced(input_sets: Mapping[KeyPath, Sequence[Input]]) -> Trace:
-        exported = trace(module, input_sets, calls)
+        exported = trace(module, input_sets, batches)
         return judge(open_program(exported, own_copy=purpose == "launch", module=module))
 
     given = {path: entries for _, path, entries in input_set_places(spec) if entries is not None}

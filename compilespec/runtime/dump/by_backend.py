@@ -11,17 +11,15 @@ from typing import Any
 from compilespec.core.declare.dynamic import plain
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.core.files import StrPath, atomic_path
-from compilespec.runtime.arrays import to_torch
 from compilespec.runtime.backends.compiling import describe_placement
 from compilespec.runtime.backends.protocol import Backend, Compiled, Target, Write
 from compilespec.runtime.formats import Program, open_program
 from compilespec.runtime.jobs import Job
 from compilespec.runtime.noise import reason
 from compilespec.runtime.report import Outcome
+from compilespec.runtime.tensors import to_torch
 
 log = logging.getLogger(__name__)
-
-Run = Callable[[Sequence[Any]], Sequence[Any]]
 
 
 @dataclass(frozen=True)
@@ -50,12 +48,12 @@ class BackendFile:
         self._backend, self._job, self._examples = backend, job, examples
         self._compiled: Compiled | None = None
 
-    def write(self, output: StrPath, save: Write, verify: Callable[[Run], None]) -> None:
+    def write(self, output: StrPath, save: Write, verify: Callable[[Compiled], None]) -> None:
         """`save` writes the archive. `verify` may refuse the result, before it takes its name."""
         with atomic_path(output) as temporary, tempfile.TemporaryDirectory(dir=temporary.parent) as scratch:
             save(archive := Path(scratch) / "dump.pt2")
-            self._compiled = compiled = self._compile(open_program(archive), Path(scratch))
-            verify(lambda inputs: compiled.run(list(map(to_torch, inputs))))
+            self._compiled = self._compile(open_program(archive), Path(scratch))
+            verify(self._compiled)
             [file] = Path(scratch).glob(f"*{Path(output).suffix.lower()}")
             shutil.copyfile(file, temporary)
 

@@ -1,137 +1,113 @@
-"""Runs the file that a dump wrote, with true 16-bit rounding, and holds it to the tolerance."""
+"""Runs the file that a dump wrote, with true 16-bit rounding, for the evaluator to compare."""
 
+import functools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from compilespec.core.diagnostics import Diagnostic, SpecError, error, warning
+from compilespec.accuracy.arrays import is_array
+from compilespec.accuracy.batches import Batch
+from compilespec.accuracy.evaluator import Evaluation
+from compilespec.accuracy.samples import Results, Sample
+from compilespec.core.diagnostics import Diagnostic, SpecError, at, error
+from compilespec.model.graph import Model
 from compilespec.runtime import calls
-from compilespec.runtime.arrays import Results, is_array
-from compilespec.runtime.backends import is_installed
-from compilespec.runtime.compare import Batch, Call, bind_batches, read_calls
-from compilespec.runtime.dump.by_backend import Run
+from compilespec.runtime.backends.protocol import Compiled
+from compilespec.runtime.check.jobs import PlannedJob
+from compilespec.runtime.conclusions import conclude
 from compilespec.runtime.formats import open_program
+from compilespec.runtime.formats.int8 import WEIGHTS
+from compilespec.runtime.formats.int8.calibration import calibration_files
 from compilespec.runtime.formats.names import Names
-from compilespec.runtime.jobs import Job
-from compilespec.runtime.metrics import EXPLAINED, FAR_BEYOND, TUNE, Distance, worst_result
 from compilespec.runtime.noise import reason
+from compilespec.runtime.program_reference import ProgramReference, samples_of
+from compilespec.runtime.reference import evaluator_of
 from compilespec.runtime.report import Outcome
+from compilespec.runtime.tensors import to_torch
 
 log = logging.getLogger(__name__)
 
-_Run = Callable[[Batch], list[Any]]
+_Call = Callable[[Sequence[Any], Results], Results]  # of the values, and what is expected of them
 
 
 class FileCheck:
-    """With no batches it does nothing."""
+    """It takes the batches that were given, or else those of calibration. With neither it does nothing."""
 
-    def __init__(self, batches: Any, extension: str, is_redrawn: bool) -> None:
-        self.faults: list[Diagnostic] = []
-        self._is_onnx = extension == ".onnx"
-        self._given: list[Call] = []
-        self._batches: list[Batch] = []
-        self._worst: Distance | None = None
-        if batches is not None and is_redrawn:
-            message = "this has no effect: a file with redrawn weights cannot be compared with its source"
-            self.faults.append(warning("no-effect", message, file="--inputs"))
-        elif batches is not None:
-            try:
-                self._given = read_calls(batches)
-            except SpecError as refusal:
-                self.faults += refusal.diagnostics
-            if self._is_onnx and not is_installed("onnxruntime"):
-                message = "checking an ONNX file takes onnxruntime"
-                self.faults.append(
-                    error("missing-package", message, hint="pip install onnxruntime", file="--inputs")
-                )
-
-    def bind(self, job: Job) -> None:
-        self._job = job
-        if self._given and job.program.is_random:
+    def __init__(self, job: PlannedJob, batches: Sequence[Batch], is_redrawn: bool) -> None:
+        if batches and job.program.is_random:
             message = "the model is random, so no result can be called wrong"
             raise SpecError(error("bad-reference", message, hint="leave the inputs out", file="--inputs"))
-        self._batches = bind_batches(self._given, {job.input_set: job.program})
+        self._job, self._reference = job, ProgramReference(job)
+        self._given = list(samples_of(batches, [self._reference]))
+        self._is_calibrated = bool(calibration_files(job.spec)) and not is_redrawn
+        self._evaluations: list[Evaluation] = []
 
-    def outcomes(self) -> Iterator[Outcome]:
-        tolerance, metric, worst = self._job.spec.tolerance, self._job.spec.metric, self._worst
-        if not self._batches:
-            if tolerance:
-                yield Outcome(
+    def outcomes(self) -> list[Outcome]:
+        spec = self._job.spec
+        if spec.tolerance and not self._given:
+            return [
+                Outcome(
                     ("tolerance",), note="a file can only record it; give --inputs to have it checked now"
                 )
-            return
-        note = f"{worst.error:.3g} from the reference, on the inputs that were given" if worst else ""
-        measured = float(f"{worst.error:.3g}") if worst and tolerance else None
-        yield Outcome(("tolerance",), measured, "measured" if worst else "unfinished", note)
-        if tolerance:
-            yield Outcome(("metric",), metric, "measured")
+            ]
+        return conclude(spec, self._evaluations)[0] if self._given or self._evaluations else []
 
-    def _runner(self, file: Path | Run, names: Names) -> _Run:
-        if not isinstance(file, Path):  # A backend has loaded it.
-            return lambda batch: list(file(calls.lowered(batch.input_set, batch.inputs)))
-        return _as_onnx(file, names) if self._is_onnx else _as_archive(file)
-
-    def run(self, file: Path | Run, names: Names) -> list[Diagnostic]:
-        """Raises beyond the tolerance. With none, a result that is far off is warned of."""
-        if not self._batches:
+    def run(self, file: Path | Compiled, names: Names) -> list[Diagnostic]:
+        """`file` may have been loaded by a backend."""
+        if not self._given and not self._is_calibrated:
             return []
         log.info("Running the file, to check it")
-        job, spec = self._job, self._job.spec
-        try:
-            found = list(map(self._runner(file, names), self._batches))
-        except Exception as exception:  # Each runtime has types of its own.
-            message = f"the file cannot be run, so it was not written: {reason(exception)}"
-            raise SpecError(error("call-failed", message, file="--inputs")) from exception
-        metric, interface = spec.metric if spec.tolerance else "relative_l2", job.program.interface
-        distances = (
-            (
-                worst_result(
-                    job.input_set.model,
-                    interface,
-                    Results(outputs, {}),
-                    Results(batch.expected.outputs, {}),
-                    {},
-                    metric,
-                ),
-                batch.name,
-            )
-            for outputs, batch in zip(found, self._batches, strict=True)
-        )
-        worst, name = max(distances)
-        self._worst, compute = worst, spec.quantization.weights or spec.precision.compute
-        hint = (
-            TUNE if compute != "float32" else "`compilespec bisect` finds the operators that come out wrong"
-        )
-        if spec.tolerance and worst.error > spec.tolerance:
-            raise worst.beyond(spec.tolerance, hint, f"on {name}, ")
-        if spec.tolerance or worst.error <= FAR_BEYOND * EXPLAINED[compute]:
-            return []
-        message = f"on {name}, the error of {worst.where} is {worst.error:.3g}"
-        path = ("quantization", "weights") if spec.quantization.weights else ("precision", "compute")
-        return [warning("wrong-result", message, path, hint=hint)]
+        opened = functools.cache(lambda: _open(file, self._job.input_set.model, names))
+
+        def run(sample: Sample) -> list[Results]:
+            try:
+                return [opened()(calls.lowered(self._job.input_set, sample.values), sample.expected)]
+            except Exception as exception:  # Each runtime has types of its own.
+                message = f"the file cannot be run, so it was not written: {reason(exception)}"
+                raise SpecError(error("call-failed", message)) from exception
+
+        samples = self._given or self._reference.calibration_samples()
+        self._evaluations = [evaluator_of(self._job).evaluate(samples, run, is_binding=bool(self._given))]
+        path = WEIGHTS if self._job.spec.quantization.weights else ("precision", "compute")
+        faults = conclude(self._job.spec, self._evaluations)[1]
+        return [at(path, each) if each.code == "wrong-result" else each for each in faults]
 
 
-def _as_archive(file: Path) -> _Run:
-    program = open_program(file)
-    return lambda batch: program.reference(calls.lowered(batch.input_set, batch.inputs)).outputs
+def _open(file: Path | Compiled, source: Model, names: Names) -> _Call:
+    if not isinstance(file, Path):
+        return lambda values, _: Results(list(file.run(list(map(to_torch, values)))), {})
+    return _open_onnx(file, names) if file.suffix.lower() == ".onnx" else _open_archive(file, source)
 
 
-def _as_onnx(file: Path, names: Names) -> _Run:
+def _open_archive(file: Path, source: Model) -> _Call:
+    """What it writes to goes by the source's names."""
+    program, carriers = open_program(file), {weight.name: weight.input for weight in source.weights}
+    renamed = {each.input: carriers.get(each.name, each.input) for each in program.model.weights}
+    renamed |= {
+        str(one.name): str(other.name) for one, other in zip(program.model.inputs, source.inputs, strict=True)
+    }
+
+    def call(values: Sequence[Any], _: Results) -> Results:
+        outputs, written, _device = program.reference(list(map(to_torch, values)))
+        return Results(outputs, {renamed[name]: each for name, each in written.items()})
+
+    return call
+
+
+def _open_onnx(file: Path, names: Names) -> _Call:
+    """It has no output for None or text. That it drops the writes has been said."""
     from compilespec.runtime.formats.onnx.running import Session
 
-    def run(batch: Batch) -> list[Any]:
-        given = dict(zip(names.inputs, calls.lowered(batch.input_set, batch.inputs), strict=True))
-        outputs = iter(session([given[name] for name in session.input_names]))
-        # The file has no output for None or text, and gives a number as an array.
-        return [
-            next(outputs)
-            if is_array(each)
-            else next(outputs).item()
-            if isinstance(each, int | float)
-            else each
-            for each in batch.expected.outputs
-        ]
-
     session = Session.rounding(file)
-    return run
+
+    def call(values: Sequence[Any], expected: Results) -> Results:
+        given = dict(zip(names.inputs, values, strict=True))
+        outputs = iter(session([given[name] for name in session.input_names]))
+        found = [
+            next(outputs) if is_array(each) or isinstance(each, int | float) else each
+            for each in expected.outputs
+        ]
+        return Results(found, expected.written)
+
+    return call

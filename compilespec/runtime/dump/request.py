@@ -8,11 +8,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from compilespec.accuracy.batches import Batch, read_batches
 from compilespec.core.diagnostics import (
     Diagnostic,
     SpecError,
     error,
     quoted,
+    warning,
 )
 from compilespec.core.files import StrPath
 from compilespec.core.suggest import did_you_mean
@@ -142,3 +144,19 @@ def check_output_names(names: Sequence[str] | None, model: Model) -> Iterator[Di
         message = f"got {count_of(len(names), 'output name')} for {count_of(len(traced), 'output')}"
         hint = f"give one for each of {', '.join(traced)}; an empty one keeps the default" if traced else None
         yield error("output-names", message, hint=hint)
+
+
+def read_inputs(request: Request) -> tuple[list[Batch], list[Diagnostic]]:
+    """Gives the batches that the file is to be checked on, and their faults."""
+    if request.batches is None:
+        return [], []
+    if request.randomize_weights:
+        message = "this has no effect: a file with redrawn weights cannot be compared with its source"
+        return [], [warning("no-effect", message, file="--inputs")]
+    if request.extension == ".onnx" and not is_installed("onnxruntime"):
+        message = "checking an ONNX file takes onnxruntime"
+        return [], [error("missing-package", message, hint="pip install onnxruntime", file="--inputs")]
+    try:
+        return list(read_batches(request.batches)), []
+    except SpecError as refusal:
+        return [], refusal.diagnostics

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -24,19 +25,28 @@ from compilespec.model.graph import Model, TensorType
 from compilespec.model.shapes.axis_names import SYMBOL_PREFIX
 from compilespec.model.shapes.guards import fixed_ranks
 from compilespec.model.shapes.input_sets import InputSet
+from compilespec.model.uses import with_matrices
 from compilespec.model.wording import count_of, list_some
 from compilespec.runtime import calls
+from compilespec.runtime.backends.protocol import Compiled
 from compilespec.runtime.check import AT_LAUNCH, check
-from compilespec.runtime.compare import sample_inputs
-from compilespec.runtime.dump.by_backend import BackendFile, Run
+from compilespec.runtime.check.jobs import PlannedJob
+from compilespec.runtime.dump.by_backend import BackendFile
 from compilespec.runtime.dump.file_check import FileCheck
-from compilespec.runtime.dump.quantizing import Quantizer
-from compilespec.runtime.dump.request import Request, check_input_set, check_output, check_output_names
-from compilespec.runtime.formats import is_module
+from compilespec.runtime.dump.request import (
+    Request,
+    check_input_set,
+    check_output,
+    check_output_names,
+    read_inputs,
+)
+from compilespec.runtime.formats import int8, is_module
 from compilespec.runtime.formats.lowering import LOWER
 from compilespec.runtime.formats.names import Names, choose_names
 from compilespec.runtime.formats.weights import Redrawn, without_values
-from compilespec.runtime.jobs import Job, as_written
+from compilespec.runtime.jobs import as_written
+from compilespec.runtime.program_reference import sample_inputs
+from compilespec.runtime.quantizing import Quantizer
 from compilespec.runtime.report import Outcome, Report, Row, Status, untold
 from compilespec.spec.compile_spec import CompileSpec, carried_settings
 from compilespec.spec.sections import OVERRIDABLE
@@ -47,10 +57,9 @@ log = logging.getLogger(__name__)
 def dump(request: Request, model: Any, strict: bool) -> Report:
     spec = request.spec
     with located(spec):
-        own = [*check_input_set(request), *check_output(request, model)]
+        batches, own = read_inputs(request)
+        own = [*check_input_set(request), *check_output(request, model), *own]
         checked = check(spec, None, "dump")
-        file_check = FileCheck(request.batches, request.extension, request.randomize_weights)
-        own += file_check.faults
         if not (own and is_module(model)):  # tracing is slow
             checked.add_model(model)
         found, source = [*own, *checked.faults], checked.program
@@ -74,19 +83,20 @@ def dump(request: Request, model: Any, strict: bool) -> Report:
             request.prefer_traced_names,
         )
         outcomes = [*as_written(spec, input_set.profile, outcomes), _signature(job, names, request)]
-        outcomes += _set_aside(spec, job)
-        examples = (
-            calls.lowered(input_set, sample_inputs(source, input_set)[0])
-            if request.backend or not redrawn
-            else []
-        )
+        outcomes += [*_set_aside(spec, job), *_kept_by_plan(job)]
+        needs_examples = request.backend or (request.extension == ".pt2" and not redrawn)
+        examples = calls.lowered(input_set, sample_inputs(source, input_set)[0]) if needs_examples else []
         own_file = request.backend and BackendFile(request.backend, job, examples)
-        file_check.bind(job)
-        quantizer = Quantizer(spec, job)
+        file_check = FileCheck(job, batches, request.randomize_weights)
+        settings = int8.QUANTIZE.of(job.spec).quantization
+        quantizer = Quantizer(job, settings)
 
         def report() -> tuple[Report, list[Diagnostic]]:
-            of_backend = as_written(spec, input_set.profile, own_file.outcomes() if own_file else ())
-            return checked.report([*outcomes, *of_backend, *quantizer.outcomes, *file_check.outcomes()])
+            later = [*(quantizer.outcomes() if quantizer.tallies else int8.foresee(source.model, settings))]
+            later += own_file.outcomes() if own_file else ()
+            return checked.report(
+                [*outcomes, *as_written(spec, input_set.profile, later), *file_check.outcomes()]
+            )
 
         warnings = report()[1]
         weights = {weight.input: weight.name for weight in source.model.weights}
@@ -100,12 +110,12 @@ def dump(request: Request, model: Any, strict: bool) -> Report:
 
         wrong: list[Diagnostic] = []
 
-        def verify(written: Path | Run) -> None:
+        def verify(written: Path | Compiled) -> None:
             wrong.extend([*untold(report()[1], warnings), *file_check.run(written, names)])
-            if strict:
+            if strict or has_errors(wrong):
                 raise_or_warn(wrong, strict)
 
-        quantize = quantizer if job.spec.quantization.weights else None
+        quantize = quantizer.rewrite if settings.weights else None
 
         def save(path: StrPath, verify: Callable[[Path], None] = lambda path: None) -> Path | None:
             saved: Path | None = program.save(path, input_set, names, embedded, samples, verify, quantize)
@@ -120,7 +130,7 @@ def dump(request: Request, model: Any, strict: bool) -> Report:
         return Report((*report()[0], *_flag_rows(request, input_set.model, names, redrawn, data_file)))
 
 
-def _signature(job: Job, names: Names, request: Request) -> Outcome:
+def _signature(job: PlannedJob, names: Names, request: Request) -> Outcome:
     """The input set as the file has it."""
     input_set, prefix = job.input_set, SYMBOL_PREFIX if request.extension == ".pt2" else ""
     inputs, notes = [], [] if input_set.entries else ["the model's own signature"]
@@ -135,7 +145,16 @@ def _signature(job: Job, names: Names, request: Request) -> Outcome:
     return replace(job.outcome("changed"), actual=", ".join(inputs), note=", ".join(notes))
 
 
-def _set_aside(spec: CompileSpec, job: Job) -> Iterator[Outcome]:
+def _kept_by_plan(job: PlannedJob) -> Iterator[Outcome]:
+    """A file is not cut, but what a launch leaves out of int8 stays in float here too."""
+    weighted = with_matrices(job.input_set.model) if job.spec.quantization.weights else ()
+    reasons = (job.plan.left_out.get(use.address) for use in weighted)
+    for path, count in Counter(why.path[:2] for why in reasons if why and why.path[1:]).items():
+        value = job.spec.value_in_force(None, *map(str, path))
+        yield Outcome(path, value, "changed", f"{count_of(count, 'operator')} kept in float32")
+
+
+def _set_aside(spec: CompileSpec, job: PlannedJob) -> Iterator[Outcome]:
     """What the choice of one input set leaves out, and the backend, which every spec must name."""
     yield Outcome(("backend",), None, "set-aside", AT_LAUNCH)
     for index, profile in enumerate(spec.profiles):

@@ -7,13 +7,14 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
+from compilespec.accuracy.arrays import imported
+from compilespec.accuracy.samples import Results
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.core.files import StrPath
 from compilespec.model.graph import Model
 from compilespec.model.plan import Plan
 from compilespec.model.readers.opening import read_model
 from compilespec.model.shapes.input_sets import InputSet
-from compilespec.runtime.arrays import Results, imported
 from compilespec.runtime.formats.files import ModelFiles
 from compilespec.runtime.formats.torch.program import TorchProgram
 from compilespec.runtime.report import Outcome
@@ -23,7 +24,7 @@ if TYPE_CHECKING:  # Checking a spec has no need of these.
     from compilespec.runtime.calls import Interface
     from compilespec.runtime.formats.int8 import Quantize
     from compilespec.runtime.formats.names import Names
-    from compilespec.runtime.formats.readings import Distance, Survey
+    from compilespec.runtime.formats.readings import Survey
     from compilespec.runtime.formats.weights import Redrawn
     from compilespec.runtime.manifest import JobManifest
 
@@ -55,8 +56,8 @@ class Program(Protocol):
     def as_traced(self, values: Sequence[Any]) -> list[Any]:
         """A call's values as the framework's own, in the types that the model was traced with."""
 
-    def run(self, inputs: Sequence[Any], state: Mapping[str, Any] | None = None) -> list[Any]:
-        """From flat inputs to flat outputs, with no backend. `state` stands in for some of the weights."""
+    def run(self, inputs: Sequence[Any], state: Mapping[str, Any] | None = None) -> Results:
+        """Runs it on flat inputs, with no backend. `state` stands in for some of the weights."""
 
     def reference(self, inputs: Sequence[Any], state: Mapping[str, Any] | None = None) -> Results:
         """What the user's own program gives, before any rewriting. It changes nothing."""
@@ -97,7 +98,7 @@ class Program(Protocol):
         `verify` gets the file before it takes its name, and may refuse it.
         """
 
-    def survey(self, distance: Distance) -> Survey: ...
+    def survey(self) -> Survey: ...
 
 
 def is_module(model: object) -> bool:

@@ -1,6 +1,6 @@
 """What a format's survey of ranges tells `tune`, in no framework's terms."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -9,7 +9,6 @@ from compilespec.runtime.formats.magnitudes import Magnitude
 from compilespec.spec.selectors import Selector
 
 Kind = Literal["overflow", "underflow", "reduction", "mask", "rounding", "unsupported"]
-Distance = Callable[[Sequence[Any], Sequence[Any]], float]  # of outputs from those expected
 LONG = 1024  # values added up for each result
 # A kernel for one of these holds a running sum, which is the result, to this power, times the length.
 _AVERAGES = {"mean": 1, "nanmean": 1, "adaptive_avg_pool1d": 1, "adaptive_avg_pool2d": 1}

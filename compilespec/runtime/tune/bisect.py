@@ -2,22 +2,27 @@
 
 import bisect as halving
 import dataclasses
+import functools
 import logging
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from compilespec.accuracy.batches import read_batches
+from compilespec.accuracy.evaluator import TUNE, rounding_error
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.core.files import StrPath
 from compilespec.core.save.rewriting import write_edited
 from compilespec.core.settings import located
 from compilespec.model.graph import Node
 from compilespec.model.wording import RUNS_THE_REST, any_layer, describe_node, is_writable
+from compilespec.runtime.backends.compiling import on_each
 from compilespec.runtime.builds.cached import CachedBuild
-from compilespec.runtime.compare import bind_batches, random_model, read_calls, sample_inputs
-from compilespec.runtime.jobs import Job
-from compilespec.runtime.metrics import EXPLAINED, TUNE
+from compilespec.runtime.diagnosis import magnifies_rounding
+from compilespec.runtime.program_reference import random_model, samples_of
+from compilespec.runtime.reference import evaluator_of
+from compilespec.runtime.tune.selectors import fewest_selectors
 from compilespec.runtime.tune.source import source_line
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.file_names import require_spec_name
@@ -75,9 +80,7 @@ def bisect(spec: CompileSpec, model: Any, batches: Any) -> Bisection:
         while search.error([each for each in search.operators if each.name not in found]) > search.tolerance:
             culprit = search.next_culprit(found)
             found[culprit.node] = culprit
-        chosen = _fewest_selectors(
-            [each for each in search.operators if each.name in found], search.operators
-        )
+        chosen = _selectors_for([each for each in search.operators if each.name in found], search.operators)
         # A wider cut may make a new fault.
         if search.error(_unselected(search.operators, chosen)) > search.tolerance:
             chosen = {Selector(node=each.name): [each] for each in search.operators if each.name in found}
@@ -100,27 +103,24 @@ def bisect(spec: CompileSpec, model: Any, batches: Any) -> Bisection:
 
 class _Search:
     def __init__(self, spec: CompileSpec, model: Any, batches: Any) -> None:
-        given = read_calls(batches) if batches is not None else []
+        given = list(read_batches(batches)) if batches is not None else []
         self._build = build = CachedBuild(spec, model, strict=False, use_cache=False)
-        build.trace_for(given)
-        jobs = {job.input_set: job for job in build.jobs if job.program is build.program}
-        if given:
-            self._calls = [
-                (jobs[each.input_set], each.inputs)
-                for each in bind_batches(given, dict.fromkeys(jobs, build.program))
-            ]
-        else:
-            self._calls = [(job, sample_inputs(build.program, job.input_set)[0]) for job in jobs.values()]
+        build.trace(*given)
         if build.program.is_random:
             raise random_model()
-        plans = [job.plan for job, _ in self._calls]
+        references = [build.reference(job) for job in build.jobs if job.program is build.program]
+        self._jobs = samples_of(given, references)
+        for reference in () if given else references:
+            values, origin = reference.example()
+            self._jobs[reference.sample(origin, origin, values)] = reference.job
+        plans = [job.plan for job in self._jobs.values()]
         self.operators = [
             each
             for each in plans[0].graph.operators
             if each.name not in plans[0].left_out and not each.is_bookkeeping
         ]
-        self.tolerance = spec.tolerance or max(
-            EXPLAINED[job.spec.precision.compute] for job, _ in self._calls
+        self.tolerance = spec.tolerance or rounding_error(
+            *(job.spec.precision.compute for job in self._jobs.values())
         )
         self.errors: dict[frozenset[str], float] = {}
 
@@ -144,7 +144,7 @@ class _Search:
             f"with every operator left to {RUNS_THE_REST[self._build.program.model.format]} "
             f"the error is still {alone:.3g}, beyond {self.tolerance:g}"
         )
-        job = next((job for job, _ in self._calls if job.spec.precision.compute != "float32"), None)
+        job = next((job for job in self._jobs.values() if job.spec.precision.compute != "float32"), None)
         if job is None:
             raise SpecError(
                 error("tolerance-exceeded", f"{message}, so the backend is not at fault", ("tolerance",))
@@ -154,16 +154,17 @@ class _Search:
 
     def require_sound_in_int8(self) -> None:
         """The search itself quantises nothing."""
-        for job, values in (each for each in self._calls if each[0].spec.quantization.weights):
-            found = self._build.error_of(job, self._build.compile(job, job.devices[0]), values)
-            if found > (job.spec.tolerance or EXPLAINED["int8"]):
+        compiled = functools.cache(lambda job: on_each(self._build.compile(job, job.devices)))
+        for sample, job in (each for each in self._jobs.items() if each[1].spec.quantization.weights):
+            found = evaluator_of(job).compare(sample, compiled(job)(sample)).error
+            if found > (job.spec.tolerance or rounding_error("int8")):
                 message = f"the error is {found:.3g}: int8 is at fault, and not the backend"
                 raise SpecError(error("tolerance-exceeded", message, ("quantization", "weights"), hint=TUNE))
 
     def require_steady_model(self) -> None:
         """Or nearly every operator would be found guilty."""
-        for job, values in self._calls:
-            if why := self._build.magnifies_rounding(job, values, self.tolerance):
+        for sample, job in self._jobs.items():
+            if why := magnifies_rounding(self._build.reference(job), sample, self.tolerance):
                 hint = "give other inputs, a larger tolerance or another metric"
                 raise SpecError(error("tolerance-exceeded", why, ("tolerance",), hint=hint))
 
@@ -192,12 +193,10 @@ class _Search:
 
     def _errors(self, compiled: Collection[str]) -> Iterator[float]:
         left_out = [each.name for each in self.operators if each.name not in compiled]
-        copies: dict[Job, Any] = {}
-        for job, values in self._calls:
+        run = functools.cache(lambda job: on_each(self._build.compile_without(job, left_out)))
+        for sample, job in self._jobs.items():
             try:
-                if job not in copies:
-                    copies[job] = self._build.compile_without(job, left_out)
-                yield self._build.error_of(job, copies[job], values)
+                yield evaluator_of(job).compare(sample, run(job)(sample)).error
             except SpecError:
                 if not compiled:
                     raise
@@ -214,16 +213,18 @@ def _unselected(operators: Sequence[Node], selectors: Collection[Selector]) -> l
     return [each for each in operators if not any(selector.matches(each) for selector in selectors)]
 
 
-def _fewest_selectors(guilty: list[Node], operators: Sequence[Node]) -> dict[Selector, list[Node]]:
+def _selectors_for(guilty: list[Node], operators: Sequence[Node]) -> dict[Selector, list[Node]]:
     """One for each op. Of those that cover its culprits, the one that takes the fewest others with it."""
-    chosen = {}
-    for op in dict.fromkeys(each.op for each in guilty):
-        nodes = [each for each in guilty if each.op == op]
-        first = nodes[0]
-        options = [Selector(op=op)]
-        if first.module and is_writable(first.module):
-            options += [Selector(op=op, module=any_layer(first.module)), Selector(op=op, module=first.module)]
-        options.append(Selector(node=first.name))
-        covering = (each for each in options if all(map(each.matches, nodes)))
-        chosen[min(covering, key=lambda each: sum(map(each.matches, operators)))] = nodes
-    return chosen
+    options = [Selector(op=each.op) for each in guilty]
+    for node in (each for each in guilty if each.module and is_writable(each.module)):
+        options += [
+            Selector(op=node.op, module=any_layer(node.module)),
+            Selector(op=node.op, module=node.module),
+        ]
+    options += [Selector(node=each.name) for each in guilty]
+    selected = {option: {each.name for each in operators if option.matches(each)} for option in options}
+    by_name = {each.name: each for each in guilty}
+    return {
+        selector: [by_name[name] for name in names]
+        for selector, names in fewest_selectors(list(by_name), selected).items()
+    }

@@ -6,9 +6,12 @@ import math
 import numbers
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from compilespec.accuracy.batches import Batch, read_batches
+from compilespec.accuracy.evaluator import DEFAULT_TOLERANCE, Evaluator
+from compilespec.accuracy.samples import Sample
 from compilespec.core.diagnostics import (
     Diagnostic,
     SpecError,
@@ -27,21 +30,21 @@ from compilespec.model.readers.opening import format_of
 from compilespec.runtime.backends import is_installed
 from compilespec.runtime.builds.cached import CachedBuild
 from compilespec.runtime.check import Checked, check
-from compilespec.runtime.compare import Batch, Call, bind_batches, read_calls
 from compilespec.runtime.formats import Program, is_module
 from compilespec.runtime.formats.int8 import KEEP_FLOAT, WEIGHTS
+from compilespec.runtime.formats.int8.calibration import calibration_digests
 from compilespec.runtime.formats.readings import Shares
-from compilespec.runtime.metrics import largest_error
+from compilespec.runtime.jobs import Job
+from compilespec.runtime.program_reference import ProgramReference, samples_of
 from compilespec.runtime.tune.float16 import Float16Repair
 from compilespec.runtime.tune.float16.places import Layout
+from compilespec.runtime.tune.float16.trials import Float16Trials
 from compilespec.runtime.tune.int8 import Int8Repair
-from compilespec.runtime.tune.judge import Float16Judge
-from compilespec.runtime.tune.repair import Repair, too_few_rows
+from compilespec.runtime.tune.repair import Repair
 from compilespec.runtime.tune.result import Peak, Tuning
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.rules.scopes import launched_scopes
 
-DEFAULT_TOLERANCE = 0.01
 _COMPUTE, _KEEP = ("precision", "compute"), ("precision", "keep_fp32")
 _NEEDS = {
     "torch": (("torch",), "'compilespec[torch]'"),
@@ -50,8 +53,14 @@ _NEEDS = {
 
 
 def tune(
-    given: CompileSpec, model: Any, samples: Any, tolerance: float | None, hurry: float = math.inf
+    given: CompileSpec,
+    model: Any,
+    batches: Any,
+    tolerance: float | None,
+    hurry: float = math.inf,
+    hold_out: bool = True,
 ) -> Tuning:
+    """`search` holds its own batches out, and has a time from which to `hurry`."""
     modules, packages = _NEEDS[format_of(model)]
     if missing := [each for each in modules if not is_installed(each)]:
         message = f"tune cannot run here, for lack of {', '.join(missing)}"
@@ -59,50 +68,57 @@ def tune(
     with located(given):
         if tolerance is None:
             tolerance = given.tolerance or DEFAULT_TOLERANCE
-        checked, program, calls = _checked(given, model, samples, tolerance)
-        spec, input_sets = checked.spec, [job.input_set for job in checked.jobs]
-        batches = _in_fewer_bits(bind_batches(calls, dict.fromkeys(input_sets, program)), spec, given)
-        _require_repeatable(batches[0], program, tolerance, spec.metric)
+        checked, program, batches = _checked(given, model, batches, tolerance)
+        spec, evaluator = checked.spec, Evaluator(checked.spec, program.model)
+        jobs = _in_fewer_bits(samples_of(batches, list(map(ProgramReference, checked.jobs))), spec, given)
+        _require_repeatable(next(iter(jobs)), program, evaluator, tolerance)
+        seen = calibration_digests(spec, program.model) if hold_out else {each.digest for each in jobs}
 
-        by_list: dict[KeyPath, list[Batch]] = defaultdict(list)
-        for batch in batches:
-            setting = KEEP_FLOAT if spec.value_in_force(batch.profile, *WEIGHTS) else _KEEP
-            by_list[spec.path_in_force(batch.profile, *setting)].append(batch)
-        judge = Float16Judge(program, spec) if any(path[-2:] == _KEEP for path in by_list) else None
+        by_list: dict[KeyPath, dict[Sample, Job]] = defaultdict(dict)
+        for sample, job in jobs.items():
+            setting = KEEP_FLOAT if job.spec.quantization.weights else _KEEP
+            by_list[spec.path_in_force(job.input_set.profile, *setting)][sample] = job
+        trials = (
+            Float16Trials(program, jobs, evaluator) if any(path[-2:] == _KEEP for path in by_list) else None
+        )
         checker = Fp16Checker(program.model)
-        build = functools.cache(lambda: _on_its_backend(spec, model, calls))
+        build = functools.cache(lambda: _on_its_backend(spec, model, batches))
         repairs: list[Repair] = [
-            Float16Repair(path, group, judge, checker)
-            if judge and path[-2:] == _KEEP
-            else Int8Repair(path, group, spec, build(), hurry)
+            Float16Repair(path, group, seen, trials, checker)
+            if trials and path[-2:] == _KEEP
+            else Int8Repair(path, group, seen, spec, build(), evaluator, hurry)
             for path, group in by_list.items()
         ]
         for repair in repairs:
             repair.run(tolerance)
-        result = _result_of(repairs, judge, given, spec, tolerance)
+            raise_or_warn(repair.split.shortcomings(spec.metric, tolerance))
+        result = _result_of(repairs, trials, given, spec, tolerance)
         raise_or_warn(locate(given, _caveats(result, program.model)))
-        held_out = [batch.expected.outputs for repair in repairs for batch in repair.held_out]
-        raise_or_warn(too_few_rows(spec.metric, tolerance, held_out))
         return result
 
 
 def _result_of(
     repairs: Sequence[Repair],
-    judge: Float16Judge | None,
+    trials: Float16Trials | None,
     given: CompileSpec,
     spec: CompileSpec,
     tolerance: float,
 ) -> Tuning:
     for path, value in (change for repair in repairs for change in repair.changes().items()):
         spec = _with(spec, path, value)
-    searched = [repair.error([batch]) for repair in repairs for batch in repair.searched]
-    held_out = [repair.error([batch]) for repair in repairs for batch in repair.held_out]
+    searched = [repair.compare(each).error for repair in repairs for each in repair.split.searched]
+    held_out = [repair.compare(each).error for repair in repairs for each in repair.split.held_out]
+    before = (
+        repair.compare(each, before=True).error
+        for repair in repairs
+        for each in repair.split.searched + repair.split.held_out
+    )
     shares = [repair.shares() for repair in repairs]
     return Tuning(
         spec=spec,
         met=max(searched + held_out) <= tolerance,
         tolerance=float(tolerance),
-        error_before=max(repair.error(repair.searched + repair.held_out, before=True) for repair in repairs),
+        error_before=max(before),
         error_after=max(searched),
         error_held_out=max(held_out, default=None),
         batches_searched=len(searched),
@@ -110,24 +126,24 @@ def _result_of(
         weight_share=min((each.weights for each in shares if each.weights is not None), default=None),
         operator_share=min(each.operators for each in shares),
         findings=tuple(finding for repair in repairs for finding in repair.findings()),
-        peaks=tuple(_peaks(judge, shares)) if judge else (),
+        peaks=tuple(_peaks(trials, shares)) if trials else (),
         _given=given,
         _decisions={path: why for repair in repairs for path, why in repair.decisions.items()},
     )
 
 
-def _on_its_backend(spec: CompileSpec, model: Any, calls: Sequence[Call]) -> CachedBuild:
+def _on_its_backend(spec: CompileSpec, model: Any, batches: Sequence[Batch]) -> CachedBuild:
     """The quantised profiles alone: another may be refused until it is tuned."""
     profiles = (each for index, each in enumerate(spec.profiles) if spec.value_in_force(index, *WEIGHTS))
     with warnings.catch_warnings(action="ignore", category=SpecWarning):  # They have been given.
         build = CachedBuild(dataclasses.replace(spec, profiles=tuple(profiles)), model, False, use_cache=True)
-        build.trace_for(calls)
+        build.trace(*batches)
     return build
 
 
-def _peaks(judge: Float16Judge, shares: Sequence[Shares]) -> Iterator[Peak]:
-    layout = Layout(judge.operators)
-    for operator, reading in judge.survey.readings.items():
+def _peaks(trials: Float16Trials, shares: Sequence[Shares]) -> Iterator[Peak]:
+    layout = Layout(trials.operators)
+    for operator, reading in trials.survey.readings.items():
         node, is_kept = operator.node, not any(operator in each.reduced for each in shares)
         yield Peak(layer=layout.layer_of(node), node=node.name, magnitude=reading.gives, kept=is_kept)
 
@@ -149,8 +165,8 @@ def positive(name: str, value: Any, command: str) -> Iterator[Diagnostic]:
 
 
 def _checked(
-    given: CompileSpec, model: Any, samples: Any, tolerance: Any
-) -> tuple[Checked, Program, list[Call]]:
+    given: CompileSpec, model: Any, given_batches: Any, tolerance: Any
+) -> tuple[Checked, Program, list[Batch]]:
     """The spec to tune, the model and the batches. Their faults are reported together."""
     spec, found = given, []
     if not _reduced(given):
@@ -160,48 +176,51 @@ def _checked(
         found.append(warning("float16-assumed", message, _COMPUTE, hint=hint))
     found += positive("tolerance", tolerance, "tune")
 
-    checked, calls = check(spec, None, "tune"), []
+    checked, batches = check(spec, None, "tune"), []
     try:
-        calls = read_calls(samples)
+        batches = list(read_batches(given_batches))
     except SpecError as refusal:
         found += refusal.diagnostics
-    if calls or not is_module(model):
-        checked.add_model(model, [(call.args, call.kwargs) for call in calls])
+    if batches or not is_module(model):
+        checked.add_model(model, batches)
     raise_or_warn(locate(given, found + checked.diagnostics))
     assert checked.program is not None  # or there was an error
-    return checked, checked.program, calls
+    return checked, checked.program, batches
 
 
-def _in_fewer_bits(batches: list[Batch], spec: CompileSpec, given: CompileSpec) -> list[Batch]:
-    """The batches that there is something to tune for."""
-    reduced = _reduced(spec)
-    usable = [batch for batch in batches if batch.profile in reduced]
+def _in_fewer_bits(jobs: Mapping[Sample, Job], spec: CompileSpec, given: CompileSpec) -> dict[Sample, Job]:
+    """Gives the samples that there is something to tune for."""
+    reduced, profiles = _reduced(spec), {sample: job.input_set.profile for sample, job in jobs.items()}
+    usable = {sample: job for sample, job in jobs.items() if profiles[sample] in reduced}
     if not usable:
         message = "every batch goes to a profile that computes in float32, so there is nothing to tune"
         hint = "give batches for a 16-bit profile, or remove this override"
         raise SpecError(
-            error("not-tuned", message, spec.path_in_force(batches[0].profile, *_COMPUTE), hint=hint)
+            error(
+                "not-tuned", message, spec.path_in_force(next(iter(profiles.values())), *_COMPUTE), hint=hint
+            )
         )
     found = [
-        warning("not-tuned", f"profiles[{batch.profile}] takes this batch, in float32", file=batch.name)
-        for batch in batches
-        if batch not in usable
+        warning("not-tuned", f"profiles[{index}] takes this batch, in float32", file=sample.name)
+        for sample, index in profiles.items()
+        if index not in reduced
     ]
     found += [
         warning("not-tuned", "no batch goes to this profile, so it was not checked", ("profiles", index))
         for index in reduced
-        if index is not None and all(batch.profile != index for batch in usable)
+        if index is not None and index not in profiles.values()
     ]
     raise_or_warn(locate(given, found))
     return usable
 
 
-def _require_repeatable(batch: Batch, program: Program, tolerance: float, metric: str) -> None:
-    spread = largest_error(program.run(batch.inputs), program.run(batch.inputs), metric)
+def _require_repeatable(sample: Sample, program: Program, evaluator: Evaluator, tolerance: float) -> None:
+    first = dataclasses.replace(sample, expected=program.run(sample.values))
+    spread = evaluator.compare(first, [program.run(sample.values)]).error
     if spread > tolerance:
         message = f"two float32 runs on this batch differ by {spread:.2g}, which is beyond the tolerance"
         hint = "export the model in eval mode, and pass any random numbers as inputs"
-        raise SpecError(error("bad-reference", message, hint=hint, file=batch.name))
+        raise SpecError(error("bad-reference", message, hint=hint, file=sample.name))
 
 
 def _with(holder: Any, path: KeyPath, value: Any) -> Any:

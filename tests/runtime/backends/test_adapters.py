@@ -13,7 +13,7 @@ from torch.export import Dim
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import compilespec
-from compilespec.runtime.arrays import numpy_dtype
+from compilespec.model.magnitudes import numpy_dtype
 from compilespec.runtime.backends import find_backend, inductor, openvino
 from compilespec.runtime.formats.torch import private
 from support.backends import ALL_BACKENDS, SMALL, X, quiet, validate

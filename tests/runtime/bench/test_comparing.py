@@ -51,7 +51,7 @@ def test_a_build_and_a_model_are_run_on_the_same_inputs(tmp_path, cli, write):
     [([1.01] * 9, True), ([2, 2, 2, 2, 2, 2, 0.9, 0.9, 2], True), ([2, 2, 2, 2, 2, 2, 0.9, 2, 2], False)],
 )
 def test_a_difference_within_the_noise_is_a_tie(rounds, is_tie):
-    one, other = (Entrant("", None, None, rounds=each) for each in ([1.0] * 9, rounds))
+    one, other = (Entrant("", None, "", (), rounds=each) for each in ([1.0] * 9, rounds))
     assert one.speed_over(other).is_tie == is_tie
 
 

@@ -198,7 +198,7 @@ def test_with_its_row_an_operator_comes_out_right(gap, backend):
         assert gap.fault in runner.report["backend"].note
     else:
         assert_close(found, expected, bound_of(gap))
-        assert bool(runner._build.jobs[0].plan.left_out) == (gap.remedy == "torch")
+        assert bool(runner._dispatcher.jobs[0].plan.left_out) == (gap.remedy == "torch")
 
 
 @pytest.mark.parametrize("backend", ONNX_BACKENDS)

@@ -11,7 +11,7 @@ from torch import nn
 
 import compilespec
 from compilespec import CompileSpec, Selector, SpecError, SpecWarning, tune
-from compilespec.runtime.metrics import largest_error
+from compilespec.accuracy.metrics import largest_error
 from compilespec.runtime.tune.float16 import narrowing
 
 

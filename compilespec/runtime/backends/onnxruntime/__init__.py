@@ -10,9 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+from compilespec.accuracy.arrays import is_tensor
 from compilespec.model.readers.onnx.wire import main_nodes
 from compilespec.model.wording import count_of
-from compilespec.runtime.arrays import is_tensor
 from compilespec.runtime.backends.onnxruntime import providers
 from compilespec.runtime.backends.onnxruntime.binding import Replay, run_on_tensors
 from compilespec.runtime.backends.onnxruntime.options import (

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from compilespec.runtime.arrays import dtype_name, is_tensor, numpy_dtype, to_numpy
+from compilespec.accuracy.arrays import dtype_name, is_tensor, to_numpy
+from compilespec.model.magnitudes import numpy_dtype
 from compilespec.runtime.noise import import_onnxruntime
 from compilespec.spec.devices import split_device
 

@@ -267,7 +267,7 @@ class _Request:
     def __call__(self, values: Sequence[Any]) -> list[Any]:
         import numpy as np
 
-        from compilespec.runtime.arrays import numpy_dtype
+        from compilespec.model.magnitudes import numpy_dtype
 
         feed = {}
         for position, index, rank in self._inputs:

@@ -1,19 +1,21 @@
 """The files that static activations are calibrated on. Checking them needs no framework."""
 
-import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from compilespec.accuracy.arrays import read_arrays
+from compilespec.accuracy.samples import digest_of
 from compilespec.core.diagnostics import Diagnostic, SpecError, error
 from compilespec.core.keypath import KeyPath, format_path
+from compilespec.model.graph import Model
 from compilespec.model.shapes.input_sets import InputSet
 from compilespec.runtime import calls
-from compilespec.runtime.arrays import read_arrays
 from compilespec.runtime.formats.int8 import ACTIVATIONS, CALIBRATION, WEIGHTS
+from compilespec.runtime.jobs import Job
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.file_names import EMBEDDED, is_build
-from compilespec.spec.rules.scopes import launched_scopes, written
+from compilespec.spec.rules.scopes import launched_scopes
 
 
 def lacking_calibration(path: KeyPath = ACTIVATIONS) -> Diagnostic:
@@ -21,22 +23,23 @@ def lacking_calibration(path: KeyPath = ACTIVATIONS) -> Diagnostic:
     return error("bad-calibration", "static activations need inputs to be calibrated on", path, hint=hint)
 
 
-def digests_of(files: Sequence[Path]) -> list[str]:
-    return sorted(hashlib.sha256(file.read_bytes()).hexdigest() for file in files)
+def calibration_files(spec: CompileSpec) -> Sequence[Path]:
+    """Gives those that are in use, by a spec that has its profile applied."""
+    settings = spec.quantization
+    return settings.calibration if settings.weights and settings.activations == "static" else ()
 
 
-def is_calibrated_on(spec: CompileSpec, file: str | None) -> bool:
-    """Then it cannot stand for inputs that the model has never seen."""
-    used = {each.resolve() for _, files in written(spec, *CALIBRATION) for each in files}
-    return file is not None and Path(file).resolve() in used
+def calibration_inputs(job: Job) -> Iterator[tuple[Path, list[Any]]]:
+    """Reads each file that fits the job, one at a time."""
+    read = ((file, _values(read_arrays(str(file)), job.input_set)) for file in calibration_files(job.spec))
+    return ((file, values) for file, values in read if isinstance(values, list))
 
 
-def batches_for(files: Sequence[Path], input_set: InputSet) -> list[list[Any]]:
-    """The values in each file that fits."""
-    fitting = (_values(read_arrays(str(file)), input_set) for file in files)
-    if not (batches := [each for each in fitting if isinstance(each, list)]):
-        raise SpecError(lacking_calibration())
-    return batches
+def calibration_digests(spec: CompileSpec, model: Model) -> set[str]:
+    """A sample with one of these digests cannot stand for inputs that the model has never seen."""
+    files = {file for scope in launched_scopes(spec) for file in calibration_files(spec.for_profile(scope))}
+    read = (_values(read_arrays(str(file)), InputSet(model, None, (), {}, "float32")) for file in files)
+    return {digest_of(values) for values in read if isinstance(values, list)}
 
 
 def calibration_faults(spec: CompileSpec, input_sets: Sequence[InputSet]) -> Iterator[Diagnostic]:

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,6 @@ from compilespec.runtime.formats.int8 import CONVOLUTION, PRODUCT, TABLE, Ranges
 from compilespec.runtime.formats.int8.sites import Site, find_sites, held_as_integers, in_int8
 from compilespec.runtime.formats.onnx.graph import FLOAT, hollow, remove_unused, values_in
 from compilespec.runtime.formats.onnx.running import Session
-from compilespec.runtime.manifest import WEIGHTS_FILE
 from compilespec.spec.sections import Quantization
 
 _PER_CHANNEL_OPSET, _DYNAMIC_OPSET = 13, 11
@@ -21,36 +19,28 @@ _LARGEST_BIAS = 2**30  # in int32, with room for the sum of the products
 
 
 def quantize(
-    model: ir.Model, quantization: Quantization, kept: Collection[str], ranges: Callable[[], Ranges]
-) -> Tally:
-    """In place. `kept` has operators' addresses. `ranges` is called only if it is needed."""
+    model: ir.Model, quantization: Quantization, kept: Collection[str], ranges: Callable[[ir.Model], Ranges]
+) -> tuple[ir.Model, Tally]:
+    """Uses the model up. `kept` has operators' addresses. `ranges` is called only if it is needed."""
     mode, tally = quantization.activations, Tally()
-    sites = []
+    model, sites = _with_integer_operators(model, mode), []
     for site in find_sites(model.graph):
         sizes = tally.kept if site.address in kept else tally.changed
         sizes[site.address] = sizes.get(site.address, 0) + site.values.size
         sites += [] if site.address in kept else [site]
     tally.summing = sum(site.kind != TABLE for site in sites)
     is_static = mode == "static" and tally.summing > 0
-    rewriter = _Rewriter(model, 63 if quantization.reduce_range else 127, ranges() if is_static else {})
+    rewriter = _Rewriter(model, 63 if quantization.reduce_range else 127, ranges(model) if is_static else {})
     if is_static:
         rewriter.hold(held_as_integers(model.graph, sites))
     for site in sites:
         rewriter.rewrite(site, mode)
     remove_unused(model.graph)
     tally.int8, tally.calibrated = list(in_int8(model.graph)), len(rewriter.scales)
-    return tally
+    return model, tally
 
 
-def load_group(path: Path, activations: str) -> ir.Model:
-    return with_integer_operators(ir.load(path), activations)
-
-
-def save_group(model: ir.Model, path: Path) -> None:
-    ir.save(model, path, external_data=WEIGHTS_FILE)
-
-
-def with_integer_operators(model: ir.Model, activations: str) -> ir.Model:
+def _with_integer_operators(model: ir.Model, activations: str) -> ir.Model:
     """The model, or a copy at an opset that has them."""
     needed = _DYNAMIC_OPSET if activations == "dynamic" else _PER_CHANNEL_OPSET
     if model.opset_imports.get("", needed) >= needed:

@@ -6,26 +6,25 @@ import onnx
 import onnx_ir as ir
 
 from compilespec.model.shapes.input_sets import InputSet
+from compilespec.runtime.formats.int8 import Quantize
 from compilespec.runtime.formats.names import Names, is_users_trace, make_unique
-from compilespec.runtime.formats.onnx.graph import STACK_TRACE, forget_shapes, hollow, infer_shapes, values_in
-from compilespec.runtime.formats.onnx.mending import give_signals_a_channel
+from compilespec.runtime.formats.onnx.graph import STACK_TRACE, hollow, values_in
+from compilespec.runtime.formats.onnx.pipeline import apply_passes
 
 # Of the rest, `fx_node` spells out devices, and others hold names that are no longer in the graph.
 _MODULE_METADATA = ("namespace", "pkg.torch.onnx.class_hierarchy", "pkg.torch.onnx.name_scopes")
 _FOLDER = re.compile(r'(?<=File ").*[/\\](?=[^/\\]*", line )')
 
 
-def finish_dump(model: ir.Model, input_set: InputSet, names: Names, keep_traces: bool) -> None:
-    """Of a model that was ONNX already."""
-    graph = model.graph
-    for value, port in zip(graph.inputs, input_set.model.inputs, strict=True):
+def build_dump(
+    model: ir.Model, input_set: InputSet, names: Names, keep_traces: bool, quantize: Quantize | None
+) -> ir.Model:
+    """Makes the dump of a model that was ONNX already, which it uses up."""
+    for value, port in zip(model.graph.inputs, input_set.model.inputs, strict=True):
         if port.name in input_set.shapes:
             value.shape = ir.Shape(input_set.shapes[port.name])
-    recorded = [value.shape for value in graph.outputs]
-    forget_shapes(graph)  # The checker refuses stale ones.
-    infer_shapes(model)
-    while give_signals_a_channel(graph):
-        infer_shapes(model)
+    recorded = [value.shape for value in model.graph.outputs]
+    graph = (model := apply_passes(model, "file", "dump", quantize=quantize)).graph
     for value, shape in zip(graph.outputs, recorded, strict=True):
         if shape is not None and (value.shape is None or len(value.shape) == len(shape)):
             sizes = zip(value.shape or [None] * len(shape), shape, strict=True)
@@ -39,7 +38,8 @@ def finish_dump(model: ir.Model, input_set: InputSet, names: Names, keep_traces:
     if not keep_traces:
         model.doc_string = None
         model.metadata_props.clear()
-    ir.external_data.load_to_model(model)
+    require_valid(ir.external_data.load_to_model(model))
+    return model
 
 
 def _is_known(size: int | ir.SymbolicDim | None) -> bool:

@@ -113,9 +113,9 @@ def infer_shapes(model: ir.Model) -> None:
     ShapeInferencePass(check_type=False, strict_mode=False)(model)
 
 
-def forget_shapes(graph: ir.Graph) -> None:
-    """Of what its nodes give. Those that a file records are often stale."""
-    for value in (each for each in values_in(graph) if each.producer()):
+def forget_shapes(model: ir.Model) -> None:
+    """Drops the shapes of what nodes give. A file often has stale ones, and runtimes act on them."""
+    for value in (each for each in values_in(model.graph) if each.producer()):
         value.shape = None
 
 

@@ -3,6 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
+from compilespec.runtime.formats.onnx.graph import infer_shapes
+
 _FLOATS_ARE_EQUAL = 11  # the first opset in which Equal takes them
 
 
@@ -26,9 +28,9 @@ def compare_for_non_finite(model: ir.Model) -> None:
         ir.convenience.replace_nodes_and_values(node.graph, node, [node], tape.nodes, node.outputs, [result])
 
 
-def skip_idle_dropout(graph: ir.Graph) -> None:
+def skip_idle_dropout(model: ir.Model) -> None:
     """OpenVINO gives an input the name of the Dropout that reads it, and then it cannot be found."""
-    for node in [each for each in graph if each.op_identifier()[:2] == ("", "Dropout")]:
+    for node in [each for each in model.graph if each.op_identifier()[:2] == ("", "Dropout")]:
         if not any(node.inputs[2:]) and not any(mask.uses() for mask in node.outputs[1:]):
             node.op_type = "Identity"
             node.attributes.clear()
@@ -36,8 +38,9 @@ def skip_idle_dropout(graph: ir.Graph) -> None:
             node.resize_outputs(1)
 
 
-def generate_empty_weights(graph: ir.Graph) -> None:
+def generate_empty_weights(model: ir.Model) -> None:
     """OpenVINO reads a stored tensor of a shape like [0, 3] as a scalar."""
+    graph = model.graph
     for weight in list(graph.initializers.values()):
         tensor = weight.const_value
         if tensor is None or tensor.size or len(tensor.shape) < 2:
@@ -50,7 +53,13 @@ def generate_empty_weights(graph: ir.Graph) -> None:
         del graph.initializers[str(weight.name)]
 
 
-def give_signals_a_channel(graph: ir.Graph) -> bool:
+def infer_shapes_for_checker(model: ir.Model) -> None:
+    infer_shapes(model)
+    while _give_signals_a_channel(model.graph):
+        infer_shapes(model)
+
+
+def _give_signals_a_channel(graph: ir.Graph) -> bool:
     """torch's older exporter leaves out the last axis of an STFT's signal, which runtimes do not mind."""
     transforms = [each for each in graph.all_nodes() if each.op_identifier()[:2] == ("", "STFT")]
     flat = [each for each in transforms if (signal := each.inputs[0]) and len(signal.shape or ()) == 2]

@@ -1,19 +1,17 @@
-"""Tidies an exported ONNX graph, for a backend or for a dump.
+"""Passes that simplify an ONNX graph. onnxscript is slow to import, and most ONNX files need none of it.
 
 The exporter's own optimiser is not used, since some of its rules take the epsilon of `x + 1e-9` for zero.
 """
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
-from onnxscript import optimizer, rewriter
-from onnxscript.rewriter.rules import common as rules
 
 from compilespec.runtime.formats.int8 import KIND_OF_OP
 from compilespec.runtime.formats.onnx.graph import ADDRESS, cast, parameter_at, retype
-from compilespec.runtime.formats.onnx.mending import compare_for_non_finite
 
 _SIXTEEN_BIT = {ir.DataType.FLOAT16: "tensor(float16)", ir.DataType.BFLOAT16: "tensor(bfloat16)"}
 _REWRITES = """
@@ -28,44 +26,78 @@ _REWRITES = """
 """.split()  # noqa: SIM905
 
 
-def tidy(model: ir.Model, *, for_backend: bool) -> None:
-    """A dump stays as near to the traced graph as it can, and must be valid for any runtime."""
+def simplify_for_backend(model: ir.Model) -> None:
+    from onnxscript import optimizer
+
     passes.InlinePass()(model)
-    for _ in range(2 if for_backend else 1):
+    for _ in range(2):
         optimizer.fold_constants(model, onnx_shape_inference=True)
-        if for_backend:
-            _rewrite(model, _REWRITES)
-        else:
-            _widen_undefined_operators(model)
+        _rewrite(model, _REWRITES)
         passes.RemoveUnusedNodesPass()(model)
-    if for_backend:
-        compare_for_non_finite(model)
+
+
+def simplify_for_dump(model: ir.Model) -> None:
+    """A dump stays as near to the traced graph as it can, and must be valid for any runtime."""
+    from onnxscript import optimizer
+
+    with _as_inputs(model.graph, list(model.graph.initializers.values())):
+        passes.InlinePass()(model)
+        optimizer.fold_constants(model, onnx_shape_inference=True)
+        _widen_undefined_operators(model)
+        passes.RemoveUnusedNodesPass()(model)
+        remove_repeats(model, of_nodes=False)
+
+
+def remove_repeats(model: ir.Model, of_nodes: bool = True) -> None:
     ir.passes.Sequential(
         passes.RemoveUnusedOpsetsPass(),
         passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
         passes.LiftSubgraphInitializersToMainGraphPass(),
         passes.DeduplicateInitializersPass(),
-        *([passes.CommonSubexpressionEliminationPass()] if for_backend else []),
+        *([passes.CommonSubexpressionEliminationPass()] if of_nodes else []),
         passes.OutputFixPass(),
         passes.NameFixPass(),
     )(model)
 
 
+@contextlib.contextmanager
+def _as_inputs(graph: ir.Graph, weights: list[ir.Value]) -> Iterator[None]:
+    """Hide the weights' values. Folding them would lose their names, and store tied ones twice."""
+    tensors = [weight.const_value for weight in weights]
+    input_count = len(graph.inputs)
+    for weight in weights:
+        del graph.initializers[str(weight.name)]
+        weight.const_value = None
+        graph.inputs.append(weight)
+    yield
+    while len(graph.inputs) > input_count:
+        graph.inputs.pop()
+    for weight, tensor in zip(weights, tensors, strict=True):
+        if weight.uses() or weight.is_graph_output():
+            weight.const_value = tensor
+            graph.register_initializer(weight)
+
+
 def fold_batch_norms(model: ir.Model) -> None:
-    """Into their convolutions, which can then stay in integers from one to the next."""
-    _rewrite(model, ["fuse_batchnorm_into_conv"])
+    """Folds each into its convolution, which can then stay in integers from one to the next."""
+    norms = [each for each in model.graph if each.op_type == "BatchNormalization"]
+    if norms and not any(each.attributes.get_int("training_mode") or each.outputs[1:] for each in norms):
+        _rewrite(model, ["fuse_batchnorm_into_conv"])
 
 
 def _rewrite(model: ir.Model, names: Iterable[str]) -> None:
     """A fused node takes the first address among its parts. It must be that of the one with the weight."""
+    from onnxscript import rewriter
+    from onnxscript.rewriter.rules import common as rules
+
     for node in (each for each in model.graph.all_nodes() if each.op_type not in KIND_OF_OP):
         node.metadata_props.pop(ADDRESS, None)
     rewriter.RewritePass([getattr(rules, f"{name}_rule") for name in names])(model)
 
 
-def fold_transposes(weights: Iterable[ir.Value]) -> None:
+def fold_transposes(model: ir.Model) -> None:
     """Store a weight as it is used, if it is only used transposed. Quantisers pass over any other."""
-    for weight in weights:
+    for weight in model.graph.initializers.values():
         users = list(weight.consumers())
         orders = {each.attributes.get_ints("perm") if each.op_type == "Transpose" else None for each in users}
         is_returned = any(each.is_graph_output() for each in (weight, *(user.outputs[0] for user in users)))

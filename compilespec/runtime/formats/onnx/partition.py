@@ -20,7 +20,6 @@ from compilespec.runtime.formats.onnx.graph import (
     read_by,
     with_inner,
 )
-from compilespec.runtime.formats.onnx.mending import compare_for_non_finite
 from compilespec.runtime.formats.onnx.rounding import use_cast_pairs
 from compilespec.runtime.formats.onnx.running import Session
 from compilespec.runtime.manifest import GroupEntry, JobManifest
@@ -115,9 +114,7 @@ class Partition:
             FLOAT if copy.dtype is ir.DataType.BFLOAT16 and value in self._crossing else copy.dtype
             for value, copy in zip((*inputs, *outputs), (*graph.inputs, *graph.outputs), strict=True)
         ]
-        if self._is_compiled(step):
-            compare_for_non_finite(model)
-        elif self._rounds:
+        if self._rounds and not self._is_compiled(step):
             use_cast_pairs(model)
         _retype_ports(graph, wanted)
         return model
@@ -133,7 +130,7 @@ class Partition:
         if not crossing:
             return {}
         model = self._model.clone()
-        forget_shapes(model.graph)
+        forget_shapes(model)
         infer_shapes(model)
         by_name = {value.name: value for node in model.graph for value in node.outputs}
         found = {value: by_name[value.name] for value in crossing}

@@ -9,22 +9,25 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from compilespec.accuracy.arrays import to_numpy
+from compilespec.accuracy.samples import Results
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.core.files import StrPath
 from compilespec.model.effects import is_random
 from compilespec.model.graph import Model
+from compilespec.model.magnitudes import numpy_dtype
 from compilespec.model.plan import Plan
 from compilespec.model.shapes.input_sets import InputSet
 from compilespec.model.shapes.signature import example_symbols, tensor_inputs
 from compilespec.model.shapes.symbols import evaluate
 from compilespec.model.uses import Use, computed_types, convertible, kept_by
-from compilespec.runtime.arrays import Results, as_type, numpy_dtype, to_numpy
 from compilespec.runtime.calls import Interface
 from compilespec.runtime.formats.files import ModelFiles
 from compilespec.runtime.formats.lowering import Changes, outcomes_of
 from compilespec.runtime.formats.weights import Redrawn
 from compilespec.runtime.noise import quietly, reason
 from compilespec.runtime.report import Outcome
+from compilespec.runtime.tensors import as_type
 from compilespec.spec.sections import Precision
 
 if TYPE_CHECKING:
@@ -33,7 +36,7 @@ if TYPE_CHECKING:
     from compilespec.runtime.formats.int8 import Quantize
     from compilespec.runtime.formats.names import Names
     from compilespec.runtime.formats.onnx.running import Session
-    from compilespec.runtime.formats.readings import Distance, Survey
+    from compilespec.runtime.formats.readings import Survey
     from compilespec.runtime.manifest import JobManifest
 
 log = logging.getLogger(__name__)
@@ -81,8 +84,8 @@ class OnnxProgram:
         types = tensor_inputs(self.model).values()
         return [as_type(to_numpy(value), kind.dtype) for value, kind in zip(values, types, strict=True)]
 
-    def run(self, inputs: Sequence[Any], state: Mapping[str, Any] | None = None) -> list[Any]:
-        return (self._as_edited if self._is_edited else self._as_given)(inputs)
+    def run(self, inputs: Sequence[Any], state: Mapping[str, Any] | None = None) -> Results:
+        return Results((self._as_edited if self._is_edited else self._as_given)(inputs), {})
 
     def reference(self, inputs: Sequence[Any], state: Mapping[str, Any] | None = None) -> Results:
         return Results(self._as_given(inputs), {})
@@ -135,10 +138,10 @@ class OnnxProgram:
         ]
 
     def save_group(self, group: ir.Model, path: Path) -> None:
-        from compilespec.runtime.formats.onnx.saving import write_group
+        from compilespec.runtime.formats.onnx.pipeline import write_group
 
         with self._editing("write a group of", "model-not-loadable"):
-            write_group(group.clone(), path)
+            write_group(group.clone(), path, "file")
 
     def run_group(self, group: ir.Model, inputs: Sequence[Any]) -> list[Any]:
         from compilespec.runtime.formats.onnx.running import Session
@@ -165,16 +168,14 @@ class OnnxProgram:
         verify: Callable[[Path], None],
         quantize: Quantize | None,
     ) -> Path | None:
-        from compilespec.runtime.formats.onnx.dumping import finish_dump, require_valid
+        from compilespec.runtime.formats.onnx.dumping import build_dump
         from compilespec.runtime.formats.onnx.saving import write_onnx
 
         with self._editing("dump", "export-failed"):
-            model = quantize(self.graph.clone()) if quantize else self.graph.clone()
-            finish_dump(model, input_set, names, keep_traces=samples is not None)
-            require_valid(model)
+            model = build_dump(self.graph.clone(), input_set, names, samples is not None, quantize)
             return write_onnx(model, spec, path, verify)
 
-    def survey(self, distance: Distance) -> Survey:
+    def survey(self) -> Survey:
         from compilespec.runtime.formats.onnx.survey import OnnxSurvey
 
         return OnnxSurvey(self.graph, self._convertible)

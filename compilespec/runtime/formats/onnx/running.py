@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from compilespec.runtime.arrays import to_numpy
+from compilespec.accuracy.arrays import to_numpy
 from compilespec.runtime.formats.onnx.graph import FLOAT, LARGEST_INLINE_BYTES, fix_names, infer_shapes
 from compilespec.runtime.formats.onnx.rounding import as_float32, use_cast_pairs
 from compilespec.runtime.noise import import_onnxruntime

@@ -1,4 +1,4 @@
-"""Writes an ONNX model: as a dump, or as the file of a group."""
+"""Writes an ONNX model as a dump, and copies the file of a group into a build."""
 
 import contextlib
 import hashlib
@@ -9,43 +9,16 @@ from pathlib import Path
 
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
 from compilespec.core.files import StrPath, atomic_path
 from compilespec.model.readers.opening import SPEC_KEY
-from compilespec.runtime.formats.int8 import KIND_OF_OP
-from compilespec.runtime.formats.onnx.graph import ADDRESS, LARGEST_INLINE_BYTES, fix_names, values_in
-from compilespec.runtime.formats.onnx.mending import generate_empty_weights, skip_idle_dropout
+from compilespec.runtime.formats.onnx.graph import LARGEST_INLINE_BYTES
 from compilespec.runtime.manifest import WEIGHTS_FILE, Place
 
 MAX_FILE_BYTES = onnx.checker.MAXIMUM_PROTOBUF
 _ALIGNMENT = 65536  # lets a runtime map each weight into memory, on Windows too
 _ENTRY_BYTES = 64  # what a stored tensor takes beyond its name, its shape and its values
 _DIGEST_LENGTH = 16
-
-
-def write_group(model: ir.Model, path: Path) -> None:
-    """Inputs and outputs are named by their position."""
-    graph = model.graph
-    for value in list(values_in(graph)):
-        if str(value.name).startswith(("input:", "output:")):  # as TensorFlow names them
-            value.name = f"_{value.name}"
-    for index, value in enumerate(graph.inputs):
-        value.name = f"input:{index}"
-    for index, value in enumerate(graph.outputs):
-        # An output may be an input, a weight or another output, and one value has only one name.
-        copy = ir.val(f"output:{index}", type=value.type, shape=value.shape)
-        graph.append(ir.node("Identity", [value], outputs=[copy], name=f"output:{index}"))
-        graph.outputs[index] = copy
-    generate_empty_weights(graph)
-    skip_idle_dropout(graph)
-    fix_names(model)
-    # `keep_float` finds its operators by these.
-    addresses = {node: node.metadata_props.get(ADDRESS, "") for node in graph if node.op_type in KIND_OF_OP}
-    ClearMetadataAndDocStringPass()(model)  # It is slow to read, and has this machine's paths.
-    for node, address in addresses.items():
-        node.metadata_props[ADDRESS] = address
-    ir.save(model, path, external_data=WEIGHTS_FILE)
 
 
 def copy_group(source: Path, target: Path, place: Place) -> None:

@@ -38,7 +38,8 @@ def describe(program: ExportedProgram) -> Model:
             in_spec, out_spec = pytree.tree_structure((inputs, {})), pytree.tree_structure(outputs)
             draft.call, draft.example_inputs = ModuleCallSignature([], [], in_spec, out_spec), None
             serialised = graph_json(draft.finish())
-        return dataclasses.replace(read_program(serialised, load), output_names=())
+        names = _tree_of(program.call_spec.out_spec).output_names
+        return dataclasses.replace(read_program(serialised, load), output_names=names)
     except Exception as exception:
         message = (
             f"torch {torch.__version__} cannot describe this program to have it checked: {reason(exception)}"

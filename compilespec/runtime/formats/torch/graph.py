@@ -100,11 +100,9 @@ def arguments_of(
 def run_flat(
     program: ExportedProgram, inputs: Sequence[Any], state: Mapping[str, Any] | None = None
 ) -> list[Any]:
-    """Run a prepared program eagerly, from flat inputs to the caller's flat outputs. It changes nothing."""
+    """Run a prepared program eagerly, from flat inputs to its writes and outputs. It changes nothing."""
     with torch.no_grad(), exact_float32():
-        returned = program.graph_module(*arguments_of(program, inputs, state))
-    pairs = zip(returned, program.graph_signature.output_specs, strict=True)
-    return [value for value, spec in pairs if spec.kind is OutputKind.USER_OUTPUT]
+        return list(program.graph_module(*arguments_of(program, inputs, state)))
 
 
 def copy_module(module: fx.GraphModule) -> fx.GraphModule:

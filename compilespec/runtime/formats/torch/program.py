@@ -11,6 +11,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from compilespec.accuracy.arrays import is_tensor
+from compilespec.accuracy.samples import Results
 from compilespec.core.diagnostics import SpecError, error, raise_or_warn
 from compilespec.core.files import StrPath
 from compilespec.model.effects import is_random
@@ -18,12 +20,12 @@ from compilespec.model.graph import Model, TensorType, Weight
 from compilespec.model.plan import Plan
 from compilespec.model.shapes.input_sets import InputSet
 from compilespec.model.uses import Use, convertible, kept_by
-from compilespec.runtime.arrays import Results, as_type, is_tensor, to_torch
 from compilespec.runtime.formats.files import ModelFiles
 from compilespec.runtime.formats.lowering import outcomes_of
 from compilespec.runtime.formats.weights import Redrawn, without_values
 from compilespec.runtime.noise import quietly, reason
 from compilespec.runtime.report import Outcome
+from compilespec.runtime.tensors import as_type, to_torch
 from compilespec.spec.sections import Precision
 
 if TYPE_CHECKING:
@@ -32,7 +34,7 @@ if TYPE_CHECKING:
     from compilespec.runtime.calls import Interface
     from compilespec.runtime.formats.int8 import Quantize
     from compilespec.runtime.formats.names import Names
-    from compilespec.runtime.formats.readings import Distance, Survey
+    from compilespec.runtime.formats.readings import Survey
     from compilespec.runtime.manifest import JobManifest
 
 log = logging.getLogger(__name__)
@@ -142,11 +144,12 @@ class TorchProgram:
             for port, value in zip(self.model.inputs, values, strict=True)
         ]
 
-    def run(self, inputs: Sequence[Any], state: Mapping[str, Any] | None = None) -> list[Any]:
-        exported = self.exported
+    def run(self, inputs: Sequence[Any], state: Mapping[str, Any] | None = None) -> Results:
+        exported, writes = self.exported, self.interface.writes
         from compilespec.runtime.formats.torch.graph import run_flat
 
-        return run_flat(exported, inputs, state)
+        results = run_flat(exported, list(map(to_torch, inputs)), state)
+        return Results(results[len(writes) :], dict(zip(writes, results, strict=False)))
 
     def reference(self, inputs: Sequence[Any], state: Mapping[str, Any] | None = None) -> Results:
         given, state = self._given, {name: to_torch(value) for name, value in (state or {}).items()}
@@ -215,11 +218,11 @@ class TorchProgram:
         with _editing("dump", "export-failed"):
             return save_program(self.exported, path, input_set, names, spec, samples, verify, quantize)
 
-    def survey(self, distance: Distance) -> Survey:
+    def survey(self) -> Survey:
         exported = self.exported
         from compilespec.runtime.formats.torch.precision.survey import TorchSurvey
 
-        return TorchSurvey(exported, distance)
+        return TorchSurvey(exported)
 
     def _edited(self, exported: ExportedProgram) -> Self:
         edited = type(self)(self.model, lambda: exported)

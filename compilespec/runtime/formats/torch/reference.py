@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from compilespec.runtime.arrays import Results, is_tensor
+from compilespec.accuracy.arrays import is_tensor
+from compilespec.accuracy.samples import Results
 from compilespec.runtime.formats.torch.graph import (
     all_nodes,
     arguments_of,

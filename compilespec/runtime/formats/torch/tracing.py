@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch.export import Dim, ExportedProgram
 
+from compilespec.accuracy.arrays import is_array
+from compilespec.accuracy.batches import Batch
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.core.keypath import KeyPath
 from compilespec.model.shapes.binding import bind
-from compilespec.runtime.arrays import is_array, to_torch
 from compilespec.runtime.formats.torch.private import pytree
 from compilespec.runtime.noise import quietly, reason
+from compilespec.runtime.tensors import to_torch
 from compilespec.spec.sections import Input
 
 log = logging.getLogger(__name__)
@@ -22,11 +24,8 @@ log = logging.getLogger(__name__)
 _DYNAMIC_EXAMPLE_SIZE = 4  # torch would fix a size of 0 or 1
 
 
-_Call = tuple[Sequence[Any], Mapping[str, Any]]
-
-
 def trace(
-    module: torch.nn.Module, input_sets: Mapping[KeyPath, Sequence[Input]], calls: Sequence[_Call] = ()
+    module: torch.nn.Module, input_sets: Mapping[KeyPath, Sequence[Input]], calls: Sequence[Batch] = ()
 ) -> ExportedProgram:
     """With no input sets, the axes in which the calls differ are dynamic."""
     if input_sets or not calls:
@@ -43,15 +42,15 @@ def trace(
         for key, shape in _shapes(example).items()
     ]
     try:
-        args, kwargs = pytree.tree_map(to_torch, tuple(example))
+        args, kwargs = pytree.tree_map(to_torch, (example.args, example.kwargs))
     except TypeError as fault:
         raise SpecError(error("call-mismatch", reason(fault))) from fault
     is_flat = all(map(is_array, (*args, *kwargs.values())))
     return _export(module, args, kwargs, dynamic_axes if is_flat and any(dynamic_axes) else ())
 
 
-def _shapes(call: _Call) -> dict[int | str, tuple[int, ...]]:
-    values: dict[int | str, Any] = {**dict(enumerate(call[0])), **call[1]}  # type: ignore[dict-item]
+def _shapes(call: Batch) -> dict[int | str, tuple[int, ...]]:
+    values: dict[int | str, Any] = {**dict(enumerate(call.args)), **call.kwargs}  # type: ignore[dict-item]
     return {key: tuple(value.shape) if is_array(value) else () for key, value in values.items()}
 
 

@@ -4,12 +4,12 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 
+from compilespec.accuracy.samples import Sample
 from compilespec.core.diagnostics import raise_or_warn, warning
 from compilespec.model.wording import count_of
-from compilespec.runtime.compare import Batch
 from compilespec.runtime.formats.readings import Operator, Reading
 from compilespec.runtime.tune.float16.places import Place
-from compilespec.runtime.tune.judge import Float16Judge
+from compilespec.runtime.tune.float16.trials import Float16Trials
 from compilespec.runtime.tune.repair import AIM
 from compilespec.spec.selectors import Selector
 
@@ -50,15 +50,15 @@ def prune(places: Sequence[Place], passes: Callable[[list[Place]], bool]) -> lis
 class Narrowing:
     def __init__(
         self,
-        judge: Float16Judge,
-        batches: Sequence[Batch],
+        trials: Float16Trials,
+        samples: Sequence[Sample],
         readings: Mapping[Operator, Reading],
         required: Sequence[Place],
     ) -> None:
         """`required` is kept whatever the trials say."""
-        self._judge, self._readings, self._required = judge, readings, list(required)
-        self._batches = list(batches)
-        self._last_trial = judge.trials + MOST_TRIALS
+        self._trials, self._readings, self._required = trials, readings, list(required)
+        self._samples = list(samples)
+        self._last_trial = trials.count + MOST_TRIALS
 
     def run(self, places: Sequence[Place], tolerance: float) -> list[Place]:
         if self._error([], tolerance) <= tolerance:
@@ -96,10 +96,10 @@ class Narrowing:
 
     def _error(self, places: Sequence[Place], enough: float = math.inf) -> float:
         added = selectors_of([*self._required, *places])
-        worst = self._judge.error(added, self._batches, enough)
-        if worst > enough:  # The batch that failed is the likeliest to end the next trial early.
-            failed = next(each for each in self._batches if self._judge.error(added, [each]) > enough)
-            self._batches.sort(key=lambda each: each is not failed)
+        worst = self._trials.error(added, self._samples, enough)
+        if worst > enough:  # The sample that failed is the likeliest to end the next trial early.
+            failed = next(each for each in self._samples if self._trials.error(added, [each]) > enough)
+            self._samples.sort(key=lambda each: each is not failed)
         return worst
 
     def _cost(self, place: Place) -> tuple[int, bool, float]:
@@ -111,13 +111,13 @@ class Narrowing:
         return any(self._readings[operator].symptom for operator in place.operators)
 
     def _leaves_little(self, places: Sequence[Place]) -> bool:
-        shares = self._judge.shares(selectors_of([*self._required, *places]), self._batches[0])
+        shares = self._trials.shares(selectors_of([*self._required, *places]), self._samples[0])
         return max(shares.weights or 0.0, shares.operators) < _LEAST_SHARE
 
     @property
     def _has_trials_left(self) -> bool:
-        return self._judge.trials < self._last_trial
+        return self._trials.count < self._last_trial
 
     @property
     def _epsilon(self) -> float:
-        return max(_EPSILON[self._judge.precision(batch).compute] for batch in self._batches)
+        return max(_EPSILON[self._trials.precision(sample).compute] for sample in self._samples)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from compilespec.model.graph import Node
 from compilespec.runtime.formats.readings import Operator
+from compilespec.runtime.tune.selectors import fewest_selectors
 from compilespec.spec.selectors import Selector
 
 _NUMBERED = re.compile(r"(.*?)\d+")
@@ -94,13 +95,8 @@ class Layout:
             is_mostly_kept = selector.op is None and 2 * len(extra) <= len(selected & wanted)
             if not extra or (is_mostly_kept and not any(operator.weights for operator in extra)):
                 options[selector] = selected
-        chosen = []
-        while wanted:
-            selector = max(options, key=lambda each: (len(options[each] & wanted), -len(options[each])))
-            covered = sorted(options.pop(selector) & wanted, key=lambda operator: operator.position)
-            chosen.append(Place(selector, tuple(covered)))
-            wanted.difference_update(covered)
-        return sorted(chosen, key=lambda place: place.operators[0].position)
+        covered = fewest_selectors(sorted(wanted, key=lambda operator: operator.position), options)
+        return [Place(selector, tuple(operators)) for selector, operators in covered.items()]
 
     def _spellings(self, place: Place) -> Iterator[Selector]:
         """Selectors that cover the place or more, those that say the most to a reader first."""

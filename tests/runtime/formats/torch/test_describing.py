@@ -19,9 +19,7 @@ def test_a_live_program_is_described_as_its_archive_is(tmp_path, name):
     torch.export.save(program, tmp_path / "saved.pt2")
     live, saved = open_program(program).model, read_model(tmp_path / "saved.pt2")
     assert summarize(live) == summarize(saved)
-    assert dataclasses.replace(live, extra_files={}) == dataclasses.replace(
-        saved, extra_files={}, output_names=()
-    )
+    assert dataclasses.replace(live, extra_files={}) == dataclasses.replace(saved, extra_files={})
 
 
 def test_what_the_model_takes_for_a_mere_move_is_one_to_torch_too():

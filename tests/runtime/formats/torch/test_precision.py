@@ -9,7 +9,7 @@ import onnx_ir
 import pytest
 import torch
 
-from compilespec.runtime.arrays import numpy_dtype
+from compilespec.model.magnitudes import numpy_dtype
 from compilespec.runtime.formats import open_program
 from compilespec.runtime.formats.torch.exporting.to_onnx import to_onnx
 from compilespec.runtime.formats.torch.graph import run_flat

@@ -11,8 +11,7 @@ from torch.export import ExportedProgram
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.model.uses import Use
 from compilespec.runtime.formats.onnx.graph import ADDRESS, STACK_TRACE
-from compilespec.runtime.formats.onnx.optimising import tidy
-from compilespec.runtime.formats.onnx.saving import write_group
+from compilespec.runtime.formats.onnx.pipeline import write_group
 from compilespec.runtime.formats.torch.exporting.rewrites import mend
 from compilespec.runtime.formats.torch.graph import (
     Draft,
@@ -31,7 +30,7 @@ _BFLOAT16_OPSET = 22  # the first in which convolution, pooling and the like tak
 
 
 def to_onnx(program: ExportedProgram, dimension_names: Mapping[str, str] | None = None) -> onnx_ir.Model:
-    """`dimension_names` renames symbols: `{"s43": "batch"}`. The result is not tidied yet."""
+    """`dimension_names` renames symbols: `{"s43": "batch"}`. The result has had no pass yet."""
     try:
         with quietly():
             draft = Draft(program)
@@ -63,13 +62,12 @@ def save_group(program: ExportedProgram, path: Path) -> None:
                 error("export-failed", f"{node.name} is complex, which ONNX backends cannot take")
             )
     model = to_onnx(program)
-    with quietly():
-        tidy(model, for_backend=True)
     graph = model.graph
     if (len(graph.inputs), len(graph.outputs)) != (len(inputs), len(outputs)):
         message = "a value that enters or leaves this group, such as a tensor subclass, is no ONNX tensor"
         raise SpecError(error("export-failed", message))
-    write_group(model, path)
+    with quietly():
+        write_group(model, path, "exported")
 
 
 def _write_addresses(draft: Draft) -> None:

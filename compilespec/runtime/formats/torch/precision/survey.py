@@ -8,8 +8,9 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
+from compilespec.accuracy.metrics import largest_error
 from compilespec.runtime.formats.magnitudes import Magnitude, measure
-from compilespec.runtime.formats.readings import SUMS, Distance, Kind, Operator, Reading, Shares, Symptom
+from compilespec.runtime.formats.readings import SUMS, Kind, Operator, Reading, Shares, Symptom
 from compilespec.runtime.formats.torch.graph import arguments_of, is_float32
 from compilespec.runtime.formats.torch.operators import aten_name
 from compilespec.runtime.formats.torch.precision import rounding
@@ -22,10 +23,10 @@ _SUSPECT_LOSS = 16  # times the type's epsilon: no ordinary operator loses this 
 
 
 class TorchSurvey:
-    def __init__(self, program: ExportedProgram, distance: Distance) -> None:
+    def __init__(self, program: ExportedProgram) -> None:
         operators = find_operators(program)
         self.readings = {operator: Reading() for operator in operators}
-        self._program, self._distance = program, distance
+        self._program = program
         self._operator_of = {call: operator for operator in operators for call in operator.calls}
         self._magnitudes: dict[fx.Node, Magnitude] = {}
         self._low = torch.float16
@@ -96,8 +97,8 @@ class TorchSurvey:
             found = list(map(convert, pytree.tree_leaves(call.target(*args, **kwargs))))  # type: ignore[operator]
             if (floor := self._magnitudes[call].mask_floor) < math.inf and is_float32(result):
                 visible = result.abs() < floor
-                return self._distance([found[0][visible]], [result[visible]])
-            return self._distance(found, pytree.tree_leaves(result))
+                return largest_error([found[0][visible]], [result[visible]])
+            return largest_error(found, pytree.tree_leaves(result))
         except Exception:  # such as a matrix that rounding has made singular; a trial will tell
             return math.inf
 

@@ -1,7 +1,5 @@
 """Turns a program into an ONNX model with the chosen names, and with its weights as they were traced."""
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import replace
 
 import onnx
@@ -15,7 +13,7 @@ from compilespec.model.shapes.input_sets import InputSet
 from compilespec.runtime.formats.int8 import Quantize
 from compilespec.runtime.formats.names import Names, make_unique
 from compilespec.runtime.formats.onnx.dumping import drop_metadata, rename, require_valid
-from compilespec.runtime.formats.onnx.optimising import fold_batch_norms, fold_transposes, tidy
+from compilespec.runtime.formats.onnx.pipeline import apply_passes
 from compilespec.runtime.formats.torch.exporting.to_onnx import to_onnx
 from compilespec.runtime.formats.torch.graph import results, user_inputs, value_of
 from compilespec.runtime.formats.torch.shapes import SYMBOLIC
@@ -39,36 +37,12 @@ def build_onnx(
         for value in graph.initializers.values()
     }
     inputs = _name_inputs(graph, program, input_set, names)
-    with _as_inputs(graph, list(weights)):
-        tidy(model, for_backend=False)
-        _check(model)
-    fold_transposes(filter(ir.Value.is_initializer, weights))
-    if quantize:
-        fold_batch_norms(model)
-        _check(model := quantize(model))
+    _check(apply_passes(model, "exported", "dump", quantize=quantize))
     weights = {value: name for value, name in weights.items() if value.is_initializer()}
     rename(graph, inputs | _name_outputs(graph, program, names), weights)
     drop_metadata(model, keep_traces)
     model.producer_version = torch.__version__.partition("+")[0]  # the rest names the build's device
     return model
-
-
-@contextlib.contextmanager
-def _as_inputs(graph: ir.Graph, weights: list[ir.Value]) -> Iterator[None]:
-    """Hide the weights' values. Folding them would lose their names, and store tied ones twice."""
-    tensors = [weight.const_value for weight in weights]
-    input_count = len(graph.inputs)
-    for weight in weights:
-        del graph.initializers[str(weight.name)]
-        weight.const_value = None
-        graph.inputs.append(weight)
-    yield
-    while len(graph.inputs) > input_count:
-        graph.inputs.pop()
-    for weight, tensor in zip(weights, tensors, strict=True):
-        if weight.uses() or weight.is_graph_output():
-            weight.const_value = tensor
-            graph.register_initializer(weight)
 
 
 def _check(model: ir.Model) -> None:

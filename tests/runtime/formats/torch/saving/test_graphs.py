@@ -15,8 +15,8 @@ from torch.export.passes import move_to_device_pass
 
 import compilespec
 from compilespec import dump
+from compilespec.accuracy.metrics import largest_error
 from compilespec.model.readers.opening import read_model
-from compilespec.runtime.metrics import largest_error
 from support.dumping import (
     assert_same,
     both_formats,

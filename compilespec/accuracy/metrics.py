@@ -1,60 +1,16 @@
 """How far one result is from another, by each `metric`. All in NumPy."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from compilespec.core.diagnostics import SpecError, error
-from compilespec.model.graph import Model
-from compilespec.runtime.arrays import Results, is_array, to_numpy
-from compilespec.runtime.calls import Interface
-
-# The error that rounding can account for.
-EXPLAINED = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 5e-2, "int8": 5e-2}
-FAR_BEYOND = 10  # times that: a result is wrong, whatever its author would tolerate
-TUNE = "`compilespec tune` finds the operators to keep in float32"
-
-
-class Distance(NamedTuple):
-    error: float
-    where: str  # "the output logits"
-
-    def beyond(self, tolerance: float, hint: str | None, lead: str = "") -> SpecError:
-        message = f"{lead}the error of {self.where} against the reference is {self.error:.3g}"
-        message += f", beyond the tolerance of {tolerance:g}"
-        return SpecError(error("tolerance-exceeded", message, ("tolerance",), hint=hint))
+from compilespec.accuracy.arrays import is_array, to_numpy
 
 
 def largest_error(outputs: Sequence[Any], expected: Sequence[Any], metric: str = "relative_l2") -> float:
-    """Of any output. Infinite if a shape or a non-finite value differs."""
-    pairs = zip(outputs, expected, strict=True)
-    comparable = [pair for pair in pairs if is_array(pair[1]) or isinstance(pair[1], int | float)]
-    return max((_distance(found, wanted, metric) for found, wanted in comparable), default=0.0)
-
-
-def worst_result(
-    model: Model,
-    interface: Interface,
-    found: Results,
-    expected: Results,
-    before: Mapping[str, Any],
-    metric: str,
-) -> Distance:
-    """Among a call's outputs and writes. What one side did not write has the value that it had `before`."""
-
-    def distances() -> Iterator[Distance]:
-        for name, one, other in zip(interface.output_names, found.outputs, expected.outputs, strict=True):
-            label = f"the output {name}" if name != "output_0" or found.outputs[1:] else "the output"
-            yield Distance(largest_error([one], [other], metric), label)
-        weights = {weight.input: weight.name for weight in model.weights}
-        for name in found.written | expected.written:
-            one, other = (side.written.get(name, before.get(name)) for side in (found, expected))
-            distance = math.inf if one is None else largest_error([one], [other], metric)
-            yield Distance(distance, f"what is written to {weights.get(name, name)}")
-
-    return max(distances(), key=lambda each: each.error, default=Distance(0.0, "the output"))
+    return max((distance(*pair, metric) for pair in zip(outputs, expected, strict=True)), default=0.0)
 
 
 def count_rows(outputs: Sequence[Any]) -> int:
@@ -69,7 +25,12 @@ def widened(value: Any) -> Any:
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
 
 
-def _distance(given: Any, reference: Any, metric: str) -> float:
+def distance(given: Any, reference: Any, metric: str) -> float:
+    """Measures one result against the reference's. Another shape, NaN or infinity is infinitely far."""
+    if not is_array(reference) and not isinstance(reference, int | float):  # None, or text
+        return 0.0
+    if given is None:
+        return math.inf
     found, wanted = widened(given), widened(reference)
     if found.shape != wanted.shape:
         return math.inf
@@ -88,8 +49,8 @@ def _distance(given: Any, reference: Any, metric: str) -> float:
     # A lone value has neither a direction nor a rank.
     measure = _MEASURES.get(metric, _relative_l2) if wanted.size > 1 or metric == "max_abs" else _relative_l2
     with np.errstate(all="ignore"):
-        distance = float(measure(found, wanted))
-    return distance if math.isfinite(distance) else math.inf
+        measured = float(measure(found, wanted))
+    return measured if math.isfinite(measured) else math.inf
 
 
 def _rows(array: Any) -> Any:

@@ -5,9 +5,11 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+from compilespec.accuracy.evaluator import Comparison, Evaluator
+from compilespec.accuracy.samples import Sample
 from compilespec.core.keypath import KeyPath, format_path
 from compilespec.model.graph import Graph, TensorType
 from compilespec.model.shapes.signature import example_symbols
@@ -16,17 +18,16 @@ from compilespec.model.uses import Use, kept_by, walk_uses
 from compilespec.model.wording import any_layer, count_of, describe_node, is_writable
 from compilespec.runtime.builds.cached import CachedBuild
 from compilespec.runtime.builds.quantized import QuantizedCut
-from compilespec.runtime.compare import Batch
 from compilespec.runtime.formats.int8 import KEEP_FLOAT, REDUCE_RANGE, WEIGHTS, is_lookup
-from compilespec.runtime.formats.int8.calibration import is_calibrated_on
 from compilespec.runtime.formats.readings import Shares
-from compilespec.runtime.tune.judge import Int8Judge, Int8Trial
+from compilespec.runtime.jobs import Job
+from compilespec.runtime.tune.int8.trials import Int8Trial, Int8Trials
 from compilespec.runtime.tune.repair import AIM, Repair
 from compilespec.runtime.tune.result import Finding
+from compilespec.runtime.tune.selectors import fewest_selectors
 from compilespec.runtime.tune.source import source_line
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.rules.scopes import launched_scopes
-from compilespec.spec.sections import Quantization
 from compilespec.spec.selectors import Selector
 
 log = logging.getLogger(__name__)
@@ -40,38 +41,39 @@ _Part = tuple[str, ...]  # the addresses of operators that are kept or quantised
 
 class Int8Repair(Repair):
     def __init__(
-        self, path: KeyPath, batches: list[Batch], spec: CompileSpec, build: CachedBuild, hurry: float
+        self,
+        path: KeyPath,
+        jobs: Mapping[Sample, Job],
+        seen: Collection[str],
+        spec: CompileSpec,
+        build: CachedBuild,
+        evaluator: Evaluator,
+        hurry: float,
     ) -> None:
         """From the time `hurry` on, it settles for a coarser answer."""
-        self._range_paths = {batch: _range_path(spec, batch.profile) for batch in batches}
-        self._judge = Int8Judge(build, self._range_paths)
-        by_settings: dict[Quantization, list[Batch]] = defaultdict(list)
-        for batch, job in self._judge.jobs.items():
-            by_settings[job.spec.quantization].append(batch)
-        seen = [batch for batch in batches if is_calibrated_on(spec, batch.name)]
-        super().__init__(path, list(by_settings.values()), seen)
-        self._given = spec.value_in_force(batches[0].profile, *KEEP_FLOAT)
+        super().__init__(path, jobs, seen)
+        self._range_paths = {sample: _range_path(spec, job.input_set.profile) for sample, job in jobs.items()}
+        self._trials = Int8Trials(build, self._range_paths, evaluator)
+        self._given = next(iter(jobs.values())).spec.quantization.keep_float
         self._result, self._hurry = Int8Trial(), hurry
         self._alone: dict[_Part, float] = {}
         self._sizes: dict[str, int] = {}
         self._already_kept: dict[str, int] = {}
         self._uses = {use.address: (graph, use) for graph, use in walk_uses(build.program.model.graph)}
-        for job in dict.fromkeys(self._judge.jobs.values()):
-            build.compile(job, job.devices[0])  # It finds what the backend refuses.
-            cut = build.final_cut(job)
-            assert isinstance(cut, QuantizedCut)
-            for tally in cut.tallies.values():
+        for job in dict.fromkeys(self._trials.jobs.values()):
+            build.compile(job, job.devices[:1])  # It finds what the backend refuses.
+            for tally in QuantizedCut(build.cut(job), job.spec, build.cache).tallies.values():
                 self._sizes |= {name: size for name, size in tally.changed.items() if name in self._uses}
                 self._already_kept |= tally.kept
         self._costs = self._costs_of_keeping(example_symbols(build.program.model))
 
-    def error(self, batches: Sequence[Batch], *, before: bool = False) -> float:
-        return self._judge.worst(Int8Trial() if before else self._result, batches).by_metric
+    def compare(self, sample: Sample, *, before: bool = False) -> Comparison:
+        return self._trials.compare(Int8Trial() if before else self._result, sample)
 
     def changes(self) -> dict[KeyPath, Any]:
         ranges = {
-            path: not self._judge.jobs[batch].spec.quantization.reduce_range
-            for batch, path in self._range_paths.items()
+            path: not self._trials.jobs[sample].spec.quantization.reduce_range
+            for sample, path in self._range_paths.items()
             if path in self._result.flipped
         }
         return {self.path: (*self._given, *self._selectors()), **ranges}
@@ -110,7 +112,7 @@ class Int8Repair(Repair):
         log.info("Trying weights of 8 bits and of 7")
         self._result = self._result._replace(kept=frozenset())
         self._take_better_ranges()
-        if self.error(self.searched) <= tolerance:
+        if self.is_within(tolerance):
             return
         if not self._passes(self._sizes, tolerance):  # The backend is that far off by itself.
             return
@@ -138,11 +140,13 @@ class Int8Repair(Repair):
         """Fewer bits are less exact, unless this processor's 8-bit products saturate."""
         before = self._result
         for path in dict.fromkeys(self._range_paths.values()):
-            batches = [each for each in self.searched if self._range_paths[each] == path]
+            samples = [each for each in self.split.searched if self._range_paths[each] == path]
             other = self._result._replace(flipped=self._result.flipped ^ {path})
-            own, changed = (self._judge.worst(each, batches) for each in (self._result, other))
-            if changed.relative < own.relative * _WORTH_CHANGING and changed.by_metric <= bound:
-                self._result, gain = other, f"from {own.relative:.2g} to {changed.relative:.2g}"
+            own, new = (self._relative_error(each, samples) for each in (self._result, other))
+            if new < own * _WORTH_CHANGING and all(
+                self._trials.compare(other, each).error <= bound for each in samples
+            ):
+                self._result, gain = other, f"from {own:.2g} to {new:.2g}"
                 self.decisions[path] = f"on this processor it takes the relative error {gain}"
         self.decisions = {path: why for path, why in self.decisions.items() if path in self._result.flipped}
         return self._result != before
@@ -170,7 +174,7 @@ class Int8Repair(Repair):
     def _error_alone(self, part: _Part) -> float:
         if part not in self._alone:
             trial = self._result._replace(kept=frozenset(self._sizes).difference(part))
-            self._alone[part] = min(self._judge.worst(trial, self._worst_first()[:1]).relative, 1e9)
+            self._alone[part] = min(self._relative_error(trial, self._worst_first()[:1]), 1e9)
         return self._alone[part]
 
     def _cost(self, part: _Part) -> float:
@@ -192,10 +196,13 @@ class Int8Repair(Repair):
 
     def _passes(self, kept: Collection[str], bound: float) -> bool:
         trial = self._result._replace(kept=frozenset(kept))
-        return all(self._judge.worst(trial, [batch]).by_metric <= bound for batch in self._worst_first())
+        return all(self._trials.compare(trial, sample).error <= bound for sample in self._worst_first())
 
-    def _worst_first(self) -> list[Batch]:
-        return sorted(self.searched, key=lambda each: -self._judge.worst(self._result, [each]).relative)
+    def _worst_first(self) -> list[Sample]:
+        return sorted(self.split.searched, key=lambda each: -self.compare(each).relative)
+
+    def _relative_error(self, trial: Int8Trial, samples: Sequence[Sample]) -> float:
+        return max(self._trials.compare(trial, each).relative for each in samples)
 
     def _selectors(self) -> dict[Selector, list[str]]:
         """The fewest that keep what is to be kept, and no more."""
@@ -206,12 +213,7 @@ class Int8Repair(Repair):
             selected = [use.address for use in uses if id(use.node) in matched]
             if selector.node or self._result.kept.issuperset(selected):
                 options[selector] = selected
-        chosen = {}
-        while wanted:
-            selector = max(options, key=lambda each: len(set(options[each]).intersection(wanted)))
-            chosen[selector] = [name for name in wanted if name in options[selector]]
-            wanted = [name for name in wanted if name not in options[selector]]
-        return chosen
+        return fewest_selectors(wanted, options)
 
 
 def _range_path(spec: CompileSpec, profile: int | None) -> KeyPath:

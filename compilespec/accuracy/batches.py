@@ -1,0 +1,91 @@
+"""Reads the batches that a user gives, one at a time."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from compilespec.accuracy.arrays import is_array, read_arrays
+from compilespec.accuracy.samples import CALL
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted
+from compilespec.core.limits import MAX_DIAGNOSTICS
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Batch(NamedTuple):
+    """The arguments of one call, as they were given."""
+
+    name: str  # its file, or "batches[2]"
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    is_file: bool = False
+
+
+def read_batches(given: Any) -> Iterator[Batch]:
+    """Reads each batch when it is asked for. The faults of all are raised together, at the end."""
+    if isinstance(given, str | os.PathLike | Mapping) or is_array(given):
+        given = [given]
+    batch = None
+    for batch in gathering_faults(_read_batch, enumerate(given if isinstance(given, Iterable) else ())):
+        yield batch
+    if batch is None:
+        raise SpecError(error("bad-batch", "at least one batch of sample inputs is needed"))
+
+
+def _read_batch(numbered: tuple[int, Any]) -> Batch:
+    name, batch = f"batches[{numbered[0]}]", numbered[1]
+    if isinstance(batch, str | os.PathLike):
+        return Batch(os.fspath(batch), (), read_arrays(os.fspath(batch)), is_file=True)
+    if isinstance(batch, Mapping) and all(isinstance(key, str) for key in batch):
+        return Batch(name, (), dict(batch))
+    if isinstance(batch, tuple | list) or is_array(batch):
+        return Batch(name, (batch,) if is_array(batch) else tuple(batch), {})
+    message = f"a batch is a mapping by input name, a sequence or an .npz file, not {quoted(batch)}"
+    raise SpecError(error("bad-batch", message, file=name))
+
+
+def gathering_faults(step: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """Maps lazily. After a fault it yields no more, and goes on only to raise the other faults with it."""
+    faults: list[Diagnostic] = []
+    try:
+        for item in items:
+            try:
+                result = step(item)
+            except SpecError as refusal:
+                faults += refusal.diagnostics
+            if not faults:
+                yield result
+            elif len(faults) >= MAX_DIAGNOSTICS:
+                break
+    except SpecError as refusal:  # of the step that makes the items
+        raise SpecError([*faults, *refusal.diagnostics]) from refusal.__cause__
+    if faults:
+        raise SpecError(faults)
+
+
+@contextlib.contextmanager
+def naming(batch: str) -> Iterator[None]:
+    """Makes each fault that is raised say which batch it came with."""
+    try:
+        yield
+    except SpecError as refusal:
+        raise SpecError(_named(each, batch) for each in refusal.diagnostics) from refusal.__cause__
+
+
+def _named(fault: Diagnostic, batch: str) -> Diagnostic:
+    if batch in (CALL, fault.file) or fault.message.startswith(lead := f"on {batch}, "):
+        return fault
+    return (
+        replace(fault, message=lead + fault.message)
+        if fault.path or fault.file
+        else replace(fault, file=batch)
+    )
+
+
+def file_digests(files: Iterable[Path]) -> list[str]:
+    return sorted(hashlib.sha256(file.read_bytes()).hexdigest() for file in files)

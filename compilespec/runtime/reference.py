@@ -1,0 +1,90 @@
+"""The reference: where the right results come from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from compilespec.accuracy.arrays import read_arrays
+from compilespec.accuracy.evaluator import Evaluation, Evaluator
+from compilespec.accuracy.samples import Results, Sample
+from compilespec.core.diagnostics import SpecError, error
+from compilespec.model.graph import Model, TensorType
+from compilespec.runtime import calls
+from compilespec.runtime.backends.compiling import CompiledJob, on_each
+from compilespec.runtime.jobs import Job
+from compilespec.runtime.noise import reason
+from compilespec.runtime.tensors import as_type
+
+
+class Reference(ABC):
+    """Gives the samples of one job and, if it has the model, the results of any call."""
+
+    has_model = True
+
+    def __init__(self, model: Model, state: Mapping[str, Any]) -> None:
+        """`state` has the first values of the weights that calls change."""
+        self._model, self._ports, self.state = model, model.inputs, state
+
+    @abstractmethod
+    def run(self, values: Sequence[Any], state: Mapping[str, Any]) -> Results:
+        """Runs the model as its user gave it. It changes nothing."""
+
+    @abstractmethod
+    def samples(self) -> Iterator[Sample]:
+        """Gives those that each compile is checked on, or raises NoSamplesError."""
+
+    @abstractmethod
+    def example(self) -> tuple[list[Any], str]:
+        """Gives the values of a call that fits, and their origin."""
+
+    def diagnose(self, sample: Sample, bound: float) -> str | None:
+        """Finds what is to blame for a result that is beyond `bound`, as a hint."""
+        return None
+
+    def check(self, copies: Sequence[CompiledJob], samples: Iterable[Sample], is_binding: bool) -> Evaluation:
+        """Compares a copy on each device with these samples."""
+        evaluator = evaluator_of(copies[0].job, copies[0])
+        return evaluator.evaluate(samples, on_each(copies), self.diagnose, is_binding=is_binding)
+
+    def sample(
+        self, name: str, origin: str, values: Sequence[Any], state: Mapping[str, Any] | None = None
+    ) -> Sample:
+        state = self.state if state is None else dict(state)
+        inputs = {
+            str(port.name): as_type(value, port.type.dtype) if isinstance(port.type, TensorType) else value
+            for port, value in zip(self._ports, values, strict=True)
+        }
+        try:
+            return Sample(name, origin, inputs, self.run(list(inputs.values()), state), state)
+        except SpecError:
+            raise
+        except Exception as exception:  # The model may raise anything.
+            message = f"the model fails on these inputs, even in float32: {reason(exception)}"
+            raise SpecError(error("call-failed", message)) from exception
+
+    def read_sample(self, path: Path, name: str, origin: str) -> Sample:
+        """Reads what `write_sample` wrote."""
+        arrays = read_arrays(str(path))
+        given = {
+            str(port.name): arrays[f"input:{n}"]
+            for n, port in enumerate(self._ports)
+            if port.type is not None
+        }
+        inputs = {str(port.name): port.value for port in self._ports} | calls.by_input(given, self._ports)
+        outputs = [arrays.get(f"output:{index}") for index in range(len(self._model.output_names))]
+        written = {key.removeprefix("written:"): arrays[key] for key in arrays if key.startswith("written:")}
+        return Sample(name, origin, inputs, Results(outputs, written), self.state)
+
+
+def evaluator_of(job: Job, copy: CompiledJob | None = None) -> Evaluator:
+    """Makes the evaluator of a launch, in which `metric` only applies to a tolerance."""
+    spec = (
+        job.spec
+        if job.spec.tolerance or job.spec.metric == "relative_l2"
+        else replace(job.spec, metric="relative_l2")
+    )
+    groups = copy.manifest.groups if copy else ()
+    dtypes = (each for group in groups for each in (["int8"] if group.has_int8 else group.float_types))
+    return Evaluator(spec, job.input_set.model, dtypes=dtypes)

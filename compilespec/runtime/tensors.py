@@ -1,0 +1,52 @@
+"""Converts, copies and compares values that may be NumPy arrays or torch tensors. Numbers pass unchanged."""
+
+import sys
+from typing import Any
+
+from compilespec.accuracy.arrays import is_array, is_numpy, is_tensor, to_numpy
+from compilespec.model.magnitudes import numpy_dtype
+
+
+def as_type(array: Any, dtype: str) -> Any:
+    if is_tensor(array):
+        return array.to(getattr(sys.modules["torch"], dtype))
+    with sys.modules["numpy"].errstate(over="ignore"):  # As in torch, what is too large becomes infinite.
+        return array.astype(numpy_dtype(dtype), copy=False)
+
+
+def to_torch(value: Any, device: Any = "cpu") -> Any:
+    if is_numpy(value):
+        import torch
+
+        value = to_numpy(value)
+        if not value.flags.writeable or any(stride < 0 for stride in value.strides):  # torch takes neither
+            value = value.copy()
+        if value.dtype.kind == "V" and value.dtype.name == "bfloat16":
+            return torch.from_numpy(value.view("int16")).view(torch.bfloat16).to(device)
+        return torch.from_numpy(value).to(device)
+    return value.detach().to(device) if is_tensor(value) else value
+
+
+def copied(value: Any) -> Any:
+    return to_torch(value).clone() if is_tensor(value) else to_numpy(value).copy()
+
+
+def are_equal(first: Any, second: Any) -> bool:
+    return bool(sys.modules["numpy"].array_equal(to_numpy(first), to_numpy(second)))
+
+
+def share_memory(first: Any, second: Any) -> bool:
+    if not is_array(first) or not is_array(second):
+        return False
+    if any(is_tensor(each) and not each.is_cpu for each in (first, second)):
+        storages = [each.untyped_storage().data_ptr() for each in (first, second) if is_tensor(each)]
+        return len(storages) == 2 and storages[0] == storages[1]
+    torch = sys.modules.get("torch")
+    raw = (
+        each.view(torch.int16) if torch and each.dtype is torch.bfloat16 else each for each in (first, second)
+    )
+    return bool(
+        sys.modules["numpy"].shares_memory(
+            *(each.numpy(force=True) if is_tensor(each) else each for each in raw)
+        )
+    )
