@@ -23,7 +23,7 @@ from onnx.reference.op_run import OpRun
 import compilespec
 from compilespec import dump
 from compilespec.accuracy.metrics import largest_error
-from compilespec.runtime.formats import open_program
+from compilespec.graphs import open_program
 
 TUNING_BATCHES, UNSEEN_BATCHES, SENTENCES_IN_A_BATCH = 4, 20, 3
 REFERENCE_IMAGES = 2  # onnx.reference is very slow at float16 convolutions

@@ -33,12 +33,8 @@ if TYPE_CHECKING:
     from compilespec.core.load.document import Document
     from compilespec.core.settings import Settings
     from compilespec.runtime.backends.protocol import Backend, Compiled, Group, Target
-    from compilespec.runtime.bench.comparing import Measurement
-    from compilespec.runtime.bench.searching import Search
     from compilespec.runtime.report import Report
     from compilespec.runtime.runner import Runner
-    from compilespec.runtime.tune.bisect import Bisection
-    from compilespec.runtime.tune.result import Tuning
     from compilespec.spec.compile_spec import CompileSpec
     from compilespec.spec.glow_section import GlowSettings
     from compilespec.spec.sections import (
@@ -52,6 +48,10 @@ if TYPE_CHECKING:
         QuantizationOverrides,
     )
     from compilespec.spec.selectors import Selector
+    from compilespec.tuning.bench import Measurement
+    from compilespec.tuning.bisect import Bisection
+    from compilespec.tuning.result import Tuning
+    from compilespec.tuning.search import Search
 
 __version__ = "0.2.0"
 

@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import os
 import sys
 import textwrap
@@ -26,6 +27,9 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 gc.set_threshold(100_000)  # At the default, passes over torch's heap take a tenth of the run.
+
+if importlib.util.find_spec("torch") is None:
+    collect_ignore = ["accuracy", "compiler", "graphs", "runtime", "tuning"]
 
 
 def pytest_configure(config):
@@ -119,3 +123,13 @@ def register_backends(tmp_path, monkeypatch):
         monkeypatch.syspath_prepend(metadata.parent)
 
     return register
+
+
+@pytest.fixture
+def recorder(register_backends):
+    """The backend `recorder`, installed from outside the package as pip would install it."""
+    register_backends(
+        recorder="support.recorder:Recorder", absent="no_such_module:Backend", incomplete="builtins:object"
+    )
+    yield importlib.import_module("support.recorder")
+    del sys.modules["support.recorder"]

@@ -11,8 +11,8 @@ import compilespec
 from compilespec.cli.main import main
 from compilespec.core.load.origins import Origin
 from compilespec.runtime.report import Row
-from compilespec.runtime.tune.bisect import Culprit
-from compilespec.runtime.tune.result import Finding, Peak
+from compilespec.tuning.bisect import Culprit
+from compilespec.tuning.result import Finding, Peak
 from support.faults import ROOT
 
 
@@ -92,7 +92,7 @@ def test_serving_a_build_imports_nothing_that_reads_or_edits_a_model():
     pytest.importorskip("onnxruntime")
     folder = ROOT / "tests/data/released/builds/v1/onnxruntime"
     unwanted = {
-        "compilespec.runtime.formats",
+        "compilespec.graphs",
         "compilespec.model.checks",
         "compilespec.model.readers.opening",
     }

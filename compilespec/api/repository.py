@@ -20,7 +20,7 @@ Check = Callable[[str], tuple[Settings | None, list[Diagnostic]]]
 _real = os.path.realpath
 
 
-class Verdict(NamedTuple):
+class CheckedFile(NamedTuple):
     name: str
     diagnostics: list[Diagnostic]  # One that several specs share is equal in each.
     through: int = 0  # for a fragment, the number of specs that it was checked through
@@ -99,15 +99,15 @@ class Repository:
                 self.skipped[name] = "a build" if name in listing.builds else "not a spec"
         return bool(specs)
 
-    def verdicts(self, check: Check) -> Iterator[Verdict]:
+    def verdicts(self, check: Check) -> Iterator[CheckedFile]:
         """The folders that cannot be searched, then the specs, then the fragments."""
         extenders = self._fragments() if self.is_searched else {}
         for refusal in self._refusals:
-            yield Verdict(refusal.file or "", [refusal])
+            yield CheckedFile(refusal.file or "", [refusal])
         checked = {}
         for name in (each for each in self._names if each not in extenders):
             settings, found = checked[name] = check(name)
-            yield Verdict(name, self._each_once(found))
+            yield CheckedFile(name, self._each_once(found))
         for name, specs in extenders.items():
             settings, alone = check(name)
             # One that has all that a launch takes may be launched, whatever extends it.
@@ -119,7 +119,7 @@ class Repository:
                 if (is_whole and each.severity == "error")
                 or _is_overridden(each, name, (checked[spec][0] for spec in specs))
             )
-            yield Verdict(name, self._each_once(found), len(specs))
+            yield CheckedFile(name, self._each_once(found), len(specs))
 
     def _fragments(self) -> dict[str, list[str]]:
         """The specs that each is checked through. Files that only extend each other are all specs."""

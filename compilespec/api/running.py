@@ -14,13 +14,13 @@ from compilespec.spec.file_names import is_build
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-    from compilespec.runtime.bench.comparing import Measurement
-    from compilespec.runtime.bench.searching import Search
     from compilespec.runtime.dispatcher import Build
     from compilespec.runtime.report import Report
     from compilespec.runtime.runner import Runner
-    from compilespec.runtime.tune.bisect import Bisection
-    from compilespec.runtime.tune.result import Tuning
+    from compilespec.tuning.bench import Measurement
+    from compilespec.tuning.bisect import Bisection
+    from compilespec.tuning.result import Tuning
+    from compilespec.tuning.search import Search
 
 T = TypeVar("T")
 
@@ -48,7 +48,7 @@ def open_build(spec: CompileSpec, model: Any, strict: bool, cache: bool) -> "Bui
         from compilespec.runtime.builds.stored import StoredBuild
 
         return StoredBuild(spec, Folder(model), strict, cache)
-    from compilespec.runtime.builds.cached import CachedBuild
+    from compilespec.compiler.cached import CachedBuild
 
     return CachedBuild(spec, model, strict, cache)
 
@@ -67,7 +67,7 @@ def build(
     `batches` are as for `tune`. They are stored with the reference's results, and each launch is checked
     against those. An input set that gets none has the model's samples, or seeded ones.
     """
-    from compilespec.runtime.builds import writing
+    from compilespec.compiler.build import writing
 
     return writing.build(*_with_model(spec, model), _needed("output", output), batches, strict, cache)
 
@@ -93,8 +93,8 @@ def dump(
     as one about a setting that a file cannot carry, and nothing is written. With `batches`, as for `tune`,
     the file is run and held to the tolerance.
     """
-    from compilespec.runtime.dump import writing
-    from compilespec.runtime.dump.request import Request
+    from compilespec.compiler.dump import writing
+    from compilespec.compiler.dump.request import Request
 
     spec, model = _with_model(spec, model)
     request = Request(
@@ -122,7 +122,7 @@ def tune(
     A batch is a mapping by input name, a sequence by position, or the path of an .npz file. The tolerance
     defaults to the spec's, or else 0.01. Missing it raises nothing: see `Tuning.met`.
     """
-    from compilespec.runtime.tune import steps
+    from compilespec.tuning import tune as steps
 
     return steps.tune(*_with_model(spec, model), batches, tolerance)
 
@@ -135,7 +135,7 @@ def bisect(
     Batches are as for `tune`, and default to the model's sample inputs. Raises SpecError if the result is
     wrong even with no operator on the backend, as when the precision is at fault.
     """
-    from compilespec.runtime.tune.bisect import bisect
+    from compilespec.tuning.bisect import bisect
 
     return bisect(*_with_model(spec, model), batches)
 
@@ -154,7 +154,7 @@ def bench(
     Batches are as for `tune`, and default to the model's samples. A candidate that fails, or gives no answer
     in `timeout` seconds, raises nothing: see `Measurement.failure`.
     """
-    from compilespec.runtime.bench import comparing
+    from compilespec.tuning import bench as comparing
 
     listed = [specs] if isinstance(specs, CompileSpec | str | os.PathLike) else list(specs)
     named = [
@@ -178,7 +178,7 @@ def search(
 
     Batches and the tolerance are as for `tune`. Trials go to `executor`, whose workers need the same files.
     """
-    from compilespec.runtime.bench import searching
+    from compilespec.tuning import search as searching
 
     return searching.search(*_with_model(spec, model), batches, tolerance, budget, vary or {}, executor)
 

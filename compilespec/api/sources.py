@@ -12,7 +12,8 @@ from compilespec.spec.file_names import EMBEDDED, is_model_name
 
 def spec_file(path: StrPath | None) -> StrPath | TextFile | None:
     if path is not None and os.path.isdir(path):  # noqa: PTH112 (Path's version raises)
-        from compilespec.runtime.builds.folder import SPEC, Folder
+        from compilespec.runtime.builds.folder import Folder
+        from compilespec.runtime.builds.manifest import SPEC
 
         Folder(path).file(SPEC)
         return os.path.join(path, SPEC)  # noqa: PTH118

@@ -83,13 +83,13 @@ class Validator:
         model: Any = section.model if self._model is None else self._model
         if is_build(model):
             from compilespec.runtime.builds.folder import Folder
-            from compilespec.runtime.builds.overriding import Overriding
+            from compilespec.runtime.builds.overrides import OverrideCheck
 
             try:
-                return Overriding(section, self._opened(model, Folder), self._host).diagnostics
+                return OverrideCheck(section, self._opened(model, Folder), self._host).diagnostics
             except SpecError as refusal:
                 return refusal.diagnostics
-        from compilespec.runtime.check import SharedModel, check
+        from compilespec.compiler.check import SharedModel, check
 
         is_file = isinstance(model, str | os.PathLike) and os.path.isfile(model)  # noqa: PTH113
         shared = self._opened(model, SharedModel) if is_file else None

@@ -116,7 +116,7 @@ def _holds_build(folder: Path) -> bool:
     """Specs too may have a `parts` or a manifest beside them. A damaged build keeps one of these marks."""
     if not is_build(folder):
         return False
-    from compilespec.runtime.builds.folder import FORMAT, SPEC
+    from compilespec.runtime.builds.manifest import FORMAT, SPEC
 
     return FORMAT.encode() in _head(folder / MANIFEST) or bool(
         re.search(rb"(?m)^model: \.\s*$", _head(folder / SPEC))

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import click
 
 from compilespec.cli.terminal import print_table, printable
-from compilespec.runtime.bench.comparing import Measurement
-from compilespec.runtime.bench.searching import Search
+from compilespec.tuning.bench import Measurement
+from compilespec.tuning.search import Search
 
 
 def print_measurements(results: Sequence[Measurement]) -> None:
@@ -45,7 +45,7 @@ def print_search(result: Search) -> None:
             for each in results
         ]
 
-    print_table(("the front", "speed", "error", ""), rows(result.front))
+    print_table(("Pareto front", "speed", "error", ""), rows(result.front))
     if others := [each for each in result.trials if each not in result.front]:
         click.echo()
         print_table(

@@ -9,7 +9,8 @@ from compilespec.cli.model_text import print_signature
 from compilespec.cli.report_text import print_report
 from compilespec.cli.terminal import print_table, printable
 from compilespec.core.keypath import format_path
-from compilespec.runtime.builds.folder import Folder, Manifest
+from compilespec.runtime.builds.folder import Folder
+from compilespec.runtime.builds.manifest import Manifest
 from compilespec.runtime.report import Report
 
 

@@ -12,10 +12,10 @@ import click
 from compilespec.core.diagnostics import SpecError, error, printable
 from compilespec.core.files import atomic_path
 from compilespec.model.magnitudes import FP16_MAX, FP16_SMALLEST_NORMAL
-from compilespec.runtime.tune.result import Peak, Tuning
+from compilespec.tuning.result import Peak, Tuning
 
 if TYPE_CHECKING:
-    from compilespec.runtime.bench.comparing import Measurement
+    from compilespec.tuning.bench import Measurement
 
 _FORMATS = (".png", ".svg", ".pdf")
 _MOST_LABELS = 80

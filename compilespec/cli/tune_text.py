@@ -8,9 +8,9 @@ from compilespec.cli.terminal import print_table, printable
 from compilespec.core.diagnostics import Diagnostic, error
 from compilespec.core.keypath import format_path, value_at
 from compilespec.runtime.report import show
-from compilespec.runtime.tune.result import Tuning
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.rules.scopes import launched_scopes
+from compilespec.tuning.result import Tuning
 
 
 def print_tuning(result: Tuning) -> None:

@@ -10,7 +10,7 @@ from compilespec.model.graph import Node
 from compilespec.spec.ops import is_op_name
 
 _SHOWN = 3
-RUNS_THE_REST = {"torch": "torch", "onnx": "unoptimised ONNX Runtime"}  # what a plan leaves out, by format
+FALLBACK_NAMES = {"torch": "torch", "onnx": "unoptimised ONNX Runtime"}  # what a plan leaves out, by format
 
 
 def count_of(count: int, noun: str) -> str:

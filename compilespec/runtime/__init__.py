@@ -1,1 +1,1 @@
-"""From a checked spec to a running model. docs/architecture.md draws the pipeline."""
+"""What a server needs, and no more: backends, dispatcher, runner, report, builds and the cache."""

@@ -11,7 +11,7 @@ from compilespec.accuracy.batches import Batch
 from compilespec.accuracy.evaluator import Evaluation
 from compilespec.accuracy.samples import Results
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn
-from compilespec.model.wording import RUNS_THE_REST, count_of
+from compilespec.model.wording import FALLBACK_NAMES, count_of
 from compilespec.runtime import calls
 from compilespec.runtime.backends.compiling import CompiledJob
 from compilespec.runtime.jobs import SERVE, Job, as_written, job_for
@@ -158,7 +158,7 @@ class Dispatcher:
         share = f"{compiled:,} of {count_of(total, 'operator')} in {count_of(groups, 'group')}"
         if total and not groups and backend != "eager":
             model_format = self.jobs[0].input_set.model.format
-            rest = "eager" if model_format == "torch" else RUNS_THE_REST[model_format]
+            rest = "eager" if model_format == "torch" else FALLBACK_NAMES[model_format]
             yield Outcome(("backend",), rest, "read-back", "the plan leaves every operator out")
         elif not self._copies:
             yield Outcome(("backend",), None, "unfinished", share)

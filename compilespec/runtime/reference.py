@@ -14,7 +14,7 @@ from compilespec.model.graph import Model, TensorType
 from compilespec.runtime import calls
 from compilespec.runtime.backends.compiling import CompiledJob, on_each
 from compilespec.runtime.jobs import Job
-from compilespec.runtime.noise import reason
+from compilespec.runtime.libraries import reason
 from compilespec.runtime.tensors import as_type
 
 

@@ -14,7 +14,7 @@ from compilespec.runtime.backends.compiling import CompiledJob, on_each
 from compilespec.runtime.conclusions import conclude
 from compilespec.runtime.dispatcher import Build, Dispatcher
 from compilespec.runtime.jobs import Job
-from compilespec.runtime.noise import tracing_lock
+from compilespec.runtime.libraries import tracing_lock
 from compilespec.runtime.reference import evaluator_of
 from compilespec.runtime.report import Report
 from compilespec.spec.compile_spec import CompileSpec

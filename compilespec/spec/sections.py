@@ -73,7 +73,7 @@ class Quantization(Settings):
     """Integer weights, and integer arithmetic with them."""
 
     weights: Literal["int8"] | None = setting(
-        None, doc="The type of the weights of products, convolutions and embedding tables."
+        None, doc="The type of the weights of MatMuls, convolutions and embeddings."
     )
     activations: Literal["float", "dynamic", "static"] = setting(
         "float", doc="What meets those weights: floats, or integers scaled at each call or by `calibration`."

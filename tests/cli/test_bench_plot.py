@@ -6,7 +6,7 @@ import pytest
 
 from compilespec import CompileSpec
 from compilespec.cli.plots import draw_measurements
-from compilespec.runtime.bench.comparing import Measurement
+from compilespec.tuning.bench import Measurement
 
 pytest.importorskip("matplotlib")
 

@@ -11,8 +11,8 @@ import pytest
 import yaml
 
 import compilespec
+from compilespec import graphs
 from compilespec.api import walking
-from compilespec.runtime import formats
 from support.faults import ROOT, brief
 
 MODEL, BUILD = ROOT / "examples/model.pt2", ROOT / "tests/data/released/builds/v1/onnxruntime"
@@ -44,8 +44,8 @@ def skipped(result):
 
 
 def test_each_spec_is_checked_against_its_own_model_which_is_read_once(tree, found, monkeypatch):
-    reads, read = [], formats.read_model
-    monkeypatch.setattr(formats, "read_model", lambda path: reads.append(Path(path).name) or read(path))
+    reads, read = [], graphs.read_model
+    monkeypatch.setattr(graphs, "read_model", lambda path: reads.append(Path(path).name) or read(path))
     blocks = "backend: eager\nfusion: {blocklist: [{module: layers.0}]}\nmodel: "
     other = ROOT / "examples/overflow.pt2"
     tree(

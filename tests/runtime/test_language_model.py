@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import compilespec
+from compilespec.graphs.torch.describing import interface_of
 from compilespec.model.readers.opening import read_model
-from compilespec.runtime.formats.torch.describing import interface_of
 from support.faults import refusal
 from support.launching import assert_close, export, spec
 

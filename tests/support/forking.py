@@ -6,14 +6,14 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
-from compilespec.runtime.bench import process, worker
+from compilespec.tuning.candidates import process, worker
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _IMPORTS = [
     worker.__name__,
-    "compilespec.runtime.builds.writing",
-    "compilespec.runtime.formats.onnx.program",
-    "compilespec.runtime.tune.steps",
+    "compilespec.compiler.build.writing",
+    "compilespec.graphs.onnx.program",
+    "compilespec.tuning.tune",
     "pytest",
 ]
 

@@ -49,7 +49,7 @@ def command(
     """
     from compilespec.cli import plots
     from compilespec.cli.bench_text import print_measurements
-    from compilespec.runtime.bench.comparing import bench
+    from compilespec.tuning.bench import bench
 
     named = [(path, *spec_and_model(path, overrides, model)) for path in spec_paths]
     if plot is not None:

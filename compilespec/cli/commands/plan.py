@@ -22,10 +22,10 @@ def command(spec_path: str, model: str | None, output_format: str, overrides: tu
     from compilespec.cli.plan_drawing import draw_dot, draw_svg
     from compilespec.cli.plan_text import print_plan
     from compilespec.cli.terminal import print_json
+    from compilespec.compiler.check import check
     from compilespec.core.diagnostics import raise_or_warn
     from compilespec.core.settings import locate
     from compilespec.model.summary import summarize_plan
-    from compilespec.runtime.check import check
 
     spec, model = spec_and_model(spec_path, overrides, model)
     checked = check(spec, model, "plan")

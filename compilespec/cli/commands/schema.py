@@ -18,7 +18,7 @@ def command(name: str, cls: Any) -> None:
     if cls is not None and name != "spec":
         raise click.UsageError(f"give {name} or --cls, and not both")
     if name == "build":
-        from compilespec.runtime.builds.folder import manifest_schema
+        from compilespec.runtime.builds.manifest import manifest_schema
 
         print_json(manifest_schema())
         return

@@ -56,7 +56,7 @@ def command(
     spec, model = spec_and_model(spec_path, overrides, model)
     check_destination("--output", output, [*bases_of(spec, spec_path), model, *inputs])
     require_spec_name(output)
-    with _interrupted_by_sigterm(), _executor(dask) as executor, stages(quiet=("bench.race",)):
+    with _interrupted_by_sigterm(), _executor(dask) as executor, stages(quiet=("candidates.timing",)):
         result = search(spec, model, inputs, tolerance=tolerance, budget=budget, vary=vary, executor=executor)
         result.save(output)  # First, so that a closed pipe cannot cost the search.
     if output_format == "json":

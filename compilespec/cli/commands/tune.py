@@ -54,7 +54,7 @@ def command(
     if plot is not None:
         check_destination("--plot", plot, [spec_path, *bases, model, *inputs, output])
 
-    with stages(quiet=(".trials", "builds.quantized", "backends.compiling")):
+    with stages(quiet=(".trials", ".quantized_cut", ".quantizer", "backends.compiling")):
         result = tune(spec, model, inputs, tolerance=tolerance)
     try:
         result.save(output)  # First, so that a closed pipe cannot cost the search.

@@ -28,7 +28,7 @@ class Change:
     example: dict[str, Any] | None = dataclasses.field(default=None, compare=False)
 
 
-class Place(NamedTuple):
+class Spot(NamedTuple):
     """Somewhere in an old file."""
 
     path: str
@@ -37,12 +37,12 @@ class Place(NamedTuple):
     new: Schema
     is_migrated: bool  # A version has gone up, here or further out.
 
-    def inside(self, holder: Schema, step: str | int, spelt: str, old: Any, new: Any) -> "Place":
+    def inside(self, holder: Schema, step: str | int, spelt: str, old: Any, new: Any) -> "Spot":
         path = f"{self.path}.{spelt}" if self.path and not spelt.startswith("[") else self.path + spelt
-        return Place(path, (*self.route, (holder, step)), _schema(old), _schema(new), self.is_migrated)
+        return Spot(path, (*self.route, (holder, step)), _schema(old), _schema(new), self.is_migrated)
 
 
-Found = tuple[Change, Place]
+Found = tuple[Change, Spot]
 
 
 class Comparison:
@@ -52,16 +52,16 @@ class Comparison:
         self._open: list[tuple[int, int]] = []  # containers being compared, which may contain themselves
 
     def of_roots(self) -> Iterator[Found]:
-        return self._values(Place("", (), self._old_root, self._new_root, False))
+        return self._values(Spot("", (), self._old_root, self._new_root, False))
 
-    def _values(self, place: Place) -> Iterator[Found]:
+    def _values(self, place: Spot) -> Iterator[Found]:
         before, after = alternatives(place.old, self._old_root), alternatives(place.new, self._new_root)
         found = [*_at(place, listed_values(before, after)), *self._types(before, after, place)]
         if not any(change.kind == "narrowed-type" and change.path == place.path for change, _ in found):
             yield from _at(place, readings(before, after, self._is_marked))
         yield from found
 
-    def _types(self, before: list[Schema], after: list[Schema], place: Place) -> Iterator[Found]:
+    def _types(self, before: list[Schema], after: list[Schema], place: Spot) -> Iterator[Found]:
         for was in (each for each in before if each["type"] != "enum"):
             tags = tags_of(was, self._old_root)
             fitting = [each for each in after if _holds(each["type"], was["type"])]
@@ -88,7 +88,7 @@ class Comparison:
         was, now = tags_of(old, self._old_root), tags_of(new, self._new_root)
         return not was or not now or any(tag in now for tag in was)
 
-    def _same_type(self, old: Schema, new: Schema, place: Place) -> Iterator[Found]:
+    def _same_type(self, old: Schema, new: Schema, place: Spot) -> Iterator[Found]:
         if not self._is_marked and old["type"] == "string":  # Released schemas left these bounds out.
             new = {
                 key: value for key, value in new.items() if key in old or key not in ("ge", "gt", "le", "lt")
@@ -111,7 +111,7 @@ class Comparison:
                 )
                 self._open.pop()
 
-    def _object(self, old: Schema, new: Schema, place: Place) -> Iterator[Found]:
+    def _object(self, old: Schema, new: Schema, place: Spot) -> Iterator[Found]:
         pair = id(old.get("properties", _entry_schema(old))), id(new.get("properties", _entry_schema(new)))
         if pair in self._open:
             return
@@ -125,7 +125,7 @@ class Comparison:
             yield from self._entries(old, new, place)
         self._open.pop()
 
-    def _keys(self, old: Schema, new: Schema, section: Place) -> Iterator[Found]:
+    def _keys(self, old: Schema, new: Schema, section: Spot) -> Iterator[Found]:
         before, after = old.get("properties", {}), new.get("properties", {})
         of_variant = "".join(f" ({old['x-tag']}: {tag})" for tag in tags_of(old, self._old_root)[:1])
         was_required, is_required = required_keys(old), required_keys(new)
@@ -168,7 +168,7 @@ class Comparison:
         )
 
     def _setting(
-        self, key: str, old: Schema, new: Schema, place: Place, heirs: dict[str, str]
+        self, key: str, old: Schema, new: Schema, place: Spot, heirs: dict[str, str]
     ) -> Iterator[Found]:
         if key == "bc_version":
             was, now = place.old["const"], place.new["const"]
@@ -196,7 +196,7 @@ class Comparison:
         yield from _at(place, [*verdicts, *self._default(place)])
         yield from self._values(place)
 
-    def _default(self, place: Place) -> Iterator[Verdict]:
+    def _default(self, place: Spot) -> Iterator[Verdict]:
         was, now = (each.get("default", NO_DEFAULT) for each in (place.old, place.new))
         if (
             self._is_marked
@@ -217,7 +217,7 @@ class Comparison:
         ):
             yield Verdict("changed-meaning", True, f"null stood for {json.dumps(was)}, and is now a value")
 
-    def _entries(self, old: Schema, new: Schema, place: Place) -> Iterator[Found]:
+    def _entries(self, old: Schema, new: Schema, place: Spot) -> Iterator[Found]:
         was, now = (_entry_schema(each) for each in (old, new))
         if was is not False and now is False:
             yield from _at(place, [Verdict("narrowed-type", True, "no longer takes any key")])
@@ -234,7 +234,7 @@ def is_nullable(setting: Schema, root: Schema) -> bool:
     return any(each["type"] == "null" for each in alternatives(setting, root))
 
 
-def _at(place: Place, verdicts: Iterable[Verdict]) -> Iterator[Found]:
+def _at(place: Spot, verdicts: Iterable[Verdict]) -> Iterator[Found]:
     return ((Change(path=place.path, **verdict._asdict()), place) for verdict in verdicts)
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from compilespec.core.compat.changes import Place
+from compilespec.core.compat.changes import Spot
 from compilespec.core.compat.values import BOUNDS, amount, takes
 from compilespec.core.declare.schema_reading import Schema, alternatives, replacement, required_keys
 from compilespec.core.keypath import GONE, edited, format_path
@@ -43,7 +43,7 @@ class Samples:
             else:
                 yield from (value for value in _scalars(each) if takes(each, value))
 
-    def places(self, place: Place, outer: tuple[int, ...] = ()) -> Iterator[Place]:
+    def places(self, place: Spot, outer: tuple[int, ...] = ()) -> Iterator[Spot]:
         """Every setting below this one."""
         for each in alternatives(place.old, self._root):
             inner = [
@@ -56,7 +56,7 @@ class Samples:
                     yield (below := place.inside(each, step, spelt, setting, {}))
                     yield from self.places(below, (*outer, id(setting)))
 
-    def file_with(self, place: Place, value: Any) -> dict[str, Any]:
+    def file_with(self, place: Spot, value: Any) -> dict[str, Any]:
         """The least file that has the value at the place, or that lacks it if it is GONE."""
         for holder, step in reversed(place.route):
             if holder["type"] == "array":

@@ -11,7 +11,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from compilespec.core.compat.changes import Change, Found, Place, is_nullable
+from compilespec.core.compat.changes import Change, Found, Spot, is_nullable
 from compilespec.core.compat.samples import Samples
 from compilespec.core.compat.values import takes
 from compilespec.core.declare.dynamic import canonical, changed_settings, plain, same
@@ -69,7 +69,7 @@ class Trials:
         """A migration can do harm where the schemas agree, and a schema can change inside what has moved."""
         told = [each.path for each in uncovered]
         reasons = {each.message.rpartition("; ")[2] for each in uncovered}
-        for place in self._samples.places(Place("", (), self._old_root, {}, True)):
+        for place in self._samples.places(Spot("", (), self._old_root, {}, True)):
             if any(place.path.startswith(path) or path.startswith(place.path) for path in told):
                 continue
             values = itertools.islice(self._samples.of(place.old, depth=2), _MOST_SAMPLES)
@@ -88,7 +88,7 @@ class Trials:
                     example=failure.example,
                 )
 
-    def _judged(self, change: Change, place: Place) -> Change:
+    def _judged(self, change: Change, place: Spot) -> Change:
         values = list(itertools.islice(self._samples.of(place.old), _MOST_SAMPLES))
         is_narrowed = change.kind.startswith("narrowed")
         if is_narrowed:  # Those that show the break come first.
@@ -109,7 +109,7 @@ class Trials:
         message = f"{change.message}; {failure.reason}" if place.is_migrated else change.message
         return dataclasses.replace(change, message=message, example=failure.example)
 
-    def _failures(self, change: Change, place: Place, files: list[dict[str, Any]]) -> Iterator[_Failure]:
+    def _failures(self, change: Change, place: Spot, files: list[dict[str, Any]]) -> Iterator[_Failure]:
         outcomes = [self._outcome(file) for file in files]
         yield from (
             _Failure(file, each.fault) for file, each in zip(files, outcomes, strict=True) if each.fault
@@ -127,7 +127,7 @@ class Trials:
         ):
             yield _Failure(files[0], "no migration touches it")
 
-    def _default_spellings(self, place: Place) -> Iterator[_Twins]:
+    def _default_spellings(self, place: Spot) -> Iterator[_Twins]:
         """Leaving a setting out, resetting it and giving its default all meant the same."""
         if "default" not in place.old or place.old.get("writeOnly") or self._has_other_default(place):
             return
@@ -138,25 +138,25 @@ class Trials:
         ):
             yield self._samples.file_with(place, None), explicit
 
-    def _has_other_default(self, place: Place) -> bool:
+    def _has_other_default(self, place: Spot) -> bool:
         """A section's default may be an instance with values of its own."""
         holder, step = place.route[-1]
         return step == holder.get("x-tag") or (
             isinstance(holder.get("default"), dict) and step in holder["default"]
         )
 
-    def _other_spellings(self, place: Place) -> Iterator[_Twins]:
+    def _other_spellings(self, place: Spot) -> Iterator[_Twins]:
         takes_text = _takes_text(alternatives(place.new, self._new_root))
         yield from (self._twins(place, pair) for pair in self._synonyms(place, any_case=takes_text))
         yield from self._converted_spellings(place)
         if target := replacement(place.old):
             holder = place._replace(route=place.route[:-1])
-            least = self._samples.file_with(Place("", place.route[-1:], {}, {}, False), GONE)
+            least = self._samples.file_with(Spot("", place.route[-1:], {}, {}, False), GONE)
             for value in itertools.islice(self._samples.of(place.old), 3):
                 spelt_out = edited(least, {parse_path(target): value})
                 yield self._samples.file_with(place, value), self._samples.file_with(holder, spelt_out)
 
-    def _converted_spellings(self, place: Place) -> Iterator[_Twins]:
+    def _converted_spellings(self, place: Spot) -> Iterator[_Twins]:
         """A migration's `convert` gets a value as it was typed, and may know only one of its spellings."""
         for pair in self._synonyms(place, any_case=True):
             twins = self._twins(place, pair)
@@ -164,7 +164,7 @@ class Trials:
             if not _differ_only_by(one, other, pair):
                 yield twins
 
-    def _synonyms(self, place: Place, any_case: bool) -> Iterator[tuple[Any, Any]]:
+    def _synonyms(self, place: Spot, any_case: bool) -> Iterator[tuple[Any, Any]]:
         choices = alternatives(place.old, self._old_root)
         listed = [value for each in choices for value in each.get("enum", ())]
         for each in choices:
@@ -178,7 +178,7 @@ class Trials:
         texts = (value for value in listed if any_case and isinstance(value, str))
         yield from ((text.swapcase(), text) for text in texts if text.swapcase() not in listed)
 
-    def _twins(self, place: Place, values: tuple[Any, Any]) -> _Twins:
+    def _twins(self, place: Spot, values: tuple[Any, Any]) -> _Twins:
         return self._samples.file_with(place, values[0]), self._samples.file_with(place, values[1])
 
     def _unlike(self, pairs: Iterable[_Twins]) -> Iterator[_Failure]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from compilespec.core.diagnostics import Diagnostic, error, warning
 from compilespec.model.graph import Model
 from compilespec.model.plan import Plan
-from compilespec.model.wording import RUNS_THE_REST, count_of
+from compilespec.model.wording import FALLBACK_NAMES, count_of
 from compilespec.spec.compile_spec import CompileSpec
 
 
@@ -27,7 +27,7 @@ def indices(spec: CompileSpec, model: Model, plan: Plan) -> Iterator[Diagnostic]
     causes = [reason for reason in plan.left_out.values() if reason.path[:1] == ("fusion",)]
     if causes and not plan.groups:
         cause = next((reason for reason in causes if reason.code == "min-group-size"), causes[0])
-        rest = RUNS_THE_REST[model.format]
+        rest = FALLBACK_NAMES[model.format]
         message = f"these settings leave nothing to compile, so {rest} would run the whole model"
         yield warning(
             "nothing-compiled", message, cause.path, hint="`compilespec plan` gives each operator's reason"

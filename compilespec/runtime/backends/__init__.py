@@ -10,7 +10,7 @@ from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted
 from compilespec.core.suggest import did_you_mean
 from compilespec.model.graph import Format
 from compilespec.runtime.backends.protocol import REQUIRED_MEMBERS, Backend, optional
-from compilespec.runtime.noise import reason
+from compilespec.runtime.libraries import reason
 from compilespec.spec.backend_names import BUILT_IN_BACKENDS, GLOW_BACKENDS, canonical_backend
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ PREPARED_WITH: dict[Format, tuple[str, ...]] = {"torch": ("torch",), "onnx": ("o
 # A plug-in may have had such a name first. It then wins, and the spec's own rules assume nothing of the name.
 _YIELDING = ("executorch",)
 # The backend that runs what a plan leaves out, and its options.
-FOR_THE_REST: dict[Format, tuple[str, dict[str, str]]] = {
+FALLBACK_BACKENDS: dict[Format, tuple[str, dict[str, str]]] = {
     "torch": ("eager", {}),
     "onnx": ("onnxruntime", {"graph_optimization_level": "ORT_DISABLE_ALL"}),
 }

@@ -13,14 +13,14 @@ from compilespec.accuracy.arrays import is_array, is_tensor, to_numpy
 from compilespec.accuracy.samples import Results, Sample
 from compilespec.core.declare.dynamic import plain
 from compilespec.core.diagnostics import Diagnostic, SpecError, error
-from compilespec.model.wording import RUNS_THE_REST, count_of, list_some
+from compilespec.model.wording import FALLBACK_NAMES, count_of, list_some
 from compilespec.runtime import calls
-from compilespec.runtime.backends import FOR_THE_REST, find_backend
+from compilespec.runtime.backends import FALLBACK_BACKENDS, find_backend
 from compilespec.runtime.backends.protocol import Backend, Compiled, Group, Target, optional
 from compilespec.runtime.jobs import Job, Reads
-from compilespec.runtime.manifest import GroupEntry, JobManifest, list_kinds
-from compilespec.runtime.noise import reason
+from compilespec.runtime.libraries import reason
 from compilespec.runtime.report import Outcome
+from compilespec.runtime.steps import GroupEntry, JobSteps, list_kinds
 from compilespec.runtime.tensors import to_torch
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ def describe_placement(groups: Iterable[Compiled]) -> str:
     )
 
 
-def _device_for_the_rest(backend: Backend, manifest: JobManifest, device: str) -> str:
+def _fallback_device(backend: Backend, manifest: JobSteps, device: str) -> str:
     """The backend's own, if torch's tensors can pass between the two without leaving it."""
     if device == "cpu" or manifest.format != "torch" or all(each.compiled for each in manifest.groups):
         return "cpu"
@@ -83,7 +83,7 @@ class CompiledJob:
         job: Job,
         interface: calls.Interface,
         backend: Backend,
-        manifest: JobManifest,
+        manifest: JobSteps,
         groups: Groups,
         device: str,
         use_cache: bool,
@@ -93,8 +93,8 @@ class CompiledJob:
         self._lock = threading.Lock()
         self._links: list[_Link] = []
         compute = settings.precision.compute
-        rest, rest_options = FOR_THE_REST[manifest.format]
-        rest_device = _device_for_the_rest(backend, manifest, device)
+        rest, rest_options = FALLBACK_BACKENDS[manifest.format]
+        rest_device = _fallback_device(backend, manifest, device)
         for index, (entry, freed) in enumerate(zip(manifest.groups, manifest.last_uses(), strict=True)):
             is_lowered = compute != "float32" and compute in entry.float_types
             is_lowered &= entry.compiled or manifest.format == "torch"  # The other rounds through casts.
@@ -136,7 +136,7 @@ class CompiledJob:
         ]
         if apart:
             notes.append(
-                f"{RUNS_THE_REST[self.manifest.format]} runs {count_of(len(apart), 'operator')} on cpu"
+                f"{FALLBACK_NAMES[self.manifest.format]} runs {count_of(len(apart), 'operator')} on cpu"
             )
         yield Outcome(("devices",), devices, "measured" if is_readable else "handed-over", "; ".join(notes))
 
@@ -217,7 +217,7 @@ class CompiledJob:
         return Results(results[len(writes) :], dict(zip(writes, results, strict=False)), self.device)
 
     def _compile_fault(self, entry: GroupEntry, target: Target, exception: Exception) -> list[Diagnostic]:
-        rest = RUNS_THE_REST[self.manifest.format]
+        rest = FALLBACK_NAMES[self.manifest.format]
         hint = f"add the operator that it names to fusion.blocklist, to have {rest} run it"
         if isinstance(exception, SpecError):
             return [
@@ -251,7 +251,7 @@ class CompiledJob:
         return error("call-failed", message, ("backend",), hint=hint)
 
     def _describe(self, entry: GroupEntry) -> str:
-        return self._settings.backend if entry.compiled else RUNS_THE_REST[self.manifest.format]
+        return self._settings.backend if entry.compiled else FALLBACK_NAMES[self.manifest.format]
 
 
 def on_each(copies: Sequence[CompiledJob]) -> Callable[[Sample], list[Results]]:

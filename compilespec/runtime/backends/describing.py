@@ -6,7 +6,7 @@ from compilespec.core.diagnostics import SpecError
 from compilespec.runtime.backends import find_backend, install_command, is_installed, needed_modules, own_name
 from compilespec.runtime.backends.options import expected
 from compilespec.runtime.backends.protocol import optional
-from compilespec.runtime.noise import reason
+from compilespec.runtime.libraries import reason
 from compilespec.spec.backend_names import canonical_backend
 
 

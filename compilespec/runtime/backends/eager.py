@@ -39,7 +39,7 @@ class Adapter:
         ]
 
     def compile(self, group: Group, target: Target) -> Compiled:
-        from compilespec.runtime.formats.torch.graph import move_to_device, weights_of
+        from compilespec.runtime.torch.graph import move_to_device, weights_of
 
         program = move_to_device(group.program(), target.device)
         forward = functools.partial(program.graph_module.forward, *weights_of(program).values())
@@ -52,7 +52,7 @@ def in_inference(forward: Callable[..., Any], device: str) -> Callable[[Sequence
     """Without gradients, and without the caller's autocast and TF32, which would override the precision."""
     import torch
 
-    from compilespec.runtime.formats.torch.precision.exactness import exact_float32
+    from compilespec.runtime.torch.exact_float32 import exact_float32
 
     kind = torch.device(device).type
 

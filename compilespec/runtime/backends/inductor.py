@@ -13,7 +13,7 @@ from typing import Any
 from compilespec.accuracy.arrays import is_tensor
 from compilespec.runtime.backends import eager
 from compilespec.runtime.backends.protocol import Compiled, Group, Target
-from compilespec.runtime.noise import quietly
+from compilespec.runtime.libraries import quietly
 
 _JSON_TYPES = {
     bool: "boolean",
@@ -39,7 +39,7 @@ class Adapter(eager.Adapter):
     @property
     def options_schema(self) -> Mapping[str, Any]:
         """Read from the installed torch, because the options change with every release."""
-        from compilespec.runtime.formats.torch.private import inductor_options
+        from compilespec.runtime.torch.private import inductor_options
 
         annotations, modes = inductor_options()
         properties = {name: _schema_of(each) for name, each in annotations.items()}
@@ -49,8 +49,8 @@ class Adapter(eager.Adapter):
     def compile(self, group: Group, target: Target) -> Compiled:
         import torch
 
-        from compilespec.runtime.formats.torch.graph import move_to_device, user_inputs, value_of
-        from compilespec.runtime.formats.torch.private import inductor_options
+        from compilespec.runtime.torch.graph import move_to_device, user_inputs, value_of
+        from compilespec.runtime.torch.private import inductor_options
 
         # torch.compile refuses a mode together with options, so the mode is expanded into options.
         annotations, modes = inductor_options()
@@ -101,7 +101,7 @@ class _CompiledFunction:
         """Compile now, with the dynamic axes dynamic from the start."""
         import torch
 
-        from compilespec.runtime.formats.torch.private import dynamo
+        from compilespec.runtime.torch.private import dynamo
 
         with torch.inference_mode(False):
             inputs = [
@@ -132,7 +132,7 @@ class _CompiledFunction:
 
     def _call_first(self, inputs: Sequence[Any], signature: tuple[Any, ...]) -> Sequence[Any]:
         """This call may compile, and torch gives a function up for good if another thread is tracing then."""
-        from compilespec.runtime.formats.torch.private import dynamo, inductor_config
+        from compilespec.runtime.torch.private import dynamo, inductor_config
 
         # Tracing reads some options too, such as `freezing`.
         with (

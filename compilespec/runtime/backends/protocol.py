@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 # A backend traces inside `quietly()`: torch's tracers, and the filters of warnings, are the whole process's.
-from compilespec.runtime.noise import quietly as quietly
+from compilespec.runtime.libraries import quietly as quietly
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram

@@ -8,7 +8,7 @@ from compilespec.model.graph import Model
 from compilespec.runtime.backends import backends_for, is_installed, own_name
 from compilespec.runtime.backends.devices import Needs, absent_devices, objections
 from compilespec.runtime.backends.protocol import Backend, optional
-from compilespec.runtime.noise import reason
+from compilespec.runtime.libraries import reason
 from compilespec.spec.backend_names import BUILT_IN_BACKENDS
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.devices import ANY, KINDS, split_device

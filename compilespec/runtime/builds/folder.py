@@ -1,122 +1,29 @@
-"""A build as it is stored: its manifest, and the reading of it. `schemas/build.schema.json` is the format."""
+"""Reads a build's folder, and verifies its files."""
 
 import functools
-import hashlib
 import json
 import os
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import pydantic
 
 from compilespec.accuracy.arrays import read_arrays
-from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted
+from compilespec.core.diagnostics import SpecError, error, quoted
 from compilespec.core.files import StrPath, checksum
-from compilespec.core.keypath import KeyPath
-from compilespec.model.graph import Format, Graph, Guard, Model, Port, TensorType, Weight
-from compilespec.model.shapes.symbols import Expression, Range
-from compilespec.runtime.calls import Interface
-from compilespec.runtime.manifest import JobManifest, Share
-from compilespec.runtime.report import Outcome, Row
+from compilespec.runtime.builds.manifest import (
+    FORMAT,
+    STATE,
+    VERSION,
+    Manifest,
+    manifest_adapter,
+    manifest_digest,
+)
 from compilespec.runtime.tensors import as_type
 from compilespec.spec.file_names import MANIFEST, PARTS
 
-FORMAT, VERSION = "compilespec build", 1
-SPEC, STATE = "spec.yaml", f"{PARTS}/state.npz"
 MAX_MANIFEST_BYTES = 64 * 2**20
 _REBUILD = "copy it again, whole, or build it again"
-
-
-@dataclass(frozen=True)
-class StoredPort:
-    name: str | None
-    type: TensorType | Expression | None
-    value: bool | int | float | str | None
-
-
-@dataclass(frozen=True)
-class StoredState:
-    name: str
-    input: str
-    type: TensorType
-
-
-@dataclass(frozen=True)
-class Signature:
-    """Of one trace of the model. A module has one for each branch that its input sets take."""
-
-    format: Format
-    inputs: list[StoredPort]
-    outputs: list[StoredPort]
-    ranges: dict[str, Range]
-    guards: list[Guard]
-    state: list[StoredState]  # the weights that calls change
-    interface: Interface
-
-    @functools.cached_property
-    def model(self) -> Model:
-        """It has no operators."""
-        inputs, outputs = (
-            tuple(Port(**vars(each)) for each in ports) for ports in (self.inputs, self.outputs)
-        )
-        weights = tuple(Weight(**vars(each), load=lambda: None) for each in self.state)
-        return Model(
-            Graph(()),
-            inputs,
-            outputs,
-            weights,
-            self.ranges,
-            guards=tuple(self.guards),
-            format=self.format,
-            output_names=self.interface.result.output_names,
-        )
-
-
-@dataclass(frozen=True)
-class StoredJob:
-    path: KeyPath  # of its input set in the spec
-    signature: int
-    assumed: list[Guard]  # by the backend
-    devices: list[str]
-    steps: JobManifest
-    samples: int
-    origin: str  # of the samples' inputs, or why there are none
-    notes: list[str]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Manifest:
-    __pydantic_config__: ClassVar = {"extra": "forbid"}
-
-    format: str = FORMAT
-    version: int = VERSION
-    checksum: str = ""  # of all the rest of this file
-    tools: dict[str, str]
-    needs: dict[str, list[str]]  # the modules that serving it takes, with any causes that could be removed
-    share: Share
-    signatures: list[Signature]
-    jobs: list[StoredJob]
-    outcomes: list[Outcome]  # of the checks
-    warnings: list[Diagnostic]
-    report: list[Row]  # as it was where it was built
-    files: dict[str, str]  # the checksum of each, by its path in the folder
-
-    def to_json(self) -> str:
-        data = _adapter().dump_python(self)
-        return json.dumps(data | {"checksum": _digest(data)}) + "\n"
-
-
-def manifest_schema() -> dict[str, Any]:
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **_adapter().json_schema()}
-
-
-def group_name(job: int, group: int) -> str:
-    return f"{PARTS}/{job}-{group}"
-
-
-def sample_name(job: int, sample: int) -> str:
-    return f"{PARTS}/{job}-sample-{sample}.npz"
 
 
 class Folder:
@@ -186,10 +93,10 @@ class Folder:
         if isinstance(version := data.get("version"), int) and version > VERSION:
             message = f"this build is of format {quoted(version)}, and this compilespec reads up to {VERSION}"
             raise SpecError(error("newer-build", message, hint="upgrade compilespec", file=self.name))
-        if data.get("checksum") != _digest(data):
+        if data.get("checksum") != manifest_digest(data):
             raise self.damaged(f"{MANIFEST} is not as it was written")
         try:
-            manifest = _adapter().validate_python(data)
+            manifest = manifest_adapter().validate_python(data)
         except pydantic.ValidationError as failure:
             fault = failure.errors()[0]
             raise self.damaged(f"in {MANIFEST}, {'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None
@@ -220,12 +127,3 @@ class Folder:
         return SpecError(
             error("cannot-read", f"this folder is not a build: {why}", hint=hint, file=self.name)
         )
-
-
-@functools.cache
-def _adapter() -> pydantic.TypeAdapter[Manifest]:
-    return pydantic.TypeAdapter(Manifest)
-
-
-def _digest(data: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(data | {"checksum": ""}, sort_keys=True).encode()).hexdigest()

@@ -19,8 +19,9 @@ from compilespec.runtime import calls
 from compilespec.runtime.backends import compiles_for, find_backend
 from compilespec.runtime.backends.compiling import COMPILE, CompiledJob
 from compilespec.runtime.backends.protocol import Group, Target, Write
-from compilespec.runtime.builds.folder import Folder, group_name, sample_name
-from compilespec.runtime.builds.overriding import Overriding
+from compilespec.runtime.builds.folder import Folder
+from compilespec.runtime.builds.manifest import group_name, sample_name
+from compilespec.runtime.builds.overrides import OverrideCheck
 from compilespec.runtime.cache import Cache, make_key
 from compilespec.runtime.jobs import SERVE, Job, as_written
 from compilespec.runtime.reference import Reference
@@ -40,7 +41,7 @@ class StoredBuild:
     ) -> None:
         """Whoever has just built it has been `told` some of its warnings."""
         self._spec, self._folder, self._manifest = spec, folder, folder.manifest
-        self._checked = checked = Overriding(spec, folder, host=True)
+        self._checked = checked = OverrideCheck(spec, folder, host=True)
         raise_or_warn(locate(spec, [each for each in checked.diagnostics if each not in told]), strict)
         self._backend = find_backend(spec.backend)
         self._cache = Cache(use_cache, is_shared=use_cache)  # for what does not suit this host
@@ -157,7 +158,7 @@ class StoredGroup:
 
     def program(self) -> Any:
         path = self._part("program.json")
-        from compilespec.runtime.formats.torch.saving.groups import read_group
+        from compilespec.runtime.torch.groups import read_group
 
         return read_group(path)
 

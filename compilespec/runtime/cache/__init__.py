@@ -11,7 +11,7 @@ from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_
 from compilespec.runtime.cache.entries import cache_folder, is_intact, publish
 from compilespec.runtime.cache.scratch import scratch_folder
 from compilespec.runtime.cache.upkeep import Lease, cache_limit, evict
-from compilespec.runtime.noise import tracing_lock
+from compilespec.runtime.libraries import tracing_lock
 
 
 def make_key(*parts: object) -> str:

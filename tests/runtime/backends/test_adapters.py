@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import compilespec
 from compilespec.model.magnitudes import numpy_dtype
 from compilespec.runtime.backends import find_backend, inductor, openvino
-from compilespec.runtime.formats.torch import private
+from compilespec.runtime.torch import private
 from support.backends import ALL_BACKENDS, SMALL, X, quiet, validate
 from support.faults import brief, refusal
 from support.launching import assert_close, export, launch, spec

@@ -10,11 +10,11 @@ import torch
 from torch.export import Dim
 
 import compilespec
+from compilespec.compiler.check import check
 from compilespec.runtime.backends import openvino
 from compilespec.runtime.backends.devices import explain_visible_devices
 from compilespec.runtime.backends.onnxruntime import providers
 from compilespec.runtime.backends.onnxruntime.binding import Replay, run_on_tensors
-from compilespec.runtime.check import check
 from support.backends import ALL_BACKENDS, SMALL, validate
 from support.faults import brief, refusal
 from support.launching import assert_close, export, inputs, launch, spec

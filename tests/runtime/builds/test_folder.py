@@ -13,7 +13,8 @@ import pytest
 
 import compilespec
 from compilespec.core.files import checksum
-from compilespec.runtime.builds.folder import VERSION, Folder
+from compilespec.runtime.builds.folder import Folder
+from compilespec.runtime.builds.manifest import VERSION
 from compilespec.runtime.trees import Tree
 from support.building import MODEL, build, contents, serve
 from support.faults import ROOT, refusal

@@ -30,7 +30,7 @@ class Tensor:
 
 
 @dataclass(eq=False)
-class Call:
+class NodeCall:
     op: str  # "onnx::MatMul"
     name: str
     place: int  # among all calls, in the file's order, with a subgraph's after the call that holds it
@@ -45,7 +45,7 @@ class Call:
 class Body:
     inputs: list[Tensor]
     outputs: list[Tensor]
-    calls: list[Call]
+    calls: list[NodeCall]
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Resolver:
         outputs = (_find(port.text(1), scope) for port in graph.messages(12))
         return Body(inputs, list(filter(None, outputs)), calls)
 
-    def _calls(self, nodes: list[Message], scope: _Scope, returned: Mapping[str, Tensor]) -> list[Call]:
+    def _calls(self, nodes: list[Message], scope: _Scope, returned: Mapping[str, Tensor]) -> list[NodeCall]:
         self._visited += len(nodes) + 1
         if self._visited > MAX_NODES or scope.depth > MAX_DEPTH:
             raise TooLargeError
@@ -99,7 +99,7 @@ class Resolver:
             own[name] = returned.get(name) or Tensor(scope.prefix + name)
         return [call for node in nodes for call in self._expanded(node, scope)]
 
-    def _expanded(self, node: Message, scope: _Scope) -> Iterator[Call]:
+    def _expanded(self, node: Message, scope: _Scope) -> Iterator[NodeCall]:
         domain, op_type, name = node.text(7), node.text(4), node.text(3)
         op = f"{'onnx' if domain in OWN_DOMAIN else domain}::{op_type}"
         inputs, outputs = ([_find(each, scope) for each in node.texts(side)] for side in (1, 2))
@@ -119,7 +119,7 @@ class Resolver:
             self.constants.append(constant)
         else:
             place = next(self._places)
-            call = Call(op, scope.prefix + (name or f"{op_type}_{place}"), place, origin, inputs, outputs)
+            call = NodeCall(op, scope.prefix + (name or f"{op_type}_{place}"), place, origin, inputs, outputs)
             for key, attribute in attributes.items():
                 if graphs := [*attribute.messages(6), *attribute.messages(11)]:
                     call.bodies += ((key, self._body(each, scope)) for each in graphs)

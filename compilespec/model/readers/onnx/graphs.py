@@ -11,7 +11,7 @@ from typing import Any
 
 from compilespec.model.effects import ONNX_COPIES, ONNX_VIEWS
 from compilespec.model.graph import ANY_SHAPE, GETITEM, Argument, Graph, Node, Ref, TensorType, Value, Weight
-from compilespec.model.readers.onnx.calls import Body, Call, Resolver, Tensor
+from compilespec.model.readers.onnx.calls import Body, NodeCall, Resolver, Tensor
 from compilespec.model.readers.onnx.inference import result_types
 from compilespec.model.readers.onnx.tensors import FEW, Stored
 
@@ -61,7 +61,7 @@ class Builder:
         types = {self._name(each): each.type for each in (*inputs, *results) if each.type}
         return Graph(nodes, tuple(map(self._name, inputs)), outputs, types, name)
 
-    def _nodes(self, call: Call) -> Iterator[Node]:
+    def _nodes(self, call: NodeCall) -> Iterator[Node]:
         name = self._unique(call.name, has_claim=True)
         arguments = [*self._operands(call), *self._attributes(call)]
         if call.bodies:
@@ -93,7 +93,7 @@ class Builder:
                 self._names[tensor] = self._unique(tensor.name)
                 yield Node(self._names[tensor], GETITEM, (Argument("", Ref(name)), Argument("", index)))
 
-    def _operands(self, call: Call) -> Iterator[Argument]:
+    def _operands(self, call: NodeCall) -> Iterator[Argument]:
         op = call.op.removeprefix("onnx::")
         names = _PARAMETERS.get(op, ("self", "dim") if op.startswith(("Reduce", "CumSum")) else ())
         for index, tensor in enumerate(call.inputs):
@@ -102,7 +102,7 @@ class Builder:
             value = Ref(self._name(tensor)) if tensor and literal is None else literal
             yield Argument(names[index] if index < len(names) else "", value)
 
-    def _attributes(self, call: Call) -> Iterator[Argument]:
+    def _attributes(self, call: NodeCall) -> Iterator[Argument]:
         defaults: dict[str, Any] = {"axis": -1} if "Softmax" in call.op else {}
         for key, value in (defaults | call.attributes).items():
             yield Argument(_ATTRIBUTES.get(key, key), _literal(value) if isinstance(value, Stored) else value)
@@ -122,7 +122,7 @@ class Builder:
         self._taken.add(name)
         return name
 
-    def _in_order(self, body: Body) -> list[Call]:
+    def _in_order(self, body: Body) -> list[NodeCall]:
         """Some converters append their nodes at the end, and ONNX Runtime accepts that."""
         producers = {each: call for call in body.calls for each in call.outputs}
         before = {
@@ -135,7 +135,7 @@ class Builder:
         except graphlib.CycleError as cycle:
             raise ValueError(f"{cycle.args[1][0].name} depends on its own result") from None
 
-    def _reads(self, call: Call) -> list[Tensor]:
+    def _reads(self, call: NodeCall) -> list[Tensor]:
         return [
             *filter(None, call.inputs),
             *(each for _, body in call.bodies for each in self._free_in(body)),
@@ -149,7 +149,7 @@ class Builder:
         return self._free[body]
 
 
-def _walk(body: Body) -> Iterator[Call]:
+def _walk(body: Body) -> Iterator[NodeCall]:
     for call in body.calls:
         yield call
         for _, inner in call.bodies:

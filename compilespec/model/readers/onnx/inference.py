@@ -1,6 +1,6 @@
 """The element types of a call's results. Many files record none, and the checks depend on them."""
 
-from compilespec.model.readers.onnx.calls import Call, Tensor
+from compilespec.model.readers.onnx.calls import NodeCall, Tensor
 from compilespec.model.readers.onnx.tensors import DTYPES, Stored
 from compilespec.spec.ops import onnx_catalogue
 
@@ -19,7 +19,7 @@ _CONTROL_FLOW = ("onnx::If", "onnx::Loop", "onnx::Scan")
 _CONTAINERS = ("sequence", "optional")
 
 
-def result_types(call: Call) -> list[str | None]:
+def result_types(call: NodeCall) -> list[str | None]:
     """None where it cannot be told, as for an op of an unknown domain."""
     if call.bodies:
         results = call.bodies[0][1].outputs[call.op == "onnx::Loop" :]  # A loop's first is its condition.
@@ -35,7 +35,7 @@ def result_types(call: Call) -> list[str | None]:
     ]
 
 
-def _unbound(call: Call, variable: str, is_taken: bool) -> str | None:
+def _unbound(call: NodeCall, variable: str, is_taken: bool) -> str | None:
     if variable in DTYPES.values():
         return variable
     named = (call.attributes.get(name) for name in _NAMING_ATTRIBUTES)

@@ -26,7 +26,7 @@ from compilespec.runtime.backends.onnxruntime.options import (
     schema,
 )
 from compilespec.runtime.backends.protocol import Compiled, Demand, Group, Target
-from compilespec.runtime.noise import import_onnxruntime, reason
+from compilespec.runtime.libraries import import_onnxruntime, reason
 
 _NUMBER_TYPES = {"tensor(float)": "float32", "tensor(int64)": "int64"}
 _INTEGER_KERNELS = {

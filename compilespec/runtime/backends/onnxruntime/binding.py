@@ -5,7 +5,7 @@ from typing import Any
 
 from compilespec.accuracy.arrays import dtype_name, is_tensor, to_numpy
 from compilespec.model.magnitudes import numpy_dtype
-from compilespec.runtime.noise import import_onnxruntime
+from compilespec.runtime.libraries import import_onnxruntime
 from compilespec.spec.devices import split_device
 
 _MOST_RECORDINGS = 64  # Each holds its values in the device's memory for good.

@@ -13,7 +13,7 @@ from typing import Any
 from compilespec.model.wording import count_of
 from compilespec.runtime.backends.onnxruntime.options import CPU, CUDA, as_text, catalogue, is_on
 from compilespec.runtime.backends.protocol import Demand, Target
-from compilespec.runtime.noise import import_onnxruntime
+from compilespec.runtime.libraries import import_onnxruntime
 from compilespec.spec.devices import split_device
 
 log = logging.getLogger(__name__)

@@ -33,7 +33,7 @@ from compilespec.runtime.backends.openvino.properties import (
     is_automatic,
 )
 from compilespec.runtime.backends.protocol import Compiled, Demand, Group, Target
-from compilespec.runtime.manifest import WEIGHTS_FILE
+from compilespec.runtime.steps import WEIGHTS_FILE
 
 _KINDS = {"GPU": "xpu", "NPU": "npu", "CPU": "cpu"}
 _TYPE_NAMES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}

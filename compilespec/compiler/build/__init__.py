@@ -1,0 +1,1 @@
+"""`build`: a model as a folder to serve."""

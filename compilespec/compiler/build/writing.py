@@ -1,0 +1,195 @@
+"""`build`: compiles every job into a folder, serves that once as a host would, and gives it its name."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from compilespec.accuracy.arrays import numeric, write_arrays
+from compilespec.accuracy.batches import Batch, read_batches
+from compilespec.accuracy.evaluator import Evaluation
+from compilespec.accuracy.samples import CALIBRATION, NoSamplesError, Sample, write_sample
+from compilespec.compiler.build.recording import Recorder
+from compilespec.compiler.build.replacing import replacing
+from compilespec.compiler.cached import CachedBuild
+from compilespec.compiler.check.jobs import PlannedJob
+from compilespec.compiler.cut import tool_versions
+from compilespec.compiler.reference import ProgramReference, samples_of
+from compilespec.core.declare.dynamic import plain
+from compilespec.core.diagnostics import SpecError, error, raise_or_warn
+from compilespec.core.files import StrPath, checksum
+from compilespec.core.keypath import format_path
+from compilespec.core.settings import locate, located
+from compilespec.core.text.writing import to_yaml
+from compilespec.graphs import Program
+from compilespec.model.graph import Port
+from compilespec.model.wording import list_nodes
+from compilespec.runtime.backends import FALLBACK_BACKENDS, find_backend, serves_with
+from compilespec.runtime.backends.compiling import CompiledJob
+from compilespec.runtime.builds.folder import Folder
+from compilespec.runtime.builds.manifest import (
+    SPEC,
+    STATE,
+    Manifest,
+    Signature,
+    StoredJob,
+    StoredPort,
+    StoredState,
+    sample_name,
+)
+from compilespec.runtime.builds.stored import StoredBuild
+from compilespec.runtime.conclusions import conclude
+from compilespec.runtime.jobs import Job
+from compilespec.runtime.report import Outcome, Report, Row
+from compilespec.runtime.steps import JobSteps
+from compilespec.runtime.verifier import Verifier
+from compilespec.spec.compile_spec import CompileSpec, carried_settings
+from compilespec.spec.file_names import MANIFEST
+
+log = logging.getLogger(__name__)
+
+
+def build(spec: CompileSpec, model: Any, output: StrPath, batches: Any, strict: bool, cache: bool) -> Report:
+    with located(spec), replacing(output) as draft:
+        given = [] if batches is None else list(read_batches(batches))
+        source = CachedBuild(spec, model, strict, cache)
+        source.trace(*given)
+        manifest = _write_parts(spec, source, given, draft)
+        raise_or_warn(locate(spec, [each for each in manifest.warnings if each not in source.told]), strict)
+        (draft / MANIFEST).write_text(manifest.to_json())
+
+        log.info("Serving the build, to check it")
+        served = _Draft(spec, Folder(draft), strict, source)
+        verifier = Verifier(spec, served, strict)
+        verifier.prepare(served.jobs)  # whatever `lazy` says
+        rows = [row for row in verifier.report()[0] if row.path != "model"]
+        warnings = [*manifest.warnings, *conclude(spec, served.on_calibration)[1]]
+        final = dataclasses.replace(manifest, report=list(map(_pathless, rows)), warnings=warnings)
+        (draft / MANIFEST).write_text(final.to_json())
+        return Report([*rows, *(row for row in source.report([])[0] if row.path == "model")])
+
+
+class _Draft(StoredBuild):
+    """A build beside its model, which can say what is to blame, and has the batches of calibration."""
+
+    def __init__(self, spec: CompileSpec, folder: Folder, strict: bool, source: CachedBuild) -> None:
+        super().__init__(spec, folder, strict, source.cache.is_enabled, folder.manifest.warnings)
+        self._sources = {
+            job: source.reference(made) for job, made in zip(self.jobs, source.jobs, strict=True)
+        }
+        self.on_calibration: list[Evaluation] = []
+
+    def check(self, job: Job, copies: Sequence[CompiledJob]) -> list[Evaluation]:
+        source = self._sources[job]
+        found = source.check(copies, self.reference(job).samples(), is_binding=True)
+        # A build names no file of calibration.
+        unnamed = (dataclasses.replace(each, name=CALIBRATION) for each in source.calibration_samples())
+        self.on_calibration.append(source.check(copies, unnamed, is_binding=False))
+        return [found, self.on_calibration[-1]]
+
+
+def _write_parts(spec: CompileSpec, source: CachedBuild, given: Sequence[Batch], draft: Path) -> Manifest:
+    programs = list(dict.fromkeys([source.program, *(job.program for job in source.jobs)]))
+    signatures = [_signature(program, source.state()) for program in programs]
+    samples = samples_of(given, list(map(source.reference, source.jobs)))
+    recorder, jobs = Recorder(draft), []
+    causes: list[str] = []
+    for index, job in enumerate(source.jobs):
+        steps = source.compile(job, job.devices, functools.partial(recorder.compile, index))[0].manifest
+        steps = dataclasses.replace(steps, outcomes=_plain(steps.outcomes))
+        causes += _causes(job, steps, recorder.backend_uses_torch)
+        count, origin = _write_samples(source.reference(job), index, samples, draft)
+        path, assumed, notes = job.input_set.path, list(job.input_set.assumed), source.checked.notes(job)
+        jobs.append(
+            StoredJob(
+                path, programs.index(job.program), assumed, list(job.devices), steps, count, origin, notes
+            )
+        )
+    if state := source.state():
+        write_arrays(str(draft / STATE), numeric(state))
+    own = {
+        key: value
+        for key, value in carried_settings(spec).items()
+        if key in ("bc_version", *CompileSpec._fields)
+    }
+    (draft / SPEC).write_text(to_yaml(own | {"model": "."}), "utf-8")
+    files = sorted(path for path in draft.rglob("*") if path.is_file())
+    model_format = source.program.model.format
+    needs: dict[str, list[str]] = {module: [] for module in serves_with(source.backend)}
+    [rest] = serves_with(find_backend(FALLBACK_BACKENDS[model_format][0]))
+    if causes and (rest == "torch" or rest not in needs):
+        needs[rest] = list(dict.fromkeys(causes))
+    return Manifest(
+        tools={**tool_versions(model_format), spec.backend: source.backend.version()},
+        needs=needs,
+        share=source.jobs[0].share,
+        signatures=signatures,
+        jobs=jobs,
+        outcomes=_plain(each for each in source.checked.outcomes() if each.path != ("model",)),
+        warnings=[
+            dataclasses.replace(each, file=None, source_line=None) for each in source.checked.diagnostics
+        ],
+        report=[],
+        files={path.relative_to(draft).as_posix(): checksum(path) for path in files},
+    )
+
+
+def _pathless(row: Row) -> Row:
+    return dataclasses.replace(row, requested=[]) if row.path.endswith("quantization.calibration") else row
+
+
+def _plain(outcomes: Iterable[Outcome]) -> list[Outcome]:
+    return [dataclasses.replace(each, actual=plain(each.actual)) for each in outcomes]
+
+
+def _signature(program: Program, state: Collection[str]) -> Signature:
+    model, interface = program.model, program.interface
+    if not interface.is_portable:
+        message = "the model takes or returns an object whose parts have no names, which a build cannot store"
+        raise SpecError(
+            error("export-failed", message, hint="use tuples, dicts or dataclasses", file="the model")
+        )
+
+    def stored(ports: Sequence[Port]) -> list[StoredPort]:
+        return [StoredPort(**vars(port)) for port in ports]
+
+    weights = [StoredState(each.name, each.input, each.type) for each in model.weights if each.input in state]
+    return Signature(
+        model.format,
+        stored(model.inputs),
+        stored(model.outputs),
+        dict(model.ranges),
+        list(model.guards),
+        weights,
+        interface,
+    )
+
+
+def _write_samples(
+    reference: ProgramReference, index: int, given: Mapping[Sample, PlannedJob], draft: Path
+) -> tuple[int, str]:
+    """Writes those that were given for this job, or else the model's. Gives their number and origin."""
+    try:
+        own = [each for each, job in given.items() if job is reference.job and not job.program.is_random]
+        samples = own or list(reference.samples())
+    except NoSamplesError as why:
+        return 0, str(why)
+    for number, sample in enumerate(samples):
+        write_sample(draft / sample_name(index, number), sample)
+    return len(samples), samples[0].origin
+
+
+def _causes(job: PlannedJob, steps: JobSteps, backend_uses_torch: bool) -> Iterator[str]:
+    """Why serving needs torch, or for an ONNX model ONNX Runtime."""
+    if backend_uses_torch:
+        yield f"the backend is {job.spec.backend}"
+    by_cause: dict[str, list[str]] = {}
+    for name in (name for step in steps.groups if not step.compiled for name in step.operators):
+        why = job.plan.left_out.get(name)
+        setting = format_path(why.path[:2]) if why and why.path[:1] == ("fusion",) else None
+        cause = setting or (why.message if why else "an assertion, with nothing for the backend to compute")
+        by_cause.setdefault(cause, []).append(name)
+    for cause, names in by_cause.items():
+        yield f"it runs {list_nodes(job.plan.operators_in(names))}: {cause}"

@@ -1,0 +1,216 @@
+"""A build whose files are in the cache, and are made from the model when they are not.
+
+A stage's key is its input's key, its tools' versions and the settings that it reads. When the cache has all
+that a backend asks for, the model is never loaded.
+"""
+
+import functools
+import json
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from compilespec.accuracy.batches import Batch
+from compilespec.accuracy.evaluator import Comparison, Evaluation
+from compilespec.accuracy.samples import NoSamplesError, Sample, write_sample
+from compilespec.compiler.calibration import calibration_files
+from compilespec.compiler.check import check
+from compilespec.compiler.check.jobs import PlannedJob
+from compilespec.compiler.cut import Cut, JobFiles, key_of
+from compilespec.compiler.diagnosis import diagnose
+from compilespec.compiler.fallback import find_refusals, known_refusals
+from compilespec.compiler.quantized_cut import QuantizedCut
+from compilespec.compiler.reference import ProgramReference
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn
+from compilespec.core.settings import locate
+from compilespec.graphs import Program, is_module
+from compilespec.model.plan import Plan
+from compilespec.runtime import calls
+from compilespec.runtime.backends.compiling import COMPILE, CompiledJob
+from compilespec.runtime.backends.protocol import Backend
+from compilespec.runtime.cache import Cache, make_key
+from compilespec.runtime.jobs import Reads
+from compilespec.runtime.report import Outcome, Report, untold
+from compilespec.spec.compile_spec import CompileSpec
+
+log = logging.getLogger(__name__)
+
+_CHECKED_BY = Reads("tolerance", "metric")
+
+
+class CachedBuild:
+    backend: Backend
+    program: Program
+
+    def __init__(self, spec: CompileSpec, model: Any, strict: bool, use_cache: bool) -> None:
+        is_waiting = is_module(model) and not any(profile.input_sets for profile in spec.profiles)
+        self._module, self._strict = model if is_waiting else None, strict
+        self._is_live = not isinstance(model, str | os.PathLike)  # its classes are the caller's own
+        self.has_own_samples = is_waiting or not is_module(model)  # An input set is traced with zeros.
+        self.checked = check(spec, None if is_waiting else model, "launch")
+        self.told: list[Diagnostic] = []
+        self._refused: dict[PlannedJob, dict[str, str]] = {}
+        self._files: dict[PlannedJob, JobFiles] = {}
+        self._keys: dict[PlannedJob, list[object]] = {}  # of what each was compiled from
+        self._cut: Cut | None = None
+        self.jobs: Sequence[PlannedJob] = []
+        self.cache = Cache(use_cache, is_shared=False)
+        self._accept()
+
+    def trace(self, *batches: Batch) -> Sequence[PlannedJob]:
+        if self.jobs:
+            return []
+        if not batches:
+            raise SpecError(
+                error("bad-batch", "an nn.Module with no input set needs a batch to be traced with")
+            )
+        self.checked.add_model(self._module, batches)
+        self._accept()
+        return self.jobs
+
+    def _accept(self) -> None:
+        checked = self.checked
+        found = checked.diagnostics
+        raise_or_warn(locate(checked.spec, [each for each in found if each not in self.told]), self._strict)
+        self.told = found
+        if checked.backend is not None and checked.program is not None:
+            self.backend, self.program, self._module = checked.backend, checked.program, None
+            is_shared = self.cache.is_enabled and all(job.program.digest for job in checked.jobs)
+            self.cache = Cache(self.cache.is_enabled, is_shared)
+            self.jobs = checked.jobs
+
+    def report(self, outcomes: Iterable[Outcome]) -> tuple[Report, list[Diagnostic]]:
+        """The warnings include what the checks could not know, and compiling has shown."""
+        report, warnings = self.checked.report(outcomes)
+        later = [each for each in self.checked.faults if each not in self.told] if self._refused else []
+        return report, later + untold(warnings, self.told)
+
+    @functools.cached_property
+    def _interface(self) -> calls.Interface:
+        """It takes the model's framework to work out, so it is cached."""
+        program = self.program
+        if self._is_live or self.cache.folder is None:
+            return program.interface
+
+        def write(path: Path) -> None:
+            interface = program.interface
+            path.write_bytes(adapter.dump_json(interface if interface.is_portable else None))
+
+        adapter: TypeAdapter[calls.Interface | None] = TypeAdapter(calls.Interface | None)
+        key = make_key(key_of(program, self.cache), "interface")
+        stored = adapter.validate_json(self.cache.file(key, "interface.json", write).read_bytes())
+        return program.interface if stored is None or program.is_loaded else stored
+
+    def interface_of(self, job: PlannedJob) -> calls.Interface:
+        return self._interface if job.program is self.program else job.program.interface
+
+    def state(self) -> dict[str, Any]:
+        """What one branch of a module writes, another may read."""
+        return {
+            name: job.program.weights()[name] for job in self.jobs for name in self.interface_of(job).state
+        }
+
+    def compile(
+        self,
+        job: PlannedJob,
+        devices: Sequence[str],
+        compile_cut: Callable[[Cut, Sequence[str]], list[CompiledJob]] | None = None,
+    ) -> list[CompiledJob]:
+        """If the backend refuses some operators, they fall back. `compile_cut` makes each attempt."""
+        while True:
+            cut = self.cut(job)
+            if not (refused := known_refusals(cut)):
+                try:
+                    final = QuantizedCut(cut, job.spec, self.cache) if job.spec.quantization.weights else cut
+                    copies = compile_cut(final, devices) if compile_cut else list(map(final.compile, devices))
+                    break
+                except SpecError as failure:
+                    if not (refused := find_refusals(cut, failure)):
+                        raise
+            self._refused[job] = self._refused.get(job, {}) | refused
+            self.checked.leave_out(job, self._refused[job])
+        self._keys[job] = [final.key, final.files.backend_key, job.devices, _CHECKED_BY.key(job.spec)]
+        job.notes = [self.cache.use, *self.checked.notes(job)]
+        self.finish()
+        return copies
+
+    def compile_without(self, job: PlannedJob, left_out: Iterable[str]) -> list[CompiledJob]:
+        """For an experiment, which leaves the job as it is, and quantises nothing."""
+        refused = self._refused.get(job, {}) | dict.fromkeys(left_out, "left out for a trial")
+        cut = self.cut(job, self.checked.plan_without(job.input_set.model, refused))
+        return list(map(cut.compile, job.devices))
+
+    def cut(self, job: PlannedJob, plan: Plan | None = None) -> Cut:
+        """By default, by the job's plan as it is now, which compiling may change."""
+        plan, files = plan or job.plan, self.files(job)
+        if self._cut is None or self._cut.plan is not plan or self._cut.files is not files:
+            self._cut = Cut(files, plan)
+        return self._cut
+
+    def files(self, job: PlannedJob) -> JobFiles:
+        if job not in self._files:
+            self._files[job] = JobFiles(
+                job, self.backend, self.cache, self.interface_of(job), sorted(self.state())
+            )
+        return self._files[job]
+
+    def finish(self) -> None:
+        """Lets go of what a job's copies shared while they were compiled."""
+        self._files, self._cut = {}, None
+        self.cache.finish()
+
+    def reference(self, job: PlannedJob) -> ProgramReference:
+        return _CachedReference(self, job)
+
+    def check(self, job: PlannedJob, copies: Sequence[CompiledJob]) -> list[Evaluation]:
+        """Each verdict is cached. That on calibration is of the precision, so other options keep it."""
+
+        def cached(samples: Iterable[Sample], *key: object) -> Evaluation:
+            def write(path: Path) -> None:
+                log.info("Comparing with the reference")
+                path.write_text(json.dumps(vars(reference.check(copies, samples, is_binding=False))))
+
+            data = json.loads(
+                self.cache.file(make_key(self._keys[job], *key), "check.json", write).read_text()
+            )
+            return Evaluation(**data | {"batches": tuple(Comparison(*each) for each in data["batches"])})
+
+        reference = self.reference(job)
+        found = [cached(reference.samples(), COMPILE.key(job.spec), self.has_own_samples)]
+        found += [cached(reference.calibration_samples())] if calibration_files(job.spec) else []
+        self.finish()
+        return found
+
+
+class _CachedReference(ProgramReference):
+    def __init__(self, build: CachedBuild, job: PlannedJob) -> None:
+        super().__init__(job, build.state(), build.has_own_samples)
+        self._build = build
+
+    def samples(self) -> Iterator[Sample]:
+        """They are cached, so a compile with other options needs no framework."""
+        made = super().samples()
+
+        def write(path: Path) -> None:
+            try:
+                write_sample(path.with_name("sample.npz"), sample := next(made))
+                path.write_text(sample.origin, "utf-8")
+            except (NoSamplesError, TypeError) as why:  # TypeError: a result has no NumPy form
+                path.write_text(str(why), "utf-8")
+
+        self.require_comparable()
+        key = make_key(self._build.files(self.job).key, "sample", self._own)
+        origin = (path := self._build.cache.file(key, "origin.txt", write)).read_text("utf-8")
+        if not (file := path.with_name("sample.npz")).exists():
+            raise NoSamplesError(origin)
+        yield self.read_sample(file, origin, origin)
+
+    def diagnose(self, sample: Sample, bound: float) -> str:
+        try:
+            return diagnose(self, functools.partial(self._build.compile_without, self.job), sample, bound)
+        finally:
+            self._build.finish()

@@ -1,0 +1,94 @@
+"""The files that static activations are calibrated on. Checking them needs no framework."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from compilespec.accuracy.arrays import read_arrays
+from compilespec.accuracy.samples import digest_of
+from compilespec.core.diagnostics import Diagnostic, SpecError, error
+from compilespec.core.keypath import KeyPath, format_path
+from compilespec.graphs.int8 import ACTIVATIONS, CALIBRATION, WEIGHTS
+from compilespec.model.graph import Model
+from compilespec.model.shapes.input_sets import InputSet
+from compilespec.runtime import calls
+from compilespec.runtime.jobs import Job
+from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.file_names import EMBEDDED, is_build
+from compilespec.spec.rules.scopes import launched_scopes
+
+
+def lacking_calibration(path: KeyPath = ACTIVATIONS) -> Diagnostic:
+    hint = "list .npz files of real inputs in quantization.calibration, or write dynamic"
+    return error("bad-calibration", "static activations need inputs to be calibrated on", path, hint=hint)
+
+
+def calibration_files(spec: CompileSpec) -> Sequence[Path]:
+    """Gives those that are in use, by a spec that has its profile applied."""
+    settings = spec.quantization
+    return settings.calibration if settings.weights and settings.activations == "static" else ()
+
+
+def calibration_inputs(job: Job) -> Iterator[tuple[Path, list[Any]]]:
+    """Reads each file that fits the job, one at a time."""
+    read = ((file, _values(read_arrays(str(file)), job.input_set)) for file in calibration_files(job.spec))
+    return ((file, values) for file, values in read if isinstance(values, list))
+
+
+def calibration_digests(spec: CompileSpec, model: Model) -> set[str]:
+    """A sample with one of these digests cannot stand for inputs that the model has never seen."""
+    files = {file for scope in launched_scopes(spec) for file in calibration_files(spec.for_profile(scope))}
+    read = (_values(read_arrays(str(file)), InputSet(model, None, (), {}, "float32")) for file in files)
+    return {digest_of(values) for values in read if isinstance(values, list)}
+
+
+def calibration_faults(spec: CompileSpec, input_sets: Sequence[InputSet]) -> Iterator[Diagnostic]:
+    """With no model there are no input sets, and the files are only read."""
+    users: dict[KeyPath, list[int | None]] = {}
+    for scope in launched_scopes(spec):
+        if spec.value_in_force(scope, *WEIGHTS) and spec.value_in_force(scope, *ACTIVATIONS) == "static":
+            users.setdefault(spec.path_in_force(scope, *CALIBRATION), []).append(scope)
+    for path, scopes in users.items():
+        if files := spec.value_in_force(scopes[0], *CALIBRATION):
+            yield from _misfits(path, files, [each for each in input_sets if each.profile in scopes])
+            continue
+        path = spec.path_in_force(scopes[0], *ACTIVATIONS)
+        if not is_build(spec.model) and EMBEDDED not in str(spec.origin_of(path)):  # or it has been applied
+            yield lacking_calibration(path)
+
+
+def _misfits(path: KeyPath, files: Sequence[Path], input_sets: Sequence[InputSet]) -> Iterator[Diagnostic]:
+    unserved = list(input_sets)
+    found: list[Diagnostic] = []
+    for index, file in enumerate(files):
+        try:
+            arrays = read_arrays(str(file))
+        except SpecError as refusal:
+            faults = refusal.diagnostics
+        else:
+            results = {input_set: _values(arrays, input_set) for input_set in input_sets}
+            unserved = [each for each in unserved if not isinstance(results[each], list)]
+            faults = [each for each in results.values() if isinstance(each, Diagnostic)]
+            faults = faults if len(faults) == len(results) else []
+        found += (
+            error("bad-calibration", f"{file.name}: {fault.message}", (*path, index), hint=fault.hint)
+            for fault in faults[:1]
+        )
+    yield from found
+    for input_set in () if found else unserved:
+        message = f"none of these files fits {format_path(input_set.path)}"
+        yield error("bad-calibration", message, path, hint=f"add one with {input_set}")
+
+
+def _values(arrays: Mapping[str, Any], input_set: InputSet) -> list[Any] | Diagnostic:
+    """Or why they do not fit."""
+    ports = input_set.model.inputs
+    names = [str(port.name) for port in ports]
+    # torch lowers the case of a parameter's name.
+    named = {key.lower() if key not in names and key.lower() in names else key: arrays[key] for key in arrays}
+    try:
+        values = calls.Interface.flat(names).flatten(ports, (), calls.by_input(named, ports))
+        calls.choose([input_set], values)
+    except SpecError as refusal:
+        return refusal.diagnostics[0]
+    return values

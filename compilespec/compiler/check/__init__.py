@@ -1,0 +1,296 @@
+"""The `check` stage, which every command goes through: the rules and the plan, once, and the jobs."""
+
+import dataclasses
+import functools
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from compilespec.accuracy.batches import Batch
+from compilespec.compiler.check.jobs import PlannedJob, share_of
+from compilespec.compiler.check.outcomes import (
+    AT_LAUNCH,
+    PLAN,
+    labels,
+    planned,
+    unread_defaults,
+    unstarted,
+    why_unread,
+)
+from compilespec.compiler.check.sharing import SharedModel
+from compilespec.compiler.check.traces import DECLINED, Trace, fallback_warnings, joined, traces_of
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, has_errors
+from compilespec.core.keypath import KeyPath
+from compilespec.core.load.building import run_rules
+from compilespec.core.settings import Settings
+from compilespec.graphs import Program, int8, is_module, open_program
+from compilespec.graphs.known_issues import EXPORTER, issues_of
+from compilespec.graphs.known_issues.table import BOTH
+from compilespec.graphs.lowering import foresee
+from compilespec.model.checks import check_model
+from compilespec.model.graph import Format, Graph, Model, Node
+from compilespec.model.plan import Plan, make_plan
+from compilespec.model.readers.opening import format_of
+from compilespec.model.shapes.guards import fixed_ranks
+from compilespec.model.shapes.input_sets import InputSet, input_sets_of, unreachable
+from compilespec.model.wording import list_some
+from compilespec.runtime.backends import find_backend, is_glow_only, is_installed, lacking_packages, own_name
+from compilespec.runtime.backends.compiling import COMPILE
+from compilespec.runtime.backends.devices import place_jobs
+from compilespec.runtime.backends.protocol import Backend, optional
+from compilespec.runtime.backends.rules import check_devices, fit, takes
+from compilespec.runtime.jobs import SERVE, as_written
+from compilespec.runtime.libraries import NEEDS_ONNXRUNTIME, reason
+from compilespec.runtime.report import Outcome, Report, make_report, ruled_out, untold
+from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.rules import GUESSES, RULES
+from compilespec.spec.rules.purposes import Purpose, findings
+from compilespec.spec.rules.scopes import launched_scopes
+
+__all__ = ["AT_LAUNCH", "Checked", "SharedModel", "check"]
+
+
+def check(
+    spec: CompileSpec, model: Any, purpose: Purpose, *, host: bool = False, shared: SharedModel | None = None
+) -> "Checked":
+    """Bad input raises nothing. `model` may be None."""
+    host = host or purpose == "launch"
+    checked = Checked(spec, purpose, host, format_of(model) if host else None)
+    if model is not None:
+        checked.add_model(model, shared=shared)
+    return checked
+
+
+class Checked:
+    """What the checks found. Its diagnostics have no lines yet."""
+
+    def __init__(self, spec: CompileSpec, purpose: Purpose, host: bool, model_format: Format | None) -> None:
+        self.spec, self.purpose, self._host = spec, purpose, host
+        self.program: Program | None = None
+        self.plan: Plan | None = None
+        self.jobs: list[PlannedJob] = []  # none while there is an error
+        self.backend: Backend | None = None
+        self._present: Sequence[str] = ()
+        self._is_own_model = False
+        self._outcomes: list[Outcome] = []
+        self._of_model: list[Diagnostic] = []
+        # The files are read late, with the input sets if there are any.
+        self._of_calibration: list[Diagnostic] | None = None
+        self._guesses = list(findings(GUESSES, purpose, spec))
+        self._of_spec = list(run_rules(spec, self._rules_of))
+        try:
+            self.backend = find_backend(spec.backend)
+        except SpecError as refusal:
+            if host or not is_glow_only(spec.backend):
+                self._of_spec += findings([fit], purpose, spec, refusal)
+            return
+        lacking: list[Diagnostic] = []
+        if host and model_format and model_format in optional(self.backend, "formats"):
+            lacking = lacking_packages(spec.backend, self.backend, model_format)
+            self._present, lacking = ((), lacking) if lacking else check_devices(spec, self.backend)
+        self._of_spec += [*findings([fit], purpose, spec, self.backend, self._present), *lacking]
+
+    def add_model(self, model: Any, batches: Sequence[Batch] = (), shared: SharedModel | None = None) -> None:
+        """`batches` are those that a module is traced for."""
+        is_path = isinstance(model, str | os.PathLike)
+        self._is_own_model = is_path and self.spec.model == Path(os.path.abspath(model))  # noqa: PTH100
+        try:
+            if shared is not None:
+                plan = shared.plan(self.spec.backend, self.spec.fusion, self._refusal)
+                traces: dict[KeyPath, Trace] = {(): self._trace_of(shared.program, plan)}
+            elif is_module(model) and self.purpose != "validate":
+                if has_errors(self._of_spec + self._guesses):
+                    return  # before tracing, which is slow
+                traces = traces_of(self.spec, self.purpose, model, batches, self._trace_of)
+            else:
+                traces = {(): self._trace_of(open_program(model, own_copy=self.purpose == "launch"))}
+            self.program, self.plan, _ = traces[()]
+            self._of_model = joined(traces)
+        except SpecError as refusal:
+            self._of_model = [self._placed(each) for each in refusal.diagnostics]
+            return
+        if self.purpose != "plan" and not has_errors(self._faults_with([])):
+            self._make_jobs(traces)
+            self._of_calibration = self._calibration([job.input_set for job in self.jobs])
+            if self.backend is not None and self.purpose != "dump":
+                self._of_model += findings(
+                    [place_jobs], self.purpose, self.spec, self.backend, self.jobs, self._present
+                )
+            if self._of_calibration or has_errors(self._of_model):
+                self.jobs, self._outcomes = [], []
+
+    def _calibration(self, input_sets: Sequence[InputSet]) -> list[Diagnostic]:
+        spec = self.spec
+        static = [
+            each for each in launched_scopes(spec) if spec.value_in_force(each, *int8.ACTIVATIONS) == "static"
+        ]
+        if not static or self.purpose == "plan":
+            return []
+        from compilespec.compiler.calibration import calibration_faults
+
+        found = list(calibration_faults(spec, input_sets))
+        if input_sets and (self._host or self.purpose != "validate") and not is_installed("onnxruntime"):
+            path = spec.path_in_force(static[0], *int8.ACTIVATIONS)
+            found.append(
+                error(
+                    "missing-package", "calibrating takes onnxruntime", path, hint="pip install onnxruntime"
+                )
+            )
+        return found
+
+    def _placed(self, fault: Diagnostic) -> Diagnostic:
+        if self._is_own_model and fault.code == "unreadable-model":
+            return error(fault.code, f"{fault.file}: {fault.message}", ("model",))
+        return fault if fault.path or fault.file else dataclasses.replace(fault, file="the model")
+
+    def notes(self, job: PlannedJob) -> list[str]:
+        """What the backend gets wrong only when it is given a NaN or an infinity."""
+        graph = job.plan.graph
+        by_fault: dict[str, list[str]] = {}
+        for node in (each for each in graph.operators if each.name not in job.plan.left_out):
+            for issue in (
+                each for each in issues_of(own_name(self.backend), graph, node) if each.remedy == "note"
+            ):
+                by_fault.setdefault(issue.fault, []).append(node.op)
+        return [f"it {fault} in {list_some(ops)}" for fault, ops in by_fault.items()]
+
+    def _trace_of(self, program: Program, plan: Plan | None = None) -> Trace:
+        plan = plan or make_plan(program.model, PLAN.of(self.spec).fusion, self._refusal)
+        faults = [
+            *check_model(self.spec, program.model, self.purpose, plan),
+            *fallback_warnings(plan, program.model),
+        ]
+        if self.backend is not None:
+            faults += findings([takes], self.purpose, self.spec, self.backend, program.model)
+        return Trace(program, plan, faults + list(self._lacking_reference(program.model, plan)))
+
+    def _lacking_reference(self, model: Model, plan: Plan) -> Iterator[Diagnostic]:
+        """Another backend's user needs ONNX Runtime only for these."""
+        paths = [why.path[:2] or ("backend",) for why in plan.left_out.values()][:1]
+        paths += [("tolerance",)] if self.spec.tolerance else []
+        is_apart = model.format == "onnx" and self.spec.backend != "onnxruntime"
+        if self._host and is_apart and paths and not is_installed("onnxruntime"):
+            yield error("missing-package", NEEDS_ONNXRUNTIME, paths[0], hint="pip install onnxruntime")
+
+    @property
+    def faults(self) -> list[Diagnostic]:
+        """What the rules say, with one fault for each value."""
+        if self._of_calibration is None:
+            self._of_calibration = self._calibration(())
+        return self._faults_with(self._of_calibration)
+
+    def _faults_with(self, of_calibration: list[Diagnostic]) -> list[Diagnostic]:
+        explained = set(map(_value_of, self._of_model))
+        found = [each for each in self._guesses if _value_of(each) not in explained]
+        found += [*self._of_spec, *of_calibration]
+        faulty = {_value_of(each) for each in found if each.severity == "error" and each.path}
+        return found + [each for each in self._of_model if _value_of(each) not in faulty]
+
+    @property
+    def diagnostics(self) -> list[Diagnostic]:
+        """The faults, and the settings that no later stage will find anything to do with."""
+        if is_glow_only(self.spec.backend):  # Its stages are Glow's, which only the rules know.
+            return self.faults
+        return self.faults + self.report(each for job in self.jobs for each in job.expected)[1]
+
+    def report(self, outcomes: Iterable[Outcome]) -> tuple[Report, list[Diagnostic]]:
+        """From the later stages' outcomes and those of the checks, with the warnings that no rule gave."""
+        unread = functools.partial(why_unread, self.spec, self.purpose)
+        report, warnings = make_report(self.spec, [*outcomes, *self.outcomes()], unread)
+        return report, untold(warnings, self.faults)
+
+    def outcomes(self) -> Iterator[Outcome]:
+        yield from self._outcomes
+        yield from ruled_out(self.faults)
+        if self._is_own_model:
+            yield Outcome(("model",), self.spec.model, "read-back")
+        else:
+            yield Outcome(("model",), None, "set-aside", "another model was given")
+        if not self.jobs:
+            yield from unstarted(self.spec)
+        if self.purpose != "dump":
+            yield from unread_defaults(self.spec, None if self.jobs else "unfinished")
+
+    def _rules_of(self, section: Settings) -> Iterable[Diagnostic]:
+        if section is not self.spec:
+            return section.check()
+        found = list(findings(RULES, self.purpose, section))
+        if type(section).check is not CompileSpec.check:  # A subclass has rules of its own.
+            inherited = set(CompileSpec.check(self.spec))
+            found += (each for each in section.check() if each not in inherited)
+        return found
+
+    def leave_out(self, job: PlannedJob, refused: Mapping[str, str]) -> None:
+        """Plan the job again, without the operators that its backend has refused for these reasons."""
+        job.plan = self.plan_without(job.input_set.model, refused)
+        job.share = share_of(job.plan)
+        self._of_model = list(
+            dict.fromkeys([*self._of_model, *fallback_warnings(job.plan, job.input_set.model)])
+        )
+
+    def plan_without(self, model: Model, refused: Mapping[str, str]) -> Plan:
+        def refusal(graph: Graph, node: Node) -> str | None:
+            return (refused.get(node.name) if graph is model.graph else None) or self._refusal(graph, node)
+
+        return make_plan(model, PLAN.of(self.spec).fusion, refusal)
+
+    def _refusal(self, graph: Graph, operator: Node) -> str | None:
+        name = own_name(self.backend)
+        if self.purpose in ("dump", "tune"):  # Neither runs the backend.
+            return None
+        if issue := next((each for each in issues_of(name, graph, operator) if each.remedy == "torch"), None):
+            return f"{name if name in issue.where else EXPORTER} {issue.fault}"
+        try:
+            return None if optional(self.backend, "supports")(operator) else DECLINED
+        except Exception as exception:
+            message = (
+                f"{self.spec.backend} cannot tell whether it supports {operator.target}: {reason(exception)}"
+            )
+            raise SpecError(error("backend-unavailable", message, ("backend",))) from exception
+
+    def _make_jobs(self, traces: Mapping[KeyPath, Trace]) -> None:
+        spec, is_dump, (main, plan, _) = self.spec, self.purpose == "dump", traces[()]
+        input_sets = list(input_sets_of(spec, lambda path: traces.get(path, traces[()]).program.model))
+        if spec.backend in BOTH and self.purpose == "launch":
+            input_sets = [
+                dataclasses.replace(each, assumed=tuple(fixed_ranks(each.model))) for each in input_sets
+            ]
+        idle = set() if is_dump else set(unreachable(input_sets, main.model))  # a dump names its input set
+        forecast = functools.cache(functools.partial(foresee, main.model))
+
+        @functools.cache
+        def of_profile(index: int | None) -> tuple[CompileSpec, list[Outcome]]:
+            in_force = spec.for_profile(index)
+            later = [*COMPILE.unfinished(spec, index), *SERVE.unfinished(spec, index)]
+            if not is_dump:
+                later += [*forecast(in_force.precision), *int8.foresee(main.model, in_force.quantization)]
+            expected = {each.path: each for each in later}
+            return in_force, list(as_written(spec, index, expected.values()))
+
+        self.jobs, self._outcomes = (
+            [],
+            [] if is_dump else list(planned(PLAN.of(spec).fusion, plan, main.model)),
+        )
+        for input_set in input_sets:
+            in_force, expected = of_profile(input_set.profile)
+            trace = traces.get(input_set.path, traces[()])
+            job = PlannedJob(
+                in_force,
+                input_set,
+                in_force.devices,
+                expected,
+                share_of(trace.plan),
+                program=trace.program,
+                plan=trace.plan,
+            )
+            if input_set in idle:
+                self._outcomes.append(job.outcome(None, "every call that fits it goes to another input set"))
+            else:
+                self.jobs.append(dataclasses.replace(job, expected=[*expected, job.outcome("unfinished")]))
+        self._outcomes += labels(spec, {job.input_set.profile for job in self.jobs})
+
+
+def _value_of(diagnostic: Diagnostic) -> str:
+    return re.sub(r"\]\.(op|module|module_class|node)$", "]", diagnostic.path)

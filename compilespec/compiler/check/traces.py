@@ -1,0 +1,84 @@
+"""A program with its plan and its faults. A module may need several."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from compilespec.accuracy.batches import Batch
+from compilespec.core.diagnostics import Diagnostic, warning
+from compilespec.core.keypath import KeyPath, is_within, parse_path
+from compilespec.graphs import Program, open_program
+from compilespec.model.graph import Model
+from compilespec.model.plan import Plan
+from compilespec.model.wording import FALLBACK_NAMES, list_nodes, list_selectors, selectors_for
+from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.rules.purposes import Purpose
+from compilespec.spec.rules.scopes import input_set_places
+from compilespec.spec.sections import Input
+
+DECLINED = "not supported by the backend"
+
+
+class Trace(NamedTuple):
+    program: Program
+    plan: Plan
+    faults: list[Diagnostic]
+
+
+def traces_of(
+    spec: CompileSpec,
+    purpose: Purpose,
+    module: Any,
+    batches: Sequence[Batch],
+    judge: Callable[[Program], Trace],
+) -> dict[KeyPath, Trace]:
+    """One for all input sets, and one for each that it does not fit, as when `forward` branches."""
+    from compilespec.graphs.torch.tracing import trace
+
+    def traced(input_sets: Mapping[KeyPath, Sequence[Input]]) -> Trace:
+        exported = trace(module, input_sets, batches)
+        return judge(open_program(exported, own_copy=purpose == "launch", module=module))
+
+    given = {path: entries for _, path, entries in input_set_places(spec) if entries is not None}
+    traces: dict[KeyPath, Trace] = {(): traced(given)}
+    for path, entries in given.items() if len(given) > 1 and purpose != "tune" else ():
+        about_it = (
+            parse_path(each.path)[len(path) :]
+            for each in traces[()].faults
+            if is_within(parse_path(each.path), path)
+        )
+        if any(rest[1:2] in ((), ("shape",)) for rest in about_it):
+            again = traced({path: entries})
+            if again.program.interface.inputs == traces[()].program.interface.inputs:
+                traces[path] = again
+    return traces
+
+
+def joined(traces: Mapping[KeyPath, Trace]) -> list[Diagnostic]:
+    """An input set is judged by its own trace, and a selector is at fault only if it is in every one."""
+    everywhere = set.intersection(
+        *({(each.code, each.path) for each in trace.faults} for trace in traces.values())
+    )
+    found = []
+    for key, trace in traces.items():
+        for each in trace.faults:
+            path = parse_path(each.path)
+            if path[2:3] == ("input_sets",):
+                found += [each] if key == (path[:4] if path[:4] in traces else ()) else []
+            elif {"fusion", "keep_fp32", "keep_float"}.isdisjoint(path) or (
+                not key and (each.code, each.path) in everywhere
+            ):
+                found.append(each)
+    return list(dict.fromkeys(found))
+
+
+def fallback_warnings(plan: Plan, model: Model) -> Iterator[Diagnostic]:
+    """A backend that declines operators by design is not warned of."""
+    by_reason: dict[str, list[str]] = {}
+    for name, why in plan.left_out.items():
+        if why.code == "unsupported" and not why.message.endswith(DECLINED):
+            by_reason.setdefault(why.message, []).append(name)
+    for message, names in by_reason.items():
+        nodes = plan.operators_in(names)
+        hint = f"to accept that, add {list_selectors(selectors_for(nodes))} to fusion.blocklist"
+        message = f"{FALLBACK_NAMES[model.format]} will run {list_nodes(nodes)}: {message}"
+        yield warning("left-to-torch", message, ("backend",), hint=hint)

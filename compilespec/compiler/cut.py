@@ -1,0 +1,175 @@
+"""The `lower` and `cut` stages of one job, and the files that a backend asks of its groups."""
+
+import dataclasses
+import functools
+import itertools
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from compilespec.compiler.check.jobs import PlannedJob
+from compilespec.compiler.reference import sample_inputs
+from compilespec.graphs import Program
+from compilespec.graphs.lowering import LOWER
+from compilespec.model.graph import Format
+from compilespec.model.plan import Plan
+from compilespec.runtime import calls
+from compilespec.runtime.backends import compiles_for
+from compilespec.runtime.backends.compiling import CompiledJob, Groups
+from compilespec.runtime.backends.protocol import Backend, Group, Target, Write
+from compilespec.runtime.cache import Cache, make_key
+from compilespec.runtime.report import Outcome
+from compilespec.runtime.steps import JobSteps
+
+log = logging.getLogger(__name__)
+
+_TOOLS = {
+    "torch": ("compilespec", "torch", "onnx", "onnxscript", "onnx-ir"),
+    "onnx": ("compilespec", "onnx", "onnx-ir", "onnxruntime", "onnxruntime-gpu"),
+}
+
+
+@functools.cache
+def tool_versions(model_format: Format) -> dict[str, str]:
+    """Of everything that shapes a cached file, but for the backend. Nothing is imported."""
+    from importlib.metadata import distributions
+
+    tools = _TOOLS[model_format]
+    return {name: found.version for name in tools for found in itertools.islice(distributions(name=name), 1)}
+
+
+def key_of(program: Program, cache: Cache) -> str:
+    return make_key(program.digest if cache.folder else None, tool_versions(program.model.format))
+
+
+@dataclass(eq=False)
+class JobFiles:
+    """What a job's cuts share, whatever their plans."""
+
+    job: PlannedJob
+    backend: Backend
+    cache: Cache
+    interface: calls.Interface
+    state_names: Sequence[str]
+
+    @functools.cached_property
+    def key(self) -> str:
+        return make_key(key_of(self.job.program, self.cache), self.job.input_set.shapes, self.state_names)
+
+    @functools.cached_property
+    def backend_key(self) -> list[str]:
+        return compiles_for(self.job.spec.backend, self.backend)
+
+    @functools.cached_property
+    def lowered(self) -> tuple[Program, list[Outcome]]:
+        job = self.job
+        return job.program.lower(LOWER.of(job.spec).precision, job.input_set.sizes)
+
+
+class Cut:
+    """One job, lowered and cut into the groups of a plan."""
+
+    def __init__(self, files: JobFiles, plan: Plan) -> None:
+        self.files, self.plan, self.cache = files, plan, files.cache
+        steps = [(step.nodes, step.compiled) for step in plan.steps]
+        self.key = make_key(files.key, LOWER.key(files.job.spec), steps)
+        self._programs: dict[int, Any] = {}
+
+    @functools.cached_property
+    def manifest(self) -> JobSteps:
+        def write(path: Path) -> None:
+            path.write_text(self._made[0].to_json())
+
+        return JobSteps.from_json(self.files.cache.file(self.key, "manifest.json", write).read_text())
+
+    def compile(self, device: str, groups: Groups | None = None) -> CompiledJob:
+        """`groups` stands in for the cut's own, to see what the backend asks of them."""
+        files = self.files
+        return CompiledJob(
+            files.job,
+            files.interface,
+            files.backend,
+            self.manifest,
+            groups or self.group,
+            device,
+            self.cache.is_enabled,
+        )
+
+    def group(self, index: int, target: Target) -> Group:
+        return _Group(self, index, target)
+
+    @functools.cached_property
+    def _made(self) -> tuple[JobSteps, Callable[[int], Any]]:
+        lowered, outcomes = self.files.lowered
+        log.info("Cutting the graph into its groups")
+        manifest, programs = lowered.cut(self.plan, self.files.state_names)
+        return dataclasses.replace(manifest, outcomes=outcomes), programs
+
+    def program(self, index: int) -> Any:
+        if index not in self._programs:
+            self._programs[index] = self._made[1](index)
+        return self._programs[index]
+
+    def example_inputs(self, index: int) -> list[Any]:
+        """What reaches this group when the model runs eagerly on sample inputs."""
+        return self.reaching(index, self._example_values)
+
+    def reaching(self, index: int, values: dict[str, Any]) -> list[Any]:
+        """A group's inputs, from the model's. `values` gains the results of the groups before it."""
+        for earlier, entry in enumerate(self.manifest.groups[:index]):
+            if any(name not in values for name in entry.outputs):
+                inputs = [values[name] for name in entry.inputs]
+                outputs = self.files.job.program.run_group(self.program(earlier), inputs)
+                values.update(zip(entry.outputs, outputs, strict=True))
+        return [values[name] for name in self.manifest.groups[index].inputs]
+
+    def onnx_file(self, index: int) -> Path:
+        def write(path: Path) -> None:
+            self.files.job.program.save_group(self.program(index), path)
+
+        return self.file([index], "model.onnx", write)
+
+    @functools.cached_property
+    def _example_values(self) -> dict[str, Any]:
+        program, input_set = self.files.job.program, self.files.job.input_set
+        inputs = calls.lowered(input_set, sample_inputs(program, input_set)[0])
+        return program.weights() | dict(zip(self.files.interface.inputs, inputs, strict=True))
+
+    def file(self, parts: Sequence[object], name: str, write: Write) -> Path:
+        """One that a backend asked for. The report says whether any had to be made."""
+        cache = self.cache
+
+        def write_anew(path: Path) -> None:
+            cache.use = cache.use and "compiled anew"
+            write(path)
+
+        if cache.folder is not None:
+            cache.use = cache.use or "from the cache"
+        return cache.file(make_key(self.key, *parts, name), name, write_anew)
+
+
+@dataclass(frozen=True)
+class _Group:
+    _cut: Cut
+    _index: int
+    _target: Target
+
+    def program(self) -> Any:
+        self._require_torch()
+        return self._cut.program(self._index)
+
+    def example_inputs(self) -> list[Any]:
+        self._require_torch()
+        return self._cut.example_inputs(self._index)
+
+    def _require_torch(self) -> None:
+        if self._cut.files.job.input_set.model.format != "torch":
+            raise TypeError("a group of an ONNX model has only its `onnx_file`")
+
+    def onnx_file(self) -> Path:
+        return self._cut.onnx_file(self._index)
+
+    def cached_file(self, name: str, write: Write) -> Path:
+        return self._cut.file([self._index, self._cut.files.backend_key, vars(self._target)], name, write)

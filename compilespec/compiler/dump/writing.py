@@ -1,0 +1,241 @@
+"""Writes a model as a static, device-neutral file: the pipeline as far as `lower`, for one job."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from compilespec.compiler.check import AT_LAUNCH, check
+from compilespec.compiler.check.jobs import PlannedJob
+from compilespec.compiler.dump.by_backend import BackendFile
+from compilespec.compiler.dump.file_check import FileCheck
+from compilespec.compiler.dump.request import (
+    Request,
+    check_input_set,
+    check_output,
+    check_output_names,
+    read_inputs,
+)
+from compilespec.compiler.quantizer import Quantizer
+from compilespec.compiler.reference import sample_inputs
+from compilespec.core.diagnostics import (
+    Diagnostic,
+    SpecError,
+    as_errors,
+    error,
+    has_errors,
+    quoted,
+    raise_or_warn,
+    warning,
+)
+from compilespec.core.files import StrPath
+from compilespec.core.settings import locate, located
+from compilespec.core.text.writing import to_yaml
+from compilespec.graphs import int8, is_module
+from compilespec.graphs.lowering import LOWER
+from compilespec.graphs.names import Names, choose_names
+from compilespec.graphs.weights import Redrawn, without_values
+from compilespec.model.graph import Model, TensorType
+from compilespec.model.shapes.axis_names import SYMBOL_PREFIX
+from compilespec.model.shapes.guards import fixed_ranks
+from compilespec.model.shapes.input_sets import InputSet
+from compilespec.model.uses import with_matrices
+from compilespec.model.wording import count_of, list_some
+from compilespec.runtime import calls
+from compilespec.runtime.backends.protocol import Compiled
+from compilespec.runtime.jobs import as_written
+from compilespec.runtime.report import Outcome, Report, Row, Status, untold
+from compilespec.spec.compile_spec import CompileSpec, carried_settings
+from compilespec.spec.sections import OVERRIDABLE
+
+log = logging.getLogger(__name__)
+
+
+def dump(request: Request, model: Any, strict: bool) -> Report:
+    spec = request.spec
+    with located(spec):
+        batches, own = read_inputs(request)
+        own = [*check_input_set(request), *check_output(request, model), *own]
+        checked = check(spec, None, "dump")
+        if not (own and is_module(model)):  # tracing is slow
+            checked.add_model(model)
+        found, source = [*own, *checked.faults], checked.program
+        if source is not None:
+            found += check_output_names(request.output_names, source.model)
+            found += without_values(source.model, lambda weight: weight.type.device == "meta")
+        if source is None or has_errors(found):
+            raise SpecError(as_errors(found) if strict else found)
+        of_profile = [job for job in checked.jobs if job.input_set.profile == request.profile_index()]
+        job = of_profile[request.input_set]
+        input_set, source = job.input_set, job.program
+
+        # Ahead of every other pass, so that nothing is ever computed from a true weight.
+        pruned, redrawn = source.pruned(request.randomize_weights)
+        program, outcomes = pruned.lower(LOWER.of(job.spec).precision, input_set.sizes)
+        names = choose_names(
+            input_set,
+            source.interface.result,
+            request.extension,
+            request.output_names,
+            request.prefer_traced_names,
+        )
+        outcomes = [*as_written(spec, input_set.profile, outcomes), _signature(job, names, request)]
+        outcomes += [*_set_aside(spec, job), *_kept_by_plan(job)]
+        needs_examples = request.backend or (request.extension == ".pt2" and not redrawn)
+        examples = calls.lowered(input_set, sample_inputs(source, input_set)[0]) if needs_examples else []
+        own_file = request.backend and BackendFile(request.backend, job, examples)
+        file_check = FileCheck(job, batches, request.randomize_weights)
+        settings = int8.QUANTIZE.of(job.spec).quantization
+        quantizer = Quantizer(job, settings)
+
+        def report() -> tuple[Report, list[Diagnostic]]:
+            later = [*(quantizer.outcomes() if quantizer.tallies else int8.foresee(source.model, settings))]
+            later += own_file.outcomes() if own_file else ()
+            return checked.report(
+                [*outcomes, *as_written(spec, input_set.profile, later), *file_check.outcomes()]
+            )
+
+        warnings = report()[1]
+        weights = {weight.input: weight.name for weight in source.model.weights}
+        written = [weights.get(name, name) for name in source.interface.writes]
+        warnings += _warnings(request, input_set, names, redrawn, written)
+        raise_or_warn(locate(spec, found + warnings), strict)
+
+        log.info("Writing %s", Path(request.output).name)
+        samples = None if redrawn else examples
+        embedded = to_yaml(carried_settings(spec))
+
+        wrong: list[Diagnostic] = []
+
+        def verify(written: Path | Compiled) -> None:
+            wrong.extend([*untold(report()[1], warnings), *file_check.run(written, names)])
+            if strict or has_errors(wrong):
+                raise_or_warn(wrong, strict)
+
+        quantize = quantizer.rewrite if settings.weights else None
+
+        def save(path: StrPath, verify: Callable[[Path], None] = lambda path: None) -> Path | None:
+            saved: Path | None = program.save(path, input_set, names, embedded, samples, verify, quantize)
+            return saved
+
+        data_file = None
+        if own_file:
+            own_file.write(request.output, save, verify)
+        else:
+            data_file = save(request.output, verify)
+        raise_or_warn(locate(spec, wrong))  # Saving has warnings switched off.
+        return Report((*report()[0], *_flag_rows(request, input_set.model, names, redrawn, data_file)))
+
+
+def _signature(job: PlannedJob, names: Names, request: Request) -> Outcome:
+    """The input set as the file has it."""
+    input_set, prefix = job.input_set, SYMBOL_PREFIX if request.extension == ".pt2" else ""
+    inputs, notes = [], [] if input_set.entries else ["the model's own signature"]
+    for port, name in zip(input_set.model.inputs, names.inputs, strict=True):
+        if not isinstance(port.type, TensorType):
+            continue
+        shape = input_set.shapes.get(str(port.name), port.type.shape)
+        sizes = (prefix + size if isinstance(size, str) else str(size) for size in shape)
+        inputs.append(f"{name}: {input_set.type_of(port.type)}[{', '.join(sizes)}]")
+        if name != port.name:
+            notes.append(f"{name} was traced as {port.name}")
+    return replace(job.outcome("changed"), actual=", ".join(inputs), note=", ".join(notes))
+
+
+def _kept_by_plan(job: PlannedJob) -> Iterator[Outcome]:
+    """A file is not cut, but what a launch leaves out of int8 stays in float here too."""
+    weighted = with_matrices(job.input_set.model) if job.spec.quantization.weights else ()
+    reasons = (job.plan.left_out.get(use.address) for use in weighted)
+    for path, count in Counter(why.path[:2] for why in reasons if why and why.path[1:]).items():
+        value = job.spec.value_in_force(None, *map(str, path))
+        yield Outcome(path, value, "changed", f"{count_of(count, 'operator')} kept in float32")
+
+
+def _set_aside(spec: CompileSpec, job: PlannedJob) -> Iterator[Outcome]:
+    """What the choice of one input set leaves out, and the backend, which every spec must name."""
+    yield Outcome(("backend",), None, "set-aside", AT_LAUNCH)
+    for index, profile in enumerate(spec.profiles):
+        if index == job.input_set.profile:
+            for number in range(len(profile.input_sets)):
+                if (path := ("profiles", index, "input_sets", number)) != job.input_set.path:
+                    yield Outcome(
+                        path,
+                        None,
+                        "set-aside",
+                        f"not in this dump; use --input-set {number}",
+                        request=(None,),
+                    )
+            continue
+        note = f"not in this dump; use --profile {profile.name or index}"
+        yield Outcome(("profiles", index), None, "set-aside", note, request=(profile.name,))
+        for setting in OVERRIDABLE:
+            if (
+                spec.path_in_force(index, *setting)
+                == setting
+                != spec.path_in_force(job.input_set.profile, *setting)
+            ):
+                yield Outcome(setting, None, "set-aside", note)
+
+
+def _flag_rows(
+    request: Request, model: Model, names: Names, redrawn: Redrawn | None, data_file: Path | None
+) -> Iterator[Row]:
+    given, output = request.output_names, os.fspath(request.output)
+    status: Status = "substituted" if _changed_output_names(request, model, names) else "confirmed"
+    yield Row(
+        "--output-names", None if given is None else list(given), list(filter(None, names.outputs)), status
+    )
+    if redrawn:
+        note = f"{count_of(len(redrawn.changed), 'weight')} redrawn"
+        if left := [*redrawn.exposed, *redrawn.kept]:
+            note += f"; left as they are: {list_some(left)}"
+        yield Row("--randomize-weights", True, {"kept": left}, "confirmed", note)
+    yield Row(
+        "--output", output, output, "confirmed", f"its weights are in {data_file.name}" if data_file else ""
+    )
+
+
+def _changed_output_names(request: Request, model: Model, names: Names) -> list[tuple[str, str]]:
+    outputs = zip(model.outputs, names.outputs, strict=True)
+    actual_names = (name or "a constant" for port, name in outputs if port.name)
+    pairs = zip(request.output_names or (), actual_names, strict=False)
+    return [(given, actual) for given, actual in pairs if given and given != actual]
+
+
+def _warnings(
+    request: Request, input_set: InputSet, names: Names, redrawn: Redrawn | None, written: Sequence[str]
+) -> Iterator[Diagnostic]:
+    rule = "names are unique" + (
+        ", and in a .pt2 file only variables have them, as Python identifiers"
+        if request.extension == ".pt2"
+        else ""
+    )
+    changed = _changed_output_names(request, input_set.model, names)
+    for port, actual in zip(input_set.model.inputs, names.inputs, strict=True):
+        given = input_set.names.get(str(port.name))
+        if given and given != actual and not (request.prefer_traced_names and actual == port.name):
+            changed.append((given, actual))
+    if changed:
+        listing = list_some(f"{quoted(given)} became {actual}" for given, actual in changed)
+        yield warning("renamed", f"{listing}: {rule}")
+    if request.backend and written:
+        message = f"the model writes to {list_some(written)}, which a {request.suffix} dump would not keep"
+        yield error("unsupported", message, hint="return the new values as outputs, or make a build")
+    if request.extension == ".onnx" and written:
+        message = f"the model writes to {list_some(written)}, and an ONNX graph cannot"
+        yield warning("state-dropped", message, hint="return the new values as outputs, or dump to .pt2")
+    open_guards = input_set.undecided(
+        (*input_set.model.guards, *(() if request.backend else fixed_ranks(input_set.model)))
+    )
+    if request.suffix != ".pt2" and open_guards:
+        assumed = list_some(each.text for each in open_guards)
+        message = f"the graph is right only if {assumed}, and such a file cannot check that"
+        yield warning(
+            "guard-dropped", message, hint="dump an input set with fixed sizes, or check it in the caller"
+        )
+    if redrawn and redrawn.exposed:
+        message = f"{list_some(redrawn.exposed)} may be trained, but whole numbers are not redrawn"
+        yield warning("weights-exposed", message, hint="dump the model from before it was quantised")

@@ -1,0 +1,105 @@
+"""The `quantize` stage of one job. It starts from the exported groups, so it never exports again."""
+
+import dataclasses
+import functools
+import json
+import logging
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from compilespec.accuracy.batches import file_digests
+from compilespec.compiler.calibration import calibration_files, calibration_inputs
+from compilespec.compiler.cut import Cut
+from compilespec.compiler.quantizer import Quantizer
+from compilespec.core.diagnostics import SpecError, error
+from compilespec.graphs import int8
+from compilespec.runtime.cache import Cache, make_key
+from compilespec.runtime.libraries import quietly, reason
+from compilespec.runtime.steps import GroupEntry, JobSteps
+from compilespec.spec.compile_spec import CompileSpec
+
+log = logging.getLogger(__name__)
+
+
+class QuantizedCut(Cut):
+    def __init__(self, source: Cut, spec: CompileSpec, cache: Cache, also_kept: Collection[str] = ()) -> None:
+        """A trial has a `cache` of its own for the quantised files, and keeps more operators, by address."""
+        super().__init__(source.files, source.plan)
+        self.source, self.cache, self._settings = source, cache, int8.QUANTIZE.of(spec).quantization
+        self._quantizer = Quantizer(source.files.job, self._settings, also_kept)
+        self._digests = file_digests(calibration_files(spec))
+        self.key = make_key(
+            source.key,
+            sorted(also_kept),
+            int8.QUANTIZE.key(spec) | {".".join(int8.CALIBRATION): self._digests},
+        )
+
+    @functools.cached_property
+    def tallies(self) -> dict[int, int8.Tally]:
+        """By the position of each group that the backend has."""
+        for index in (index for index, entry in enumerate(self.source.manifest.groups) if entry.compiled):
+            text = self.onnx_file(index).with_name("tally.json").read_text()
+            self._quantizer.tallies[index] = int8.Tally(**json.loads(text))
+        return self._quantizer.tallies
+
+    @functools.cached_property
+    def manifest(self) -> JobSteps:
+        def marked(entry: GroupEntry, tally: int8.Tally | None) -> GroupEntry:
+            if tally is None or not tally.int8:
+                return entry
+            mode = self._settings.activations
+            integers = tally.integers if any(each == mode for _, each in tally.int8) else {}
+            return dataclasses.replace(entry, has_int8=True, activations=mode, integers=integers)
+
+        plain = self.source.manifest
+        return dataclasses.replace(
+            plain,
+            groups=[marked(entry, self.tallies.get(index)) for index, entry in enumerate(plain.groups)],
+            outcomes=[*plain.outcomes, *self._quantizer.outcomes()],
+            calibration=self._digests,
+        )
+
+    def program(self, index: int) -> Any:
+        if self.source.manifest.groups[index].compiled:
+            raise TypeError("a quantised group has only its `onnx_file`")
+        return self.source.program(index)
+
+    def onnx_file(self, index: int) -> Path:
+        def write(path: Path) -> None:
+            from compilespec.graphs.onnx.pipeline import quantize_group
+
+            exported, ranges = self.source.onnx_file(index), functools.partial(self._ranges, index)
+            log.info("Quantising")
+            try:
+                with quietly():
+                    quantize_group(
+                        exported, path, lambda model: self._quantizer.rewrite(model, index, ranges)
+                    )
+            except (SpecError, OSError):
+                raise
+            except Exception as exception:  # The model may fail on a calibration file, in any way.
+                message = f"cannot quantise this model: {reason(exception)}"
+                raise SpecError(error("compile-failed", message, int8.WEIGHTS)) from exception
+            path.with_name("tally.json").write_text(json.dumps(vars(self._quantizer.tallies[index])))
+
+        if not self.source.manifest.groups[index].compiled:
+            return self.source.onnx_file(index)
+        return self.file([index], "model.onnx", write)
+
+    def _ranges(self, index: int, model: Any) -> int8.Ranges:
+        def write(path: Path) -> None:
+            batches = (self.source.reaching(index, values) for values in self._calibration_values)
+            path.write_text(json.dumps(self._quantizer.calibrate(model, batches)))
+
+        ranges: int8.Ranges = json.loads(
+            self.source.file([index, self._digests], "ranges.json", write).read_text()
+        )
+        return ranges
+
+    @functools.cached_property
+    def _calibration_values(self) -> list[dict[str, Any]]:
+        files = self.files
+        state = files.job.program.weights() if files.state_names else {}
+        batches = calibration_inputs(files.job)
+        return [state | dict(zip(files.interface.inputs, each, strict=True)) for _, each in batches]

@@ -1,0 +1,168 @@
+"""The reference of a model that is at hand, and the samples that it makes of a user's batches."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from compilespec.accuracy.arrays import is_array, to_numpy
+from compilespec.accuracy.batches import Batch, gathering_faults, naming
+from compilespec.accuracy.metrics import widened
+from compilespec.accuracy.samples import CALIBRATION, GIVEN, MADE_UP, OWN, NoSamplesError, Results, Sample
+from compilespec.compiler.calibration import calibration_inputs
+from compilespec.compiler.check import check
+from compilespec.compiler.check.jobs import PlannedJob
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn, warning
+from compilespec.core.settings import locate
+from compilespec.graphs import Program
+from compilespec.model.graph import TensorType
+from compilespec.model.readers.opening import format_of
+from compilespec.model.shapes.input_sets import InputSet
+from compilespec.runtime.backends import FALLBACK_BACKENDS, is_installed
+from compilespec.runtime.jobs import job_for
+from compilespec.runtime.reference import Reference
+from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.sections import Profile
+
+_MOST_MADE_UP_VALUES = 2**30
+
+
+class ProgramReference(Reference):
+    def __init__(self, job: PlannedJob, state: Mapping[str, Any] | None = None, own: bool = True) -> None:
+        """`own` says that the program's samples came from its author, and not from our tracing."""
+        if state is None:
+            state = {name: job.program.weights()[name] for name in job.program.interface.state}
+        super().__init__(job.input_set.model, state)
+        self.job, self._own = job, own
+
+    def run(self, values: Sequence[Any], state: Mapping[str, Any]) -> Results:
+        return self.job.program.reference(self.job.program.as_traced(values), state)
+
+    def example(self) -> tuple[list[Any], str]:
+        values, is_made_up = sample_inputs(self.job.program, self.job.input_set, self._own)
+        return values, MADE_UP if is_made_up or not self._own else OWN
+
+    def samples(self) -> Iterator[Sample]:
+        self.require_comparable()
+        try:
+            values, origin = self.example()
+            sample = self.sample(origin, origin, values)
+        except SpecError as refusal:
+            raise NoSamplesError(refusal.diagnostics[0].message) from refusal
+        yield sample
+
+    def calibration_samples(self) -> Iterator[Sample]:
+        for file, values in calibration_inputs(self.job):
+            self.require_comparable()
+            with naming(file.name):
+                sample = self.sample(file.name, CALIBRATION, values)
+            yield sample
+
+    def require_comparable(self) -> None:
+        if self.job.program.is_random:
+            raise NoSamplesError("the model is random")
+        if self.job.program.model.format == "onnx" and not is_installed("onnxruntime"):
+            raise NoSamplesError("the reference takes onnxruntime, which is not installed")
+
+
+def sample_inputs(program: Program, input_set: InputSet, own: bool = True) -> tuple[list[Any], bool]:
+    """Gives the model's own samples where they fit, else made-up ones, and whether any is made up."""
+    generator = np.random.default_rng(0)
+    values, is_made_up = [], False
+    for port, sample in zip(program.model.inputs, program.samples(), strict=True):
+        if port.type is None:
+            values.append(port.value)
+        elif not isinstance(port.type, TensorType):
+            values += input_set.example_sizes("", [port.type])
+        elif (shape := input_set.example_sizes(str(port.name), port.type.shape)) == getattr(
+            sample, "shape", None
+        ) and own:
+            values.append(sample)
+        else:
+            try:
+                values.append(_made_up(shape, port.type.dtype, sample, generator))
+            except MemoryError:
+                message = f"{port.name} is too large to make up, with {math.prod(shape):,} values"
+                raise SpecError(
+                    error("over-limit", message, input_set.path, hint="give real inputs")
+                ) from None
+            is_made_up = True
+    return program.as_traced(values), is_made_up
+
+
+def _made_up(shape: tuple[int, ...], dtype: str, sample: Any, generator: np.random.Generator) -> Any:
+    if math.prod(shape) > _MOST_MADE_UP_VALUES:
+        raise MemoryError
+    if "float" in dtype or "complex" in dtype:
+        return generator.standard_normal(shape, np.float32)
+    # Integers are often indices or masks, so only values that the model has seen are safe.
+    seen = to_numpy(sample).ravel() if is_array(sample) and math.prod(sample.shape) else np.arange(2)
+    return np.asarray(generator.choice(seen, shape))
+
+
+def references_of(spec: CompileSpec, model: Any, batches: Sequence[Batch]) -> list[ProgramReference]:
+    """Makes one for each input set. Only the shapes count, so a fault in the other settings stops nothing."""
+    shapes = tuple(Profile(input_sets=each.input_sets) for each in spec.profiles)
+    checked = check(
+        CompileSpec(backend=FALLBACK_BACKENDS[format_of(model)][0], profiles=shapes), None, "tune"
+    )
+    checked.add_model(model, batches)
+    if not checked.jobs:
+        raise SpecError(locate(spec, checked.faults))
+    return list(map(ProgramReference, checked.jobs))
+
+
+def samples_of(batches: Iterable[Batch], references: Sequence[ProgramReference]) -> dict[Sample, PlannedJob]:
+    """Runs the reference on each distinct batch. Gives the job that a launch would send each to."""
+    by_job = {each.job: each for each in references}
+    program, distinct, found = references[0].job.program, dict[str, Sample](), {}
+
+    def bound(batch: Batch) -> tuple[Sample, PlannedJob]:
+        try:
+            values, warnings = program.interface.values_of(program.model.inputs, batch)
+            raise_or_warn(warnings)
+            sample = by_job[job := job_for(list(by_job), values)].sample(batch.name, GIVEN, values)
+        except SpecError as refusal:
+            raise SpecError(
+                replace(each, file=batch.name, path="") for each in refusal.diagnostics
+            ) from refusal.__cause__
+        raise_or_warn(_non_finite_outputs(sample))
+        return sample, job
+
+    for sample, job in gathering_faults(bound, batches):
+        if (twin := distinct.setdefault(sample.digest, sample)) is sample:
+            found[sample] = job
+        else:
+            message = f"this is the same batch as {twin.name}, and counts once"
+            raise_or_warn([warning("bad-batch", message, file=sample.name)])
+    return found
+
+
+def random_model() -> SpecError:
+    message = "the model is random, so no result can be called wrong"
+    return SpecError(error("bad-reference", message, hint="pass any random numbers as inputs"))
+
+
+def _non_finite_outputs(sample: Sample) -> Iterator[Diagnostic]:
+    """Some infinities are healthy, as in masked logits. NaN is not, though it leaves the rest to compare."""
+    hint = "check the inputs; no choice of precision repairs a model that fails in float32"
+    try:
+        arrays = {
+            index: widened(value) for index, value in enumerate(sample.expected.outputs) if is_array(value)
+        }
+    except TypeError as fault:  # a tensor subclass, or a sparse tensor
+        yield error(
+            "bad-reference", f"the model's outputs cannot be compared: {fault}", hint="return plain tensors"
+        )
+        return
+    if not any(np.isfinite(array).any() for array in arrays.values()):
+        message = "even in float32 the model gives no finite value for this batch"
+        yield error("bad-reference", message, hint=hint, file=sample.name)
+        return
+    for index, array in arrays.items():
+        if count := int(np.isnan(array).sum()):
+            message = f"even in float32, output {index} is NaN in {count:,} of its {array.size:,} values"
+            report = error if count == array.size else warning
+            yield report("bad-reference", message, hint=hint, file=sample.name)

@@ -1,0 +1,128 @@
+"""The only code that edits a graph: a Program for torch and one for ONNX, and their passes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, Self
+
+from compilespec.accuracy.arrays import imported
+from compilespec.accuracy.samples import Results
+from compilespec.core.diagnostics import SpecError, error
+from compilespec.core.files import StrPath
+from compilespec.graphs.files import ModelFiles
+from compilespec.graphs.torch.program import TorchProgram
+from compilespec.model.graph import Model
+from compilespec.model.plan import Plan
+from compilespec.model.readers.opening import read_model
+from compilespec.model.shapes.input_sets import InputSet
+from compilespec.runtime.report import Outcome
+from compilespec.spec.sections import Precision
+
+if TYPE_CHECKING:  # Checking a spec has no need of these.
+    from compilespec.graphs.int8 import Quantize
+    from compilespec.graphs.names import Names
+    from compilespec.graphs.statistics import ActivationStatistics
+    from compilespec.graphs.weights import Redrawn
+    from compilespec.runtime.calls import Interface
+    from compilespec.runtime.steps import JobSteps
+
+
+class Program(Protocol):
+    """The editable model. Its framework is imported by the first member that needs it. None changes it."""
+
+    model: Model
+
+    @property
+    def is_loaded(self) -> bool: ...
+
+    @property
+    def digest(self) -> str | None:
+        """Of the content, if that can be had."""
+
+    @property
+    def interface(self) -> Interface: ...
+
+    def weights(self) -> dict[str, Any]:
+        """By the name of the graph's input that carries each."""
+
+    def as_file(self, path: Path) -> Path:
+        """The model as it was given, for another process. It is written to `path` unless it is a file."""
+
+    def samples(self) -> list[Any]:
+        """For each input, what it was traced with, or None."""
+
+    def as_traced(self, values: Sequence[Any]) -> list[Any]:
+        """A call's values as the framework's own, in the types that the model was traced with."""
+
+    def run(self, inputs: Sequence[Any], state: Mapping[str, Any] | None = None) -> Results:
+        """Runs it on flat inputs, with no backend. `state` stands in for some of the weights."""
+
+    def reference(self, inputs: Sequence[Any], state: Mapping[str, Any] | None = None) -> Results:
+        """What the user's own program gives, before any rewriting. It changes nothing."""
+
+    @property
+    def is_random(self) -> bool: ...
+
+    def lower(self, precision: Precision, sizes: Mapping[str, int]) -> tuple[Self, list[Outcome]]:
+        """With the precision applied, and these of the model's symbols fixed."""
+
+    def cut(self, plan: Plan, state: Collection[str]) -> tuple[JobSteps, Callable[[int], Any]]:
+        """How the plan's groups are wired, and a function from a group's position to its own graph.
+
+        `state` names the weights that change, which groups take as inputs.
+        """
+
+    def save_group(self, group: Any, path: Path) -> None:
+        """One of the graphs that `cut` gives, as the ONNX file that a backend is given."""
+
+    def run_group(self, group: Any, inputs: Sequence[Any]) -> list[Any]:
+        """One of those graphs, with no backend."""
+
+    def pruned(self, randomize: bool) -> tuple[Self, Redrawn | None]:
+        """Without what no output needs, and perhaps with its weights redrawn."""
+
+    def save(
+        self,
+        path: StrPath,
+        input_set: InputSet,
+        names: Names,
+        spec: str,
+        samples: Sequence[Any] | None,
+        verify: Callable[[Path], None],
+        quantize: Quantize | None,
+    ) -> Path | None:
+        """As a dump. Without `samples` it holds nothing of its author's. Gives any file of external data.
+
+        `verify` gets the file before it takes its name, and may refuse it.
+        """
+
+    def statistics(self) -> ActivationStatistics: ...
+
+
+def is_module(model: object) -> bool:
+    """Whether this is a `torch.nn.Module`, which has no graph until it is traced."""
+    return isinstance(model, imported("torch.nn", "Module"))
+
+
+def open_program(model: Any, *, own_copy: bool = False, module: Any = None) -> Program:
+    """From a `.pt2` or ONNX file, or an ExportedProgram, whose weights are copied on request.
+
+    `module` is the one that was exported, if that is known.
+    """
+    if isinstance(model, str | os.PathLike):
+        described = read_model(model)
+        files = ModelFiles(Path(model), described.data_files.values())
+        if described.format == "onnx":
+            from compilespec.graphs.onnx.program import OnnxProgram
+
+            return OnnxProgram(described, files)
+        return TorchProgram.in_file(described, files)
+    if isinstance(model, imported("torch.export", "ExportedProgram")):
+        return TorchProgram.of(model, own_copy, module)
+    if is_module(model):
+        message = "a model to check is a path or an ExportedProgram, not an nn.Module"
+        raise SpecError(error("not-a-model", message, hint="export a module with torch.export.export"))
+    message = f"a model is a path, an ExportedProgram or an nn.Module, not a {type(model).__name__}"
+    raise SpecError(error("not-a-model", message))

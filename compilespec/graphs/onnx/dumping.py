@@ -1,0 +1,87 @@
+"""What a dumped ONNX graph is called, keeps and must pass, whichever format it came from."""
+
+import re
+
+import onnx
+import onnx_ir as ir
+
+from compilespec.graphs.int8 import Quantize
+from compilespec.graphs.names import Names, is_users_trace, make_unique
+from compilespec.graphs.onnx.graph import STACK_TRACE, hollow, values_in
+from compilespec.graphs.onnx.pipeline import apply_passes
+from compilespec.model.shapes.input_sets import InputSet
+
+# Of the rest, `fx_node` spells out devices, and others hold names that are no longer in the graph.
+_MODULE_METADATA = ("namespace", "pkg.torch.onnx.class_hierarchy", "pkg.torch.onnx.name_scopes")
+_FOLDER = re.compile(r'(?<=File ").*[/\\](?=[^/\\]*", line )')
+
+
+def build_dump(
+    model: ir.Model, input_set: InputSet, names: Names, keep_traces: bool, quantize: Quantize | None
+) -> ir.Model:
+    """Makes the dump of a model that was ONNX already, which it uses up."""
+    for value, port in zip(model.graph.inputs, input_set.model.inputs, strict=True):
+        if port.name in input_set.shapes:
+            value.shape = ir.Shape(input_set.shapes[port.name])
+    recorded = [value.shape for value in model.graph.outputs]
+    graph = (model := apply_passes(model, "file", "dump", quantize=quantize)).graph
+    for value, shape in zip(graph.outputs, recorded, strict=True):
+        if shape is not None and (value.shape is None or len(value.shape) == len(shape)):
+            sizes = zip(value.shape or [None] * len(shape), shape, strict=True)
+            value.shape = ir.Shape(
+                found if _is_known(found) else size if isinstance(size, int) else _renamed(size, input_set)
+                for found, size in sizes
+            )
+    ports = zip((*graph.inputs, *graph.outputs), map(str, (*names.inputs, *names.outputs)), strict=True)
+    rename(graph, dict(ports), {each: name for name, each in graph.initializers.items()})
+    drop_metadata(model, keep_traces)
+    if not keep_traces:
+        model.doc_string = None
+        model.metadata_props.clear()
+    require_valid(ir.external_data.load_to_model(model))
+    return model
+
+
+def _is_known(size: int | ir.SymbolicDim | None) -> bool:
+    """Shape inference makes up a name for a size that it cannot tell."""
+    return isinstance(size, int) or not (size is None or (size.value or "unk__").startswith("unk__"))
+
+
+def _renamed(size: ir.SymbolicDim, input_set: InputSet) -> int | str | None:
+    name = size.value or ""
+    return input_set.sizes.get(name, input_set.dimension_names.get(name, size.value))
+
+
+def require_valid(model: ir.Model) -> None:
+    onnx.checker.check_model(ir.to_proto(hollow(model)), full_check=True)
+
+
+def rename(graph: ir.Graph, ports: dict[ir.Value, str], weights: dict[ir.Value, str]) -> None:
+    """Inputs and outputs have the first claim to a name, then weights, then all other values."""
+    weight_names = make_unique(list(weights.values()), taken=ports.values())
+    chosen = ports | dict(zip(weights, weight_names, strict=True))
+    others = [value for value in values_in(graph) if value.name and value not in chosen]
+    other_names = make_unique([str(value.name) for value in others], taken=chosen.values())
+    chosen.update(zip(others, other_names, strict=True))
+
+    initializers = list(graph.initializers.values())
+    graph.initializers.clear()  # it is keyed by name
+    for value, name in chosen.items():
+        value.name = name
+    for value in initializers:
+        graph.register_initializer(value)
+    nodes = list(graph.all_nodes())
+    for node, name in zip(nodes, make_unique([node.name or node.op_type for node in nodes]), strict=True):
+        node.name = name
+
+
+def drop_metadata(model: ir.Model, keep_traces: bool) -> None:
+    holders: list[ir.Graph | ir.Node | ir.Value] = [*model.graphs(), *model.graph.all_nodes()]
+    for holder in (*holders, *values_in(model.graph)):
+        holder.doc_string = None
+        has_trace = keep_traces and is_users_trace(holder.metadata_props.get(STACK_TRACE, ""))
+        kept = (*_MODULE_METADATA, STACK_TRACE) if has_trace else _MODULE_METADATA
+        for key in holder.metadata_props.keys() - kept:
+            del holder.metadata_props[key]
+        if has_trace and STACK_TRACE in holder.metadata_props:
+            holder.metadata_props[STACK_TRACE] = _FOLDER.sub("", holder.metadata_props[STACK_TRACE])

@@ -1,0 +1,68 @@
+"""The passes over an ONNX graph, in their one order. A graph's traits say which of them it gets."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+import onnx_ir as ir
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
+from compilespec.graphs.int8 import KIND_OF_OP, Quantize
+from compilespec.graphs.onnx import mending, optimising
+from compilespec.graphs.onnx.graph import ADDRESS, fix_names, forget_shapes, values_in
+from compilespec.runtime.steps import WEIGHTS_FILE
+
+# It is from torch's exporter or from a user's file, and it goes to a backend or into a dump.
+Trait = Literal["exported", "file", "backend", "dump"]
+
+
+def apply_passes(model: ir.Model, *traits: Trait, quantize: Quantize | None = None) -> ir.Model:
+    """Uses the model up. A launch quantises apart, with no trait, so that its trials share one export."""
+    passes: list[tuple[set[str], Callable[[ir.Model], ir.Model | None] | None]] = [
+        ({"file"}, forget_shapes),
+        ({"exported", "backend"}, optimising.simplify_for_backend),
+        ({"exported", "dump"}, optimising.simplify_for_dump),
+        ({"backend"}, mending.compare_for_non_finite),
+        ({"exported", "backend"}, optimising.remove_repeats),
+        ({"exported", "dump"}, optimising.fold_transposes),
+        ({"backend"}, _name_ports_by_position),
+        ({"backend"}, mending.generate_empty_weights),
+        ({"backend"}, mending.skip_idle_dropout),
+        ({"int8"}, optimising.fold_batch_norms),
+        ({"int8"}, quantize),
+        ({"file", "dump"}, mending.infer_shapes_for_checker),
+    ]
+    for needs, apply in passes:
+        if apply and needs <= {*traits, "int8" if quantize else ""}:
+            model = apply(model) or model
+    return model
+
+
+def write_group(model: ir.Model, path: Path, source: Trait) -> None:
+    """Writes the file that a backend is given."""
+    graph = apply_passes(model, source, "backend").graph
+    fix_names(model)
+    # `keep_float` finds its operators by these.
+    addresses = {node: node.metadata_props.get(ADDRESS, "") for node in graph if node.op_type in KIND_OF_OP}
+    ClearMetadataAndDocStringPass()(model)  # It is slow to read, and has this machine's paths.
+    for node, address in addresses.items():
+        node.metadata_props[ADDRESS] = address
+    ir.save(model, path, external_data=WEIGHTS_FILE)
+
+
+def quantize_group(source: Path, target: Path, quantize: Quantize) -> None:
+    ir.save(apply_passes(ir.load(source), quantize=quantize), target, external_data=WEIGHTS_FILE)
+
+
+def _name_ports_by_position(model: ir.Model) -> None:
+    graph = model.graph
+    for value in list(values_in(graph)):
+        if str(value.name).startswith(("input:", "output:")):  # as TensorFlow names them
+            value.name = f"_{value.name}"
+    for index, value in enumerate(graph.inputs):
+        value.name = f"input:{index}"
+    for index, value in enumerate(graph.outputs):
+        # An output may be an input, a weight or another output, and one value has only one name.
+        copy = ir.val(f"output:{index}", type=value.type, shape=value.shape)
+        graph.append(ir.node("Identity", [value], outputs=[copy], name=f"output:{index}"))
+        graph.outputs[index] = copy

@@ -1,0 +1,202 @@
+"""An ONNX file as a `Program`. Each member imports what it needs: opening needs only the base install."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from compilespec.accuracy.arrays import to_numpy
+from compilespec.accuracy.samples import Results
+from compilespec.core.diagnostics import SpecError, error
+from compilespec.core.files import StrPath
+from compilespec.graphs.files import ModelFiles
+from compilespec.graphs.lowering import Changes, outcomes_of
+from compilespec.graphs.weights import Redrawn
+from compilespec.model.effects import is_random
+from compilespec.model.graph import Model
+from compilespec.model.magnitudes import numpy_dtype
+from compilespec.model.plan import Plan
+from compilespec.model.shapes.input_sets import InputSet
+from compilespec.model.shapes.signature import example_symbols, tensor_inputs
+from compilespec.model.shapes.symbols import evaluate
+from compilespec.model.uses import Use, computed_types, convertible, kept_by
+from compilespec.runtime.calls import Interface
+from compilespec.runtime.libraries import quietly, reason
+from compilespec.runtime.report import Outcome
+from compilespec.runtime.tensors import as_type
+from compilespec.spec.sections import Precision
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from compilespec.graphs.int8 import Quantize
+    from compilespec.graphs.names import Names
+    from compilespec.graphs.onnx.running import Session
+    from compilespec.graphs.statistics import ActivationStatistics
+    from compilespec.runtime.steps import JobSteps
+
+log = logging.getLogger(__name__)
+
+
+class OnnxProgram:
+    is_loaded = True  # as far as `interface` goes
+
+    def __init__(self, model: Model, files: ModelFiles) -> None:
+        self.model, self._files = model, files
+        self._sizes: Mapping[str, int] = {}
+        self._is_edited = self._is_lowered = False
+
+    @cached_property
+    def graph(self) -> ir.Model:
+        from compilespec.graphs.onnx.loading import load_graph
+
+        with self._editing("load", "model-not-loadable") as path:
+            log.info("Loading %s", path.name)
+            return load_graph(path, self.model)
+
+    @cached_property
+    def digest(self) -> str:
+        return self._files.digest()
+
+    @cached_property
+    def interface(self) -> Interface:
+        inputs, outputs = (
+            [str(port.name) for port in side] for side in (self.model.inputs, self.model.outputs)
+        )
+        return Interface.flat(inputs, outputs)
+
+    def weights(self) -> dict[str, Any]:
+        """No call changes one, so nothing asks for them."""
+        return {}
+
+    def as_file(self, path: Path) -> Path:
+        with self._files.unchanged() as own:
+            return own
+
+    def samples(self) -> list[Any]:
+        return [None] * len(self.model.inputs)
+
+    def as_traced(self, values: Sequence[Any]) -> list[Any]:
+        types = tensor_inputs(self.model).values()
+        return [as_type(to_numpy(value), kind.dtype) for value, kind in zip(values, types, strict=True)]
+
+    def run(self, inputs: Sequence[Any], state: Mapping[str, Any] | None = None) -> Results:
+        return Results((self._as_edited if self._is_edited else self._as_given)(inputs), {})
+
+    def reference(self, inputs: Sequence[Any], state: Mapping[str, Any] | None = None) -> Results:
+        return Results(self._as_given(inputs), {})
+
+    @cached_property
+    def _as_given(self) -> Session:
+        from compilespec.graphs.onnx.running import Session
+
+        with self._files.unchanged() as path:
+            return Session(path)
+
+    @cached_property
+    def _as_edited(self) -> Session:
+        from compilespec.graphs.onnx.running import Session
+
+        return Session.of(self.graph.clone(), rounds=self._is_lowered)
+
+    @property
+    def is_random(self) -> bool:
+        return any(is_random(node) for _, node in self.model.graph.walk())
+
+    def lower(self, precision: Precision, sizes: Mapping[str, int]) -> tuple[Self, list[Outcome]]:
+        from compilespec.graphs.onnx.loading import fix_sizes
+        from compilespec.graphs.onnx.precision import apply_precision
+
+        lowered, changes = self._edited(), Changes()
+        with self._editing("apply the precision to", "model-not-loadable"):
+            if precision.compute != "float32":
+                kept, free = kept_by(precision.keep_fp32, self._convertible), self._convertible
+                changes = apply_precision(lowered.graph, precision, {id(use.node) for use in free}, kept)
+            fix_sizes(lowered.graph, self.model, sizes)
+        lowered._sizes, lowered._is_lowered = sizes, bool(changes.lowered)
+        types = () if changes.lowered else computed_types(self.model)
+        return lowered, list(outcomes_of(precision, changes, types))
+
+    def cut(self, plan: Plan, state: Collection[str]) -> tuple[JobSteps, Callable[[int], ir.Model]]:
+        from compilespec.graphs.onnx.partition import Partition
+
+        with quietly():
+            partition = Partition(self.graph, plan, self._is_lowered, self._ones)
+        return partition.manifest, quietly()(partition.program)
+
+    def _ones(self) -> list[Any]:
+        import numpy as np
+
+        symbols = example_symbols(self.model) | dict(self._sizes)
+        return [
+            np.ones([evaluate(size, symbols) or 0 for size in kind.shape], numpy_dtype(kind.dtype))
+            for kind in tensor_inputs(self.model).values()
+        ]
+
+    def save_group(self, group: ir.Model, path: Path) -> None:
+        from compilespec.graphs.onnx.pipeline import write_group
+
+        with self._editing("write a group of", "model-not-loadable"):
+            write_group(group.clone(), path, "file")
+
+    def run_group(self, group: ir.Model, inputs: Sequence[Any]) -> list[Any]:
+        from compilespec.graphs.onnx.running import Session
+
+        return Session.of(group.clone(), rounds=False)(inputs)
+
+    def pruned(self, randomize: bool) -> tuple[Self, Redrawn | None]:
+        """Loading has pruned it."""
+        from compilespec.graphs.onnx import randomizing
+
+        if not randomize:
+            return self, None
+        redrawn = self._edited()
+        with self._editing("dump", "export-failed"):
+            return redrawn, randomizing.randomize(redrawn.graph)
+
+    def save(
+        self,
+        path: StrPath,
+        input_set: InputSet,
+        names: Names,
+        spec: str,
+        samples: Sequence[Any] | None,
+        verify: Callable[[Path], None],
+        quantize: Quantize | None,
+    ) -> Path | None:
+        from compilespec.graphs.onnx.dumping import build_dump
+        from compilespec.graphs.onnx.saving import write_onnx
+
+        with self._editing("dump", "export-failed"):
+            model = build_dump(self.graph.clone(), input_set, names, samples is not None, quantize)
+            return write_onnx(model, spec, path, verify)
+
+    def statistics(self) -> ActivationStatistics:
+        from compilespec.graphs.onnx.statistics import OnnxStatistics
+
+        return OnnxStatistics(self.graph, self._convertible)
+
+    @cached_property
+    def _convertible(self) -> list[Use]:
+        return convertible(self.model)
+
+    def _edited(self) -> Self:
+        edited = type(self)(self.model, self._files)
+        edited.graph, edited._is_edited = self.graph.clone(), True
+        return edited
+
+    @contextlib.contextmanager
+    def _editing(self, verb: str, code: str) -> Iterator[Path]:
+        """External weights are read late, so the files must still be the same afterwards."""
+        with self._files.unchanged() as path, quietly():
+            try:
+                yield path
+            except (SpecError, OSError):
+                raise
+            except Exception as exception:  # protobuf, the checker and the passes have types of their own
+                message = f"cannot {verb} this model: {reason(exception)}"
+                raise SpecError(error(code, message, file=path.name)) from exception

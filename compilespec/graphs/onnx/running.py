@@ -1,0 +1,61 @@
+"""Runs a graph on ONNX Runtime with every optimisation off, as the reference and for trials."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from compilespec.accuracy.arrays import to_numpy
+from compilespec.graphs.onnx.graph import FLOAT, LARGEST_INLINE_BYTES, fix_names, infer_shapes
+from compilespec.graphs.onnx.rounding import as_float32, use_cast_pairs
+from compilespec.runtime.libraries import import_onnxruntime
+
+
+class Session:
+    """From a value for each input to one for each output."""
+
+    def __init__(self, model: Path | bytes, weights: dict[str, Any] | None = None) -> None:
+        library = import_onnxruntime()
+        options = library.SessionOptions()
+        options.log_severity_level = 4  # every error is raised as well
+        options.graph_optimization_level = library.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # The backend runs next.
+        self._session = library.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        self._weights = weights or {}
+        self._ports = [port for port in self._session.get_inputs() if port.name not in self._weights]
+
+    @classmethod
+    def of(cls, model: ir.Model, *, rounds: bool) -> "Session":
+        """It uses the model up. Weights are fed like inputs, so that they are never copied."""
+        if rounds:
+            use_cast_pairs(model)
+        fix_names(model)
+        graph, weights = model.graph, {}
+        for name, weight in list(graph.initializers.items()):
+            tensor = weight.const_value
+            if tensor and tensor.nbytes > LARGEST_INLINE_BYTES and tensor.dtype.numpy().kind in "biuf":
+                weights[name] = as_float32(tensor) if tensor.dtype is FLOAT else tensor.numpy()
+                del graph.initializers[name]
+                weight.const_value = None
+                graph.inputs.append(weight)
+        ir.external_data.load_to_model(model)
+        return cls(ir.to_proto(model).SerializeToString(), weights)
+
+    @classmethod
+    def rounding(cls, file: Path) -> "Session":
+        infer_shapes(model := ir.load(file, "protobuf"))
+        return cls.of(model, rounds=True)
+
+    @property
+    def input_names(self) -> list[str]:
+        return [port.name for port in self._ports]
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        feed = {
+            port.name: np.array(to_numpy(value), dtype, ndmin=len(port.shape))
+            for port, value in zip(self._ports, inputs, strict=True)
+            for dtype in [np.float32 if port.type == "tensor(float)" else None]
+        }
+        return list(self._session.run(None, feed | self._weights))

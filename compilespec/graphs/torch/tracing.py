@@ -1,0 +1,147 @@
+"""Exports an nn.Module, for a spec's input sets or for the calls that it is to take."""
+
+import inspect
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.export import Dim, ExportedProgram
+
+from compilespec.accuracy.arrays import is_array
+from compilespec.accuracy.batches import Batch
+from compilespec.core.diagnostics import SpecError, error
+from compilespec.core.keypath import KeyPath
+from compilespec.model.shapes.binding import bind
+from compilespec.runtime.libraries import quietly, reason
+from compilespec.runtime.tensors import to_torch
+from compilespec.runtime.torch.private import pytree
+from compilespec.spec.sections import Input
+
+log = logging.getLogger(__name__)
+
+_DYNAMIC_EXAMPLE_SIZE = 4  # torch would fix a size of 0 or 1
+
+
+def trace(
+    module: torch.nn.Module, input_sets: Mapping[KeyPath, Sequence[Input]], calls: Sequence[Batch] = ()
+) -> ExportedProgram:
+    """With no input sets, the axes in which the calls differ are dynamic."""
+    if input_sets or not calls:
+        return _trace_input_sets(module, input_sets)
+    # torch fixes an axis that it sees at size 1.
+    example = max(calls, key=lambda call: sum(size > 1 for shape in _shapes(call).values() for size in shape))
+    others = [_shapes(call) for call in calls]
+    dynamic_axes = [
+        [
+            axis
+            for axis, size in enumerate(shape)
+            if any(len(other.get(key, ())) == len(shape) and other[key][axis] != size for other in others)
+        ]
+        for key, shape in _shapes(example).items()
+    ]
+    try:
+        args, kwargs = pytree.tree_map(to_torch, (example.args, example.kwargs))
+    except TypeError as fault:
+        raise SpecError(error("call-mismatch", reason(fault))) from fault
+    is_flat = all(map(is_array, (*args, *kwargs.values())))
+    return _export(module, args, kwargs, dynamic_axes if is_flat and any(dynamic_axes) else ())
+
+
+def _shapes(call: Batch) -> dict[int | str, tuple[int, ...]]:
+    values: dict[int | str, Any] = {**dict(enumerate(call.args)), **call.kwargs}  # type: ignore[dict-item]
+    return {key: tuple(value.shape) if is_array(value) else () for key, value in values.items()}
+
+
+def _export(
+    module: torch.nn.Module,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    dynamic_axes: Sequence[Sequence[int]] = (),
+) -> ExportedProgram:
+    """`dynamic_axes` has an entry for each input, in order."""
+    log.info("Tracing %s", type(module).__name__)
+    device = next(
+        (weight.device for weight in module.state_dict().values() if torch.is_tensor(weight)), "cpu"
+    )
+    # Copies, because tracing takes one tensor that is passed twice for one input.
+    args, kwargs = pytree.tree_map_only(
+        torch.Tensor, lambda tensor: tensor.detach().to(device, copy=True), (tuple(args), dict(kwargs))
+    )
+    dynamic: Any = torch.export.ShapesCollection()
+    for tensor, axes in zip((*args, *kwargs.values()), dynamic_axes, strict=False):
+        dynamic[tensor] = dict.fromkeys(axes, Dim.AUTO)
+    try:
+        with quietly():
+            return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic if dynamic_axes else None)
+    except Exception as exception:
+        message = f"torch cannot export this {type(module).__name__}: {reason(exception)}"
+        hint = "check the inputs, or call torch.export.export yourself and pass its result"
+        raise SpecError(error("export-failed", message, hint=hint)) from exception
+
+
+def _trace_input_sets(module: torch.nn.Module, given: Mapping[KeyPath, Sequence[Input]]) -> ExportedProgram:
+    """Export for all these input sets: an axis is dynamic if it has a name, or differs among them."""
+    signature = inspect.signature(module.forward).parameters.values()
+    parameters = [each for each in signature if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+    input_sets = [
+        _by_parameter(_without_globs(inputs, parameters, path), parameters) for path, inputs in given.items()
+    ]
+    if not input_sets:
+        message = "an nn.Module has no signature of its own, and the spec has no input set to export it with"
+        raise SpecError(error("export-failed", message, ("profiles",), hint="add a profile with input_sets"))
+    examples, dynamic_axes = {}, []
+    for key, first in input_sets[0].items():
+        shapes = [inputs[key].shape for inputs in input_sets if key in inputs]
+        axes = list(zip(*(shape for shape in shapes if len(shape) == len(first.shape)), strict=True))
+        sizes = [[_DYNAMIC_EXAMPLE_SIZE if isinstance(size, str) else size for size in axis] for axis in axes]
+        examples[key] = _zeros([max(axis) for axis in sizes], first)
+        dynamic_axes.append(
+            [i for i, axis in enumerate(axes) if len(set(axis)) > 1 or isinstance(axis[0], str)]
+        )
+    args = [example for key, example in examples.items() if isinstance(key, int)]
+    kwargs = {key: example for key, example in examples.items() if isinstance(key, str)}
+    return _export(module, args, kwargs, dynamic_axes)
+
+
+def _without_globs(
+    entries: Sequence[Input], parameters: Sequence[inspect.Parameter], path: KeyPath
+) -> list[Input]:
+    """An entry for each parameter that a glob matches. One that defaults to a constant is no tensor."""
+    traced = {  # torch names an input after its parameter, in lower case.
+        each.name.lower(): each.name
+        for each in parameters
+        if each.default is each.empty or each.default is None or torch.is_tensor(each.default)
+    }
+    binding = bind(entries, traced)
+    if faults := list(binding.glob_faults(path)):
+        hint = "a glob matches the parameters of `forward`; for *args or a container, export the module first"
+        is_unmatched = not all(binding.matches.values())
+        raise SpecError(replace(each, hint=hint) if is_unmatched else each for each in faults)
+    found: list[Input] = []
+    for index, entry in enumerate(entries):
+        found += [replace(entry, name=traced[name]) for name in binding.matches.get(index, ())] or [entry]
+    return found
+
+
+def _by_parameter(inputs: Sequence[Input], parameters: Sequence[inspect.Parameter]) -> dict[int | str, Input]:
+    """Keyed by position where `forward` can take them so, and by keyword from the first gap on."""
+    names = [each.name for each in parameters]
+    named = {entry.name: entry for entry in inputs if entry.name in names}
+    others = [entry for entry in inputs if entry.name not in names]
+    keyed: dict[int | str, Input] = {}
+    for name in (each.name for each in parameters if each.kind != each.KEYWORD_ONLY):
+        if name not in named and not others:
+            break
+        keyed[len(keyed)] = named.pop(name) if name in named else others.pop(0)
+    keyed.update(enumerate(others, len(keyed)))
+    return keyed | {str(name): entry for name, entry in named.items()}
+
+
+def _zeros(shape: list[int], entry: Input) -> torch.Tensor:
+    try:
+        return torch.zeros(shape, dtype=getattr(torch, entry.dtype))
+    except (RuntimeError, AttributeError) as exception:
+        message = f"torch cannot make an input of type {entry.dtype} and shape {shape}: {reason(exception)}"
+        raise SpecError(error("export-failed", message, ("profiles",))) from exception

@@ -1,1 +1,0 @@
-"""`bench` and `search`: specs measured side by side, each in a process of its own."""

@@ -1,0 +1,121 @@
+"""The manifest of a build. `schemas/build.schema.json` is its format."""
+
+import functools
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import pydantic
+
+from compilespec.core.diagnostics import Diagnostic
+from compilespec.core.keypath import KeyPath
+from compilespec.model.graph import Format, Graph, Guard, Model, Port, TensorType, Weight
+from compilespec.model.shapes.symbols import Expression, Range
+from compilespec.runtime.calls import Interface
+from compilespec.runtime.report import Outcome, Row
+from compilespec.runtime.steps import JobSteps, Share
+from compilespec.spec.file_names import PARTS
+
+FORMAT, VERSION = "compilespec build", 1
+SPEC, STATE = "spec.yaml", f"{PARTS}/state.npz"
+
+
+@dataclass(frozen=True)
+class StoredPort:
+    name: str | None
+    type: TensorType | Expression | None
+    value: bool | int | float | str | None
+
+
+@dataclass(frozen=True)
+class StoredState:
+    name: str
+    input: str
+    type: TensorType
+
+
+@dataclass(frozen=True)
+class Signature:
+    """Of one trace of the model. A module has one for each branch that its input sets take."""
+
+    format: Format
+    inputs: list[StoredPort]
+    outputs: list[StoredPort]
+    ranges: dict[str, Range]
+    guards: list[Guard]
+    state: list[StoredState]  # the weights that calls change
+    interface: Interface
+
+    @functools.cached_property
+    def model(self) -> Model:
+        """It has no operators."""
+        inputs, outputs = (
+            tuple(Port(**vars(each)) for each in ports) for ports in (self.inputs, self.outputs)
+        )
+        weights = tuple(Weight(**vars(each), load=lambda: None) for each in self.state)
+        return Model(
+            Graph(()),
+            inputs,
+            outputs,
+            weights,
+            self.ranges,
+            guards=tuple(self.guards),
+            format=self.format,
+            output_names=self.interface.result.output_names,
+        )
+
+
+@dataclass(frozen=True)
+class StoredJob:
+    path: KeyPath  # of its input set in the spec
+    signature: int
+    assumed: list[Guard]  # by the backend
+    devices: list[str]
+    steps: JobSteps
+    samples: int
+    origin: str  # of the samples' inputs, or why there are none
+    notes: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    __pydantic_config__: ClassVar = {"extra": "forbid"}
+
+    format: str = FORMAT
+    version: int = VERSION
+    checksum: str = ""  # of all the rest of this file
+    tools: dict[str, str]
+    needs: dict[str, list[str]]  # the modules that serving it takes, with any causes that could be removed
+    share: Share
+    signatures: list[Signature]
+    jobs: list[StoredJob]
+    outcomes: list[Outcome]  # of the checks
+    warnings: list[Diagnostic]
+    report: list[Row]  # as it was where it was built
+    files: dict[str, str]  # the checksum of each, by its path in the folder
+
+    def to_json(self) -> str:
+        data = manifest_adapter().dump_python(self)
+        return json.dumps(data | {"checksum": manifest_digest(data)}) + "\n"
+
+
+def manifest_schema() -> dict[str, Any]:
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **manifest_adapter().json_schema()}
+
+
+def group_name(job: int, group: int) -> str:
+    return f"{PARTS}/{job}-{group}"
+
+
+def sample_name(job: int, sample: int) -> str:
+    return f"{PARTS}/{job}-sample-{sample}.npz"
+
+
+@functools.cache
+def manifest_adapter() -> pydantic.TypeAdapter[Manifest]:
+    return pydantic.TypeAdapter(Manifest)
+
+
+def manifest_digest(data: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(data | {"checksum": ""}, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,151 @@
+"""The `check` stage for a build: what a spec may change about it, and what a host needs to serve it."""
+
+import contextlib
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from compilespec.accuracy.batches import file_digests
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, has_errors, warning
+from compilespec.core.effective import diff
+from compilespec.core.keypath import KeyPath, parse_path
+from compilespec.core.load.building import run_rules
+from compilespec.core.load.layers import read_settings
+from compilespec.runtime.backends import find_backend, is_installed
+from compilespec.runtime.backends.devices import resolve_devices
+from compilespec.runtime.backends.rules import check_devices, fit
+from compilespec.runtime.builds.folder import Folder
+from compilespec.runtime.builds.manifest import SPEC, StoredJob
+from compilespec.runtime.report import Outcome, ruled_out, show, untold
+from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.devices import ANY, split_device
+
+# Every group is compiled from its portable form when it is served, so no option is fixed.
+_AT_RUN_TIME = ("backend_options", "devices", "replicas", "lazy", "tolerance", "metric")
+_CALIBRATION = ("quantization", "calibration")
+_REBUILD = "build it again, from the model"
+
+
+class OverrideCheck:
+    """Its diagnostics have no lines yet."""
+
+    def __init__(self, spec: CompileSpec, folder: Folder, host: bool) -> None:
+        folder.verify()
+        self._spec, self._folder, self._manifest = spec, folder, folder.manifest
+        self._present: Sequence[str] = ()
+        built, faults = read_settings(CompileSpec, folder.file(SPEC), defer_rules=True)
+        if built is None:
+            raise SpecError(faults)
+        changes = {} if spec == built else {parse_path(each.path): each for each in diff(built, spec)}
+        # The spec that it was built from names these files, where its own has none.
+        calibrations = [path for path in changes if path[-2:] == _CALIBRATION]
+        changes = {path: each for path, each in changes.items() if path not in calibrations}
+        self._changed = {_key_of(path) for path in changes} - {"model"}
+        self.diagnostics = [
+            self._needs_new_build(path, f"the build has {show(change.old)}")
+            for path, change in changes.items()
+            if _key_of(path) not in (*_AT_RUN_TIME, "model") and path[0] in CompileSpec._fields
+        ]
+        compared = [each for path in calibrations for each in self._other_calibration(path)]
+        self.diagnostics += (each for each in compared if each.severity == "error")
+        if not self.diagnostics:
+            found = dict.fromkeys([*self._rules(), *self._other_kinds(), *self._unchecked()])
+            self.diagnostics += [*found, *untold(compared, found)]
+        if host and not has_errors(self.diagnostics):
+            self.diagnostics += self._host()
+
+    def devices_of(self, job: StoredJob) -> tuple[str, ...]:
+        return resolve_devices(
+            self._spec.value_in_force(_profile_of(job), "devices"), self._present, _kinds(job)
+        )
+
+    def outcomes(self) -> Iterator[Outcome]:
+        yield from (each for each in self._manifest.outcomes if _key_of(each.path) not in self._changed)
+        yield from ruled_out(self.diagnostics)
+        model = self._spec.model
+        if model is not None and model.resolve() == self._folder.root:
+            yield Outcome(("model",), model, "read-back")
+        else:
+            yield Outcome(("model",), None, "set-aside", "another model was given")
+
+    def _other_calibration(self, path: KeyPath) -> Iterator[Diagnostic]:
+        """Unless the files named at `path` are shown to be those that the build was calibrated on."""
+        spec = self._spec
+        jobs = [
+            job
+            for job in self._manifest.jobs
+            if job.steps.calibration and spec.path_in_force(_profile_of(job), *_CALIBRATION) == path
+        ]
+        if not jobs:
+            yield warning("no-effect", "this has no effect, as it calibrates nothing in this build", path)
+            return
+        files, built = spec.value_in_force(_profile_of(jobs[0]), *_CALIBRATION), jobs[0].steps.calibration
+        absent = [file for file in files if not (os.access(file, os.R_OK) and file.is_file())]
+        digests = file_digests([file for file in files if file not in absent])
+        if len(files) != len(built) or Counter(digests) - Counter(built):
+            yield self._needs_new_build(path, "the build has others")
+        elif absent:
+            message = f"this has no effect, as {absent[0].name} cannot be read: the build's own ranges apply"
+            yield warning("no-effect", message, path, hint="leave it out; a build needs no calibration files")
+
+    def _rules(self) -> Iterator[Diagnostic]:
+        """What was said when it was built still holds, but of the settings that have changed."""
+        stale = self._changed | ({"metric"} if "tolerance" in self._changed else set())
+        yield from (each for each in self._manifest.warnings if _key_of(parse_path(each.path)) not in stale)
+        if stale:
+            found = list(run_rules(self._spec))
+            with contextlib.suppress(SpecError):  # Whether this host has the backend is another check.
+                found += fit(self._spec, find_backend(self._spec.backend))
+            yield from (each for each in found if _key_of(parse_path(each.path)) in stale)
+
+    def _other_kinds(self) -> Iterator[Diagnostic]:
+        for job in self._manifest.jobs:
+            path = self._spec.path_in_force(_profile_of(job), "devices")
+            for index, device in enumerate(self._spec.value_in_force(_profile_of(job), "devices")):
+                if split_device(device)[0] not in (ANY, *_kinds(job)):
+                    yield self._needs_new_build((*path, index), f"the build is for {', '.join(_kinds(job))}")
+
+    def _unchecked(self) -> Iterator[Diagnostic]:
+        for job in self._manifest.jobs:
+            if self._spec.tolerance and not job.samples:
+                message = f"a build holds no reference to check this against, as {job.origin}"
+                hint = "leave the tolerance out, or build with --inputs that give one result"
+                yield error("bad-reference", message, ("tolerance",), hint=hint)
+
+    def _host(self) -> Iterator[Diagnostic]:
+        name, needs = self._spec.backend, self._manifest.needs
+        try:
+            backend = find_backend(name)
+        except SpecError as refusal:
+            yield from refusal.diagnostics
+            return
+        if missing := [module for module in needs if not is_installed(module)]:
+            message = f"this build cannot be served here, for lack of {', '.join(missing)}"
+            message += "".join(f"; it needs {each} as {needs[each][0]}" for each in missing if needs[each])
+            yield error("backend-unavailable", message, ("backend",), hint=f"pip install {' '.join(missing)}")
+            return
+        self._present, lacking = check_devices(self._spec, backend)
+        yield from lacking
+        for job in (each for each in self._manifest.jobs if not lacking and not self.devices_of(each)):
+            path = self._spec.path_in_force(_profile_of(job), "devices")
+            yield error(
+                "device-absent", f"the build is for {', '.join(_kinds(job))}, and there is none here", path
+            )
+
+    def _needs_new_build(self, path: KeyPath, has: str) -> Diagnostic:
+        is_left_out = self._spec.origin_of(path) is None
+        hint = f"to keep what it has, extend its {SPEC}" if is_left_out else _REBUILD
+        return error("needs-new-build", f"this needs a new build: {has}", path, hint=hint)
+
+
+def _key_of(path: KeyPath) -> object:
+    """The key at the top, or the one that a profile overrides."""
+    return path[2] if path[:1] == ("profiles",) and path[2:] else path[0] if path else None
+
+
+def _profile_of(job: StoredJob) -> int | None:
+    return int(job.path[1]) if job.path[1:] else None
+
+
+def _kinds(job: StoredJob) -> list[str]:
+    return list(dict.fromkeys(split_device(device)[0] for device in job.devices))

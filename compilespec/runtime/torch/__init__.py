@@ -1,0 +1,1 @@
+"""What the `eager` and `inductor` adapters, and a build that needs torch, use of it."""

@@ -1,0 +1,1 @@
+"""Loops over specs: `tune`, `bisect`, `bench` and `search`."""

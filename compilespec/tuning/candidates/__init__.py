@@ -1,0 +1,1 @@
+"""The specs that `bench` and `search` measure side by side, each in a process of its own."""

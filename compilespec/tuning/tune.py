@@ -1,0 +1,250 @@
+"""One call of `tune`, from the checks of what it was given to the result."""
+
+import dataclasses
+import functools
+import math
+import numbers
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from compilespec.accuracy.batches import Batch, read_batches
+from compilespec.accuracy.evaluator import DEFAULT_TOLERANCE, Evaluator
+from compilespec.accuracy.samples import Sample
+from compilespec.compiler.cached import CachedBuild
+from compilespec.compiler.calibration import calibration_digests
+from compilespec.compiler.check import Checked, check
+from compilespec.compiler.reference import ProgramReference, samples_of
+from compilespec.core.diagnostics import (
+    Diagnostic,
+    SpecError,
+    SpecWarning,
+    error,
+    quoted,
+    raise_or_warn,
+    warning,
+)
+from compilespec.core.keypath import KeyPath
+from compilespec.core.settings import locate, located
+from compilespec.graphs import Program, is_module
+from compilespec.graphs.int8 import KEEP_FLOAT, WEIGHTS
+from compilespec.graphs.statistics import Shares
+from compilespec.model.checks import check_model
+from compilespec.model.checks.fp16 import Fp16Checker
+from compilespec.model.graph import Model
+from compilespec.model.readers.opening import format_of
+from compilespec.runtime.backends import is_installed
+from compilespec.runtime.jobs import Job
+from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.rules.scopes import launched_scopes
+from compilespec.tuning.float16 import Float16Repair
+from compilespec.tuning.float16.places import Layout
+from compilespec.tuning.float16.trials import Float16Trials
+from compilespec.tuning.int8 import Int8Repair
+from compilespec.tuning.repair import Repair
+from compilespec.tuning.result import Peak, Tuning
+
+_COMPUTE, _KEEP = ("precision", "compute"), ("precision", "keep_fp32")
+_NEEDS = {
+    "torch": (("torch",), "'compilespec[torch]'"),
+    "onnx": (("onnx", "onnx_ir", "onnxruntime"), "'compilespec[onnx]' onnxruntime"),
+}
+
+
+def tune(
+    given: CompileSpec,
+    model: Any,
+    batches: Any,
+    tolerance: float | None,
+    deadline: float = math.inf,
+    hold_out: bool = True,
+) -> Tuning:
+    """`search` holds its own batches out, and has a `deadline`."""
+    modules, packages = _NEEDS[format_of(model)]
+    if missing := [each for each in modules if not is_installed(each)]:
+        message = f"tune cannot run here, for lack of {', '.join(missing)}"
+        raise SpecError(error("missing-package", message, hint=f"pip install {packages}"))
+    with located(given):
+        if tolerance is None:
+            tolerance = given.tolerance or DEFAULT_TOLERANCE
+        checked, program, batches = _checked(given, model, batches, tolerance)
+        spec, evaluator = checked.spec, Evaluator(checked.spec, program.model)
+        jobs = _in_fewer_bits(samples_of(batches, list(map(ProgramReference, checked.jobs))), spec, given)
+        _require_repeatable(next(iter(jobs)), program, evaluator, tolerance)
+        seen = calibration_digests(spec, program.model) if hold_out else {each.digest for each in jobs}
+
+        by_list: dict[KeyPath, dict[Sample, Job]] = defaultdict(dict)
+        for sample, job in jobs.items():
+            setting = KEEP_FLOAT if job.spec.quantization.weights else _KEEP
+            by_list[spec.path_in_force(job.input_set.profile, *setting)][sample] = job
+        trials = (
+            Float16Trials(program, jobs, evaluator) if any(path[-2:] == _KEEP for path in by_list) else None
+        )
+        checker = Fp16Checker(program.model)
+        build = functools.cache(lambda: _on_its_backend(spec, model, batches))
+        repairs: list[Repair] = [
+            Float16Repair(path, group, seen, trials, checker)
+            if trials and path[-2:] == _KEEP
+            else Int8Repair(path, group, seen, spec, build(), evaluator, deadline)
+            for path, group in by_list.items()
+        ]
+        for repair in repairs:
+            repair.run(tolerance)
+            raise_or_warn(repair.split.shortcomings(spec.metric, tolerance))
+        result = _result_of(repairs, trials, given, spec, tolerance)
+        raise_or_warn(locate(given, _caveats(result, program.model)))
+        return result
+
+
+def _result_of(
+    repairs: Sequence[Repair],
+    trials: Float16Trials | None,
+    given: CompileSpec,
+    spec: CompileSpec,
+    tolerance: float,
+) -> Tuning:
+    for path, value in (change for repair in repairs for change in repair.changes().items()):
+        spec = _with(spec, path, value)
+    searched = [repair.compare(each).error for repair in repairs for each in repair.split.searched]
+    held_out = [repair.compare(each).error for repair in repairs for each in repair.split.held_out]
+    before = (
+        repair.compare(each, before=True).error
+        for repair in repairs
+        for each in repair.split.searched + repair.split.held_out
+    )
+    shares = [repair.shares() for repair in repairs]
+    return Tuning(
+        spec=spec,
+        met=max(searched + held_out) <= tolerance,
+        tolerance=float(tolerance),
+        error_before=max(before),
+        error_after=max(searched),
+        error_held_out=max(held_out, default=None),
+        batches_searched=len(searched),
+        batches_held_out=len(held_out),
+        weight_share=min((each.weights for each in shares if each.weights is not None), default=None),
+        operator_share=min(each.operators for each in shares),
+        findings=tuple(finding for repair in repairs for finding in repair.findings()),
+        peaks=tuple(_peaks(trials, shares)) if trials else (),
+        _given=given,
+        _decisions={path: why for repair in repairs for path, why in repair.decisions.items()},
+    )
+
+
+def _on_its_backend(spec: CompileSpec, model: Any, batches: Sequence[Batch]) -> CachedBuild:
+    """The quantised profiles alone: another may be refused until it is tuned."""
+    profiles = (each for index, each in enumerate(spec.profiles) if spec.value_in_force(index, *WEIGHTS))
+    with warnings.catch_warnings(action="ignore", category=SpecWarning):  # They have been given.
+        build = CachedBuild(dataclasses.replace(spec, profiles=tuple(profiles)), model, False, use_cache=True)
+        build.trace(*batches)
+    return build
+
+
+def _peaks(trials: Float16Trials, shares: Sequence[Shares]) -> Iterator[Peak]:
+    layout = Layout(trials.operators)
+    for operator, stats in trials.statistics.by_operator.items():
+        node, is_kept = operator.node, not any(operator in each.reduced for each in shares)
+        yield Peak(layer=layout.layer_of(node), node=node.name, magnitude=stats.gives, kept=is_kept)
+
+
+def _reduced(spec: CompileSpec) -> list[int | None]:
+    """The profiles that are in 16 bits, or in int8."""
+    return [
+        index
+        for index in launched_scopes(spec)
+        if spec.value_in_force(index, *_COMPUTE) != "float32" or spec.value_in_force(index, *WEIGHTS)
+    ]
+
+
+def positive(name: str, value: Any, command: str) -> Iterator[Diagnostic]:
+    if not isinstance(value, numbers.Real) or isinstance(value, bool) or not 0 < float(value) < math.inf:
+        yield error(
+            "bad-value", f"the {name} must be a finite number above 0, not {quoted(value)}", file=command
+        )
+
+
+def _checked(
+    given: CompileSpec, model: Any, given_batches: Any, tolerance: Any
+) -> tuple[Checked, Program, list[Batch]]:
+    """The spec to tune, the model and the batches. Their faults are reported together."""
+    spec, found = given, []
+    if not _reduced(given):
+        spec = dataclasses.replace(given, precision=dataclasses.replace(given.precision, compute="float16"))
+        message = "the spec computes in float32, so tune takes float16, and the tuned spec says so"
+        hint = "set precision.compute to float16 or bfloat16"
+        found.append(warning("float16-assumed", message, _COMPUTE, hint=hint))
+    found += positive("tolerance", tolerance, "tune")
+
+    checked, batches = check(spec, None, "tune"), []
+    try:
+        batches = list(read_batches(given_batches))
+    except SpecError as refusal:
+        found += refusal.diagnostics
+    if batches or not is_module(model):
+        checked.add_model(model, batches)
+    raise_or_warn(locate(given, found + checked.diagnostics))
+    assert checked.program is not None  # or there was an error
+    return checked, checked.program, batches
+
+
+def _in_fewer_bits(jobs: Mapping[Sample, Job], spec: CompileSpec, given: CompileSpec) -> dict[Sample, Job]:
+    """Gives the samples that there is something to tune for."""
+    reduced, profiles = _reduced(spec), {sample: job.input_set.profile for sample, job in jobs.items()}
+    usable = {sample: job for sample, job in jobs.items() if profiles[sample] in reduced}
+    if not usable:
+        message = "every batch goes to a profile that computes in float32, so there is nothing to tune"
+        hint = "give batches for a 16-bit profile, or remove this override"
+        raise SpecError(
+            error(
+                "not-tuned", message, spec.path_in_force(next(iter(profiles.values())), *_COMPUTE), hint=hint
+            )
+        )
+    found = [
+        warning("not-tuned", f"profiles[{index}] takes this batch, in float32", file=sample.name)
+        for sample, index in profiles.items()
+        if index not in reduced
+    ]
+    found += [
+        warning("not-tuned", "no batch goes to this profile, so it was not checked", ("profiles", index))
+        for index in reduced
+        if index is not None and index not in profiles.values()
+    ]
+    raise_or_warn(locate(given, found))
+    return usable
+
+
+def _require_repeatable(sample: Sample, program: Program, evaluator: Evaluator, tolerance: float) -> None:
+    first = dataclasses.replace(sample, expected=program.run(sample.values))
+    spread = evaluator.compare(first, [program.run(sample.values)]).error
+    if spread > tolerance:
+        message = f"two float32 runs on this batch differ by {spread:.2g}, which is beyond the tolerance"
+        hint = "export the model in eval mode, and pass any random numbers as inputs"
+        raise SpecError(error("bad-reference", message, hint=hint, file=sample.name))
+
+
+def _with(holder: Any, path: KeyPath, value: Any) -> Any:
+    if not path:
+        return value
+    if isinstance(step := path[0], int):
+        return (*holder[:step], _with(holder[step], path[1:], value), *holder[step + 1 :])
+    return dataclasses.replace(holder, **{step: _with(getattr(holder, step), path[1:], value)})
+
+
+def _caveats(result: Tuning, model: Model) -> Iterator[Diagnostic]:
+    """What would surprise someone who launches the tuned spec."""
+    if result.operator_share == 0:
+        is_int8 = not result.peaks and any(
+            result.spec.value_in_force(each, *WEIGHTS) for each in _reduced(result.spec)
+        )
+        message = (
+            f"no operator is left in {'int8' if is_int8 else '16 bits'}, so this gains nothing over float32"
+        )
+        yield warning("no-effect", message, WEIGHTS if is_int8 else _COMPUTE)
+    own, worst = result.spec.tolerance, max(result.error_after, result.error_held_out or 0.0)
+    if result.met and own is not None and worst > own:
+        message = f"the tuned error of {worst:.2g} is beyond this, so a launch would be refused"
+        yield warning("tolerance-exceeded", message, ("tolerance",))
+    for refusal in check_model(result.spec, model):
+        if refusal.severity == "error":  # in a profile that got no batch
+            yield dataclasses.replace(refusal, severity="warning")
