@@ -170,7 +170,7 @@ def class_or_spec(cls: "type[Settings] | None") -> "type[Settings]":
 
 
 def load_spec(path: str, overrides: Iterable[str], cls: "type[Settings] | None" = None) -> Any:
-    from compilespec.api import load
+    from compilespec.api.settings import load
 
     return load(path, overrides=overrides, cls=class_or_spec(cls))
 

@@ -22,7 +22,7 @@ def command(
 
     A result is wrong if it is beyond the spec's tolerance. Exits with 1 if the backend is not the cause.
     """
-    from compilespec.api import bisect
+    from compilespec.api.running import bisect
     from compilespec.spec.file_names import require_spec_name
 
     spec, model = spec_and_model(spec_path, overrides, model)

@@ -42,7 +42,7 @@ def command(
     overrides: tuple[str, ...],
 ) -> None:
     """Compile a model into a folder, which `run` and `launch` serve."""
-    from compilespec.api import build
+    from compilespec.api.running import build
     from compilespec.cli.build_text import needs, size_of
     from compilespec.cli.report_text import print_report
     from compilespec.runtime.builds.folder import Folder

@@ -18,7 +18,7 @@ def command(old: str, new: str | None, cls: Any, output_format: str) -> None:
     Exits with 1 when a file that was valid could break or change its meaning. With --cls, the class's
     migrations are run, and a break that they cover does not count.
     """
-    from compilespec.api import compat
+    from compilespec.api.settings import compat
     from compilespec.core.text.writing import flow_yaml
 
     if (new is None) == (cls is None):

@@ -15,7 +15,7 @@ from compilespec.cli.options import cls_option, load_spec, set_option
 @cls_option
 def command(spec: str, target: str, output: str, overrides: tuple[str, ...], cls: Any) -> None:
     """Migrate SPEC, merge its layers, and write it in another format."""
-    from compilespec.api import to_glow
+    from compilespec.api.settings import to_glow
     from compilespec.core.save.saving import saved_data
     from compilespec.core.text.text_file import is_json_name
     from compilespec.core.text.writing import to_json, to_yaml, write_text

@@ -53,7 +53,7 @@ def command(
     overrides: tuple[str, ...],
 ) -> None:
     """Write a model as a static, device-neutral graph, with the spec inside it."""
-    from compilespec.api import dump
+    from compilespec.api.running import dump
     from compilespec.cli.report_text import print_report
 
     spec, model = spec_and_model(spec_path, overrides, model)

@@ -49,7 +49,7 @@ def command(
 
     Exits with 1 if none is, having written the most accurate.
     """
-    from compilespec.api import search
+    from compilespec.api.running import search
     from compilespec.cli.bench_text import print_search
     from compilespec.spec.file_names import require_spec_name
 

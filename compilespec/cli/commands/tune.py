@@ -34,7 +34,7 @@ def command(
 
     Exits with 1 if the tolerance is not met, having written the best spec found.
     """
-    from compilespec.api import tune
+    from compilespec.api.running import tune
     from compilespec.cli import plots
     from compilespec.cli.terminal import printable, stages
     from compilespec.cli.tune_text import print_tuning, shortfall

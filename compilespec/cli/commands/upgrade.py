@@ -16,7 +16,7 @@ def command(files: tuple[str, ...], check: bool, cls: Any) -> None:
     Comments and layers stay. Give a base together with the files that extend it: if any file would lose its
     meaning, none is written.
     """
-    from compilespec.api import upgrade
+    from compilespec.api.settings import upgrade
 
     changed = upgrade(files, cls=class_or_spec(cls), check=check)
     for path in changed:

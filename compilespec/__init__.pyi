@@ -1,0 +1,59 @@
+from . import glow as glow
+from .api.running import (
+    bench as bench,
+    bisect as bisect,
+    build as build,
+    dump as dump,
+    launch as launch,
+    search as search,
+    tune as tune,
+)
+from .api.settings import (
+    add_arguments as add_arguments,
+    compat as compat,
+    load as load,
+    save as save,
+    to_glow as to_glow,
+    upgrade as upgrade,
+)
+from .api.validating import validate as validate
+from .core.compat import Change as Change
+from .core.declare.fields import setting as setting
+from .core.declare.types import RelativePath as RelativePath
+from .core.diagnostics import (
+    Diagnostic as Diagnostic,
+    SpecError as SpecError,
+    SpecWarning as SpecWarning,
+    error as error,
+    warning as warning,
+)
+from .core.effective import Difference as Difference, Effective as Effective, diff as diff, show as show
+from .core.load.document import Document as Document
+from .core.settings import Settings as Settings
+from .runtime.backends.protocol import (
+    Backend as Backend,
+    Compiled as Compiled,
+    Group as Group,
+    Target as Target,
+)
+from .runtime.report import Report as Report
+from .runtime.runner import Runner as Runner
+from .spec.compile_spec import CompileSpec as CompileSpec
+from .spec.glow_section import GlowSettings as GlowSettings
+from .spec.sections import (
+    Fusion as Fusion,
+    GlowOverrides as GlowOverrides,
+    Input as Input,
+    Precision as Precision,
+    PrecisionOverrides as PrecisionOverrides,
+    Profile as Profile,
+    Quantization as Quantization,
+    QuantizationOverrides as QuantizationOverrides,
+)
+from .spec.selectors import Selector as Selector
+from .tuning.bench import Measurement as Measurement
+from .tuning.bisect import Bisection as Bisection
+from .tuning.result import Tuning as Tuning
+from .tuning.search import Search as Search
+
+__version__: str
