@@ -90,10 +90,13 @@ class Validator:
             except SpecError as refusal:
                 return refusal.diagnostics
         from compilespec.compiler.check import SharedModel, check
+        from compilespec.model.readers.opening import format_of
 
         is_file = isinstance(model, str | os.PathLike) and os.path.isfile(model)  # noqa: PTH113
-        shared = self._opened(model, SharedModel) if is_file else None
-        return check(section, model, "validate", host=self._host, shared=shared).diagnostics
+        shared = (
+            self._opened(model, SharedModel) if is_file else None if model is None else SharedModel(model)
+        )
+        return check(section, shared, "validate", format_of(model) if self._host else None).diagnostics
 
     def _opened(self, path: StrPath, opener: Callable[[StrPath], T]) -> T:
         real = os.path.realpath(path)

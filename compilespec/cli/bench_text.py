@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import click
 
-from compilespec.cli.terminal import print_table, printable
+from compilespec.cli.terminal import print_lines, print_table
 from compilespec.tuning.bench import Measurement
 from compilespec.tuning.search import Search
 
@@ -30,7 +30,7 @@ def print_measurements(results: Sequence[Measurement]) -> None:
         ("", "spec", "median", "p95", "speed", "calls/s", "error", "size", "memory", "first result"), rows
     )
     for each in (each for each in results if _remark(each)):
-        click.echo(printable(f"{numbers[each.name]}: {_remark(each)}"))
+        print_lines(f"{numbers[each.name]}: {_remark(each)}")
 
 
 def print_search(result: Search) -> None:
@@ -54,10 +54,8 @@ def print_search(result: Search) -> None:
     click.echo()
     winner = result.winner
     held_out = "nothing" if result.error_held_out is None else f"{result.error_held_out:.2g}"
-    click.echo(
-        printable(
-            f"{winner.name}: {_speed(winner)}, with an error of {winner.error:.2g} ({held_out} held out)."
-        )
+    print_lines(
+        f"{winner.name}: {_speed(winner)}, with an error of {winner.error:.2g} ({held_out} held out)."
     )
     click.echo(f"The tolerance of {result.tolerance:g} is {'met' if result.met else 'NOT met'}.")
     if not result.is_complete:

@@ -7,7 +7,7 @@ from rich.filesize import decimal
 
 from compilespec.cli.model_text import print_signature
 from compilespec.cli.report_text import print_report
-from compilespec.cli.terminal import print_table, printable
+from compilespec.cli.terminal import print_lines, print_table
 from compilespec.core.keypath import format_path
 from compilespec.runtime.builds.folder import Folder
 from compilespec.runtime.builds.manifest import Manifest
@@ -27,7 +27,7 @@ def print_build(folder: Folder) -> None:
     manifest = folder.manifest
     tools = ", ".join(f"{name} {version}" for name, version in manifest.tools.items())
     for line in (f"A build of {size_of(folder)}, from {tools}", *needs(manifest)):
-        click.echo(printable(line))
+        print_lines(line)
     print_signature(manifest.signatures[0].model)
     click.echo()
     print_table(

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import click
 
-from compilespec.cli.terminal import print_table, printable
+from compilespec.cli.terminal import print_lines, print_table
 from compilespec.model.graph import Model, Node, Port, TensorType
 from compilespec.model.magnitudes import largest_magnitude
 from compilespec.model.shapes.axis_names import AxisNames
@@ -21,7 +21,7 @@ def print_model(model: Model) -> None:
     counts = (
         f"{count_of(len(model.graph.operators), 'operator')} and {count_of(len(model.weights), 'weight')}"
     )
-    click.echo(printable(f"{counts}, from {model.producer}"))
+    print_lines(f"{counts}, from {model.producer}")
     print_signature(model)
     _print_operators(model)
     _print_weights(model)

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from compilespec.cli.terminal import print_lines
 from compilespec.core.diagnostics import SpecError, error, ignoring_warnings, printable, quoted
 from compilespec.core.suggest import nearest
+from compilespec.spec.file_names import EMBEDDED, require_spec_name
 
 if TYPE_CHECKING:
     from compilespec.core.settings import Settings
@@ -42,10 +44,8 @@ def _known_codes(
     """An unknown code ignores nothing. It is no error, as it may be another release's."""
     known = Path(__file__).with_name("codes.txt").read_text("utf-8").split() if codes else []
     for code in (each for each in dict.fromkeys(codes) if each not in known):
-        click.echo(
-            printable(
-                f"--ignore: there is no code {quoted(code)}; the nearest is {nearest(code[:100], known, 0)}"
-            ),
+        print_lines(
+            f"--ignore: there is no code {quoted(code)}; the nearest is {nearest(code[:100], known, 0)}",
             err=True,
         )
     return codes
@@ -55,22 +55,20 @@ _ignore = functools.partial(click.option, "--ignore", metavar="CODE", multiple=T
 ignore_option = _ignore(help="Leave out diagnostics with this code.")
 
 
-def ignore_warnings_option(command: Callable[..., None]) -> Callable[..., None]:
-    """For a command that runs the model, which cannot go on past an error."""
+def ignore_warnings_option(command: click.Command) -> click.Command:
+    """For a command that runs the model, which cannot go on past an error. It covers the loading too."""
 
-    @functools.wraps(command)
-    def ignoring(ignore: tuple[str, ...], **options: Any) -> None:
+    def ignoring(callback: Any, ignore: tuple[str, ...], **options: Any) -> None:
         try:
             with ignoring_warnings(ignore):
-                command(**options)
+                callback(**options)
         except SpecError as refusal:
             for code in dict.fromkeys(each.code for each in refusal.diagnostics if each.code in ignore):
-                click.echo(
-                    printable(f"--ignore: {code} is an error here; only warnings are left out"), err=True
-                )
+                print_lines(f"--ignore: {code} is an error here; only warnings are left out", err=True)
             raise
 
-    return _ignore(help="Leave out warnings with this code, also under --strict.")(ignoring)
+    command.callback = functools.partial(ignoring, command.callback)
+    return _ignore(help="Leave out warnings with this code, also under --strict.")(command)
 
 
 model_option = click.option(
@@ -83,12 +81,11 @@ model_option = click.option(
 no_cache_option = click.option("--no-cache", is_flag=True, help="Neither read nor write the compile cache.")
 
 
-held_out_inputs_option = click.option(
-    "--inputs",
+inputs_option = functools.partial(click.option, "--inputs", multiple=True, metavar="X.npz")
+output_option = functools.partial(click.option, "-o", "--output")
+held_out_inputs_option = inputs_option(
     required=True,
-    multiple=True,
-    metavar="X.npz",
-    help="One batch of real inputs. Give several: the last third is held out, to check the result.",
+    help="A batch of real inputs. Give several: the last third is held out, to check the result.",
 )
 tolerance_option = click.option(
     "--tolerance",
@@ -126,6 +123,16 @@ def spec_and_model(path: str, overrides: Iterable[str], model: str | None) -> "t
     if (named := model_of(spec) if model is None else model) is None:
         raise click.UsageError("Missing option '--model': the spec names no model.")
     return spec, os.fspath(named)
+
+
+def spec_command(command: Callable[..., None]) -> click.Command:
+    """Makes a command that takes SPEC, --model and --set, of a function that takes `spec` and `model`."""
+
+    @functools.wraps(command)
+    def loading(spec_path: str, model: str | None, overrides: tuple[str, ...], **options: Any) -> None:
+        command(*spec_and_model(spec_path, overrides, model), **options)
+
+    return click.command()(click.argument("spec_path", metavar="SPEC")(model_option(set_option(loading))))
 
 
 def _imported_class(context: click.Context, parameter: click.Parameter, names: tuple[str, ...]) -> Any:
@@ -175,7 +182,7 @@ def load_spec(path: str, overrides: Iterable[str], cls: "type[Settings] | None" 
     return load(path, overrides=overrides, cls=class_or_spec(cls))
 
 
-def check_destination(option: str, path: str, others: list[str]) -> None:
+def check_destination(option: str, path: str, others: Iterable[str]) -> None:
     """Before the work, which can take minutes."""
     if path == "-":
         raise click.BadParameter("name a file: standard output has the report", param_hint=option)
@@ -186,7 +193,12 @@ def check_destination(option: str, path: str, others: list[str]) -> None:
         raise SpecError(error("cannot-write", f"cannot write this file: {why}", file=path))
 
 
-def bases_of(spec: "Settings", path: str) -> set[str]:
-    """What an edited spec may not be written over. Naming the spec itself asks for an edit in place."""
-    files = {layer.file.name for layer in spec._source.layers if layer.file}
-    return files - {path} if path in files else files | {path}  # a dump that embeds its spec
+def files_of(spec: "Settings") -> list[str]:
+    """Lists those that it was read from, with the one that was named last."""
+    return [layer.file.name.removesuffix(EMBEDDED) for layer in spec._source.layers if layer.file]
+
+
+def check_spec_destination(path: str, spec: "Settings", others: Iterable[str]) -> None:
+    """Naming the spec itself asks for an edit in place, but no base may be written over."""
+    check_destination("--output", path, [*files_of(spec)[:-1], *others])
+    require_spec_name(path)

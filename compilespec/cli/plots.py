@@ -3,12 +3,13 @@
 import importlib.util
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from compilespec.cli.options import check_destination
 from compilespec.core.diagnostics import SpecError, error, printable
 from compilespec.core.files import atomic_path
 from compilespec.model.magnitudes import FP16_MAX, FP16_SMALLEST_NORMAL
@@ -25,12 +26,16 @@ _CROWDED = 0.025  # of an axis: nearer than this, two labels would overlap
 _BLUE, _ORANGE, _RED, _GREY = "#2b6cb0", "#dd6b20", "#c53030", "#718096"
 
 
-def require_drawable(path: str) -> None:
+def require_drawable(path: str | None, others: Iterable[str]) -> None:
+    """`others` are the files that the command needs for something else."""
+    if path is None:
+        return
     if Path(path).suffix.lower() not in _FORMATS:
         raise click.BadParameter(f"the name must end in one of {', '.join(_FORMATS)}", param_hint="--plot")
     if importlib.util.find_spec("matplotlib") is None:
         hint = "pip install 'compilespec[plot]'"
         raise SpecError(error("missing-package", "drawing a plot needs matplotlib", hint=hint, file=path))
+    check_destination("--plot", path, others)
 
 
 def draw_peaks(result: Tuning, path: str) -> None:

@@ -1,8 +1,9 @@
 """Prints a report of settings."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from compilespec.cli.terminal import print_json, print_table
+from compilespec.cli.terminal import print_json, print_lines, print_table
 
 if TYPE_CHECKING:
     from compilespec.runtime.report import Report
@@ -10,11 +11,13 @@ if TYPE_CHECKING:
 _WIDEST_VALUE = 48
 
 
-def print_report(report: "Report", output_format: str = "text") -> None:
+def print_report(report: "Report", output_format: str = "text", notes: Sequence[str] = ()) -> None:
+    """`notes` follow it, or go to standard error beside JSON."""
     from compilespec.runtime.report import show
 
     if output_format == "json":
         print_json(report.to_dynamic())
+        print_lines(*notes, err=True)
         return
 
     def cell(value: object, is_known: bool = True) -> str:
@@ -34,3 +37,4 @@ def print_report(report: "Report", output_format: str = "text") -> None:
             for row in report
         ),
     )
+    print_lines(*(["", *notes] if notes else []))

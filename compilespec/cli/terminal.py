@@ -13,16 +13,6 @@ from compilespec.core.diagnostics import Diagnostic, printable
 if TYPE_CHECKING:
     from logging import LogRecord
 
-__all__ = [
-    "following_log",
-    "print_diagnostics",
-    "print_json",
-    "print_table",
-    "printable",
-    "progress",
-    "stages",
-]
-
 _COLOURS = {"error": "red", "warning": "yellow"}
 _UNLIMITED_WIDTH = 10_000
 
@@ -33,6 +23,11 @@ def print_diagnostics(diagnostics: Iterable[Diagnostic], err: bool = False) -> N
         label = f"{diagnostic.severity}:"
         styled = click.style(label, fg=_COLOURS[diagnostic.severity], bold=True)
         click.echo(str(diagnostic).replace(label, styled, 1), file=stream)
+
+
+def print_lines(*lines: str, err: bool = False) -> None:
+    for line in lines:
+        click.echo(printable(line), err=err)
 
 
 def print_json(data: Any) -> None:

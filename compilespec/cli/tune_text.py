@@ -4,7 +4,7 @@ import math
 
 import click
 
-from compilespec.cli.terminal import print_table, printable
+from compilespec.cli.terminal import print_lines, print_table
 from compilespec.core.diagnostics import Diagnostic, error
 from compilespec.core.keypath import format_path, value_at
 from compilespec.runtime.report import show
@@ -16,14 +16,14 @@ from compilespec.tuning.result import Tuning
 def print_tuning(result: Tuning) -> None:
     types = _reduced_types(result)
     lists = " or ".join(dict.fromkeys("keep_float" if each == "int8" else "keep_fp32" for each in types))
-    for path, why in result._decisions.items():
+    for path, (why, *_) in (each for each in result.reasons.items() if isinstance(each[0][-1], str)):
         click.echo(f"Set {format_path(path)} to {show(value_at(result.spec.to_dynamic(), path))}: {why}.")
     click.echo(f"Added to {lists}:" if result.findings else f"Nothing was added to {lists}.")
     for finding in result.findings:
         profile = finding.path.partition(".")[0]
-        click.echo(printable(f"  {finding.selector}" + (f" in {profile}" if "[" in profile else "")))
+        print_lines(f"  {finding.selector}" + (f" in {profile}" if "[" in profile else ""))
         for line in filter(None, (f"{finding.kind}: {finding.reason}", finding.source)):
-            click.echo(printable(f"      {line}"))
+            print_lines(f"      {line}")
     click.echo()
 
     searched, held_out = result.batches_searched, result.batches_held_out

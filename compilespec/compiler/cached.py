@@ -23,12 +23,13 @@ from compilespec.compiler.check.jobs import PlannedJob
 from compilespec.compiler.cut import Cut, JobFiles, key_of
 from compilespec.compiler.diagnosis import diagnose
 from compilespec.compiler.fallback import find_refusals, known_refusals
-from compilespec.compiler.quantized_cut import QuantizedCut
+from compilespec.compiler.quantize import QuantizedCut
 from compilespec.compiler.reference import ProgramReference
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn
 from compilespec.core.settings import locate
 from compilespec.graphs import Program, is_module
 from compilespec.model.plan import Plan
+from compilespec.model.readers.opening import format_of
 from compilespec.runtime import calls
 from compilespec.runtime.backends.compiling import COMPILE, CompiledJob
 from compilespec.runtime.backends.protocol import Backend
@@ -51,7 +52,7 @@ class CachedBuild:
         self._module, self._strict = model if is_waiting else None, strict
         self._is_live = not isinstance(model, str | os.PathLike)  # its classes are the caller's own
         self.has_own_samples = is_waiting or not is_module(model)  # An input set is traced with zeros.
-        self.checked = check(spec, None if is_waiting else model, "launch")
+        self.checked = check(spec, None if is_waiting else model, "launch", format_of(model))
         self.told: list[Diagnostic] = []
         self._refused: dict[PlannedJob, dict[str, str]] = {}
         self._files: dict[PlannedJob, JobFiles] = {}

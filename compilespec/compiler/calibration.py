@@ -15,6 +15,7 @@ from compilespec.runtime import calls
 from compilespec.runtime.jobs import Job
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.file_names import EMBEDDED, is_build
+from compilespec.spec.rules.purposes import except_for
 from compilespec.spec.rules.scopes import launched_scopes
 
 
@@ -42,6 +43,7 @@ def calibration_digests(spec: CompileSpec, model: Model) -> set[str]:
     return {digest_of(values) for values in read if isinstance(values, list)}
 
 
+@except_for(plan="skip")
 def calibration_faults(spec: CompileSpec, input_sets: Sequence[InputSet]) -> Iterator[Diagnostic]:
     """With no model there are no input sets, and the files are only read."""
     users: dict[KeyPath, list[int | None]] = {}

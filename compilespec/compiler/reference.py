@@ -12,11 +12,12 @@ from compilespec.accuracy.batches import Batch, gathering_faults, naming
 from compilespec.accuracy.metrics import widened
 from compilespec.accuracy.samples import CALIBRATION, GIVEN, MADE_UP, OWN, NoSamplesError, Results, Sample
 from compilespec.compiler.calibration import calibration_inputs
-from compilespec.compiler.check import check
+from compilespec.compiler.check import Checked
 from compilespec.compiler.check.jobs import PlannedJob
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn, warning
 from compilespec.core.settings import locate
 from compilespec.graphs import Program
+from compilespec.model.effects import draws_random_numbers
 from compilespec.model.graph import TensorType
 from compilespec.model.readers.opening import format_of
 from compilespec.model.shapes.input_sets import InputSet
@@ -61,7 +62,7 @@ class ProgramReference(Reference):
             yield sample
 
     def require_comparable(self) -> None:
-        if self.job.program.is_random:
+        if draws_random_numbers(self.job.program.model):
             raise NoSamplesError("the model is random")
         if self.job.program.model.format == "onnx" and not is_installed("onnxruntime"):
             raise NoSamplesError("the reference takes onnxruntime, which is not installed")
@@ -105,9 +106,7 @@ def _made_up(shape: tuple[int, ...], dtype: str, sample: Any, generator: np.rand
 def references_of(spec: CompileSpec, model: Any, batches: Sequence[Batch]) -> list[ProgramReference]:
     """Makes one for each input set. Only the shapes count, so a fault in the other settings stops nothing."""
     shapes = tuple(Profile(input_sets=each.input_sets) for each in spec.profiles)
-    checked = check(
-        CompileSpec(backend=FALLBACK_BACKENDS[format_of(model)][0], profiles=shapes), None, "tune"
-    )
+    checked = Checked(CompileSpec(backend=FALLBACK_BACKENDS[format_of(model)][0], profiles=shapes), "tune")
     checked.add_model(model, batches)
     if not checked.jobs:
         raise SpecError(locate(spec, checked.faults))

@@ -10,19 +10,16 @@ from typing import TYPE_CHECKING, Any, Protocol, Self
 from compilespec.accuracy.arrays import imported
 from compilespec.accuracy.samples import Results
 from compilespec.core.diagnostics import SpecError, error
-from compilespec.core.files import StrPath
 from compilespec.graphs.files import ModelFiles
 from compilespec.graphs.torch.program import TorchProgram
 from compilespec.model.graph import Model
 from compilespec.model.plan import Plan
 from compilespec.model.readers.opening import read_model
-from compilespec.model.shapes.input_sets import InputSet
 from compilespec.runtime.report import Outcome
 from compilespec.spec.sections import Precision
 
 if TYPE_CHECKING:  # Checking a spec has no need of these.
-    from compilespec.graphs.int8 import Quantize
-    from compilespec.graphs.names import Names
+    from compilespec.graphs.names import DumpFile
     from compilespec.graphs.statistics import ActivationStatistics
     from compilespec.graphs.weights import Redrawn
     from compilespec.runtime.calls import Interface
@@ -62,9 +59,6 @@ class Program(Protocol):
     def reference(self, inputs: Sequence[Any], state: Mapping[str, Any] | None = None) -> Results:
         """What the user's own program gives, before any rewriting. It changes nothing."""
 
-    @property
-    def is_random(self) -> bool: ...
-
     def lower(self, precision: Precision, sizes: Mapping[str, int]) -> tuple[Self, list[Outcome]]:
         """With the precision applied, and these of the model's symbols fixed."""
 
@@ -83,20 +77,8 @@ class Program(Protocol):
     def pruned(self, randomize: bool) -> tuple[Self, Redrawn | None]:
         """Without what no output needs, and perhaps with its weights redrawn."""
 
-    def save(
-        self,
-        path: StrPath,
-        input_set: InputSet,
-        names: Names,
-        spec: str,
-        samples: Sequence[Any] | None,
-        verify: Callable[[Path], None],
-        quantize: Quantize | None,
-    ) -> Path | None:
-        """As a dump. Without `samples` it holds nothing of its author's. Gives any file of external data.
-
-        `verify` gets the file before it takes its name, and may refuse it.
-        """
+    def save(self, file: DumpFile) -> Path | None:
+        """Writes a dump. Gives any file of external data."""
 
     def statistics(self) -> ActivationStatistics: ...
 

@@ -1,12 +1,16 @@
-"""What the inputs and outputs of a dump are called."""
+"""A dump as its writer sees it, and what its inputs and outputs are called."""
 
 import itertools
 import keyword
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
 
+from compilespec.core.files import StrPath
+from compilespec.graphs.int8 import Quantize
 from compilespec.model.shapes.input_sets import InputSet
 from compilespec.model.shapes.symbols import Expression, evaluate
 from compilespec.runtime.trees import Tree
@@ -23,6 +27,18 @@ class Names:
 
     inputs: list[str]
     outputs: list[str | None]
+
+
+class DumpFile(NamedTuple):
+    """What `Program.save` is to write."""
+
+    path: StrPath
+    input_set: InputSet
+    names: Names
+    spec: str  # to embed
+    samples: Sequence[Any] | None  # With none, the file holds nothing of its author's.
+    verify: Callable[[Path], None]  # It gets the file before that takes its name, and may refuse it.
+    quantize: Quantize | None
 
 
 def choose_names(

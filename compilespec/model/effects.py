@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from compilespec.model.graph import GETITEM, Graph, Node, Ref, TensorType, flatten, remembered
+from compilespec.model.graph import GETITEM, Graph, Model, Node, Ref, TensorType, flatten, remembered
 
 # Ops whose schema says that the result shares memory with the first argument.
 _DECLARED_VIEWS = frozenset(
@@ -233,6 +233,10 @@ def is_random(node: Node) -> bool:
         return bool((node.argument("train") and node.argument("p")) or node.argument("training"))
     in_a_layer = node.argument("dropout_p") or (node.argument("train") and node.argument("dropout"))
     return bool(in_a_layer) or node.op.removeprefix("aten::").removesuffix("_") in RANDOM
+
+
+def draws_random_numbers(model: Model) -> bool:
+    return any(is_random(node) for _, node in model.graph.walk())
 
 
 def updates_statistics(node: Node) -> bool:

@@ -1,6 +1,6 @@
 """The names of the backends that are known without looking for plug-ins."""
 
-BUILT_IN_BACKENDS = ("eager", "inductor", "onnxruntime", "openvino")
+BUILT_IN_BACKENDS = ("eager", "inductor", "onnxruntime", "openvino", "executorch")
 GLOW_BACKENDS = ("Interpreter", "CPU", "OpenCL", "Habana", "NNPI")
 
 

@@ -6,7 +6,7 @@ import functools
 import logging
 import math
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from compilespec.accuracy.batches import read_batches
@@ -15,16 +15,15 @@ from compilespec.compiler.cached import CachedBuild
 from compilespec.compiler.diagnosis import magnifies_rounding
 from compilespec.compiler.reference import random_model, samples_of
 from compilespec.core.diagnostics import SpecError, error
-from compilespec.core.files import StrPath
-from compilespec.core.save.rewriting import write_edited
 from compilespec.core.settings import located
+from compilespec.model.effects import draws_random_numbers
 from compilespec.model.graph import Node
 from compilespec.model.wording import FALLBACK_NAMES, any_layer, describe_node, is_writable
 from compilespec.runtime.backends.compiling import on_each
 from compilespec.runtime.reference import evaluator_of
 from compilespec.spec.compile_spec import CompileSpec
-from compilespec.spec.file_names import require_spec_name
 from compilespec.spec.selectors import Selector
+from compilespec.tuning.result import EditedSpec
 from compilespec.tuning.selectors import fewest_selectors
 from compilespec.tuning.source import source_line
 
@@ -44,27 +43,15 @@ class Culprit:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Bisection:
-    spec: CompileSpec  # with `selectors` added to `fusion.blocklist`
+class Bisection(EditedSpec):
+    """Its `spec` has `selectors` added to `fusion.blocklist`."""
+
     culprits: tuple[Culprit, ...]
     selectors: tuple[Selector, ...]
     tolerance: float
     error_before: float
     error_after: float
     launches: int
-    _given: CompileSpec = field(repr=False, compare=False)
-    _reasons: tuple[tuple[str, ...], ...] = field(repr=False, compare=False)
-
-    def save(self, path: StrPath) -> None:
-        """Write the repaired spec: the file that was given, with each new entry under its reason."""
-        first = len(self._given.fusion.blocklist)
-        require_spec_name(path)
-        write_edited(
-            self.spec,
-            self._given,
-            {("fusion", "blocklist", first + n): why for n, why in enumerate(self._reasons)},
-            path,
-        )
 
 
 def bisect(spec: CompileSpec, model: Any, batches: Any) -> Bisection:
@@ -93,11 +80,14 @@ def bisect(spec: CompileSpec, model: Any, batches: Any) -> Bisection:
             error_before=before,
             error_after=search.error(_unselected(search.operators, chosen)),
             launches=len(search.errors),
-            _given=spec,
-            _reasons=tuple(
-                (f"{spec.backend} gets {describe_node(nodes[0])} wrong", source_line(nodes[0]))
-                for nodes in chosen.values()
-            ),
+            given=spec,
+            reasons={
+                ("fusion", "blocklist", n): (
+                    f"{spec.backend} gets {describe_node(node)} wrong",
+                    source_line(node),
+                )
+                for n, (node, *_) in enumerate(chosen.values(), len(spec.fusion.blocklist))
+            },
         )
 
 
@@ -106,7 +96,7 @@ class _Search:
         given = list(read_batches(batches)) if batches is not None else []
         self._build = build = CachedBuild(spec, model, strict=False, use_cache=False)
         build.trace(*given)
-        if build.program.is_random:
+        if draws_random_numbers(build.program.model):
             raise random_model()
         references = [build.reference(job) for job in build.jobs if job.program is build.program]
         self._jobs = samples_of(given, references)

@@ -1,15 +1,29 @@
-"""What `tune` returns."""
+"""What `tune` returns, and what that shares with the results of `bisect` and `search`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from compilespec.core.files import StrPath
-from compilespec.core.keypath import KeyPath, parse_path
+from compilespec.core.keypath import KeyPath
 from compilespec.core.save.rewriting import write_edited
 from compilespec.graphs.statistics import Kind
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.file_names import require_spec_name
 from compilespec.spec.selectors import Selector
+
+
+@dataclass(frozen=True, kw_only=True)
+class EditedSpec:
+    """A spec that was made from another, with the reason for each change."""
+
+    spec: CompileSpec
+    given: CompileSpec = field(repr=False, compare=False)
+    reasons: Mapping[KeyPath, Sequence[str]] = field(repr=False, compare=False)
+
+    def save(self, path: StrPath) -> None:
+        """Write the file that was given, with each change under its reason."""
+        require_spec_name(path)
+        write_edited(self.spec, self.given, self.reasons, path)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,10 +51,9 @@ class Peak:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tuning:
+class Tuning(EditedSpec):
     """Each error is the largest over its batches, against the reference and by the spec's `metric`."""
 
-    spec: CompileSpec
     met: bool  # on every batch, held out or not
     tolerance: float
     error_before: float  # on every batch
@@ -52,17 +65,3 @@ class Tuning:
     operator_share: float  # of the operators that computed in float32
     findings: tuple[Finding, ...]  # in the order that the model meets them
     peaks: tuple[Peak, ...] = field(repr=False)
-    _given: CompileSpec = field(repr=False, compare=False)
-    _decisions: Mapping[KeyPath, str] = field(default_factory=dict, repr=False, compare=False)
-
-    def save(self, path: StrPath) -> None:
-        """Write the tuned spec: the file that was given, with each new entry under its reason."""
-        require_spec_name(path)
-        write_edited(self.spec, self._given, self._comments, path)
-
-    @property
-    def _comments(self) -> dict[KeyPath, list[str]]:
-        entries = {
-            parse_path(each.path): [f"{each.kind}: {each.reason}", each.source] for each in self.findings
-        }
-        return entries | {path: [why] for path, why in self._decisions.items()}

@@ -5,9 +5,9 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, as_completed
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from compilespec.accuracy.batches import read_batches
@@ -18,9 +18,7 @@ from compilespec.compiler.check import check
 from compilespec.compiler.reference import random_model
 from compilespec.core.diagnostics import SpecError, error, raise_or_warn, warning
 from compilespec.core.effective import diff
-from compilespec.core.files import StrPath
 from compilespec.core.keypath import KeyPath, parse_path
-from compilespec.core.save.rewriting import write_edited
 from compilespec.core.settings import locate, located
 from compilespec.graphs import is_module
 from compilespec.model.readers.opening import format_of
@@ -28,7 +26,7 @@ from compilespec.runtime.cache.scratch import scratch_folder
 from compilespec.runtime.libraries import reason
 from compilespec.runtime.report import show
 from compilespec.spec.compile_spec import CompileSpec
-from compilespec.spec.file_names import is_build, require_spec_name
+from compilespec.spec.file_names import is_build
 from compilespec.tuning.bench import FEWEST_ROUNDS, Measurement
 from compilespec.tuning.candidates.process import FailedError, Timeouts
 from compilespec.tuning.candidates.trial import Candidate, SearchContext, TrialResult
@@ -40,6 +38,7 @@ from compilespec.tuning.candidates.variants import (
     with_fewer_threads,
 )
 from compilespec.tuning.candidates.workload import workload_of
+from compilespec.tuning.result import EditedSpec
 from compilespec.tuning.tune import positive
 
 log = logging.getLogger(__name__)
@@ -50,10 +49,12 @@ _Trial = Callable[[SearchContext, Sequence[Candidate], int], list[TrialResult]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Search:
-    """Each `speedup` is over the spec that was given, on the host where both were timed."""
+class Search(EditedSpec):
+    """Its `spec` is the winner's or, if none is within the tolerance, the most accurate one's.
 
-    spec: CompileSpec  # the winner's or, if none is within the tolerance, the most accurate one's
+    Each `speedup` is over the spec that was given, on the host where both were timed.
+    """
+
     met: bool
     tolerance: float
     winner: Measurement
@@ -61,13 +62,6 @@ class Search:
     trials: tuple[Measurement, ...]
     front: tuple[Measurement, ...]  # those that no other beats on both speed and error, the fastest first
     is_complete: bool  # neither the budget nor an interrupt cut it short
-    _given: CompileSpec = field(repr=False, compare=False)
-    _comments: Mapping[KeyPath, Sequence[str]] = field(repr=False, compare=False)
-
-    def save(self, path: StrPath) -> None:
-        """Write the file that was given, with each change under its reason."""
-        require_spec_name(path)
-        write_edited(self.spec, self._given, self._comments, path)
 
 
 def search(
@@ -86,7 +80,9 @@ def search(
             raise SpecError(error("not-a-model", "a build has no model left to search with", file=str(model)))
         spec, batches = dataclasses.replace(given, tolerance=tolerance), list(read_batches(batches))
         raise_or_warn(
-            locate(given, check(spec, None if is_module(model) else model, "validate", host=True).faults)
+            locate(
+                given, check(spec, None if is_module(model) else model, "validate", format_of(model)).faults
+            )
         )
         log.info("Running the reference")
         path, described, samples, has_reference = workload_of(spec, model, batches, scratch)
@@ -180,8 +176,8 @@ class _Searcher:
             trials=tuple(each.measurement for each in self._results.values()),
             front=tuple(each.measurement for each in front),
             is_complete=self._is_complete,
-            _given=given,
-            _comments=_reasons(given, winner),
+            given=given,
+            reasons=_reasons(given, winner),
         )
 
     def _held_out_errors(self, winner: TrialResult) -> list[float]:

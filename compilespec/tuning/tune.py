@@ -14,7 +14,7 @@ from compilespec.accuracy.evaluator import DEFAULT_TOLERANCE, Evaluator
 from compilespec.accuracy.samples import Sample
 from compilespec.compiler.cached import CachedBuild
 from compilespec.compiler.calibration import calibration_digests
-from compilespec.compiler.check import Checked, check
+from compilespec.compiler.check import Checked
 from compilespec.compiler.reference import ProgramReference, samples_of
 from compilespec.core.diagnostics import (
     Diagnostic,
@@ -25,7 +25,7 @@ from compilespec.core.diagnostics import (
     raise_or_warn,
     warning,
 )
-from compilespec.core.keypath import KeyPath
+from compilespec.core.keypath import KeyPath, parse_path
 from compilespec.core.settings import locate, located
 from compilespec.graphs import Program, is_module
 from compilespec.graphs.int8 import KEEP_FLOAT, WEIGHTS
@@ -114,6 +114,9 @@ def _result_of(
         for each in repair.split.searched + repair.split.held_out
     )
     shares = [repair.shares() for repair in repairs]
+    findings = tuple(finding for repair in repairs for finding in repair.findings())
+    reasons = {parse_path(each.path): [f"{each.kind}: {each.reason}", each.source] for each in findings}
+    reasons |= {path: [why] for repair in repairs for path, why in repair.decisions.items()}
     return Tuning(
         spec=spec,
         met=max(searched + held_out) <= tolerance,
@@ -125,10 +128,10 @@ def _result_of(
         batches_held_out=len(held_out),
         weight_share=min((each.weights for each in shares if each.weights is not None), default=None),
         operator_share=min(each.operators for each in shares),
-        findings=tuple(finding for repair in repairs for finding in repair.findings()),
+        findings=findings,
         peaks=tuple(_peaks(trials, shares)) if trials else (),
-        _given=given,
-        _decisions={path: why for repair in repairs for path, why in repair.decisions.items()},
+        given=given,
+        reasons=reasons,
     )
 
 
@@ -176,7 +179,7 @@ def _checked(
         found.append(warning("float16-assumed", message, _COMPUTE, hint=hint))
     found += positive("tolerance", tolerance, "tune")
 
-    checked, batches = check(spec, None, "tune"), []
+    checked, batches = Checked(spec, "tune", asks_backend=False), []
     try:
         batches = list(read_batches(given_batches))
     except SpecError as refusal:
@@ -184,8 +187,9 @@ def _checked(
     if batches or not is_module(model):
         checked.add_model(model, batches)
     raise_or_warn(locate(given, found + checked.diagnostics))
-    assert checked.program is not None  # or there was an error
-    return checked, checked.program, batches
+    program = checked.jobs[0].program  # A module that branches has others, which one list cannot serve.
+    checked.jobs = [job for job in checked.jobs if job.program is program]
+    return checked, program, batches
 
 
 def _in_fewer_bits(jobs: Mapping[Sample, Job], spec: CompileSpec, given: CompileSpec) -> dict[Sample, Job]:

@@ -5,7 +5,8 @@ from typing import Any
 import click
 
 from compilespec.cli.options import format_option
-from compilespec.cli.terminal import print_json, print_table, printable
+from compilespec.cli.terminal import print_json, print_table
+from compilespec.core.diagnostics import printable
 
 
 @click.command()

@@ -2,24 +2,15 @@ from typing import Any
 
 import click
 
-from compilespec.cli.options import (
-    check_destination,
-    format_option,
-    model_option,
-    set_option,
-    spec_and_model,
-    vary_option,
-)
-from compilespec.cli.terminal import print_json, printable, stages
+from compilespec.cli import options
+from compilespec.cli.terminal import print_json, print_lines, stages
 
 
 @click.command()
 @click.argument("spec_paths", metavar="SPEC...", nargs=-1, required=True)
-@model_option
-@click.option(
-    "--inputs", multiple=True, metavar="X.npz", help="A batch to run. Default: the model's samples."
-)
-@vary_option
+@options.model_option
+@options.inputs_option(help="A batch to run. Default: the model's samples.")
+@options.vary_option
 @click.option("--rounds", type=click.IntRange(min=5), default=9, show_default=True, help="Turns for each.")
 @click.option(
     "--timeout",
@@ -30,18 +21,10 @@ from compilespec.cli.terminal import print_json, printable, stages
     help="How long a candidate may take to build, to start or to answer.",
 )
 @click.option("--plot", metavar="OUT.png", help="Draw latency against error: .png, .svg or .pdf.")
-@format_option
-@set_option
+@options.format_option
+@options.set_option
 def command(
-    spec_paths: tuple[str, ...],
-    model: str | None,
-    inputs: tuple[str, ...],
-    vary: dict[str, Any],
-    rounds: int,
-    timeout: float,
-    plot: str | None,
-    output_format: str,
-    overrides: tuple[str, ...],
+    spec_paths: Any, model: Any, inputs: Any, plot: Any, output_format: str, overrides: Any, **others: Any
 ) -> None:
     """Measure specs, or builds, side by side: latency, throughput, error, size and memory.
 
@@ -51,18 +34,16 @@ def command(
     from compilespec.cli.bench_text import print_measurements
     from compilespec.tuning.bench import bench
 
-    named = [(path, *spec_and_model(path, overrides, model)) for path in spec_paths]
-    if plot is not None:
-        plots.require_drawable(plot)
-        check_destination("--plot", plot, [*spec_paths, *inputs])
+    named = [(path, *options.spec_and_model(path, overrides, model)) for path in spec_paths]
+    plots.require_drawable(plot, [*spec_paths, *inputs])
     with stages(quiet=()):
-        results = bench(named, inputs or None, vary, rounds, timeout)
+        results = bench(named, inputs or None, **others)
     if output_format == "json":
         print_json([each.to_dynamic() for each in results])
     else:
         print_measurements(results)
     if plot is not None:
         plots.draw_measurements(results, plot)
-        click.echo(printable(f"Wrote {plot}"), err=output_format == "json")
+        print_lines(f"Wrote {plot}", err=output_format == "json")
     if all(each.failure for each in results):
         raise click.exceptions.Exit(1)

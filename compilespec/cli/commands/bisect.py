@@ -1,34 +1,21 @@
-import click
+from typing import Any
 
-from compilespec.cli.options import bases_of, check_destination, model_option, set_option, spec_and_model
-from compilespec.cli.terminal import printable, progress
+from compilespec.cli import options
+from compilespec.cli.terminal import print_lines, progress
 
 
-@click.command()
-@click.argument("spec_path", metavar="SPEC")
-@model_option
-@click.option(
-    "--inputs",
-    multiple=True,
-    metavar="X.npz",
-    help="A batch that comes out wrong. Default: the archive's samples.",
-)
-@click.option("-o", "--output", metavar="OUT.yaml", help="Write the spec with those operators blocklisted.")
-@set_option
-def command(
-    spec_path: str, model: str | None, inputs: tuple[str, ...], output: str | None, overrides: tuple[str, ...]
-) -> None:
+@options.spec_command
+@options.inputs_option(help="A batch that comes out wrong. Default: the model's samples.")
+@options.output_option(metavar="OUT.yaml", help="Write the spec with those operators blocklisted.")
+def command(spec: Any, model: str, inputs: Any, output: str | None) -> None:
     """Find the operators that the backend gets wrong.
 
     A result is wrong if it is beyond the spec's tolerance. Exits with 1 if the backend is not the cause.
     """
     from compilespec.api.running import bisect
-    from compilespec.spec.file_names import require_spec_name
 
-    spec, model = spec_and_model(spec_path, overrides, model)
     if output is not None:
-        check_destination("--output", output, [*bases_of(spec, spec_path), model, *inputs])
-        require_spec_name(output)
+        options.check_spec_destination(output, spec, [model, *inputs])
     with progress():
         result = bisect(spec, model, inputs or None)
     if output is not None:
@@ -49,5 +36,4 @@ def command(
         lines.append(
             f"Nothing is wrong: the error is {result.error_before:.2g}, within {result.tolerance:g}."
         )
-    for line in [*lines, *([f"Wrote {output}"] if output else [])]:
-        click.echo(printable(line))
+    print_lines(*lines, *([f"Wrote {output}"] if output else []))

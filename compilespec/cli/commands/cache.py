@@ -2,7 +2,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from compilespec.cli.terminal import printable
+from compilespec.core.diagnostics import printable
 
 if TYPE_CHECKING:
     from compilespec.runtime.cache.upkeep import Usage

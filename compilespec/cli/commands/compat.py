@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from compilespec.cli.options import cls_option, format_option
-from compilespec.cli.terminal import print_json, print_table, printable
+from compilespec.cli.terminal import print_json, print_lines, print_table
 
 
 @click.command()
@@ -34,7 +34,7 @@ def command(old: str, new: str | None, cls: Any, output_format: str) -> None:
         rows = [(verdict, c.path, c.kind, c.message) for verdict, c in zip(verdicts, changes, strict=True)]
         print_table(("verdict", "path", "kind", "change"), rows)
         for each in (each for each in uncovered if each.example is not None):
-            click.echo(printable(f"A file that shows {each.path}: {flow_yaml(each.example)}"))
+            print_lines(f"A file that shows {each.path}: {flow_yaml(each.example)}")
         if uncovered:
             click.echo("A breaking change needs a new bc_version, with a migration that covers it.")
     else:

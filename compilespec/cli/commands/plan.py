@@ -1,13 +1,11 @@
-"""`compilespec plan`."""
+from typing import Any
 
 import click
 
-from compilespec.cli.options import model_option, set_option, spec_and_model
+from compilespec.cli import options
 
 
-@click.command()
-@click.argument("spec_path", metavar="SPEC")
-@model_option
+@options.spec_command
 @click.option(
     "--format",
     "output_format",
@@ -16,19 +14,17 @@ from compilespec.cli.options import model_option, set_option, spec_and_model
     show_default=True,
     help="dot and svg draw the groups; svg needs Graphviz.",
 )
-@set_option
-def command(spec_path: str, model: str | None, output_format: str, overrides: tuple[str, ...]) -> None:
+def command(spec: Any, model: str, output_format: str) -> None:
     """Show what is compiled, what is not, and why."""
     from compilespec.cli.plan_drawing import draw_dot, draw_svg
     from compilespec.cli.plan_text import print_plan
     from compilespec.cli.terminal import print_json
-    from compilespec.compiler.check import check
+    from compilespec.compiler.check import Checked
     from compilespec.core.diagnostics import raise_or_warn
     from compilespec.core.settings import locate
     from compilespec.model.summary import summarize_plan
 
-    spec, model = spec_and_model(spec_path, overrides, model)
-    checked = check(spec, model, "plan")
+    (checked := Checked(spec, "plan")).read_model(model)
     raise_or_warn(locate(spec, checked.diagnostics))
     assert checked.plan is not None and checked.program is not None  # or there was an error
     plan, described = checked.plan, checked.program.model

@@ -2,50 +2,20 @@ from typing import Any
 
 import click
 
-from compilespec.cli.options import (
-    check_destination,
-    format_option,
-    ignore_warnings_option,
-    model_option,
-    no_cache_option,
-    set_option,
-    spec_and_model,
-    strict_option,
-)
-from compilespec.cli.terminal import printable, progress
+from compilespec.cli import options
+from compilespec.cli.report_text import print_report
+from compilespec.cli.terminal import progress
 
 
-@click.command()
-@click.argument("spec_path", metavar="SPEC")
-@model_option
-@click.option(
-    "--inputs",
-    multiple=True,
-    metavar="X.npz",
-    help="A batch to run: arrays by input name. Default: those stored in the model, or seeded ones.",
-)
-@click.option(
-    "-o",
-    "--output",
-    "outputs",
-    multiple=True,
-    metavar="Y.npz",
-    help="Save the outputs. Give one for each --inputs.",
-)
-@strict_option
-@ignore_warnings_option
-@no_cache_option
-@format_option
-@set_option
+@options.ignore_warnings_option
+@options.spec_command
+@options.inputs_option(help="A batch: arrays by input name. Default: the model's samples, or made-up ones.")
+@options.output_option("outputs", multiple=True, metavar="Y.npz", help="Save the outputs, of each --inputs.")
+@options.strict_option
+@options.no_cache_option
+@options.format_option
 def command(
-    spec_path: str,
-    model: str | None,
-    inputs: tuple[str, ...],
-    outputs: tuple[str, ...],
-    strict: bool,
-    no_cache: bool,
-    output_format: str,
-    overrides: tuple[str, ...],
+    spec: Any, model: str, inputs: Any, outputs: Any, strict: bool, no_cache: bool, output_format: str
 ) -> None:
     """Launch a model, run it, and report what became of each setting.
 
@@ -54,15 +24,15 @@ def command(
     from compilespec.accuracy.arrays import write_arrays
     from compilespec.accuracy.batches import read_batches
     from compilespec.api.running import open_build
-    from compilespec.cli.report_text import print_report
     from compilespec.core.settings import located
     from compilespec.runtime.running import run
 
     if outputs and len(outputs) != max(len(inputs), 1):
         raise click.BadParameter("give one for each --inputs, in the same order", param_hint="--output")
-    spec, model = spec_and_model(spec_path, overrides, model)
     for index, output in enumerate(outputs):
-        check_destination("--output", output, [spec_path, model, *inputs, *outputs[:index]])
+        options.check_destination(
+            "--output", output, [*options.files_of(spec), model, *inputs, *outputs[:index]]
+        )
     lines: list[str] = []
     saved: list[dict[str, Any]] = []
 
@@ -79,6 +49,4 @@ def command(
         report = run(spec, open_build(spec, model, strict, not no_cache), inputs, strict, receive)
     for output, arrays in zip(outputs, saved, strict=False):
         write_arrays(output, arrays)
-    print_report(report, output_format)
-    for line in ["", *lines] if output_format == "text" else lines:
-        click.echo(printable(line), err=output_format == "json")
+    print_report(report, output_format, lines)

@@ -5,45 +5,23 @@ from typing import Any
 
 import click
 
-from compilespec.cli.options import (
-    bases_of,
-    check_destination,
-    format_option,
-    held_out_inputs_option,
-    model_option,
-    set_option,
-    spec_and_model,
-    tolerance_option,
-    vary_option,
-)
-from compilespec.cli.terminal import print_json, printable, stages
+from compilespec.cli import options
+from compilespec.cli.terminal import print_json, print_lines, stages
 from compilespec.core.diagnostics import SpecError, error
 
 
-@click.command()
-@click.argument("spec_path", metavar="SPEC")
-@model_option
-@held_out_inputs_option
-@tolerance_option
+@options.spec_command
+@options.held_out_inputs_option
+@options.tolerance_option
 @click.option("--budget", type=float, default=300, show_default=True, metavar="SECONDS", help="When to stop.")
-@vary_option
+@options.vary_option
 @click.option(
-    "--dask", metavar="ADDRESS", help="Send trials to this Dask scheduler. Its workers need the files."
+    "--dask", metavar="ADDRESS", help="A Dask scheduler for the trials. Its workers need the files."
 )
-@click.option("-o", "--output", required=True, metavar="OUT.yaml", help="Where to write the winning spec.")
-@format_option
-@set_option
+@options.output_option(required=True, metavar="OUT.yaml", help="Where to write the winning spec.")
+@options.format_option
 def command(
-    spec_path: str,
-    model: str | None,
-    inputs: tuple[str, ...],
-    tolerance: float | None,
-    budget: float,
-    vary: dict[str, Any],
-    dask: str | None,
-    output: str,
-    output_format: str,
-    overrides: tuple[str, ...],
+    spec: Any, model: str, inputs: Any, dask: str | None, output: str, output_format: str, **others: Any
 ) -> None:
     """Find the fastest spec that is within the tolerance. Ctrl-C or SIGTERM writes the best so far.
 
@@ -51,20 +29,17 @@ def command(
     """
     from compilespec.api.running import search
     from compilespec.cli.bench_text import print_search
-    from compilespec.spec.file_names import require_spec_name
 
-    spec, model = spec_and_model(spec_path, overrides, model)
-    check_destination("--output", output, [*bases_of(spec, spec_path), model, *inputs])
-    require_spec_name(output)
+    options.check_spec_destination(output, spec, [model, *inputs])
     with _interrupted_by_sigterm(), _executor(dask) as executor, stages(quiet=("candidates.timing",)):
-        result = search(spec, model, inputs, tolerance=tolerance, budget=budget, vary=vary, executor=executor)
+        result = search(spec, model, inputs, executor=executor, **others)
         result.save(output)  # First, so that a closed pipe cannot cost the search.
     if output_format == "json":
         marks = ({"front": each in result.front, "winner": each == result.winner} for each in result.trials)
         print_json([each.to_dynamic() | mark for each, mark in zip(result.trials, marks, strict=True)])
     else:
         print_search(result)
-    click.echo(printable(f"Wrote {output}"), err=output_format == "json")
+    print_lines(f"Wrote {output}", err=output_format == "json")
     if not result.met:
         message = (
             f"the most accurate spec has an error of {result.winner.error:.2g}, beyond {result.tolerance:g}"

@@ -1,34 +1,17 @@
-"""`compilespec tune`."""
+from typing import Any
 
 import click
 
-from compilespec.cli.options import (
-    bases_of,
-    check_destination,
-    held_out_inputs_option,
-    model_option,
-    set_option,
-    spec_and_model,
-    tolerance_option,
-)
+from compilespec.cli import options
 
 
-@click.command()
-@click.argument("spec_path", metavar="SPEC")
-@model_option
-@held_out_inputs_option
-@tolerance_option
-@click.option("-o", "--output", required=True, metavar="OUT.yaml", help="Where to write the tuned spec.")
+@options.spec_command
+@options.held_out_inputs_option
+@options.tolerance_option
+@options.output_option(required=True, metavar="OUT.yaml", help="Where to write the tuned spec.")
 @click.option("--plot", metavar="OUT.png", help="Draw each layer's peak magnitude: .png, .svg or .pdf.")
-@set_option
 def command(
-    spec_path: str,
-    model: str | None,
-    inputs: tuple[str, ...],
-    tolerance: float | None,
-    output: str,
-    plot: str | None,
-    overrides: tuple[str, ...],
+    spec: Any, model: str, inputs: Any, tolerance: float | None, output: str, plot: str | None
 ) -> None:
     """Find what must stay in float32, of a spec in 16 bits or in int8, and write a spec that keeps it there.
 
@@ -36,33 +19,24 @@ def command(
     """
     from compilespec.api.running import tune
     from compilespec.cli import plots
-    from compilespec.cli.terminal import printable, stages
+    from compilespec.cli.terminal import print_lines, stages
     from compilespec.cli.tune_text import print_tuning, shortfall
     from compilespec.core.diagnostics import SpecError
-    from compilespec.spec.file_names import require_spec_name
 
-    if plot is not None:
-        plots.require_drawable(plot)
-    spec, model = spec_and_model(spec_path, overrides, model)
     if plot is not None and spec.quantization.weights:
-        raise click.BadParameter(
-            "it shows the limit of float16, and this spec is in int8", param_hint="--plot"
-        )
-    bases = bases_of(spec, spec_path)
-    check_destination("--output", output, [*bases, model, *inputs])
-    require_spec_name(output)
-    if plot is not None:
-        check_destination("--plot", plot, [spec_path, *bases, model, *inputs, output])
+        raise click.BadParameter("it shows the limit of float16, and this spec is int8", param_hint="--plot")
+    options.check_spec_destination(output, spec, [model, *inputs])
+    plots.require_drawable(plot, [*options.files_of(spec), model, *inputs, output])
 
-    with stages(quiet=(".trials", ".quantized_cut", ".quantizer", "backends.compiling")):
+    with stages(quiet=(".trials", ".quantize", "backends.compiling")):
         result = tune(spec, model, inputs, tolerance=tolerance)
     try:
         result.save(output)  # First, so that a closed pipe cannot cost the search.
     finally:
         print_tuning(result)
-    click.echo(printable(f"Wrote {output}" + ("" if result.met else ", the best spec found")))
+    print_lines(f"Wrote {output}" + ("" if result.met else ", the best spec found"))
     if plot is not None:
         plots.draw_peaks(result, plot)
-        click.echo(printable(f"Wrote {plot}"))
+        print_lines(f"Wrote {plot}")
     if not result.met:
         raise SpecError(shortfall(result))

@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 from compilespec.cli.options import class_or_spec, cls_option
-from compilespec.cli.terminal import printable
+from compilespec.cli.terminal import print_lines
 
 
 @click.command()
@@ -20,7 +20,7 @@ def command(files: tuple[str, ...], check: bool, cls: Any) -> None:
 
     changed = upgrade(files, cls=class_or_spec(cls), check=check)
     for path in changed:
-        click.echo(printable(f"{path}: {'out of date' if check else 'upgraded'}"))
+        print_lines(f"{path}: {'out of date' if check else 'upgraded'}")
     if not changed:
         click.echo("nothing to upgrade")
     click.get_current_context().exit(int(check and bool(changed)))

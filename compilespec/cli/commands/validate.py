@@ -4,8 +4,8 @@ from typing import Any
 import click
 
 from compilespec.cli.options import class_or_spec, cls_option, ignore_option, once, set_option, strict_option
-from compilespec.cli.terminal import print_diagnostics, print_json, printable
-from compilespec.core.diagnostics import Diagnostic, as_errors, has_errors
+from compilespec.cli.terminal import print_diagnostics, print_json, print_lines
+from compilespec.core.diagnostics import Diagnostic, as_errors, has_errors, printable
 
 
 @click.command()
@@ -66,11 +66,11 @@ def command(
         if output_format == "text":
             print_diagnostics(each for each in found if each not in reported)
             way = f"checked through {count_of(through, 'spec')}" if through else ""
-            click.echo(printable(f"{name}: {', '.join(filter(None, (way, _counts(found)))) or 'ok'}"))
+            print_lines(f"{name}: {', '.join(filter(None, (way, _counts(found)))) or 'ok'}")
         reported.update(dict.fromkeys(found))
         checked += 1
     for name, why in sorted(repository.skipped.items()):
-        click.echo(printable(f"skipped {name}: {why}"), err=True)
+        print_lines(f"skipped {name}: {why}", err=True)
     if output_format == "text" and checked > 1 and repository.is_searched:
         click.echo(f"{checked:,} checked, {len(repository.skipped):,} skipped: {_counts(reported) or 'ok'}")
     elif output_format == "json":

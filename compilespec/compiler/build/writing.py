@@ -24,6 +24,7 @@ from compilespec.core.keypath import format_path
 from compilespec.core.settings import locate, located
 from compilespec.core.text.writing import to_yaml
 from compilespec.graphs import Program
+from compilespec.model.effects import draws_random_numbers
 from compilespec.model.graph import Port
 from compilespec.model.wording import list_nodes
 from compilespec.runtime.backends import FALLBACK_BACKENDS, find_backend, serves_with
@@ -172,7 +173,11 @@ def _write_samples(
 ) -> tuple[int, str]:
     """Writes those that were given for this job, or else the model's. Gives their number and origin."""
     try:
-        own = [each for each, job in given.items() if job is reference.job and not job.program.is_random]
+        own = [
+            each
+            for each, job in given.items()
+            if job is reference.job and not draws_random_numbers(job.program.model)
+        ]
         samples = own or list(reference.samples())
     except NoSamplesError as why:
         return 0, str(why)

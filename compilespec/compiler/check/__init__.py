@@ -9,16 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from compilespec.accuracy.batches import Batch
+from compilespec.compiler.calibration import calibration_faults
 from compilespec.compiler.check.jobs import PlannedJob, share_of
-from compilespec.compiler.check.outcomes import (
-    AT_LAUNCH,
-    PLAN,
-    labels,
-    planned,
-    unread_defaults,
-    unstarted,
-    why_unread,
-)
+from compilespec.compiler.check.outcomes import PLAN, labels, planned, unread_defaults, unstarted, why_unread
 from compilespec.compiler.check.sharing import SharedModel
 from compilespec.compiler.check.traces import DECLINED, Trace, fallback_warnings, joined, traces_of
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, has_errors
@@ -32,11 +25,17 @@ from compilespec.graphs.lowering import foresee
 from compilespec.model.checks import check_model
 from compilespec.model.graph import Format, Graph, Model, Node
 from compilespec.model.plan import Plan, make_plan
-from compilespec.model.readers.opening import format_of
 from compilespec.model.shapes.guards import fixed_ranks
 from compilespec.model.shapes.input_sets import InputSet, input_sets_of, unreachable
 from compilespec.model.wording import list_some
-from compilespec.runtime.backends import find_backend, is_glow_only, is_installed, lacking_packages, own_name
+from compilespec.runtime.backends import (
+    find_backend,
+    is_glow_only,
+    is_installed,
+    lacking_packages,
+    name_clashes,
+    own_name,
+)
 from compilespec.runtime.backends.compiling import COMPILE
 from compilespec.runtime.backends.devices import place_jobs
 from compilespec.runtime.backends.protocol import Backend, optional
@@ -47,27 +46,26 @@ from compilespec.runtime.report import Outcome, Report, make_report, ruled_out, 
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.rules import GUESSES, RULES
 from compilespec.spec.rules.purposes import Purpose, findings
-from compilespec.spec.rules.scopes import launched_scopes
+from compilespec.spec.rules.scopes import written
 
-__all__ = ["AT_LAUNCH", "Checked", "SharedModel", "check"]
+__all__ = ["Checked", "SharedModel", "check"]
 
 
-def check(
-    spec: CompileSpec, model: Any, purpose: Purpose, *, host: bool = False, shared: SharedModel | None = None
-) -> "Checked":
-    """Bad input raises nothing. `model` may be None."""
-    host = host or purpose == "launch"
-    checked = Checked(spec, purpose, host, format_of(model) if host else None)
+def check(spec: CompileSpec, model: Any, purpose: Purpose, host: Format | None = None) -> "Checked":
+    checked = Checked(spec, purpose, host)
     if model is not None:
-        checked.add_model(model, shared=shared)
+        checked.add_model(model)
     return checked
 
 
 class Checked:
-    """What the checks found. Its diagnostics have no lines yet."""
+    """What the checks found. Bad input raises nothing, and its diagnostics have no lines yet."""
 
-    def __init__(self, spec: CompileSpec, purpose: Purpose, host: bool, model_format: Format | None) -> None:
-        self.spec, self.purpose, self._host = spec, purpose, host
+    def __init__(
+        self, spec: CompileSpec, purpose: Purpose, host: Format | None = None, *, asks_backend: bool = True
+    ) -> None:
+        """`purpose` says how each rule holds. With `host`, a model of that format is to run here."""
+        self.spec, self._purpose, self._host, self._asks_backend = spec, purpose, host, asks_backend
         self.program: Program | None = None
         self.plan: Plan | None = None
         self.jobs: list[PlannedJob] = []  # none while there is an error
@@ -87,58 +85,48 @@ class Checked:
                 self._of_spec += findings([fit], purpose, spec, refusal)
             return
         lacking: list[Diagnostic] = []
-        if host and model_format and model_format in optional(self.backend, "formats"):
-            lacking = lacking_packages(spec.backend, self.backend, model_format)
+        if host and host in optional(self.backend, "formats"):
+            lacking = lacking_packages(spec.backend, self.backend, host)
             self._present, lacking = ((), lacking) if lacking else check_devices(spec, self.backend)
+            lacking += name_clashes(spec.backend)
         self._of_spec += [*findings([fit], purpose, spec, self.backend, self._present), *lacking]
 
-    def add_model(self, model: Any, batches: Sequence[Batch] = (), shared: SharedModel | None = None) -> None:
-        """`batches` are those that a module is traced for."""
-        is_path = isinstance(model, str | os.PathLike)
-        self._is_own_model = is_path and self.spec.model == Path(os.path.abspath(model))  # noqa: PTH100
+    def read_model(self, model: Any, batches: Sequence[Batch] = ()) -> dict[KeyPath, Trace]:
+        """Checks a model, and makes its plan. A module is traced for `batches`, if it has no input set."""
+        given = model.given if isinstance(model, SharedModel) else model
+        is_path = isinstance(given, str | os.PathLike)
+        self._is_own_model = is_path and self.spec.model == Path(os.path.abspath(given))  # noqa: PTH100
         try:
-            if shared is not None:
-                plan = shared.plan(self.spec.backend, self.spec.fusion, self._refusal)
-                traces: dict[KeyPath, Trace] = {(): self._trace_of(shared.program, plan)}
-            elif is_module(model) and self.purpose != "validate":
-                if has_errors(self._of_spec + self._guesses):
-                    return  # before tracing, which is slow
-                traces = traces_of(self.spec, self.purpose, model, batches, self._trace_of)
+            if isinstance(model, SharedModel):
+                plan = model.plan(self.spec.backend, self.spec.fusion, self._refusal)
+                traces: dict[KeyPath, Trace] = {(): self._trace_of(model.program, plan)}
+            elif not is_module(model):
+                traces = {(): self._trace_of(open_program(model, own_copy=bool(self._host)))}
+            elif has_errors(self._of_spec + self._guesses):
+                return {}  # before tracing, which is slow
             else:
-                traces = {(): self._trace_of(open_program(model, own_copy=self.purpose == "launch"))}
+                traces = traces_of(self.spec, model, batches, bool(self._host), self._trace_of)
             self.program, self.plan, _ = traces[()]
             self._of_model = joined(traces)
         except SpecError as refusal:
             self._of_model = [self._placed(each) for each in refusal.diagnostics]
-            return
-        if self.purpose != "plan" and not has_errors(self._faults_with([])):
+            return {}
+        return traces
+
+    def add_model(self, model: Any, batches: Sequence[Batch] = ()) -> None:
+        """Reads a model and, if nothing is wrong, makes the jobs."""
+        if (traces := self.read_model(model, batches)) and not has_errors(self._faults_with([])):
             self._make_jobs(traces)
             self._of_calibration = self._calibration([job.input_set for job in self.jobs])
-            if self.backend is not None and self.purpose != "dump":
+            if self.backend is not None:
                 self._of_model += findings(
-                    [place_jobs], self.purpose, self.spec, self.backend, self.jobs, self._present
+                    [place_jobs], self._purpose, self.spec, self.backend, self.jobs, self._present
                 )
             if self._of_calibration or has_errors(self._of_model):
                 self.jobs, self._outcomes = [], []
 
     def _calibration(self, input_sets: Sequence[InputSet]) -> list[Diagnostic]:
-        spec = self.spec
-        static = [
-            each for each in launched_scopes(spec) if spec.value_in_force(each, *int8.ACTIVATIONS) == "static"
-        ]
-        if not static or self.purpose == "plan":
-            return []
-        from compilespec.compiler.calibration import calibration_faults
-
-        found = list(calibration_faults(spec, input_sets))
-        if input_sets and (self._host or self.purpose != "validate") and not is_installed("onnxruntime"):
-            path = spec.path_in_force(static[0], *int8.ACTIVATIONS)
-            found.append(
-                error(
-                    "missing-package", "calibrating takes onnxruntime", path, hint="pip install onnxruntime"
-                )
-            )
-        return found
+        return list(findings([calibration_faults], self._purpose, self.spec, input_sets))
 
     def _placed(self, fault: Diagnostic) -> Diagnostic:
         if self._is_own_model and fault.code == "unreadable-model":
@@ -159,19 +147,19 @@ class Checked:
     def _trace_of(self, program: Program, plan: Plan | None = None) -> Trace:
         plan = plan or make_plan(program.model, PLAN.of(self.spec).fusion, self._refusal)
         faults = [
-            *check_model(self.spec, program.model, self.purpose, plan),
+            *check_model(self.spec, program.model, self._purpose, plan),
             *fallback_warnings(plan, program.model),
         ]
         if self.backend is not None:
-            faults += findings([takes], self.purpose, self.spec, self.backend, program.model)
+            faults += findings([takes], self._purpose, self.spec, self.backend, program.model)
         return Trace(program, plan, faults + list(self._lacking_reference(program.model, plan)))
 
     def _lacking_reference(self, model: Model, plan: Plan) -> Iterator[Diagnostic]:
-        """Another backend's user needs ONNX Runtime only for these."""
+        """Another backend's user needs ONNX Runtime only to fall back, to compare and to calibrate."""
         paths = [why.path[:2] or ("backend",) for why in plan.left_out.values()][:1]
-        paths += [("tolerance",)] if self.spec.tolerance else []
-        is_apart = model.format == "onnx" and self.spec.backend != "onnxruntime"
-        if self._host and is_apart and paths and not is_installed("onnxruntime"):
+        paths = [*paths, *[("tolerance",)] * bool(self.spec.tolerance)] if model.format == "onnx" else []
+        paths += (path for path, mode in written(self.spec, *int8.ACTIVATIONS) if mode == "static")
+        if self._host and self.spec.backend != "onnxruntime" and paths and not is_installed("onnxruntime"):
             yield error("missing-package", NEEDS_ONNXRUNTIME, paths[0], hint="pip install onnxruntime")
 
     @property
@@ -197,9 +185,14 @@ class Checked:
 
     def report(self, outcomes: Iterable[Outcome]) -> tuple[Report, list[Diagnostic]]:
         """From the later stages' outcomes and those of the checks, with the warnings that no rule gave."""
-        unread = functools.partial(why_unread, self.spec, self.purpose)
-        report, warnings = make_report(self.spec, [*outcomes, *self.outcomes()], unread)
+        report, warnings = make_report(self.spec, [*outcomes, *self.outcomes()], self._why_unread)
         return report, untold(warnings, self.faults)
+
+    def _why_unread(self, path: KeyPath) -> str:
+        return why_unread(self.spec, path) or "it took effect for no call"
+
+    def _unreachable(self, input_sets: Sequence[InputSet], model: Model) -> set[InputSet]:
+        return set(unreachable(input_sets, model))
 
     def outcomes(self) -> Iterator[Outcome]:
         yield from self._outcomes
@@ -210,13 +203,12 @@ class Checked:
             yield Outcome(("model",), None, "set-aside", "another model was given")
         if not self.jobs:
             yield from unstarted(self.spec)
-        if self.purpose != "dump":
-            yield from unread_defaults(self.spec, None if self.jobs else "unfinished")
+        yield from unread_defaults(self.spec, None if self.jobs else "unfinished")
 
     def _rules_of(self, section: Settings) -> Iterable[Diagnostic]:
         if section is not self.spec:
             return section.check()
-        found = list(findings(RULES, self.purpose, section))
+        found = list(findings(RULES, self._purpose, section))
         if type(section).check is not CompileSpec.check:  # A subclass has rules of its own.
             inherited = set(CompileSpec.check(self.spec))
             found += (each for each in section.check() if each not in inherited)
@@ -238,7 +230,7 @@ class Checked:
 
     def _refusal(self, graph: Graph, operator: Node) -> str | None:
         name = own_name(self.backend)
-        if self.purpose in ("dump", "tune"):  # Neither runs the backend.
+        if not self._asks_backend:
             return None
         if issue := next((each for each in issues_of(name, graph, operator) if each.remedy == "torch"), None):
             return f"{name if name in issue.where else EXPORTER} {issue.fault}"
@@ -251,28 +243,24 @@ class Checked:
             raise SpecError(error("backend-unavailable", message, ("backend",))) from exception
 
     def _make_jobs(self, traces: Mapping[KeyPath, Trace]) -> None:
-        spec, is_dump, (main, plan, _) = self.spec, self.purpose == "dump", traces[()]
+        spec, (main, plan, _) = self.spec, traces[()]
         input_sets = list(input_sets_of(spec, lambda path: traces.get(path, traces[()]).program.model))
-        if spec.backend in BOTH and self.purpose == "launch":
+        if spec.backend in BOTH and self._host:
             input_sets = [
                 dataclasses.replace(each, assumed=tuple(fixed_ranks(each.model))) for each in input_sets
             ]
-        idle = set() if is_dump else set(unreachable(input_sets, main.model))  # a dump names its input set
+        idle = self._unreachable(input_sets, main.model)
         forecast = functools.cache(functools.partial(foresee, main.model))
 
         @functools.cache
         def of_profile(index: int | None) -> tuple[CompileSpec, list[Outcome]]:
             in_force = spec.for_profile(index)
             later = [*COMPILE.unfinished(spec, index), *SERVE.unfinished(spec, index)]
-            if not is_dump:
-                later += [*forecast(in_force.precision), *int8.foresee(main.model, in_force.quantization)]
+            later += [*forecast(in_force.precision), *int8.foresee(main.model, in_force.quantization)]
             expected = {each.path: each for each in later}
             return in_force, list(as_written(spec, index, expected.values()))
 
-        self.jobs, self._outcomes = (
-            [],
-            [] if is_dump else list(planned(PLAN.of(spec).fusion, plan, main.model)),
-        )
+        self.jobs, self._outcomes = [], list(planned(PLAN.of(spec).fusion, plan, main.model))
         for input_set in input_sets:
             in_force, expected = of_profile(input_set.profile)
             trace = traces.get(input_set.path, traces[()])

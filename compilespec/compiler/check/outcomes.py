@@ -15,7 +15,6 @@ from compilespec.runtime.jobs import SERVE, Reads, as_written
 from compilespec.runtime.report import Evidence, Outcome
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.glow_table import COUNTERPARTS
-from compilespec.spec.rules.purposes import Purpose
 from compilespec.spec.rules.scopes import input_set_places, launched_scopes
 from compilespec.spec.sections import Fusion
 from compilespec.spec.selectors import matcher
@@ -27,7 +26,6 @@ PLAN = Reads(
     )
 )
 STAGES = (PLAN, LOWER, int8.QUANTIZE, COMPILE, SERVE)
-AT_LAUNCH = "a file can only record it, for a later launch"
 
 
 def unstarted(spec: CompileSpec) -> Iterator[Outcome]:
@@ -100,7 +98,7 @@ def planned(fusion: Fusion, plan: Plan, model: Model) -> Iterator[Outcome]:
             yield Outcome(("fusion", key), note="there is no compiled operator for it to bound")
 
 
-def why_unread(spec: CompileSpec, purpose: Purpose, path: KeyPath) -> str:
+def why_unread(spec: CompileSpec, path: KeyPath) -> str | None:
     setting = tuple(map(str, path[2:] if path[0] == "profiles" else path))
     if setting[:1] == ("glow",):
         counterpart = COUNTERPARTS.get(setting[-1])
@@ -109,6 +107,4 @@ def why_unread(spec: CompileSpec, purpose: Purpose, path: KeyPath) -> str:
         return "nothing applies it"
     if all(spec.path_in_force(index, *setting) != path for index in launched_scopes(spec)):
         return "every profile overrides it"
-    if purpose == "dump":
-        return AT_LAUNCH
-    return "it took effect for no call"
+    return None

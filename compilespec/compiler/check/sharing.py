@@ -15,7 +15,7 @@ class SharedModel:
     """It is read once, and a backend is asked once about each operator."""
 
     def __init__(self, model: Any) -> None:
-        self._model = model
+        self.given = model
         self._refused: dict[str, dict[int, str | None]] = defaultdict(dict)
         self._plans: dict[tuple[str, Fusion], Plan] = {}
 
@@ -28,7 +28,7 @@ class SharedModel:
     @functools.cached_property
     def _opened(self) -> Program | SpecError:
         try:
-            return open_program(self._model)
+            return open_program(self.given)
         except SpecError as refusal:
             return refusal
 

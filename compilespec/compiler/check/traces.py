@@ -11,7 +11,6 @@ from compilespec.model.graph import Model
 from compilespec.model.plan import Plan
 from compilespec.model.wording import FALLBACK_NAMES, list_nodes, list_selectors, selectors_for
 from compilespec.spec.compile_spec import CompileSpec
-from compilespec.spec.rules.purposes import Purpose
 from compilespec.spec.rules.scopes import input_set_places
 from compilespec.spec.sections import Input
 
@@ -26,9 +25,9 @@ class Trace(NamedTuple):
 
 def traces_of(
     spec: CompileSpec,
-    purpose: Purpose,
     module: Any,
     batches: Sequence[Batch],
+    own_copy: bool,
     judge: Callable[[Program], Trace],
 ) -> dict[KeyPath, Trace]:
     """One for all input sets, and one for each that it does not fit, as when `forward` branches."""
@@ -36,11 +35,11 @@ def traces_of(
 
     def traced(input_sets: Mapping[KeyPath, Sequence[Input]]) -> Trace:
         exported = trace(module, input_sets, batches)
-        return judge(open_program(exported, own_copy=purpose == "launch", module=module))
+        return judge(open_program(exported, own_copy=own_copy, module=module))
 
     given = {path: entries for _, path, entries in input_set_places(spec) if entries is not None}
     traces: dict[KeyPath, Trace] = {(): traced(given)}
-    for path, entries in given.items() if len(given) > 1 and purpose != "tune" else ():
+    for path, entries in given.items() if len(given) > 1 else ():
         about_it = (
             parse_path(each.path)[len(path) :]
             for each in traces[()].faults

@@ -17,6 +17,7 @@ from compilespec.core.diagnostics import Diagnostic, SpecError, at, error
 from compilespec.graphs import open_program
 from compilespec.graphs.int8 import WEIGHTS
 from compilespec.graphs.names import Names
+from compilespec.model.effects import draws_random_numbers
 from compilespec.model.graph import Model
 from compilespec.runtime import calls
 from compilespec.runtime.backends.protocol import Compiled
@@ -35,7 +36,7 @@ class FileCheck:
     """It takes the batches that were given, or else those of calibration. With neither it does nothing."""
 
     def __init__(self, job: PlannedJob, batches: Sequence[Batch], is_redrawn: bool) -> None:
-        if batches and job.program.is_random:
+        if batches and draws_random_numbers(job.program.model):
             message = "the model is random, so no result can be called wrong"
             raise SpecError(error("bad-reference", message, hint="leave the inputs out", file="--inputs"))
         self._job, self._reference = job, ProgramReference(job)

@@ -3,13 +3,14 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from compilespec.compiler.check import AT_LAUNCH, check
+from compilespec.compiler.check import Checked
 from compilespec.compiler.check.jobs import PlannedJob
+from compilespec.compiler.check.outcomes import why_unread
 from compilespec.compiler.dump.by_backend import BackendFile
 from compilespec.compiler.dump.file_check import FileCheck
 from compilespec.compiler.dump.request import (
@@ -19,7 +20,7 @@ from compilespec.compiler.dump.request import (
     check_output_names,
     read_inputs,
 )
-from compilespec.compiler.quantizer import Quantizer
+from compilespec.compiler.quantize import Quantizer
 from compilespec.compiler.reference import sample_inputs
 from compilespec.core.diagnostics import (
     Diagnostic,
@@ -31,12 +32,12 @@ from compilespec.core.diagnostics import (
     raise_or_warn,
     warning,
 )
-from compilespec.core.files import StrPath
+from compilespec.core.keypath import KeyPath
 from compilespec.core.settings import locate, located
 from compilespec.core.text.writing import to_yaml
 from compilespec.graphs import int8, is_module
 from compilespec.graphs.lowering import LOWER
-from compilespec.graphs.names import Names, choose_names
+from compilespec.graphs.names import DumpFile, Names, choose_names
 from compilespec.graphs.weights import Redrawn, without_values
 from compilespec.model.graph import Model, TensorType
 from compilespec.model.shapes.axis_names import SYMBOL_PREFIX
@@ -53,13 +54,34 @@ from compilespec.spec.sections import OVERRIDABLE
 
 log = logging.getLogger(__name__)
 
+_AT_LAUNCH = "a file can only record it, for a later launch"
+
+
+class _DumpChecked(Checked):
+    """A file has no groups, no device and no calls. It is of the input set that was named."""
+
+    def __init__(self, spec: CompileSpec) -> None:
+        super().__init__(spec, "dump", asks_backend=False)
+
+    def outcomes(self) -> Iterator[Outcome]:
+        found = super().outcomes()
+        return (
+            each for each in found if each.evidence == "ruled-out" or each.path[0] in ("model", "profiles")
+        )
+
+    def _why_unread(self, path: KeyPath) -> str:
+        return why_unread(self.spec, path) or _AT_LAUNCH
+
+    def _unreachable(self, input_sets: Sequence[InputSet], model: Model) -> set[InputSet]:
+        return set()
+
 
 def dump(request: Request, model: Any, strict: bool) -> Report:
     spec = request.spec
     with located(spec):
         batches, own = read_inputs(request)
         own = [*check_input_set(request), *check_output(request, model), *own]
-        checked = check(spec, None, "dump")
+        checked = _DumpChecked(spec)
         if not (own and is_module(model)):  # tracing is slow
             checked.add_model(model)
         found, source = [*own, *checked.faults], checked.program
@@ -105,9 +127,6 @@ def dump(request: Request, model: Any, strict: bool) -> Report:
         raise_or_warn(locate(spec, found + warnings), strict)
 
         log.info("Writing %s", Path(request.output).name)
-        samples = None if redrawn else examples
-        embedded = to_yaml(carried_settings(spec))
-
         wrong: list[Diagnostic] = []
 
         def verify(written: Path | Compiled) -> None:
@@ -115,17 +134,15 @@ def dump(request: Request, model: Any, strict: bool) -> Report:
             if strict or has_errors(wrong):
                 raise_or_warn(wrong, strict)
 
+        embedded, samples = to_yaml(carried_settings(spec)), None if redrawn else examples
         quantize = quantizer.rewrite if settings.weights else None
-
-        def save(path: StrPath, verify: Callable[[Path], None] = lambda path: None) -> Path | None:
-            saved: Path | None = program.save(path, input_set, names, embedded, samples, verify, quantize)
-            return saved
-
+        file = DumpFile(request.output, input_set, names, embedded, samples, verify, quantize)
         data_file = None
         if own_file:
-            own_file.write(request.output, save, verify)
+            archive = file._replace(verify=lambda path: None)
+            own_file.write(request.output, lambda path: program.save(archive._replace(path=path)), verify)
         else:
-            data_file = save(request.output, verify)
+            data_file = program.save(file)
         raise_or_warn(locate(spec, wrong))  # Saving has warnings switched off.
         return Report((*report()[0], *_flag_rows(request, input_set.model, names, redrawn, data_file)))
 
@@ -156,7 +173,7 @@ def _kept_by_plan(job: PlannedJob) -> Iterator[Outcome]:
 
 def _set_aside(spec: CompileSpec, job: PlannedJob) -> Iterator[Outcome]:
     """What the choice of one input set leaves out, and the backend, which every spec must name."""
-    yield Outcome(("backend",), None, "set-aside", AT_LAUNCH)
+    yield Outcome(("backend",), None, "set-aside", _AT_LAUNCH)
     for index, profile in enumerate(spec.profiles):
         if index == job.input_set.profile:
             for number in range(len(profile.input_sets)):

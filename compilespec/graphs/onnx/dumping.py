@@ -5,8 +5,7 @@ import re
 import onnx
 import onnx_ir as ir
 
-from compilespec.graphs.int8 import Quantize
-from compilespec.graphs.names import Names, is_users_trace, make_unique
+from compilespec.graphs.names import DumpFile, is_users_trace, make_unique
 from compilespec.graphs.onnx.graph import STACK_TRACE, hollow, values_in
 from compilespec.graphs.onnx.pipeline import apply_passes
 from compilespec.model.shapes.input_sets import InputSet
@@ -16,15 +15,14 @@ _MODULE_METADATA = ("namespace", "pkg.torch.onnx.class_hierarchy", "pkg.torch.on
 _FOLDER = re.compile(r'(?<=File ").*[/\\](?=[^/\\]*", line )')
 
 
-def build_dump(
-    model: ir.Model, input_set: InputSet, names: Names, keep_traces: bool, quantize: Quantize | None
-) -> ir.Model:
+def build_dump(model: ir.Model, file: DumpFile) -> ir.Model:
     """Makes the dump of a model that was ONNX already, which it uses up."""
+    input_set, names, keep_traces = file.input_set, file.names, file.samples is not None
     for value, port in zip(model.graph.inputs, input_set.model.inputs, strict=True):
         if port.name in input_set.shapes:
             value.shape = ir.Shape(input_set.shapes[port.name])
     recorded = [value.shape for value in model.graph.outputs]
-    graph = (model := apply_passes(model, "file", "dump", quantize=quantize)).graph
+    graph = (model := apply_passes(model, "file", "dump", quantize=file.quantize)).graph
     for value, shape in zip(graph.outputs, recorded, strict=True):
         if shape is not None and (value.shape is None or len(value.shape) == len(shape)):
             sizes = zip(value.shape or [None] * len(shape), shape, strict=True)

@@ -12,15 +12,12 @@ from typing import TYPE_CHECKING, Any, Self
 from compilespec.accuracy.arrays import to_numpy
 from compilespec.accuracy.samples import Results
 from compilespec.core.diagnostics import SpecError, error
-from compilespec.core.files import StrPath
 from compilespec.graphs.files import ModelFiles
 from compilespec.graphs.lowering import Changes, outcomes_of
 from compilespec.graphs.weights import Redrawn
-from compilespec.model.effects import is_random
 from compilespec.model.graph import Model
 from compilespec.model.magnitudes import numpy_dtype
 from compilespec.model.plan import Plan
-from compilespec.model.shapes.input_sets import InputSet
 from compilespec.model.shapes.signature import example_symbols, tensor_inputs
 from compilespec.model.shapes.symbols import evaluate
 from compilespec.model.uses import Use, computed_types, convertible, kept_by
@@ -33,8 +30,7 @@ from compilespec.spec.sections import Precision
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-    from compilespec.graphs.int8 import Quantize
-    from compilespec.graphs.names import Names
+    from compilespec.graphs.names import DumpFile
     from compilespec.graphs.onnx.running import Session
     from compilespec.graphs.statistics import ActivationStatistics
     from compilespec.runtime.steps import JobSteps
@@ -103,10 +99,6 @@ class OnnxProgram:
 
         return Session.of(self.graph.clone(), rounds=self._is_lowered)
 
-    @property
-    def is_random(self) -> bool:
-        return any(is_random(node) for _, node in self.model.graph.walk())
-
     def lower(self, precision: Precision, sizes: Mapping[str, int]) -> tuple[Self, list[Outcome]]:
         from compilespec.graphs.onnx.loading import fix_sizes
         from compilespec.graphs.onnx.precision import apply_precision
@@ -158,22 +150,12 @@ class OnnxProgram:
         with self._editing("dump", "export-failed"):
             return redrawn, randomizing.randomize(redrawn.graph)
 
-    def save(
-        self,
-        path: StrPath,
-        input_set: InputSet,
-        names: Names,
-        spec: str,
-        samples: Sequence[Any] | None,
-        verify: Callable[[Path], None],
-        quantize: Quantize | None,
-    ) -> Path | None:
+    def save(self, file: DumpFile) -> Path | None:
         from compilespec.graphs.onnx.dumping import build_dump
         from compilespec.graphs.onnx.saving import write_onnx
 
         with self._editing("dump", "export-failed"):
-            model = build_dump(self.graph.clone(), input_set, names, samples is not None, quantize)
-            return write_onnx(model, spec, path, verify)
+            return write_onnx(build_dump(self.graph.clone(), file), file)
 
     def statistics(self) -> ActivationStatistics:
         from compilespec.graphs.onnx.statistics import OnnxStatistics

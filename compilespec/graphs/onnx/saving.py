@@ -4,13 +4,13 @@ import contextlib
 import hashlib
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 
-from compilespec.core.files import StrPath, atomic_path
+from compilespec.core.files import atomic_path
+from compilespec.graphs.names import DumpFile
 from compilespec.graphs.onnx.graph import LARGEST_INLINE_BYTES
 from compilespec.model.readers.opening import SPEC_KEY
 from compilespec.runtime.steps import WEIGHTS_FILE, StoreWeight
@@ -33,14 +33,14 @@ def copy_group(source: Path, target: Path, store: StoreWeight) -> None:
     ir.save(model, target)
 
 
-def write_onnx(model: ir.Model, spec: str, path: StrPath, verify: Callable[[Path], None]) -> Path | None:
+def write_onnx(model: ir.Model, file: DumpFile) -> Path | None:
     """Atomically. Returns the file of external data, if one file cannot hold the weights.
 
     That file is named after its content. So it never overwrites the data of an earlier dump, and replacing
     the model's own file switches from one whole dump to the next.
     """
-    model.metadata_props[SPEC_KEY] = spec
-    target = Path(os.path.realpath(path))
+    model.metadata_props[SPEC_KEY] = file.spec
+    target = Path(os.path.realpath(file.path))
     large = {
         value: value.const_value
         for value in model.graph.initializers.values()
@@ -48,14 +48,14 @@ def write_onnx(model: ir.Model, spec: str, path: StrPath, verify: Callable[[Path
     }
     data_file = None
     with contextlib.ExitStack() as undo:
-        with atomic_path(path) as temporary:
+        with atomic_path(file.path) as temporary:
             if not _fits_one_file(model, large):
                 data_file = target.with_name(f"{target.name}.{_digest(large)}.data")
                 if not data_file.exists():
                     undo.callback(data_file.unlink, missing_ok=True)
                 _move_out(large, data_file)
             temporary.write_bytes(ir.to_proto(model).SerializeToString(deterministic=True))
-            verify(temporary)
+            file.verify(temporary)
         undo.pop_all()
     _remove_earlier_data(target, data_file)
     return data_file

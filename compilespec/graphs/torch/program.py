@@ -14,14 +14,11 @@ from typing import TYPE_CHECKING, Any, Self
 from compilespec.accuracy.arrays import is_tensor
 from compilespec.accuracy.samples import Results
 from compilespec.core.diagnostics import SpecError, error, raise_or_warn
-from compilespec.core.files import StrPath
 from compilespec.graphs.files import ModelFiles
 from compilespec.graphs.lowering import outcomes_of
 from compilespec.graphs.weights import Redrawn, without_values
-from compilespec.model.effects import is_random
 from compilespec.model.graph import Model, TensorType, Weight
 from compilespec.model.plan import Plan
-from compilespec.model.shapes.input_sets import InputSet
 from compilespec.model.uses import Use, convertible, kept_by
 from compilespec.runtime.libraries import quietly, reason
 from compilespec.runtime.report import Outcome
@@ -31,8 +28,7 @@ from compilespec.spec.sections import Precision
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-    from compilespec.graphs.int8 import Quantize
-    from compilespec.graphs.names import Names
+    from compilespec.graphs.names import DumpFile
     from compilespec.graphs.statistics import ActivationStatistics
     from compilespec.runtime.calls import Interface
     from compilespec.runtime.steps import JobSteps
@@ -160,10 +156,6 @@ class TorchProgram:
                 return run_as_given(given, self._module, inputs, state)
         return run_as_given(given, None, inputs, state)
 
-    @property
-    def is_random(self) -> bool:
-        return any(is_random(node) for _, node in self.model.graph.walk())
-
     def lower(self, precision: Precision, sizes: Mapping[str, int]) -> tuple[Self, list[Outcome]]:
         exported = self._with_values
         from compilespec.graphs.torch.operators import float_types
@@ -203,20 +195,11 @@ class TorchProgram:
             pruned, redrawn = prune_program(exported, randomize)
         return self._edited(pruned), redrawn
 
-    def save(
-        self,
-        path: StrPath,
-        input_set: InputSet,
-        names: Names,
-        spec: str,
-        samples: Sequence[Any] | None,
-        verify: Callable[[Path], None],
-        quantize: Quantize | None,
-    ) -> Path | None:
+    def save(self, file: DumpFile) -> Path | None:
         from compilespec.graphs.torch.saving import save_program
 
         with _editing("dump", "export-failed"):
-            return save_program(self.exported, path, input_set, names, spec, samples, verify, quantize)
+            return save_program(self.exported, file)
 
     def statistics(self) -> ActivationStatistics:
         exported = self.exported

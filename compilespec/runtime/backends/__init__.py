@@ -6,7 +6,7 @@ import importlib.util
 import sys
 from typing import TYPE_CHECKING
 
-from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, warning
 from compilespec.core.suggest import did_you_mean
 from compilespec.model.graph import Format
 from compilespec.runtime.backends.protocol import REQUIRED_MEMBERS, Backend, optional
@@ -18,8 +18,6 @@ if TYPE_CHECKING:
 
 ENTRY_POINT_GROUP = "compilespec.backends"
 PREPARED_WITH: dict[Format, tuple[str, ...]] = {"torch": ("torch",), "onnx": ("onnx", "onnx_ir")}
-# A plug-in may have had such a name first. It then wins, and the spec's own rules assume nothing of the name.
-_YIELDING = ("executorch",)
 # The backend that runs what a plan leaves out, and its options.
 FALLBACK_BACKENDS: dict[Format, tuple[str, dict[str, str]]] = {
     "torch": ("eager", {}),
@@ -39,7 +37,7 @@ def is_glow_only(name: str) -> bool:
 
 
 def backend_names() -> list[str]:
-    return list(dict.fromkeys((*BUILT_IN_BACKENDS, *_YIELDING, *sorted(_plug_ins()))))
+    return list(dict.fromkeys((*BUILT_IN_BACKENDS, *sorted(_plug_ins()))))
 
 
 def own_name(backend: object) -> str:
@@ -49,11 +47,11 @@ def own_name(backend: object) -> str:
 
 
 def find_backend(name: str) -> Backend:
-    if name not in BUILT_IN_BACKENDS and (entry := _plug_ins().get(name)):
-        return _load_entry_point(name, entry)
-    if name in BUILT_IN_BACKENDS or name.lower() in _YIELDING:
-        backend: Backend = importlib.import_module(f"{__name__}.{name.lower()}").Adapter()
+    if name in BUILT_IN_BACKENDS:
+        backend: Backend = importlib.import_module(f"{__name__}.{name}").Adapter()
         return backend
+    if entry := _plug_ins().get(name):
+        return _load_entry_point(name, entry)
     names = backend_names()
     those_that_run = f"the backends that run are {', '.join(names)}"
     if name in GLOW_BACKENDS:
@@ -63,6 +61,15 @@ def find_backend(name: str) -> Backend:
     raise SpecError(
         error("unknown-backend", f"there is no backend called {quoted(name)}", ("backend",), hint=hint)
     )
+
+
+def name_clashes(name: str) -> list[Diagnostic]:
+    if name not in BUILT_IN_BACKENDS or not (entry := _plug_ins().get(name)):
+        return []
+    message = (
+        f"{name} is compilespec's own, so the plug-in {entry.value}, which has that name too, is not used"
+    )
+    return [warning("name-taken", message, ("backend",), hint="register the plug-in under another name")]
 
 
 def _load_entry_point(name: str, entry: "EntryPoint") -> Backend:

@@ -52,7 +52,7 @@ def objections(
             yield error(code, message, (*path, index) if key == "devices" else path)
 
 
-@except_for(tune="warning")  # It runs on the CPU, whatever the spec's devices.
+@except_for(tune="warning", dump="skip")  # Both run on the CPU, whatever the spec's devices.
 def place_jobs(
     spec: CompileSpec, backend: Backend, jobs: Sequence[Job], present: Sequence[str]
 ) -> list[Diagnostic]:

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import fx
-from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
-from torch.export import graph_signature as signatures
+from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature, graph_signature as signatures
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec
 
 from compilespec.runtime.torch.exact_float32 import exact_float32

@@ -27,8 +27,7 @@ def _as_tried() -> Iterator[None]:
 
 
 with _as_tried():
-    from torch import _dynamo as dynamo
-    from torch import _inductor as inductor
+    from torch import _dynamo as dynamo, _inductor as inductor
     from torch._C import DispatchKey, _dispatch_has_kernel_for_dispatch_key
     from torch._decomp import decomposition_table
     from torch._export.serde.serialize import SerializedArtifact, deserialize, serialize
@@ -36,8 +35,11 @@ with _as_tried():
     from torch._inductor import config as inductor_config
     from torch._ops import HigherOrderOperator, OpOverload
     from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-    from torch.export.pt2_archive._package import PT2ArchiveWriter, load_pt2
-    from torch.export.pt2_archive._package import _package_exported_programs as package_programs
+    from torch.export.pt2_archive._package import (
+        PT2ArchiveWriter,
+        _package_exported_programs as package_programs,
+        load_pt2,
+    )
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
     from torch.utils import _pytree as pytree
 

@@ -100,7 +100,7 @@ def search_space(
         for changes in combinations({key: values for key, values in ours.items() if key not in own}):
             candidate = _tidied(varied(spec, changes | own), calibration)
             if is_new := candidate not in faults:
-                found = Checked(candidate, "launch", True, model_format).faults
+                found = Checked(candidate, "launch", model_format).faults
                 faults[candidate] = [each for each in found if each.severity == "error"]
             for value in (label({key: own[key]}) for key in own):
                 untried[value] = faults[candidate] and untried.get(value, faults[candidate])

@@ -43,7 +43,7 @@ class Worker:
         from compilespec.tuning.tune import tune
 
         tuned = tune(spec, model, batches, tolerance, deadline, hold_out=False)
-        return tuned.spec, tuned._comments
+        return tuned.spec, tuned.reasons
 
     def launch(self, spec: CompileSpec, model: str, first: Inputs) -> None:
         """A build starts as a server's does. A trial needs no check on samples, as it has its own."""

@@ -9,6 +9,7 @@ from compilespec.accuracy.arrays import to_numpy
 from compilespec.accuracy.batches import Batch
 from compilespec.accuracy.samples import GIVEN, Results, Sample
 from compilespec.compiler.reference import references_of, samples_of
+from compilespec.model.effects import draws_random_numbers
 from compilespec.model.graph import Model
 from compilespec.runtime.builds.folder import Folder
 from compilespec.runtime.builds.stored import StoredReference
@@ -29,11 +30,12 @@ def workload_of(spec: CompileSpec, model: Any, batches: Sequence[Batch], scratch
         return _of_build(Folder(model), batches)
     references = references_of(spec, model, batches)
     program = references[0].job.program
+    references = [each for each in references if each.job.program is program]  # One file holds one trace.
     batches = batches or [Batch("its sample inputs", (), _named(program.model, references[0].example()[0]))]
     file = model if isinstance(model, str | os.PathLike) else program.as_file(scratch / "model.pt2")
     path = os.path.abspath(file)  # noqa: PTH100 (a link's name may say what it is)
     samples = list(map(_in_numpy, samples_of(batches, references)))
-    return Workload(path, program.model, samples, not program.is_random)
+    return Workload(path, program.model, samples, not draws_random_numbers(program.model))
 
 
 def _of_build(folder: Folder, batches: Sequence[Batch]) -> Workload:

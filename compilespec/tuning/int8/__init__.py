@@ -11,7 +11,7 @@ from typing import Any
 from compilespec.accuracy.evaluator import Comparison, Evaluator
 from compilespec.accuracy.samples import Sample
 from compilespec.compiler.cached import CachedBuild
-from compilespec.compiler.quantized_cut import QuantizedCut
+from compilespec.compiler.quantize import QuantizedCut
 from compilespec.core.keypath import KeyPath, format_path
 from compilespec.graphs.int8 import KEEP_FLOAT, REDUCE_RANGE, WEIGHTS, is_lookup
 from compilespec.graphs.statistics import Shares

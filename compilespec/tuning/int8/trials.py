@@ -10,7 +10,7 @@ from compilespec.accuracy.evaluator import Comparison, Evaluator
 from compilespec.accuracy.samples import Sample
 from compilespec.compiler.cached import CachedBuild
 from compilespec.compiler.check.jobs import PlannedJob
-from compilespec.compiler.quantized_cut import QuantizedCut
+from compilespec.compiler.quantize import QuantizedCut
 from compilespec.core.keypath import KeyPath
 from compilespec.model.wording import count_of
 from compilespec.runtime.backends.compiling import CompiledJob, on_each

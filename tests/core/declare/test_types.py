@@ -8,8 +8,7 @@ import os
 import subprocess
 import sys
 import warnings
-from collections.abc import Collection, Mapping, Sequence
-from collections.abc import Set as AbstractSet
+from collections.abc import Collection, Mapping, Sequence, Set as AbstractSet
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal, NewType, Optional

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import compilespec
 from compilespec import CompileSpec, Settings, SpecWarning

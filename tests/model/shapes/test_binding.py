@@ -4,8 +4,7 @@ import dataclasses
 
 import pytest
 import yaml
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from compilespec.model.checks import check_model
 from compilespec.model.graph import Graph, Guard, Model, Port, TensorType

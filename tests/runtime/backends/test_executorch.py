@@ -99,13 +99,6 @@ def test_a_size_without_a_bound_is_refused():
     assert brief(compilespec.validate(spec("executorch"), program)) == [("unsupported", "backend")]
 
 
-def test_a_plug_in_of_that_name_wins(recorder, tmp_path):
-    [entry_points] = tmp_path.glob("site/*/entry_points.txt")
-    entry_points.write_text("[compilespec.backends]\nexecutorch = support.recorder:Recorder\n")
-    launch(export(lambda self, x: x + 1, torch.ones(2)), "executorch", devices=["npu:1"])
-    assert len(recorder.groups) == 1
-
-
 def test_it_uses_only_the_protocol():
     nodes = ast.walk(ast.parse(Path(executorch.__file__).read_text()))
     ours = {

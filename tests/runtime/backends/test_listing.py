@@ -4,6 +4,9 @@ import json
 import sys
 
 import openvino
+import pytest
+
+from support.backends import SMALL, validate
 
 
 def test_each_backend_is_listed_with_its_devices_or_with_what_installs_it(cli, recorder, monkeypatch):
@@ -23,3 +26,10 @@ def test_a_name_adds_the_options(cli):
     assert "no options" in cli("backends", "eager").stdout
     missing = cli("backends", "openvin")
     assert (missing.exit_code, "did you mean 'openvino'" in missing.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("name", ["onnxruntime", "executorch"])
+def test_a_plug_in_cannot_take_the_name_of_one_of_ours(register_backends, name):
+    register_backends(**{name: "support.recorder:Recorder"})
+    assert validate(name, SMALL, host=True) == [("name-taken", "backend")]
+    assert validate(name, devices=["npu:0"]) == [("unsupported", "devices[0]")]

@@ -1,14 +1,10 @@
 """Writes a program as a static, device-neutral file."""
 
-from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from torch.export import ExportedProgram
 
-from compilespec.core.files import StrPath
-from compilespec.graphs.int8 import Quantize
-from compilespec.graphs.names import Names
+from compilespec.graphs.names import DumpFile
 from compilespec.graphs.torch.describing import interface_of
 from compilespec.graphs.torch.saving.metadata import clean_metadata
 from compilespec.graphs.torch.saving.placement import remove_devices, without_autocast
@@ -17,7 +13,6 @@ from compilespec.graphs.torch.saving.pt2_file import compact_weights, write_pt2
 from compilespec.graphs.torch.saving.randomizing import randomize
 from compilespec.graphs.torch.saving.signature import with_signature
 from compilespec.graphs.weights import Redrawn
-from compilespec.model.shapes.input_sets import InputSet
 from compilespec.runtime.torch.graph import Draft
 
 
@@ -29,32 +24,16 @@ def prune_program(program: ExportedProgram, redraw: bool) -> tuple[ExportedProgr
     return draft.finish(), redrawn
 
 
-def save_program(
-    program: ExportedProgram,
-    path: StrPath,
-    input_set: InputSet,
-    names: Names,
-    spec: str,
-    samples: Sequence[Any] | None,
-    verify: Callable[[Path], None],
-    quantize: Quantize | None,
-) -> Path | None:
-    keep_traces = samples is not None
-    if Path(path).suffix.lower() == ".onnx":
+def save_program(program: ExportedProgram, file: DumpFile) -> Path | None:
+    if Path(file.path).suffix.lower() == ".onnx":
         from compilespec.graphs.onnx.saving import write_onnx
         from compilespec.graphs.torch.saving.as_onnx import build_onnx
 
-        return write_onnx(build_onnx(program, input_set, names, keep_traces, quantize), spec, path, verify)
+        return write_onnx(build_onnx(program, file), file)
     draft = Draft(without_autocast(program))
     prune(draft)  # fixing the sizes leaves more operators without a use
     remove_devices(draft)
     compact_weights(draft)
-    clean_metadata(draft, keep_traces)
-    write_pt2(
-        with_signature(draft, interface_of(program), names, samples),
-        input_set.dimension_names,
-        spec,
-        path,
-        verify,
-    )
+    clean_metadata(draft, keep_traces=file.samples is not None)
+    write_pt2(with_signature(draft, interface_of(program), file.names, file.samples), file)
     return None

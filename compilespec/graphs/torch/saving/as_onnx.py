@@ -9,8 +9,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
 from compilespec.core.diagnostics import SpecError, error
-from compilespec.graphs.int8 import Quantize
-from compilespec.graphs.names import Names, make_unique
+from compilespec.graphs.names import DumpFile, Names, make_unique
 from compilespec.graphs.onnx.dumping import drop_metadata, rename, require_valid
 from compilespec.graphs.onnx.pipeline import apply_passes
 from compilespec.graphs.torch.exporting.to_onnx import to_onnx
@@ -23,9 +22,8 @@ _CARRIER = "pkg.torch.onnx.original_node_name"
 _TRY_PT2 = "dump to .pt2, which can hold whatever torch traces"
 
 
-def build_onnx(
-    program: ExportedProgram, input_set: InputSet, names: Names, keep_traces: bool, quantize: Quantize | None
-) -> ir.Model:
+def build_onnx(program: ExportedProgram, file: DumpFile) -> ir.Model:
+    input_set, names = file.input_set, file.names
     try:
         model = to_onnx(program, input_set.dimension_names)
     except SpecError as refusal:
@@ -37,10 +35,10 @@ def build_onnx(
         for value in graph.initializers.values()
     }
     inputs = _name_inputs(graph, program, input_set, names)
-    _check(apply_passes(model, "exported", "dump", quantize=quantize))
+    _check(apply_passes(model, "exported", "dump", quantize=file.quantize))
     weights = {value: name for value, name in weights.items() if value.is_initializer()}
     rename(graph, inputs | _name_outputs(graph, program, names), weights)
-    drop_metadata(model, keep_traces)
+    drop_metadata(model, keep_traces=file.samples is not None)
     model.producer_version = torch.__version__.partition("+")[0]  # the rest names the build's device
     return model
 

@@ -2,15 +2,15 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import IO, Any, cast
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.pt2_archive.constants import EXTRA_DIR, MODELS_FILENAME_FORMAT
 
-from compilespec.core.files import StrPath, atomic_path
+from compilespec.core.files import atomic_path
+from compilespec.graphs.names import DumpFile
 from compilespec.model.readers.opening import SPEC_KEY
 from compilespec.model.shapes.axis_names import SYMBOL_PREFIX
 from compilespec.runtime.torch.graph import Draft, is_dense
@@ -34,23 +34,17 @@ def compact_weights(draft: Draft) -> None:
     draft.replace_weights(compact)
 
 
-def write_pt2(
-    program: ExportedProgram,
-    dimension_names: Mapping[str, str],
-    spec: str,
-    path: StrPath,
-    verify: Callable[[Path], None],
-) -> None:
+def write_pt2(program: ExportedProgram, file: DumpFile) -> None:
     # Given a path and not a stream, torch would name the archive's root folder after it.
-    with atomic_path(path) as temporary, temporary.open("wb") as stream:
+    with atomic_path(file.path) as temporary, temporary.open("wb") as stream:
         sink = _Sink(stream)
-        with _Writer(cast(IO[bytes], sink), dimension_names) as writer:
+        with _Writer(cast(IO[bytes], sink), file.input_set.dimension_names) as writer:
             package_programs(writer, {_PROGRAM: program})
-            writer.write_string(EXTRA_DIR + SPEC_KEY, spec)
+            writer.write_string(EXTRA_DIR + SPEC_KEY, file.spec)
         if sink.fault is not None:
             raise sink.fault
         stream.flush()
-        verify(temporary)
+        file.verify(temporary)
 
 
 class _Sink:
