@@ -105,7 +105,7 @@ def test_the_manual_maps_each_of_glows_keys():
 
 def test_the_manual_has_every_code_and_no_other():
     source = "".join(path.read_text("utf-8") for path in (ROOT / "compilespec").rglob("*.py"))
-    emitted = set(re.findall(r'\b(?:error|warning|report)\(\s*"([a-z0-9-]+)"', source))
+    emitted = set(re.findall(r'\b(?:error|warning|report|failing_as|refusal)\(\s*"([a-z0-9-]+)"', source))
     assert (ROOT / "compilespec/cli/codes.txt").read_text("utf-8").split() == sorted(emitted)
     documented = re.findall(
         r"^\| `([a-z][a-z0-9-]+)` \|", (ROOT / "docs/diagnostics.md").read_text("utf-8"), re.MULTILINE

@@ -12,7 +12,7 @@ from compilespec.cli.main import main
 from compilespec.core.load.origins import Origin
 from compilespec.runtime.report import Row
 from compilespec.tuning.bisect import Culprit
-from compilespec.tuning.result import Finding, Peak
+from compilespec.tuning.result import EditedSpec, Finding, Peak
 from support.faults import ROOT
 
 
@@ -27,8 +27,10 @@ def class_surface(label, cls):
     is_format = issubclass(cls, compilespec.Settings) and cls is not compilespec.Settings
     fields = getattr(cls, "__dataclass_fields__", {})
     if fields and not is_format:  # A format's keys are held by its schema.
-        yield from (f"{label}.{name}" for name in fields if not name.startswith("_"))
-    for member, attribute in vars(cls).items():
+        internal = ("given", "reasons") if issubclass(cls, EditedSpec) else ()
+        yield from (f"{label}.{name}" for name in fields if not name.startswith(("_", *internal)))
+    members = vars(cls) | (vars(EditedSpec) if issubclass(cls, EditedSpec) else {})
+    for member, attribute in members.items():
         if not member.startswith("_") and member not in fields:
             yield f"{label}.{member}"
             if inspect.isroutine(attribute):

@@ -1,11 +1,9 @@
 """Reads the batches that a user gives, one at a time."""
 
 import contextlib
-import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from compilespec.accuracy.arrays import is_array, read_arrays
@@ -80,12 +78,5 @@ def naming(batch: str) -> Iterator[None]:
 def _named(fault: Diagnostic, batch: str) -> Diagnostic:
     if batch in (CALL, fault.file) or fault.message.startswith(lead := f"on {batch}, "):
         return fault
-    return (
-        replace(fault, message=lead + fault.message)
-        if fault.path or fault.file
-        else replace(fault, file=batch)
-    )
-
-
-def file_digests(files: Iterable[Path]) -> list[str]:
-    return sorted(hashlib.sha256(file.read_bytes()).hexdigest() for file in files)
+    is_placed = fault.path or fault.file
+    return replace(fault, message=lead + fault.message) if is_placed else replace(fault, file=batch)

@@ -61,10 +61,10 @@ class Evaluator:
     """Compares what any callable gives with the reference's results. It holds only names, so it pickles."""
 
     def __init__(
-        self, spec: CompileSpec, model: Model, *, tolerance: float | None = None, dtypes: Iterable[str] = ()
+        self, spec: CompileSpec, model: Model, metric: str | None = None, dtypes: Iterable[str] = ()
     ) -> None:
-        """`tolerance` replaces the spec's. `dtypes` are those that the model computes in by itself."""
-        self.tolerance, self.metric = tolerance or spec.tolerance, spec.metric
+        """`metric` replaces the spec's. `dtypes` are those that the model computes in by itself."""
+        self.tolerance, self.metric = spec.tolerance, metric or spec.metric
         self._limit = _FAR_OFF * rounding_error(spec.precision.compute, spec.quantization.weights, *dtypes)
         self._hint = TUNE if spec.quantization.weights or spec.precision.compute != "float32" else BISECT
         self._outputs = model.output_names

@@ -1,10 +1,13 @@
 """Tells a spec from the other YAML and JSON files around it, and finds the files that it extends."""
 
+import contextlib
 import functools
 import os
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import yaml
 
 from compilespec.api.walking import has_spec_suffix
 from compilespec.core import limits
@@ -20,10 +23,7 @@ from compilespec.spec.compile_spec import CompileSpec
 _SPEC_NAME = re.compile(r"(^|[/\\._-])(compile)?spec\.(ya?ml|json)$", re.IGNORECASE)
 _OF_ANY_CLASS = ("bc_version", "extends")
 _MOST_KEYS = 200  # A file with more is data, such as a vocabulary, whichever words it has.
-# For a file that cannot be parsed.
-_YAML_KEY = re.compile(r"""(?m)(?:^\t*|\A\{ *)["']?([\w-]{1,60})["']? *:""")
-_JSON_KEY = re.compile(r'"([\w-]{1,60})"\s*:')
-_FILE_NAME = re.compile(r"(?<![\w./\\-])[\w./\\-]{1,200}\.(?:ya?ml|json)\b", re.IGNORECASE)
+_MOST_SCANNED = 2**16  # characters, of a file that does not parse
 
 
 class _Outline(NamedTuple):
@@ -71,14 +71,9 @@ class Recognizer:
         try:
             data, is_parsed = file.parse(any_keys=self._cls._form.holds("keyed"))[0], True
         except SpecError:
-            if re.match(r"(?:\s*(?:#[^\n]*|---)\n)*+\s*(?:\[|- )", file.text):  # a list
-                return _Outline(False)
-            data = dict.fromkeys((_JSON_KEY if file.is_json else _YAML_KEY).findall(file.text))
-            is_parsed = False
-            if not data:
-                return _Outline(True)
-            if "extends" in data:
-                data["extends"] = _FILE_NAME.findall(file.text)
+            if not (keys := _readable_keys(file)):
+                return _Outline(keys is not None)
+            data, is_parsed = keys, False
         bases = [
             str(base_path(name, each)) for _, each in base_entries(data.get("extends")) if is_file_name(each)
         ]
@@ -110,3 +105,20 @@ class Recognizer:
 
 def _is_package(base: str, extender: str) -> bool:
     return is_json_name(extender) and not os.path.exists(base)  # noqa: PTH110
+
+
+def _readable_keys(file: TextFile) -> dict[str, Any] | None:
+    """Scans a broken file line by line, for its keys and the texts under each. A list has none."""
+    keys: dict[str, list[str]] = {}
+    values, before = list[str](), None
+    for line in file.text[:_MOST_SCANNED].splitlines():
+        with contextlib.suppress(yaml.YAMLError):
+            for token in yaml.scan(line.strip()):
+                if isinstance(token, yaml.BlockEntryToken | yaml.FlowSequenceStartToken) and not keys:
+                    return None
+                if isinstance(token, yaml.ScalarToken) and not isinstance(before, yaml.KeyToken):
+                    values.append(token.value)
+                elif isinstance(token, yaml.ScalarToken) and (file.is_json or not line.startswith(" ")):
+                    values = keys.setdefault(token.value, [])
+                before = token
+    return keys

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import click
 
@@ -11,7 +11,7 @@ from compilespec.cli.terminal import print_lines, print_table
 from compilespec.model.graph import Model, Node, Port, TensorType
 from compilespec.model.magnitudes import largest_magnitude
 from compilespec.model.shapes.axis_names import AxisNames
-from compilespec.model.wording import count_of, modules_by_layer
+from compilespec.model.wording import count_of, modules_by_layer, show_shape
 
 MAX_MODULES = 40
 MAX_WEIGHTS = 10
@@ -92,7 +92,7 @@ def _print_weights(model: Model) -> None:
         (
             weight.name,
             weight.type.dtype,
-            _shape(weight.type.shape),
+            show_shape(weight.type.shape),
             "unknown" if (peak := peaks[weight.name]) is None else f"{peak:.5g}",
         )
         for weight in ranked[:MAX_WEIGHTS]
@@ -104,13 +104,9 @@ def _print_weights(model: Model) -> None:
         )
 
 
-def _shape(sizes: Iterable[object]) -> str:
-    return f"[{', '.join(map(str, sizes))}]"
-
-
 def _kind(port: Port, names: AxisNames) -> tuple[str, str]:
     if isinstance(port.type, TensorType):
-        return port.type.dtype, _shape(map(names.of, port.type.shape))
+        return port.type.dtype, show_shape(map(names.of, port.type.shape))
     return ("constant", repr(port.value)) if port.type is None else ("number", str(names.of(port.type)))
 
 

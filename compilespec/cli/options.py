@@ -26,9 +26,10 @@ set_option = click.option(
     help="Override a setting. KEY+=VALUE appends to a list, and KEY=null resets.",
 )
 strict_option = click.option("--strict", is_flag=True, help="Treat warnings as errors.")
-format_option = click.option(
-    "--format", "output_format", type=click.Choice(["text", "json"]), default="text", show_default=True
+formats_option = functools.partial(
+    click.option, "--format", "output_format", default="text", show_default=True
 )
+format_option = formats_option(type=click.Choice(["text", "json"]))
 
 
 def once(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> str | None:
@@ -76,7 +77,7 @@ model_option = click.option(
     multiple=True,
     callback=once,
     metavar="MODEL",
-    help="A torch.export archive (.pt2) or an ONNX file. Default: the one that SPEC names.",
+    help="A torch.export archive (.pt2), an ONNX file or a build. Default: the one that SPEC names.",
 )
 no_cache_option = click.option("--no-cache", is_flag=True, help="Neither read nor write the compile cache.")
 

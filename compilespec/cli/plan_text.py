@@ -14,8 +14,7 @@ MAX_ROWS = 12
 
 
 def coverage_line(plan: Plan) -> str:
-    total = len(plan.graph.operators)
-    compiled = total - len(plan.left_out)
+    total, compiled, _ = plan.share
     percent = 100 * compiled // total if total else 0  # rounded down, so that 100% means all
     groups = count_of(len(plan.groups), "group")
     return f"{compiled:,} of {count_of(total, 'operator')} compiled ({percent}%), in {groups}"

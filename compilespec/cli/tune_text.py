@@ -8,13 +8,12 @@ from compilespec.cli.terminal import print_lines, print_table
 from compilespec.core.diagnostics import Diagnostic, error
 from compilespec.core.keypath import format_path, value_at
 from compilespec.runtime.report import show
-from compilespec.spec.compile_spec import CompileSpec
-from compilespec.spec.rules.scopes import launched_scopes
 from compilespec.tuning.result import Tuning
+from compilespec.tuning.tune import reduced_types
 
 
 def print_tuning(result: Tuning) -> None:
-    types = _reduced_types(result)
+    types = sorted(set(reduced_types(result.spec).values()))
     lists = " or ".join(dict.fromkeys("keep_float" if each == "int8" else "keep_fp32" for each in types))
     for path, (why, *_) in (each for each in result.reasons.items() if isinstance(each[0][-1], str)):
         click.echo(f"Set {format_path(path)} to {show(value_at(result.spec.to_dynamic(), path))}: {why}.")
@@ -41,25 +40,15 @@ def print_tuning(result: Tuning) -> None:
 def shortfall(result: Tuning) -> Diagnostic:
     worst = max(result.error_after, result.error_held_out or 0.0)
     message = f"the best spec found has an error of {worst:.2g}, beyond the tolerance of {result.tolerance:g}"
-    if _reduced_types(result) == ["int8"]:
+    if set(reduced_types(result.spec).values()) == {"int8"}:
         hint = "it is that far off with nothing quantised; `compilespec bisect` finds the operators at fault"
-    elif all(each.precision.keep_io_types for each in _in_force(result)):
+    elif all(result.spec.for_profile(each).precision.keep_io_types for each in reduced_types(result.spec)):
         hint = (
             "only float32 throughout is this exact; raise the tolerance, or set precision.compute to float32"
         )
     else:
         hint = "the inputs and outputs are rounded too; set precision.keep_io_types, or raise the tolerance"
     return error("tolerance-exceeded", message, hint=hint)
-
-
-def _in_force(result: Tuning) -> list[CompileSpec]:
-    return [result.spec.for_profile(index) for index in launched_scopes(result.spec)]
-
-
-def _reduced_types(result: Tuning) -> list[str]:
-    return sorted(
-        {each.quantization.weights or each.precision.compute for each in _in_force(result)} - {"float32"}
-    )
 
 
 def _figure(value: float | None) -> str:

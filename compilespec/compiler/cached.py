@@ -19,7 +19,7 @@ from compilespec.accuracy.evaluator import Comparison, Evaluation
 from compilespec.accuracy.samples import NoSamplesError, Sample, write_sample
 from compilespec.compiler.calibration import calibration_files
 from compilespec.compiler.check import check
-from compilespec.compiler.check.jobs import PlannedJob
+from compilespec.compiler.check.traces import PlannedJob
 from compilespec.compiler.cut import Cut, JobFiles, key_of
 from compilespec.compiler.diagnosis import diagnose
 from compilespec.compiler.fallback import find_refusals, known_refusals

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from compilespec.compiler.check.jobs import PlannedJob
+from compilespec.compiler.check.traces import PlannedJob
 from compilespec.compiler.reference import sample_inputs
 from compilespec.graphs import Program
 from compilespec.graphs.lowering import LOWER
@@ -22,6 +22,7 @@ from compilespec.runtime.backends.protocol import Backend, Group, Target, Write
 from compilespec.runtime.cache import Cache, make_key
 from compilespec.runtime.report import Outcome
 from compilespec.runtime.steps import JobSteps
+from compilespec.runtime.tensors import to_torch
 
 log = logging.getLogger(__name__)
 
@@ -87,14 +88,9 @@ class Cut:
     def compile(self, device: str, groups: Groups | None = None) -> CompiledJob:
         """`groups` stands in for the cut's own, to see what the backend asks of them."""
         files = self.files
+        groups, use_cache = groups or self.group, self.cache.is_enabled
         return CompiledJob(
-            files.job,
-            files.interface,
-            files.backend,
-            self.manifest,
-            groups or self.group,
-            device,
-            self.cache.is_enabled,
+            files.job, files.interface, files.backend, self.manifest, groups, device, use_cache
         )
 
     def group(self, index: int, target: Target) -> Group:
@@ -162,7 +158,7 @@ class _Group:
 
     def example_inputs(self) -> list[Any]:
         self._require_torch()
-        return self._cut.example_inputs(self._index)
+        return list(map(to_torch, self._cut.example_inputs(self._index)))
 
     def _require_torch(self) -> None:
         if self._cut.files.job.input_set.model.format != "torch":

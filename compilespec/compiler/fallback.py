@@ -53,14 +53,7 @@ def _refused(cut: Cut, kinds: Mapping[str, Sequence[str]]) -> dict[str, str]:
     scratch.lowered = files.lowered
     alone = Cut(scratch, each_alone(cut.plan, kinds))
     # With no option and on the CPU, so that no operator is blamed for either.
-    target = Target(
-        device="cpu",
-        precision="float32",
-        keeps_float32=False,
-        options={},
-        shares_threads=False,
-        use_cache=False,
-    )
+    target = Target(device="cpu", precision="float32", options={})
     for index, entry in enumerate(alone.manifest.groups):
         if entry.compiled:
             try:

@@ -9,14 +9,14 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from compilespec.accuracy.batches import file_digests
 from compilespec.compiler.calibration import calibration_files, calibration_inputs
-from compilespec.compiler.check.jobs import PlannedJob
+from compilespec.compiler.check.traces import PlannedJob
 from compilespec.compiler.cut import Cut
-from compilespec.core.diagnostics import SpecError, error
+from compilespec.core.diagnostics import SpecError
+from compilespec.core.files import sha256_of
 from compilespec.graphs import int8
 from compilespec.runtime.cache import Cache, make_key
-from compilespec.runtime.libraries import quietly, reason
+from compilespec.runtime.libraries import failing_as, quietly
 from compilespec.runtime.report import Outcome
 from compilespec.runtime.steps import GroupEntry, JobSteps
 from compilespec.spec.compile_spec import CompileSpec
@@ -60,7 +60,7 @@ class QuantizedCut(Cut):
         super().__init__(source.files, source.plan)
         self.source, self.cache, self._settings = source, cache, int8.QUANTIZE.of(spec).quantization
         self._quantizer = Quantizer(source.files.job, self._settings, also_kept)
-        self._digests = file_digests(calibration_files(spec))
+        self._digests = sorted(map(sha256_of, calibration_files(spec)))
         self.key = make_key(
             source.key,
             sorted(also_kept),
@@ -103,16 +103,14 @@ class QuantizedCut(Cut):
 
             exported, ranges = self.source.onnx_file(index), functools.partial(self._ranges, index)
             log.info("Quantising")
-            try:
-                with quietly():
-                    quantize_group(
-                        exported, path, lambda model: self._quantizer.rewrite(model, index, ranges)
-                    )
-            except (SpecError, OSError):
-                raise
-            except Exception as exception:  # The model may fail on a calibration file, in any way.
-                message = f"cannot quantise this model: {reason(exception)}"
-                raise SpecError(error("compile-failed", message, int8.WEIGHTS)) from exception
+            rewrite = functools.partial(self._quantizer.rewrite, index=index, ranges=ranges)
+            with (
+                failing_as(
+                    "compile-failed", "cannot quantise this model", int8.WEIGHTS, passing=(SpecError, OSError)
+                ),
+                quietly(),
+            ):
+                quantize_group(exported, path, rewrite)
             path.with_name("tally.json").write_text(json.dumps(vars(self._quantizer.tallies[index])))
 
         if not self.source.manifest.groups[index].compiled:

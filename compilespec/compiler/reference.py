@@ -13,7 +13,7 @@ from compilespec.accuracy.metrics import widened
 from compilespec.accuracy.samples import CALIBRATION, GIVEN, MADE_UP, OWN, NoSamplesError, Results, Sample
 from compilespec.compiler.calibration import calibration_inputs
 from compilespec.compiler.check import Checked
-from compilespec.compiler.check.jobs import PlannedJob
+from compilespec.compiler.check.traces import PlannedJob
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn, warning
 from compilespec.core.settings import locate
 from compilespec.graphs import Program
@@ -21,6 +21,7 @@ from compilespec.model.effects import draws_random_numbers
 from compilespec.model.graph import TensorType
 from compilespec.model.readers.opening import format_of
 from compilespec.model.shapes.input_sets import InputSet
+from compilespec.runtime import calls
 from compilespec.runtime.backends import FALLBACK_BACKENDS, is_installed
 from compilespec.runtime.jobs import job_for
 from compilespec.runtime.reference import Reference
@@ -39,7 +40,7 @@ class ProgramReference(Reference):
         self.job, self._own = job, own
 
     def run(self, values: Sequence[Any], state: Mapping[str, Any]) -> Results:
-        return self.job.program.reference(self.job.program.as_traced(values), state)
+        return self.job.program.reference(values, state)
 
     def example(self) -> tuple[list[Any], str]:
         values, is_made_up = sample_inputs(self.job.program, self.job.input_set, self._own)
@@ -90,7 +91,7 @@ def sample_inputs(program: Program, input_set: InputSet, own: bool = True) -> tu
                     error("over-limit", message, input_set.path, hint="give real inputs")
                 ) from None
             is_made_up = True
-    return program.as_traced(values), is_made_up
+    return calls.as_traced(program.model.inputs, values), is_made_up
 
 
 def _made_up(shape: tuple[int, ...], dtype: str, sample: Any, generator: np.random.Generator) -> Any:

@@ -1,6 +1,7 @@
 """Atomic writes, and checksums."""
 
 import contextlib
+import hashlib
 import os
 import shutil
 import zlib
@@ -44,6 +45,20 @@ def checksum(path: Path) -> str:
         while block := stream.read(_BLOCK_SIZE):
             crc = zlib.crc32(block, crc)
         return f"{stream.tell()} bytes, crc32 {crc:08x}"
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def stamp_of(path: Path) -> tuple[int, ...] | None:
+    """It changes when the file is written to, replaced or removed."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def write_atomic(path: StrPath, data: bytes) -> None:

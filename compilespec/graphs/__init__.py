@@ -50,9 +50,6 @@ class Program(Protocol):
     def samples(self) -> list[Any]:
         """For each input, what it was traced with, or None."""
 
-    def as_traced(self, values: Sequence[Any]) -> list[Any]:
-        """A call's values as the framework's own, in the types that the model was traced with."""
-
     def run(self, inputs: Sequence[Any], state: Mapping[str, Any] | None = None) -> Results:
         """Runs it on flat inputs, with no backend. `state` stands in for some of the weights."""
 

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from compilespec.model.effects import find_effects, held_together
 from compilespec.model.graph import GETITEM, Graph, Model, Node, Ref, TensorType, flatten
@@ -43,6 +43,14 @@ class Step:
     compiled: bool
 
 
+class Share(NamedTuple):
+    """How much of a model its backend has."""
+
+    operators: int
+    compiled: int
+    groups: int
+
+
 @dataclass(frozen=True)
 class Plan:
     """Running the steps in order is running the graph.
@@ -58,6 +66,10 @@ class Plan:
     @cached_property
     def groups(self) -> tuple[tuple[str, ...], ...]:
         return tuple(step.nodes for step in self.steps if step.compiled)
+
+    @property
+    def share(self) -> Share:
+        return Share(total := len(self.graph.operators), total - len(self.left_out), len(self.groups))
 
     def operators_in(self, names: Iterable[str]) -> list[Node]:
         """The nodes of these names, without the getitems."""

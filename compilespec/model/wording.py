@@ -23,6 +23,10 @@ def list_some(names: Iterable[str]) -> str:
     return ", ".join(distinct[:_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
 
 
+def show_shape(sizes: Iterable[object]) -> str:
+    return f"[{', '.join(map(str, sizes))}]"
+
+
 def describe_node(node: Node) -> str:
     return f"{node.name} ({node.op} in {node.module})" if node.module else f"{node.name} ({node.op})"
 

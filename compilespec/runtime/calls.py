@@ -223,6 +223,14 @@ def _mismatches(input_set: InputSet, values: Sequence[Any]) -> Iterator[Misfit]:
     yield from input_set.mismatches(shapes, symbols)
 
 
+def as_traced(ports: Sequence[Port], values: Sequence[Any]) -> list[Any]:
+    """Casts the values to the types that the model was traced with."""
+    pairs = zip(ports, values, strict=True)
+    return [
+        as_type(each, port.type.dtype) if isinstance(port.type, TensorType) else each for port, each in pairs
+    ]
+
+
 def lowered(input_set: InputSet, values: Sequence[Any]) -> Sequence[Any]:
     """The values in the types that the model takes once the precision is applied."""
     if input_set.float_type == "float32":

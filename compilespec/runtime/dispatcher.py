@@ -163,13 +163,9 @@ class Dispatcher:
         elif not self._copies:
             yield Outcome(("backend",), None, "unfinished", share)
         else:
-            notes = (
-                each
-                for job, copies in self._copies.copy().items()
-                for each in (*job.notes, copies[0].placement)
-            )
-            yield Outcome(
-                ("backend",), backend, "changed", "; ".join(filter(None, dict.fromkeys([share, *notes])))
-            )
+            notes = [share]
+            for job, copies in self._copies.copy().items():
+                notes += filter(None, (*job.notes, copies[0].placement))
+            yield Outcome(("backend",), backend, "changed", "; ".join(dict.fromkeys(notes)))
         note = "with no input set, an nn.Module cannot be traced before its first call"
         yield Outcome(("lazy",), self.is_lazy, "read-back", "" if self.is_lazy == self.spec.lazy else note)

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from compilespec.core.diagnostics import SpecError, error
+from compilespec.core.keypath import KeyPath
 
 _NOISY_LOGGERS = ("torch", "onnxscript", "onnx_ir")
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
@@ -49,6 +50,19 @@ def import_onnxruntime() -> Any:
     except ModuleNotFoundError:
         raise SpecError(error("missing-package", NEEDS_ONNXRUNTIME, hint="pip install onnxruntime")) from None
     return onnxruntime
+
+
+@contextmanager
+def failing_as(
+    code: str, what: str, path: KeyPath = (), *, passing: Any = SpecError, **more: Any
+) -> Iterator[None]:
+    """Makes any exception an error that gives its reason. A model, a pass or a backend may raise any type."""
+    try:
+        yield
+    except passing:
+        raise
+    except Exception as exception:
+        raise SpecError(error(code, f"{what}: {reason(exception)}", path, **more)) from exception
 
 
 def reason(exception: BaseException) -> str:

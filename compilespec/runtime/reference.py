@@ -2,20 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from compilespec.accuracy.arrays import read_arrays
 from compilespec.accuracy.evaluator import Evaluation, Evaluator
 from compilespec.accuracy.samples import Results, Sample
-from compilespec.core.diagnostics import SpecError, error
-from compilespec.model.graph import Model, TensorType
+from compilespec.model.graph import Model
 from compilespec.runtime import calls
 from compilespec.runtime.backends.compiling import CompiledJob, on_each
 from compilespec.runtime.jobs import Job
-from compilespec.runtime.libraries import reason
-from compilespec.runtime.tensors import as_type
+from compilespec.runtime.libraries import failing_as
 
 
 class Reference(ABC):
@@ -52,26 +49,15 @@ class Reference(ABC):
         self, name: str, origin: str, values: Sequence[Any], state: Mapping[str, Any] | None = None
     ) -> Sample:
         state = self.state if state is None else dict(state)
-        inputs = {
-            str(port.name): as_type(value, port.type.dtype) if isinstance(port.type, TensorType) else value
-            for port, value in zip(self._ports, values, strict=True)
-        }
-        try:
-            return Sample(name, origin, inputs, self.run(list(inputs.values()), state), state)
-        except SpecError:
-            raise
-        except Exception as exception:  # The model may raise anything.
-            message = f"the model fails on these inputs, even in float32: {reason(exception)}"
-            raise SpecError(error("call-failed", message)) from exception
+        values = calls.as_traced(self._ports, values)
+        inputs = {str(port.name): value for port, value in zip(self._ports, values, strict=True)}
+        with failing_as("call-failed", "the model fails on these inputs, even in float32"):
+            return Sample(name, origin, inputs, self.run(values, state), state)
 
     def read_sample(self, path: Path, name: str, origin: str) -> Sample:
         """Reads what `write_sample` wrote."""
         arrays = read_arrays(str(path))
-        given = {
-            str(port.name): arrays[f"input:{n}"]
-            for n, port in enumerate(self._ports)
-            if port.type is not None
-        }
+        given = {str(one.name): arrays[f"input:{n}"] for n, one in enumerate(self._ports) if one.type}
         inputs = {str(port.name): port.value for port in self._ports} | calls.by_input(given, self._ports)
         outputs = [arrays.get(f"output:{index}") for index in range(len(self._model.output_names))]
         written = {key.removeprefix("written:"): arrays[key] for key in arrays if key.startswith("written:")}
@@ -80,11 +66,6 @@ class Reference(ABC):
 
 def evaluator_of(job: Job, copy: CompiledJob | None = None) -> Evaluator:
     """Makes the evaluator of a launch, in which `metric` only applies to a tolerance."""
-    spec = (
-        job.spec
-        if job.spec.tolerance or job.spec.metric == "relative_l2"
-        else replace(job.spec, metric="relative_l2")
-    )
     groups = copy.manifest.groups if copy else ()
     dtypes = (each for group in groups for each in (["int8"] if group.has_int8 else group.float_types))
-    return Evaluator(spec, job.input_set.model, dtypes=dtypes)
+    return Evaluator(job.spec, job.input_set.model, None if job.spec.tolerance else "relative_l2", dtypes)

@@ -4,7 +4,7 @@ import dataclasses
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from compilespec.core.declare.dynamic import plain
 from compilespec.model.graph import Format
@@ -19,20 +19,10 @@ KINDS = {"product": "MatMul", "convolution": "convolution", "table": "embedding"
 
 def list_kinds(counts: Mapping[str, int], of: Mapping[str, int] | None = None) -> str:
     """Words them as "36 MatMuls, 2 embeddings", or as "30 of 36 MatMuls"."""
-    totals = ((kind, (of or counts).get(kind, 0)) for kind in KINDS)
-    return ", ".join(
-        f"{counts.get(kind, 0):,} of " * bool(of) + count_of(total, KINDS[kind])
-        for kind, total in totals
-        if total
-    )
-
-
-class Share(NamedTuple):
-    """How much of a model its backend has."""
-
-    operators: int
-    compiled: int
-    groups: int
+    totals = {
+        kind: count_of(total, word) for kind, word in KINDS.items() if (total := (of or counts).get(kind))
+    }
+    return ", ".join(f"{counts.get(kind, 0):,} of {total}" if of else total for kind, total in totals.items())
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.selectors import Selector
 from compilespec.tuning.result import EditedSpec
 from compilespec.tuning.selectors import fewest_selectors
-from compilespec.tuning.source import source_line
+from compilespec.tuning.source import origin_of, source_line
 
 log = logging.getLogger(__name__)
 
@@ -103,11 +103,9 @@ class _Search:
         for reference in () if given else references:
             values, origin = reference.example()
             self._jobs[reference.sample(origin, origin, values)] = reference.job
-        plans = [job.plan for job in self._jobs.values()]
+        plan = next(iter(self._jobs.values())).plan
         self.operators = [
-            each
-            for each in plans[0].graph.operators
-            if each.name not in plans[0].left_out and not each.is_bookkeeping
+            one for one in plan.graph.operators if not (one.name in plan.left_out or one.is_bookkeeping)
         ]
         self.tolerance = spec.tolerance or rounding_error(
             *(job.spec.precision.compute for job in self._jobs.values())
@@ -118,12 +116,8 @@ class _Search:
         """With only these operators on the backend."""
         names = frozenset(each.name for each in compiled)
         if names not in self.errors:
-            log.info(
-                "Launch %d: %d of %d operators on the backend",
-                len(self.errors) + 1,
-                len(names),
-                len(self.operators),
-            )
+            counts = len(self.errors) + 1, len(names), len(self.operators)
+            log.info("Launch %d: %d of %d operators on the backend", *counts)
             self.errors[names] = max(self._errors(names))
         return self.errors[names]
 
@@ -194,9 +188,7 @@ class _Search:
 
 
 def _culprit(node: Node, found: float, partner: Culprit | None = None) -> Culprit:
-    return Culprit(
-        node=node.name, op=node.op, module=node.module, source=source_line(node), error=found, partner=partner
-    )
+    return Culprit(op=node.op, error=found, partner=partner, **origin_of(node))
 
 
 def _unselected(operators: Sequence[Node], selectors: Collection[Selector]) -> list[Node]:

@@ -3,7 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from compilespec.accuracy.evaluator import Comparison
@@ -25,7 +25,7 @@ class Repair(ABC):
         alike: dict[object, list[Sample]] = defaultdict(list)
         for sample, job in jobs.items():
             alike[job.spec.precision, job.spec.quantization].append(sample)
-        self.path, self.split = path, Split(alike.values(), seen)
+        self.path, self.jobs, self.split = path, jobs, Split(alike.values(), seen)
         self.decisions: dict[KeyPath, str] = {}  # the reason for each change that is no entry of the list
 
     @abstractmethod
@@ -37,7 +37,7 @@ class Repair(ABC):
         """The new value of each setting."""
 
     @abstractmethod
-    def findings(self) -> list[Finding]: ...
+    def findings(self) -> Iterator[Finding]: ...
 
     @abstractmethod
     def shares(self) -> Shares: ...

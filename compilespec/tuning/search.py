@@ -79,11 +79,8 @@ def search(
         if is_build(model):
             raise SpecError(error("not-a-model", "a build has no model left to search with", file=str(model)))
         spec, batches = dataclasses.replace(given, tolerance=tolerance), list(read_batches(batches))
-        raise_or_warn(
-            locate(
-                given, check(spec, None if is_module(model) else model, "validate", format_of(model)).faults
-            )
-        )
+        checked = check(spec, None if is_module(model) else model, "validate", format_of(model))
+        raise_or_warn(locate(given, checked.faults))
         log.info("Running the reference")
         path, described, samples, has_reference = workload_of(spec, model, batches, scratch)
         if not has_reference:
@@ -148,17 +145,14 @@ class _Searcher:
     def result(self, given: CompileSpec) -> Search:
         ran = [each for each in self._results.values() if self._is_eligible(each)]
         if not ran:
-            first = next(iter(self._results.values()), None)
+            first = next((each.measurement for each in self._results.values()), None)
             why = (
-                first.measurement.failure or "; ".join(first.measurement.substitutions)
+                (first.failure or "; ".join(first.substitutions) or "ruled out")
                 if first
                 else "the budget ended"
             )
             raise SpecError(
-                error(
-                    "search-failed",
-                    f"no candidate can win; of the spec as it was given: {why or 'ruled out'}",
-                )
+                error("search-failed", f"no candidate can win; of the spec as it was given: {why}")
             )
         self._validate([self._winner(self._sound())] if self._sound() else [])
         sound = self._sound()
@@ -185,13 +179,12 @@ class _Searcher:
         if not self._split.test:
             return errors
         log.info("Checking %s on the batches that were held out", winner.candidate.name)
-        is_remote = self._executor is not None and self._is_complete  # Or its workers may be gone.
+        executor, test = (
+            self._executor if self._is_complete else None,
+            self._context.test,
+        )  # Or it may be gone.
         try:
-            tested = (
-                self._executor.submit(self._context.test, spec).result()
-                if self._executor and is_remote
-                else self._context.test(spec)
-            )
+            tested = executor.submit(test, spec).result() if executor else test(spec)
         except FailedError as failure:
             message = f"{winner.candidate.name} fails on the batches that were held out: {failure}"
             raise_or_warn([warning("call-failed", message)])
@@ -282,12 +275,8 @@ class _Searcher:
                 if (fault := future.exception()) is None:
                     results += self._note(future.result())
                 else:
-                    self._note(
-                        [
-                            TrialResult.failed(each, f"its worker failed: {reason(fault)}")
-                            for each in futures[future]
-                        ]
-                    )
+                    why = f"its worker failed: {reason(fault)}"
+                    self._note([TrialResult.failed(each, why) for each in futures[future]])
         except (TimeoutError, BrokenExecutor):
             self._is_complete = False
         finally:

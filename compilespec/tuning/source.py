@@ -2,12 +2,18 @@
 
 import re
 from pathlib import PureWindowsPath
+from typing import Any
 
 from compilespec.graphs.names import is_users_trace
 from compilespec.model.graph import Node
 
 _FRAME = re.compile(r'File "(.*)", line (\d+).*(?:\n(?!\s*File ")(.*))?')
 _LONGEST_CODE = 90
+
+
+def origin_of(node: Node) -> dict[str, Any]:
+    """Gives the fields that a finding and a culprit have of their operator."""
+    return {"node": node.name, "module": node.module, "source": source_line(node)}
 
 
 def source_line(node: Node) -> str:

@@ -108,11 +108,7 @@ def _result_of(
         spec = _with(spec, path, value)
     searched = [repair.compare(each).error for repair in repairs for each in repair.split.searched]
     held_out = [repair.compare(each).error for repair in repairs for each in repair.split.held_out]
-    before = (
-        repair.compare(each, before=True).error
-        for repair in repairs
-        for each in repair.split.searched + repair.split.held_out
-    )
+    before = (repair.compare(each, before=True).error for repair in repairs for each in repair.jobs)
     shares = [repair.shares() for repair in repairs]
     findings = tuple(finding for repair in repairs for finding in repair.findings())
     reasons = {parse_path(each.path): [f"{each.kind}: {each.reason}", each.source] for each in findings}
@@ -151,13 +147,11 @@ def _peaks(trials: Float16Trials, shares: Sequence[Shares]) -> Iterator[Peak]:
         yield Peak(layer=layout.layer_of(node), node=node.name, magnitude=stats.gives, kept=is_kept)
 
 
-def _reduced(spec: CompileSpec) -> list[int | None]:
-    """The profiles that are in 16 bits, or in int8."""
-    return [
-        index
-        for index in launched_scopes(spec)
-        if spec.value_in_force(index, *_COMPUTE) != "float32" or spec.value_in_force(index, *WEIGHTS)
-    ]
+def reduced_types(spec: CompileSpec) -> dict[int | None, str]:
+    """Gives the type of each profile that is in 16 bits, or in int8."""
+    get = spec.value_in_force
+    types = {index: get(index, *WEIGHTS) or get(index, *_COMPUTE) for index in launched_scopes(spec)}
+    return {index: dtype for index, dtype in types.items() if dtype != "float32"}
 
 
 def positive(name: str, value: Any, command: str) -> Iterator[Diagnostic]:
@@ -172,7 +166,7 @@ def _checked(
 ) -> tuple[Checked, Program, list[Batch]]:
     """The spec to tune, the model and the batches. Their faults are reported together."""
     spec, found = given, []
-    if not _reduced(given):
+    if not reduced_types(given):
         spec = dataclasses.replace(given, precision=dataclasses.replace(given.precision, compute="float16"))
         message = "the spec computes in float32, so tune takes float16, and the tuned spec says so"
         hint = "set precision.compute to float16 or bfloat16"
@@ -194,16 +188,13 @@ def _checked(
 
 def _in_fewer_bits(jobs: Mapping[Sample, Job], spec: CompileSpec, given: CompileSpec) -> dict[Sample, Job]:
     """Gives the samples that there is something to tune for."""
-    reduced, profiles = _reduced(spec), {sample: job.input_set.profile for sample, job in jobs.items()}
+    reduced, profiles = reduced_types(spec), {sample: job.input_set.profile for sample, job in jobs.items()}
     usable = {sample: job for sample, job in jobs.items() if profiles[sample] in reduced}
     if not usable:
         message = "every batch goes to a profile that computes in float32, so there is nothing to tune"
         hint = "give batches for a 16-bit profile, or remove this override"
-        raise SpecError(
-            error(
-                "not-tuned", message, spec.path_in_force(next(iter(profiles.values())), *_COMPUTE), hint=hint
-            )
-        )
+        path = spec.path_in_force(next(iter(profiles.values())), *_COMPUTE)
+        raise SpecError(error("not-tuned", message, path, hint=hint))
     found = [
         warning("not-tuned", f"profiles[{index}] takes this batch, in float32", file=sample.name)
         for sample, index in profiles.items()
@@ -238,9 +229,7 @@ def _with(holder: Any, path: KeyPath, value: Any) -> Any:
 def _caveats(result: Tuning, model: Model) -> Iterator[Diagnostic]:
     """What would surprise someone who launches the tuned spec."""
     if result.operator_share == 0:
-        is_int8 = not result.peaks and any(
-            result.spec.value_in_force(each, *WEIGHTS) for each in _reduced(result.spec)
-        )
+        is_int8 = not result.peaks and "int8" in reduced_types(result.spec).values()
         message = (
             f"no operator is left in {'int8' if is_int8 else '16 bits'}, so this gains nothing over float32"
         )

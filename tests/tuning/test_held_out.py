@@ -46,7 +46,7 @@ def test_one_in_the_specs_own_calibration_is_not(tmp_path, command, more):
 @pytest.mark.parametrize(("tolerance", "warned"), [(0.5, []), (0.05, ["only 16 rows"])])
 def test_a_share_that_the_held_out_rows_cannot_show_is_warned_of(tmp_path, command, more, tolerance, warned):
     model, files = with_outlier(tmp_path, batches=2)
-    exact = {"weights": "int8", "keep_float": [{"module": "fragile"}, {"module": "last"}]}
+    exact = {"weights": "int8", "keep_float": ["onnx::MatMul"]}
     given = spec("onnxruntime", backend_options=ONE_THREAD, metric="top1", quantization=exact)
     with warnings.catch_warnings(record=True, action="always") as caught:
         command(dataclasses.replace(given, tolerance=tolerance), model, files, **more)

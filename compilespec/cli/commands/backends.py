@@ -1,5 +1,3 @@
-"""`compilespec backends`."""
-
 from typing import Any
 
 import click

@@ -1,5 +1,3 @@
-"""`compilespec init`."""
-
 import click
 
 

@@ -1,5 +1,3 @@
-"""`compilespec inspect`."""
-
 import click
 
 from compilespec.cli.options import format_option

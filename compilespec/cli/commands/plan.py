@@ -6,14 +6,7 @@ from compilespec.cli import options
 
 
 @options.spec_command
-@click.option(
-    "--format",
-    "output_format",
-    type=click.Choice(["text", "json", "dot", "svg"]),
-    default="text",
-    show_default=True,
-    help="dot and svg draw the groups; svg needs Graphviz.",
-)
+@options.formats_option(type=click.Choice(["text", "json", "dot", "svg"]), help="svg needs Graphviz.")
 def command(spec: Any, model: str, output_format: str) -> None:
     """Show what is compiled, what is not, and why."""
     from compilespec.cli.plan_drawing import draw_dot, draw_svg

@@ -3,37 +3,25 @@ from typing import Any
 
 import click
 
-from compilespec.cli.options import class_or_spec, cls_option, ignore_option, once, set_option, strict_option
+from compilespec.cli import options
 from compilespec.cli.terminal import print_diagnostics, print_json, print_lines
 from compilespec.core.diagnostics import Diagnostic, as_errors, has_errors, printable
 
 
 @click.command()
 @click.argument("specs", metavar="SPEC...", nargs=-1, required=True)
-@click.option(
-    "--model",
-    multiple=True,
-    callback=once,
-    metavar="MODEL",
-    help="Check against this .pt2 file, ONNX file or build.",
-)
+@options.model_option
 @click.option(
     "--changed",
     is_flag=True,
     help="The arguments are files that have changed: check the specs here that are, extend or name them.",
 )
 @click.option("--host", is_flag=True, help="Also check this machine's packages and devices.")
-@strict_option
-@ignore_option
-@click.option(
-    "--format",
-    "output_format",
-    type=click.Choice(["text", "json", "github"]),
-    default="text",
-    show_default=True,
-)
-@set_option
-@cls_option
+@options.strict_option
+@options.ignore_option
+@options.formats_option(type=click.Choice(["text", "json", "github"]))
+@options.set_option
+@options.cls_option
 def command(
     specs: tuple[str, ...],
     model: str | None,
@@ -53,12 +41,12 @@ def command(
     from compilespec.api.validating import Validator
     from compilespec.model.wording import count_of
 
-    repository = Repository(class_or_spec(cls))
+    repository = Repository(options.class_or_spec(cls))
     if changed:
         repository.add_changed(specs, overrides, model)
     else:
         repository.add(specs)
-    validator = Validator(model, host, overrides, class_or_spec(cls), ignore)
+    validator = Validator(model, host, overrides, options.class_or_spec(cls), ignore)
     reported: dict[Diagnostic, None] = {}  # Specs that share a base or a model share its faults.
     checked = 0
     for name, found, through in repository.verdicts(validator.check_file):

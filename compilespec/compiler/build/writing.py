@@ -14,7 +14,7 @@ from compilespec.accuracy.samples import CALIBRATION, NoSamplesError, Sample, wr
 from compilespec.compiler.build.recording import Recorder
 from compilespec.compiler.build.replacing import replacing
 from compilespec.compiler.cached import CachedBuild
-from compilespec.compiler.check.jobs import PlannedJob
+from compilespec.compiler.check.traces import PlannedJob
 from compilespec.compiler.cut import tool_versions
 from compilespec.compiler.reference import ProgramReference, samples_of
 from compilespec.core.declare.dynamic import plain
@@ -24,8 +24,6 @@ from compilespec.core.keypath import format_path
 from compilespec.core.settings import locate, located
 from compilespec.core.text.writing import to_yaml
 from compilespec.graphs import Program
-from compilespec.model.effects import draws_random_numbers
-from compilespec.model.graph import Port
 from compilespec.model.wording import list_nodes
 from compilespec.runtime.backends import FALLBACK_BACKENDS, find_backend, serves_with
 from compilespec.runtime.backends.compiling import CompiledJob
@@ -102,19 +100,17 @@ def _write_parts(spec: CompileSpec, source: CachedBuild, given: Sequence[Batch],
         steps = dataclasses.replace(steps, outcomes=_plain(steps.outcomes))
         causes += _causes(job, steps, recorder.backend_uses_torch)
         count, origin = _write_samples(source.reference(job), index, samples, draft)
-        path, assumed, notes = job.input_set.path, list(job.input_set.assumed), source.checked.notes(job)
-        jobs.append(
-            StoredJob(
-                path, programs.index(job.program), assumed, list(job.devices), steps, count, origin, notes
-            )
+        stored = (
+            job.input_set.path,
+            programs.index(job.program),
+            list(job.input_set.assumed),
+            list(job.devices),
         )
+        jobs.append(StoredJob(*stored, steps, count, origin, source.checked.notes(job)))
     if state := source.state():
         write_arrays(str(draft / STATE), numeric(state))
-    own = {
-        key: value
-        for key, value in carried_settings(spec).items()
-        if key in ("bc_version", *CompileSpec._fields)
-    }
+    keys = ("bc_version", *CompileSpec._fields)
+    own = {key: value for key, value in carried_settings(spec).items() if key in keys}
     (draft / SPEC).write_text(to_yaml(own | {"model": "."}), "utf-8")
     files = sorted(path for path in draft.rglob("*") if path.is_file())
     model_format = source.program.model.format
@@ -153,18 +149,10 @@ def _signature(program: Program, state: Collection[str]) -> Signature:
             error("export-failed", message, hint="use tuples, dicts or dataclasses", file="the model")
         )
 
-    def stored(ports: Sequence[Port]) -> list[StoredPort]:
-        return [StoredPort(**vars(port)) for port in ports]
-
+    inputs, outputs = ([StoredPort(**vars(each)) for each in side] for side in (model.inputs, model.outputs))
     weights = [StoredState(each.name, each.input, each.type) for each in model.weights if each.input in state]
     return Signature(
-        model.format,
-        stored(model.inputs),
-        stored(model.outputs),
-        dict(model.ranges),
-        list(model.guards),
-        weights,
-        interface,
+        model.format, inputs, outputs, dict(model.ranges), list(model.guards), weights, interface
     )
 
 
@@ -173,12 +161,8 @@ def _write_samples(
 ) -> tuple[int, str]:
     """Writes those that were given for this job, or else the model's. Gives their number and origin."""
     try:
-        own = [
-            each
-            for each, job in given.items()
-            if job is reference.job and not draws_random_numbers(job.program.model)
-        ]
-        samples = own or list(reference.samples())
+        reference.require_comparable()
+        samples = [each for each, job in given.items() if job is reference.job] or list(reference.samples())
     except NoSamplesError as why:
         return 0, str(why)
     for number, sample in enumerate(samples):

@@ -10,10 +10,16 @@ from typing import Any
 
 from compilespec.accuracy.batches import Batch
 from compilespec.compiler.calibration import calibration_faults
-from compilespec.compiler.check.jobs import PlannedJob, share_of
 from compilespec.compiler.check.outcomes import PLAN, labels, planned, unread_defaults, unstarted, why_unread
 from compilespec.compiler.check.sharing import SharedModel
-from compilespec.compiler.check.traces import DECLINED, Trace, fallback_warnings, joined, traces_of
+from compilespec.compiler.check.traces import (
+    DECLINED,
+    PlannedJob,
+    Trace,
+    fallback_warnings,
+    joined,
+    traces_of,
+)
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, has_errors
 from compilespec.core.keypath import KeyPath
 from compilespec.core.load.building import run_rules
@@ -41,7 +47,7 @@ from compilespec.runtime.backends.devices import place_jobs
 from compilespec.runtime.backends.protocol import Backend, optional
 from compilespec.runtime.backends.rules import check_devices, fit, takes
 from compilespec.runtime.jobs import SERVE, as_written
-from compilespec.runtime.libraries import NEEDS_ONNXRUNTIME, reason
+from compilespec.runtime.libraries import NEEDS_ONNXRUNTIME, failing_as
 from compilespec.runtime.report import Outcome, Report, make_report, ruled_out, untold
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.rules import GUESSES, RULES
@@ -217,7 +223,7 @@ class Checked:
     def leave_out(self, job: PlannedJob, refused: Mapping[str, str]) -> None:
         """Plan the job again, without the operators that its backend has refused for these reasons."""
         job.plan = self.plan_without(job.input_set.model, refused)
-        job.share = share_of(job.plan)
+        job.share = job.plan.share
         self._of_model = list(
             dict.fromkeys([*self._of_model, *fallback_warnings(job.plan, job.input_set.model)])
         )
@@ -234,13 +240,9 @@ class Checked:
             return None
         if issue := next((each for each in issues_of(name, graph, operator) if each.remedy == "torch"), None):
             return f"{name if name in issue.where else EXPORTER} {issue.fault}"
-        try:
+        question = f"{self.spec.backend} cannot tell whether it supports {operator.target}"
+        with failing_as("backend-unavailable", question, ("backend",)):
             return None if optional(self.backend, "supports")(operator) else DECLINED
-        except Exception as exception:
-            message = (
-                f"{self.spec.backend} cannot tell whether it supports {operator.target}: {reason(exception)}"
-            )
-            raise SpecError(error("backend-unavailable", message, ("backend",))) from exception
 
     def _make_jobs(self, traces: Mapping[KeyPath, Trace]) -> None:
         spec, (main, plan, _) = self.spec, traces[()]
@@ -263,15 +265,9 @@ class Checked:
         self.jobs, self._outcomes = [], list(planned(PLAN.of(spec).fusion, plan, main.model))
         for input_set in input_sets:
             in_force, expected = of_profile(input_set.profile)
-            trace = traces.get(input_set.path, traces[()])
+            program, own, _ = traces.get(input_set.path, traces[()])
             job = PlannedJob(
-                in_force,
-                input_set,
-                in_force.devices,
-                expected,
-                share_of(trace.plan),
-                program=trace.program,
-                plan=trace.plan,
+                in_force, input_set, in_force.devices, expected, own.share, program=program, plan=own
             )
             if input_set in idle:
                 self._outcomes.append(job.outcome(None, "every call that fits it goes to another input set"))

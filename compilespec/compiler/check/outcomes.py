@@ -19,12 +19,7 @@ from compilespec.spec.rules.scopes import input_set_places, launched_scopes
 from compilespec.spec.sections import Fusion
 from compilespec.spec.selectors import matcher
 
-PLAN = Reads(
-    *(
-        f"fusion.{key}"
-        for key in ("blocklist", "min_group_size", "max_group_size", "start_index", "end_index")
-    )
-)
+PLAN = Reads(*(f"fusion.{key}" for key in Fusion._fields))
 STAGES = (PLAN, LOWER, int8.QUANTIZE, COMPILE, SERVE)
 
 

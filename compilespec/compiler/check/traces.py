@@ -1,6 +1,7 @@
-"""A program with its plan and its faults. A module may need several."""
+"""A program with its plan and its faults, and the jobs that it serves. A module may need several."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from compilespec.accuracy.batches import Batch
@@ -10,11 +11,18 @@ from compilespec.graphs import Program, open_program
 from compilespec.model.graph import Model
 from compilespec.model.plan import Plan
 from compilespec.model.wording import FALLBACK_NAMES, list_nodes, list_selectors, selectors_for
+from compilespec.runtime.jobs import Job
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.rules.scopes import input_set_places
 from compilespec.spec.sections import Input
 
 DECLINED = "not supported by the backend"
+
+
+@dataclass(eq=False, kw_only=True)
+class PlannedJob(Job):
+    program: Program  # A module may have been traced again, for this input set alone.
+    plan: Plan  # It is made again if the backend turns out to refuse an operator.
 
 
 class Trace(NamedTuple):

@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from compilespec.core.declare.dynamic import plain
-from compilespec.core.diagnostics import SpecError, error
 from compilespec.core.files import StrPath, atomic_path
 from compilespec.graphs import Program, open_program
 from compilespec.runtime.backends.compiling import describe_placement
 from compilespec.runtime.backends.protocol import Backend, Compiled, Target, Write
 from compilespec.runtime.jobs import Job
-from compilespec.runtime.libraries import reason
+from compilespec.runtime.libraries import failing_as
 from compilespec.runtime.report import Outcome
 from compilespec.runtime.tensors import to_torch
 
@@ -59,20 +58,15 @@ class BackendFile:
 
     def _compile(self, program: Program, folder: Path) -> Compiled:
         spec = self._job.spec
-        target = Target(
-            device="cpu",
-            precision=spec.precision.compute,
-            keeps_float32=bool(spec.precision.keep_fp32),
-            options=plain(spec.backend_options),
-            shares_threads=False,
-            use_cache=False,
+        compute, keeps, options = (
+            spec.precision.compute,
+            spec.precision.keep_fp32,
+            plain(spec.backend_options),
         )
+        target = Target(device="cpu", precision=compute, keeps_float32=bool(keeps), options=options)
         log.info("Compiling it with %s", spec.backend)
-        try:
+        with failing_as("compile-failed", f"{spec.backend} cannot compile the whole model", ("backend",)):
             return self._backend.compile(_WholeModel(program, self._examples, folder), target)
-        except Exception as exception:
-            message = f"{spec.backend} cannot compile the whole model: {reason(exception)}"
-            raise SpecError(error("compile-failed", message, ("backend",))) from exception
 
     def outcomes(self) -> Iterator[Outcome]:
         spec, compiled = self._job.spec, self._compiled

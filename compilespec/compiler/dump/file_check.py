@@ -11,7 +11,7 @@ from compilespec.accuracy.batches import Batch
 from compilespec.accuracy.evaluator import Evaluation
 from compilespec.accuracy.samples import Results, Sample
 from compilespec.compiler.calibration import calibration_files
-from compilespec.compiler.check.jobs import PlannedJob
+from compilespec.compiler.check.traces import PlannedJob
 from compilespec.compiler.reference import ProgramReference, samples_of
 from compilespec.core.diagnostics import Diagnostic, SpecError, at, error
 from compilespec.graphs import open_program
@@ -22,7 +22,7 @@ from compilespec.model.graph import Model
 from compilespec.runtime import calls
 from compilespec.runtime.backends.protocol import Compiled
 from compilespec.runtime.conclusions import conclude
-from compilespec.runtime.libraries import reason
+from compilespec.runtime.libraries import failing_as
 from compilespec.runtime.reference import evaluator_of
 from compilespec.runtime.report import Outcome
 from compilespec.runtime.tensors import to_torch
@@ -47,11 +47,8 @@ class FileCheck:
     def outcomes(self) -> list[Outcome]:
         spec = self._job.spec
         if spec.tolerance and not self._given:
-            return [
-                Outcome(
-                    ("tolerance",), note="a file can only record it; give --inputs to have it checked now"
-                )
-            ]
+            note = "a file can only record it; give --inputs to have it checked now"
+            return [Outcome(("tolerance",), note=note)]
         return conclude(spec, self._evaluations)[0] if self._given or self._evaluations else []
 
     def run(self, file: Path | Compiled, names: Names) -> list[Diagnostic]:
@@ -62,11 +59,8 @@ class FileCheck:
         opened = functools.cache(lambda: _open(file, self._job.input_set.model, names))
 
         def run(sample: Sample) -> list[Results]:
-            try:
+            with failing_as("call-failed", "the file cannot be run, so it was not written", passing=()):
                 return [opened()(calls.lowered(self._job.input_set, sample.values), sample.expected)]
-            except Exception as exception:  # Each runtime has types of its own.
-                message = f"the file cannot be run, so it was not written: {reason(exception)}"
-                raise SpecError(error("call-failed", message)) from exception
 
         samples = self._given or self._reference.calibration_samples()
         self._evaluations = [evaluator_of(self._job).evaluate(samples, run, is_binding=bool(self._given))]
@@ -90,7 +84,7 @@ def _open_archive(file: Path, source: Model) -> _Call:
     }
 
     def call(values: Sequence[Any], _: Results) -> Results:
-        outputs, written, _device = program.reference(list(map(to_torch, values)))
+        outputs, written, _device = program.reference(values)
         return Results(outputs, {renamed[name]: each for name, each in written.items()})
 
     return call

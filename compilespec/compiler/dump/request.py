@@ -9,13 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from compilespec.accuracy.batches import Batch, read_batches
-from compilespec.core.diagnostics import (
-    Diagnostic,
-    SpecError,
-    error,
-    quoted,
-    warning,
-)
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, warning
 from compilespec.core.files import StrPath
 from compilespec.core.suggest import did_you_mean
 from compilespec.graphs.int8 import WEIGHTS

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from compilespec.compiler.check import Checked
-from compilespec.compiler.check.jobs import PlannedJob
 from compilespec.compiler.check.outcomes import why_unread
+from compilespec.compiler.check.traces import PlannedJob
 from compilespec.compiler.dump.by_backend import BackendFile
 from compilespec.compiler.dump.file_check import FileCheck
 from compilespec.compiler.dump.request import (
@@ -97,13 +97,8 @@ def dump(request: Request, model: Any, strict: bool) -> Report:
         # Ahead of every other pass, so that nothing is ever computed from a true weight.
         pruned, redrawn = source.pruned(request.randomize_weights)
         program, outcomes = pruned.lower(LOWER.of(job.spec).precision, input_set.sizes)
-        names = choose_names(
-            input_set,
-            source.interface.result,
-            request.extension,
-            request.output_names,
-            request.prefer_traced_names,
-        )
+        wishes = request.extension, request.output_names, request.prefer_traced_names
+        names = choose_names(input_set, source.interface.result, *wishes)
         outcomes = [*as_written(spec, input_set.profile, outcomes), _signature(job, names, request)]
         outcomes += [*_set_aside(spec, job), *_kept_by_plan(job)]
         needs_examples = request.backend or (request.extension == ".pt2" and not redrawn)
@@ -178,13 +173,8 @@ def _set_aside(spec: CompileSpec, job: PlannedJob) -> Iterator[Outcome]:
         if index == job.input_set.profile:
             for number in range(len(profile.input_sets)):
                 if (path := ("profiles", index, "input_sets", number)) != job.input_set.path:
-                    yield Outcome(
-                        path,
-                        None,
-                        "set-aside",
-                        f"not in this dump; use --input-set {number}",
-                        request=(None,),
-                    )
+                    note = f"not in this dump; use --input-set {number}"
+                    yield Outcome(path, None, "set-aside", note, request=(None,))
             continue
         note = f"not in this dump; use --profile {profile.name or index}"
         yield Outcome(("profiles", index), None, "set-aside", note, request=(profile.name,))

@@ -85,7 +85,7 @@ class Describer:
             return Form("section", Annotated[annotation, short], section=annotation)
         if origin in _LISTS or origin in _MAPS:
             inside = self if origin in _ALWAYS_STRICT else dataclasses.replace(self, lax=True)
-            return (inside._list if origin in _LISTS else inside._map)(origin, arguments)
+            return (Describer._list if origin in _LISTS else Describer._map)(inside, origin, arguments)
         if (
             origin is typing.Final
             or isinstance(annotation, typing.NewType)

@@ -17,7 +17,7 @@ class Remarks:
     def __init__(self, text: str) -> None:
         self._lines = text.removesuffix("\n").split("\n")
         self._aliases = _alias_lines(text)
-        self._beside: dict[int, str] = {}
+        self.beside: dict[int, str] = {}
         self._above: dict[int, list[str]] = {}
         self._below: dict[int, list[str]] = {}
         waiting: list[str] = []
@@ -33,7 +33,7 @@ class Remarks:
                 waiting.append(line)
                 continue
             self._above[number], waiting = self._less_trailing(waiting, line), []
-            self._beside[number] = line[len(code) :]
+            self.beside[number] = line[len(code) :]
         self._footer = self._less_trailing(waiting, "")
         first = self._above[min(self._above)]
         # With nothing to set it apart, a comment at the very top is taken for the file's title.
@@ -44,9 +44,9 @@ class Remarks:
     def _less_trailing(self, comments: list[str], next_line: str) -> list[str]:
         """Those that are indented further than what follows belong to what went before."""
         trailing = list(itertools.takewhile(lambda each: _indent(each) > _indent(next_line), comments))
-        if not self._beside:
+        if not self.beside:
             return comments
-        self._below[next(reversed(self._beside))] = trailing
+        self._below[next(reversed(self.beside))] = trailing
         return comments[len(trailing) :]
 
     def put_into(
@@ -61,7 +61,7 @@ class Remarks:
         above: dict[int, list[str]] = {}
         waiting: list[str] = []  # What stood by a line that is gone goes to the next.
         taken: set[int] = set()
-        for old, beside in self._beside.items():
+        for old, beside in self.beside.items():
             waiting += self._above[old]
             if old not in moved:
                 waiting += [_indent(self._lines[old]) + beside.lstrip()] if beside else []
@@ -138,8 +138,8 @@ def without_comments(text: str) -> str:
     for number, line in enumerate(lines):
         if not any(end > len(line) for _, end in inside.get(number, ())):
             code = (
-                line.removesuffix(remarks._beside[number])
-                if number in remarks._beside
+                line.removesuffix(remarks.beside[number])
+                if number in remarks.beside
                 else re.sub("#.*", "#", line.strip())
             )
             lines[number] = code.rstrip()

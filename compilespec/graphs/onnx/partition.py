@@ -71,13 +71,10 @@ class Partition:
                     pending.append(producer)
         return sorted(found, key=self._position.__getitem__)
 
-    def _taken_by(self, step: int) -> list[ir.Value]:
-        inside = set(self._members[step])
-        reads = (value for node in self._members[step] for value in self._reads[node])
-        return [value for value in dict.fromkeys(reads) if value.producer() not in inside]
-
     def _inputs_of(self, step: int) -> list[ir.Value]:
-        return [value for value in self._taken_by(step) if not value.is_initializer()]
+        inside = set(self._members[step])
+        reads = dict.fromkeys(value for node in self._members[step] for value in self._reads[node])
+        return [value for value in reads if value.producer() not in inside and not value.is_initializer()]
 
     def _is_compiled(self, step: int) -> bool:
         return step >= len(self._plan.steps) or self._plan.steps[step].compiled
@@ -103,8 +100,7 @@ class Partition:
     def program(self, group: int) -> ir.Model:
         step = self._steps[group]
         inputs, outputs = self._inputs[step], self._outputs[step]
-        weights = [value for value in self._taken_by(step) if value.is_initializer()]
-        model = _extracted(self._model, inputs, outputs, self._members[step], weights)
+        model = _extracted(self._model, inputs, outputs, self._members[step])
         graph = model.graph
         for value, copy in zip((*inputs, *outputs), (*graph.inputs, *graph.outputs), strict=True):
             if value in self._crossing:
@@ -148,22 +144,19 @@ class Partition:
     def _observe(self, model: ir.Model, values: Sequence[ir.Value]) -> list[Any]:
         if not values:
             return []
-        graph = model.graph
-        probe = _extracted(model, graph.inputs, values, list(graph), list(graph.initializers.values()))
+        probe = _extracted(model, model.graph.inputs, values, model.graph)
         return Session.of(probe, rounds=self._rounds)(self._example())
 
 
 def _extracted(
-    model: ir.Model,
-    inputs: Sequence[ir.Value],
-    outputs: Sequence[ir.Value],
-    nodes: Sequence[ir.Node],
-    weights: Sequence[ir.Value],
+    model: ir.Model, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value], nodes: Any
 ) -> ir.Model:
-    view = ir.GraphView(
-        inputs, outputs, nodes=nodes, initializers=weights, opset_imports=model.opset_imports, name="group"
-    )
-    return ir.Model(ir.Graph.clone(view), ir_version=model.ir_version)  # type: ignore[arg-type]
+    """The library sees only `nodes`, or each group would cost a walk of the whole graph."""
+    view = ir.GraphView(inputs, outputs, nodes=nodes, opset_imports=model.opset_imports, name="group")
+    graph = ir.convenience.extract(view, inputs, outputs)
+    for name in sorted(graph.initializers):  # It gives them in any order, and a build's bytes must repeat.
+        graph.register_initializer(graph.initializers.pop(name))
+    return ir.Model(graph, ir_version=model.ir_version)
 
 
 def _retype_ports(graph: ir.Graph, dtypes: Sequence[ir.DataType | None]) -> None:

@@ -9,9 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from compilespec.accuracy.arrays import to_numpy
 from compilespec.accuracy.samples import Results
-from compilespec.core.diagnostics import SpecError, error
+from compilespec.core.diagnostics import SpecError
 from compilespec.graphs.files import ModelFiles
 from compilespec.graphs.lowering import Changes, outcomes_of
 from compilespec.graphs.weights import Redrawn
@@ -22,9 +21,8 @@ from compilespec.model.shapes.signature import example_symbols, tensor_inputs
 from compilespec.model.shapes.symbols import evaluate
 from compilespec.model.uses import Use, computed_types, convertible, kept_by
 from compilespec.runtime.calls import Interface
-from compilespec.runtime.libraries import quietly, reason
+from compilespec.runtime.libraries import failing_as, quietly
 from compilespec.runtime.report import Outcome
-from compilespec.runtime.tensors import as_type
 from compilespec.spec.sections import Precision
 
 if TYPE_CHECKING:
@@ -43,8 +41,8 @@ class OnnxProgram:
 
     def __init__(self, model: Model, files: ModelFiles) -> None:
         self.model, self._files = model, files
-        self._sizes: Mapping[str, int] = {}
-        self._is_edited = self._is_lowered = False
+        self.sizes: Mapping[str, int] = {}
+        self.is_edited = self.is_lowered = False
 
     @cached_property
     def graph(self) -> ir.Model:
@@ -76,12 +74,8 @@ class OnnxProgram:
     def samples(self) -> list[Any]:
         return [None] * len(self.model.inputs)
 
-    def as_traced(self, values: Sequence[Any]) -> list[Any]:
-        types = tensor_inputs(self.model).values()
-        return [as_type(to_numpy(value), kind.dtype) for value, kind in zip(values, types, strict=True)]
-
     def run(self, inputs: Sequence[Any], state: Mapping[str, Any] | None = None) -> Results:
-        return Results((self._as_edited if self._is_edited else self._as_given)(inputs), {})
+        return Results((self._as_edited if self.is_edited else self._as_given)(inputs), {})
 
     def reference(self, inputs: Sequence[Any], state: Mapping[str, Any] | None = None) -> Results:
         return Results(self._as_given(inputs), {})
@@ -97,7 +91,7 @@ class OnnxProgram:
     def _as_edited(self) -> Session:
         from compilespec.graphs.onnx.running import Session
 
-        return Session.of(self.graph.clone(), rounds=self._is_lowered)
+        return Session.of(self.graph.clone(), rounds=self.is_lowered)
 
     def lower(self, precision: Precision, sizes: Mapping[str, int]) -> tuple[Self, list[Outcome]]:
         from compilespec.graphs.onnx.loading import fix_sizes
@@ -109,7 +103,7 @@ class OnnxProgram:
                 kept, free = kept_by(precision.keep_fp32, self._convertible), self._convertible
                 changes = apply_precision(lowered.graph, precision, {id(use.node) for use in free}, kept)
             fix_sizes(lowered.graph, self.model, sizes)
-        lowered._sizes, lowered._is_lowered = sizes, bool(changes.lowered)
+        lowered.sizes, lowered.is_lowered = sizes, bool(changes.lowered)
         types = () if changes.lowered else computed_types(self.model)
         return lowered, list(outcomes_of(precision, changes, types))
 
@@ -117,13 +111,13 @@ class OnnxProgram:
         from compilespec.graphs.onnx.partition import Partition
 
         with quietly():
-            partition = Partition(self.graph, plan, self._is_lowered, self._ones)
+            partition = Partition(self.graph, plan, self.is_lowered, self._ones)
         return partition.manifest, quietly()(partition.program)
 
     def _ones(self) -> list[Any]:
         import numpy as np
 
-        symbols = example_symbols(self.model) | dict(self._sizes)
+        symbols = example_symbols(self.model) | dict(self.sizes)
         return [
             np.ones([evaluate(size, symbols) or 0 for size in kind.shape], numpy_dtype(kind.dtype))
             for kind in tensor_inputs(self.model).values()
@@ -168,17 +162,16 @@ class OnnxProgram:
 
     def _edited(self) -> Self:
         edited = type(self)(self.model, self._files)
-        edited.graph, edited._is_edited = self.graph.clone(), True
+        edited.graph, edited.is_edited = self.graph.clone(), True
         return edited
 
     @contextlib.contextmanager
     def _editing(self, verb: str, code: str) -> Iterator[Path]:
         """External weights are read late, so the files must still be the same afterwards."""
-        with self._files.unchanged() as path, quietly():
-            try:
-                yield path
-            except (SpecError, OSError):
-                raise
-            except Exception as exception:  # protobuf, the checker and the passes have types of their own
-                message = f"cannot {verb} this model: {reason(exception)}"
-                raise SpecError(error(code, message, file=path.name)) from exception
+        what, passing = f"cannot {verb} this model", (SpecError, OSError)
+        with (
+            self._files.unchanged() as path,
+            failing_as(code, what, passing=passing, file=path.name),
+            quietly(),
+        ):
+            yield path

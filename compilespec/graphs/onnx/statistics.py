@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from compilespec.accuracy.arrays import to_numpy
 from compilespec.graphs.magnitudes import Magnitude, measure
 from compilespec.graphs.onnx.graph import (
     FLOAT_TYPES,
@@ -44,7 +45,9 @@ class OnnxStatistics:
     def add(self, inputs: Sequence[Any], compute: str) -> None:
         smallest, limit = limits_of(FLOAT_TYPES[compute])
         graph = self._model.graph
-        given = [pair for pair in zip(graph.inputs, inputs, strict=True) if is_float32(pair[0])]
+        given = [
+            pair for pair in zip(graph.inputs, map(to_numpy, inputs), strict=True) if is_float32(pair[0])
+        ]
         results = zip(self._results, self._session(inputs) if self._results else (), strict=True)
         arrays: dict[ir.Value | None, Any] = dict([*given, *results])
         magnitudes = self._weights(limit) | {value: measure([each], (), limit, None) for value, each in given}

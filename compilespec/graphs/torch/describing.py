@@ -8,12 +8,11 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram, ModuleCallSignature
 
-from compilespec.core.diagnostics import SpecError, error
 from compilespec.model.graph import Model
 from compilespec.model.magnitudes import READABLE_DTYPES, values_of
 from compilespec.model.readers.pt2.archive import read_program
 from compilespec.runtime.calls import Interface
-from compilespec.runtime.libraries import quietly, reason
+from compilespec.runtime.libraries import failing_as, quietly
 from compilespec.runtime.torch.graph import Draft, as_bytes, is_dense, storage_key, user_inputs
 from compilespec.runtime.torch.private import graph_json, pytree
 from compilespec.runtime.trees import LiveTree, Tree
@@ -29,7 +28,7 @@ def describe(program: ExportedProgram) -> Model:
             return None
         return values_of(as_bytes(weight.cpu()), dtype).reshape(weight.shape)
 
-    try:
+    with failing_as("model-not-loadable", f"torch {torch.__version__} cannot describe this program"):
         with quietly():
             draft = Draft(program)
             # torch cannot serialise every container class, and a description has no use for them.
@@ -40,11 +39,6 @@ def describe(program: ExportedProgram) -> Model:
             serialised = graph_json(draft.finish())
         names = _tree_of(program.call_spec.out_spec).output_names
         return dataclasses.replace(read_program(serialised, load), output_names=names)
-    except Exception as exception:
-        message = (
-            f"torch {torch.__version__} cannot describe this program to have it checked: {reason(exception)}"
-        )
-        raise SpecError(error("model-not-loadable", message)) from exception
 
 
 def interface_of(program: ExportedProgram) -> Interface:

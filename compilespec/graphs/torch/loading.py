@@ -41,14 +41,9 @@ def load_archive(path: Path, producer: str = "") -> ExportedProgram:
             return programs.get("model") or programs[min(programs)]
     except Exception as exception:  # the deserialiser raises every type there is
         written_by = f", which {producer} wrote" if producer else ""
-        raise SpecError(
-            error(
-                "model-not-loadable",
-                f"torch {torch.__version__} cannot load this archive{written_by}: {reason(exception)}",
-                hint=_loading_hint(reason(exception)),
-                file=str(path),
-            )
-        ) from exception
+        message = f"torch {torch.__version__} cannot load this archive{written_by}: {reason(exception)}"
+        hint = _loading_hint(reason(exception))
+        raise SpecError(error("model-not-loadable", message, hint=hint, file=str(path))) from exception
 
 
 def _loading_hint(why: str) -> str:

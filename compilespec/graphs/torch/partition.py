@@ -6,23 +6,11 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from compilespec.graphs.torch.operators import (
-    float_types,
-    loosen_views,
-    may_alias,
-    origin_of,
-)
+from compilespec.graphs.torch.operators import float_types, loosen_views, may_alias, origin_of
 from compilespec.graphs.torch.shapes import SYMBOLIC, renew_sizes
 from compilespec.model.plan import Plan
 from compilespec.runtime.steps import GroupEntry, JobSteps
-from compilespec.runtime.torch.graph import (
-    Draft,
-    copy_module,
-    graph_modules,
-    placeholders,
-    results,
-    value_of,
-)
+from compilespec.runtime.torch.graph import Draft, copy_module, graph_modules, placeholders, results, value_of
 
 
 class Partition:

@@ -4,7 +4,6 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from compilespec.core.diagnostics import SpecError, error
 from compilespec.graphs.torch.operators import (
     ORIGIN,
     Origin,
@@ -18,7 +17,7 @@ from compilespec.graphs.torch.operators import (
 )
 from compilespec.graphs.torch.shapes import renew_sizes
 from compilespec.model.graph import Graph, Model, Node
-from compilespec.runtime.libraries import quietly, reason
+from compilespec.runtime.libraries import failing_as, quietly
 from compilespec.runtime.torch.graph import (
     Draft,
     all_nodes,
@@ -44,23 +43,19 @@ def prepare(program: ExportedProgram, model: Model) -> ExportedProgram:
     the signature declares as mutations. Casting or cutting a graph is only safe in this form: a cast or a
     backend's result is a copy, and a write into a copy would be lost.
     """
-    try:
-        with quietly():
-            draft = Draft(program)
-            _label(draft.module, model.graph, ())
-            _inline_grad_regions(draft.module)
-            for module in graph_modules(draft.module):
-                if any(map(is_mutation, module.graph.nodes)):
-                    _declare_views(module.graph)
-                    _replace_unobserved_mutations(module.graph)
-            mutates = any(is_mutation(node) for node in all_nodes(draft.module))
-            prepared = _functionalise(draft) if mutates else draft.finish()
-            if prepared.graph_signature.input_tokens:
-                raise NotImplementedError("it has ops with ordered side effects, such as printing")
-            return prepared
-    except Exception as exception:
-        message = f"torch {torch.__version__} cannot prepare this model: {reason(exception)}"
-        raise SpecError(error("model-not-loadable", message)) from exception
+    with failing_as("model-not-loadable", f"torch {torch.__version__} cannot prepare this model"), quietly():
+        draft = Draft(program)
+        _label(draft.module, model.graph, ())
+        _inline_grad_regions(draft.module)
+        for module in graph_modules(draft.module):
+            if any(map(is_mutation, module.graph.nodes)):
+                _declare_views(module.graph)
+                _replace_unobserved_mutations(module.graph)
+        mutates = any(is_mutation(node) for node in all_nodes(draft.module))
+        prepared = _functionalise(draft) if mutates else draft.finish()
+        if prepared.graph_signature.input_tokens:
+            raise NotImplementedError("it has ops with ordered side effects, such as printing")
+        return prepared
 
 
 def _label(module: fx.GraphModule, graph: Graph, enclosing: tuple[Node, ...]) -> None:

@@ -17,12 +17,12 @@ from compilespec.core.diagnostics import SpecError, error, raise_or_warn
 from compilespec.graphs.files import ModelFiles
 from compilespec.graphs.lowering import outcomes_of
 from compilespec.graphs.weights import Redrawn, without_values
-from compilespec.model.graph import Model, TensorType, Weight
+from compilespec.model.graph import Model, Weight
 from compilespec.model.plan import Plan
 from compilespec.model.uses import Use, convertible, kept_by
-from compilespec.runtime.libraries import quietly, reason
+from compilespec.runtime.libraries import failing_as, quietly
 from compilespec.runtime.report import Outcome
-from compilespec.runtime.tensors import as_type, to_torch
+from compilespec.runtime.tensors import to_torch
 from compilespec.spec.sections import Precision
 
 if TYPE_CHECKING:
@@ -134,12 +134,6 @@ class TorchProgram:
         stored = self.exported.call_spec.in_spec.flatten_up_to(self.exported.example_inputs)
         return [value.detach().clone() if is_tensor(value) else value for value in stored]  # a call may write
 
-    def as_traced(self, values: Sequence[Any]) -> list[Any]:
-        return [
-            as_type(to_torch(value), port.type.dtype) if isinstance(port.type, TensorType) else value
-            for port, value in zip(self.model.inputs, values, strict=True)
-        ]
-
     def run(self, inputs: Sequence[Any], state: Mapping[str, Any] | None = None) -> Results:
         exported, writes = self.exported, self.interface.writes
         from compilespec.runtime.torch.graph import run_flat
@@ -148,6 +142,7 @@ class TorchProgram:
         return Results(results[len(writes) :], dict(zip(writes, results, strict=False)))
 
     def reference(self, inputs: Sequence[Any], state: Mapping[str, Any] | None = None) -> Results:
+        inputs = list(map(to_torch, inputs))
         given, state = self._given, {name: to_torch(value) for name, value in (state or {}).items()}
         from compilespec.graphs.torch.reference import run_as_given
 
@@ -157,7 +152,7 @@ class TorchProgram:
         return run_as_given(given, None, inputs, state)
 
     def lower(self, precision: Precision, sizes: Mapping[str, int]) -> tuple[Self, list[Outcome]]:
-        exported = self._with_values
+        exported = self.with_values
         from compilespec.graphs.torch.operators import float_types
         from compilespec.graphs.torch.precision.casting import apply_precision
         from compilespec.graphs.torch.shapes import specialise
@@ -188,7 +183,7 @@ class TorchProgram:
         return run_flat(group, list(map(to_torch, inputs)))
 
     def pruned(self, randomize: bool) -> tuple[Self, Redrawn | None]:
-        exported = self._with_values
+        exported = self.with_values
         from compilespec.graphs.torch.saving import prune_program
 
         with _editing("dump", "export-failed"):
@@ -209,7 +204,7 @@ class TorchProgram:
 
     def _edited(self, exported: ExportedProgram) -> Self:
         edited = type(self)(self.model, lambda: exported)
-        edited.exported = edited._with_values = exported
+        edited.exported = edited.with_values = exported
         return edited
 
     @cached_property
@@ -217,7 +212,7 @@ class TorchProgram:
         return convertible(self.model)
 
     @cached_property
-    def _with_values(self) -> ExportedProgram:
+    def with_values(self) -> ExportedProgram:
         """A weight exported as a fake tensor is saved without values, and torch loads it as zeros."""
         weights = self.weights()
         from compilespec.runtime.torch.graph import as_bytes, is_dense
@@ -248,13 +243,7 @@ def _digest_of(model: Model, exported: ExportedProgram) -> str | None:
 
 @contextlib.contextmanager
 def _editing(verb: str, code: str) -> Iterator[None]:
-    try:
-        with quietly():
-            yield
-    except SpecError:
-        raise
-    except Exception as exception:  # torch's passes and its serialiser raise every type there is
-        import torch
+    import torch
 
-        message = f"torch {torch.__version__} cannot {verb} this model: {reason(exception)}"
-        raise SpecError(error(code, message)) from exception
+    with failing_as(code, f"torch {torch.__version__} cannot {verb} this model"), quietly():
+        yield

@@ -12,13 +12,7 @@ from compilespec.accuracy.arrays import is_tensor
 from compilespec.accuracy.samples import Results
 from compilespec.graphs.torch.operators import is_mutation
 from compilespec.runtime.torch.exact_float32 import exact_float32
-from compilespec.runtime.torch.graph import (
-    all_nodes,
-    arguments_of,
-    is_dense,
-    placeholders,
-    user_inputs,
-)
+from compilespec.runtime.torch.graph import all_nodes, arguments_of, is_dense, placeholders, user_inputs
 from compilespec.runtime.torch.private import pytree
 
 

@@ -14,7 +14,7 @@ from compilespec.accuracy.batches import Batch
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.core.keypath import KeyPath
 from compilespec.model.shapes.binding import bind
-from compilespec.runtime.libraries import quietly, reason
+from compilespec.runtime.libraries import failing_as, quietly, reason
 from compilespec.runtime.tensors import to_torch
 from compilespec.runtime.torch.private import pytree
 from compilespec.spec.sections import Input
@@ -72,13 +72,12 @@ def _export(
     dynamic: Any = torch.export.ShapesCollection()
     for tensor, axes in zip((*args, *kwargs.values()), dynamic_axes, strict=False):
         dynamic[tensor] = dict.fromkeys(axes, Dim.AUTO)
-    try:
-        with quietly():
-            return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic if dynamic_axes else None)
-    except Exception as exception:
-        message = f"torch cannot export this {type(module).__name__}: {reason(exception)}"
-        hint = "check the inputs, or call torch.export.export yourself and pass its result"
-        raise SpecError(error("export-failed", message, hint=hint)) from exception
+    hint = "check the inputs, or call torch.export.export yourself and pass its result"
+    with (
+        failing_as("export-failed", f"torch cannot export this {type(module).__name__}", hint=hint),
+        quietly(),
+    ):
+        return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic if dynamic_axes else None)
 
 
 def _trace_input_sets(module: torch.nn.Module, given: Mapping[KeyPath, Sequence[Input]]) -> ExportedProgram:

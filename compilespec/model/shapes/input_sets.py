@@ -17,6 +17,7 @@ from compilespec.model.shapes.signature import (
     tensor_inputs,
 )
 from compilespec.model.shapes.symbols import Expression, Size, as_linear, evaluate, symbols_in
+from compilespec.model.wording import show_shape
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.globs import is_glob
 from compilespec.spec.rules.scopes import input_set_places
@@ -136,7 +137,7 @@ class InputSet:
             if len(wanted) != len(given) or any(
                 isinstance(size, int) and size != found for size, found in pairs
             ):
-                yield name, f"{name} has shape {_show(given)}, not {_show(wanted)}"
+                yield name, f"{name} has shape {show_shape(given)}, not {show_shape(wanted)}"
                 continue
             for size, found in pairs:
                 if isinstance(size, str) and named.setdefault(size, found) != found:
@@ -148,12 +149,8 @@ class InputSet:
         for name, tensor in tensor_inputs(self.model).items():
             label = (self.entries[name].name if self.entries else None) or name
             key = label if is_glob(label, self.entries) else name
-            parts[key] = f"{label}: {tensor.dtype}{_show(self.shapes.get(name, tensor.shape))}"
+            parts[key] = f"{label}: {tensor.dtype}{show_shape(self.shapes.get(name, tensor.shape))}"
         return ", ".join(parts.values())
-
-
-def _show(shape: Sequence[object]) -> str:
-    return f"[{', '.join(map(str, shape))}]"
 
 
 def input_sets_of(spec: CompileSpec, model_for: Callable[[KeyPath], Model]) -> Iterator[InputSet]:

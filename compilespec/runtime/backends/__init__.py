@@ -10,7 +10,7 @@ from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, w
 from compilespec.core.suggest import did_you_mean
 from compilespec.model.graph import Format
 from compilespec.runtime.backends.protocol import REQUIRED_MEMBERS, Backend, optional
-from compilespec.runtime.libraries import reason
+from compilespec.runtime.libraries import failing_as
 from compilespec.spec.backend_names import BUILT_IN_BACKENDS, GLOW_BACKENDS, canonical_backend
 
 if TYPE_CHECKING:
@@ -73,15 +73,14 @@ def name_clashes(name: str) -> list[Diagnostic]:
 
 
 def _load_entry_point(name: str, entry: "EntryPoint") -> Backend:
-    try:
+    with failing_as(
+        "backend-unavailable", f"cannot load the backend {name} from {entry.value}", ("backend",)
+    ):
         backend: Backend = entry.load()()
         if lacking := [member for member in REQUIRED_MEMBERS if member not in dir(backend)]:
             raise TypeError(f"it lacks {', '.join(lacking)}")
         if backend.arrays not in ("numpy", "torch"):
             raise TypeError(f'its arrays must be "numpy" or "torch", not {quoted(backend.arrays)}')
-    except Exception as exception:
-        message = f"cannot load the backend {name} from {entry.value}: {reason(exception)}"
-        raise SpecError(error("backend-unavailable", message, ("backend",))) from exception
     return backend
 
 

@@ -69,10 +69,10 @@ class Target:
 
     device: str  # one of those that `find_devices` returned
     precision: str  # the type of the group's operators: "float32", "float16" or "bfloat16"
-    keeps_float32: bool  # some operators are in float32 all the same, and must not be lowered
+    keeps_float32: bool = False  # some operators are in float32 all the same, and must not be lowered
     options: Mapping[str, Any]  # valid under `options_schema`
-    shares_threads: bool  # other groups, or eager operators, run between this group's calls
-    use_cache: bool  # if not, a backend with a cache of its own should bypass it
+    shares_threads: bool = False  # other groups, or eager operators, run between this group's calls
+    use_cache: bool = False  # if not, a backend with a cache of its own should bypass it
     activations: str | None = None  # with int8 weights: "float", "dynamic" or "static"
 
 

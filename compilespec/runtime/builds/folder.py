@@ -10,7 +10,7 @@ import pydantic
 
 from compilespec.accuracy.arrays import read_arrays
 from compilespec.core.diagnostics import SpecError, error, quoted
-from compilespec.core.files import StrPath, checksum
+from compilespec.core.files import StrPath, checksum, stamp_of
 from compilespec.runtime.builds.manifest import (
     FORMAT,
     STATE,
@@ -31,7 +31,7 @@ class Folder:
 
     def __init__(self, path: StrPath) -> None:
         self.name, self.root = os.fspath(path), Path(os.path.realpath(path))
-        self._stamp = self._read_stamp()
+        self._stamp = stamp_of(self.root / MANIFEST)
         self.manifest = self._read_manifest()
         self._verified: set[str] = set()
 
@@ -65,26 +65,23 @@ class Folder:
 
     def require_unchanged(self) -> None:
         """Or one build's files could be served under another's manifest."""
-        if self._read_stamp() != self._stamp:
+        if stamp_of(self.root / MANIFEST) != self._stamp:
             message = "this build was replaced or removed after the launch began"
             raise SpecError(error("model-not-loadable", message, hint="launch again", file=self.name))
 
     def damaged(self, why: str) -> SpecError:
-        return SpecError(
-            error("damaged-build", f"this build is damaged: {why}", hint=_REBUILD, file=self.name)
-        )
+        return self.refusal("damaged-build", f"this build is damaged: {why}", _REBUILD)
 
     def _unreadable(self, name: str, fault: OSError) -> SpecError:
-        return SpecError(
-            error("cannot-read", f"cannot read {name}: {fault.strerror or fault}", file=self.name)
+        return self.refusal("cannot-read", f"cannot read {name}: {fault.strerror or fault}")
+
+    def _no_build(self, why: str) -> SpecError:
+        return self.refusal(
+            "cannot-read", f"this folder is not a build: {why}", "`compilespec build` makes one"
         )
 
-    def _read_stamp(self) -> tuple[int, ...] | None:
-        try:
-            status = (self.root / MANIFEST).stat()
-        except OSError:
-            return None
-        return status.st_ino, status.st_size, status.st_mtime_ns
+    def refusal(self, code: str, message: str, hint: str | None = None) -> SpecError:
+        return SpecError(error(code, message, hint=hint, file=self.name))
 
     def _read_manifest(self) -> Manifest:
         data = self._read_json()
@@ -107,12 +104,9 @@ class Folder:
     def _read_json(self) -> Any:
         path = self.root / MANIFEST
         if not os.path.isfile(path):  # noqa: PTH113 (Path's version raises)
-            is_build = os.path.isdir(self.root / PARTS)  # noqa: PTH112
-            raise (
-                self.damaged(f"{MANIFEST} is missing")
-                if is_build
-                else self._no_build(f"it has no {MANIFEST}")
-            )
+            if os.path.isdir(self.root / PARTS):  # noqa: PTH112
+                raise self.damaged(f"{MANIFEST} is missing")
+            raise self._no_build(f"it has no {MANIFEST}")
         try:
             if path.stat().st_size > MAX_MANIFEST_BYTES:
                 raise self.damaged(f"{MANIFEST} is larger than {MAX_MANIFEST_BYTES >> 20} MiB")
@@ -121,9 +115,3 @@ class Folder:
             raise self._unreadable(MANIFEST, fault) from fault
         except (ValueError, RecursionError):
             raise self.damaged(f"{MANIFEST} is not JSON") from None
-
-    def _no_build(self, why: str) -> SpecError:
-        hint = "`compilespec build` makes one"
-        return SpecError(
-            error("cannot-read", f"this folder is not a build: {why}", hint=hint, file=self.name)
-        )

@@ -5,9 +5,9 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from compilespec.accuracy.batches import file_digests
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, has_errors, warning
 from compilespec.core.effective import diff
+from compilespec.core.files import sha256_of
 from compilespec.core.keypath import KeyPath, parse_path
 from compilespec.core.load.building import run_rules
 from compilespec.core.load.layers import read_settings
@@ -81,7 +81,7 @@ class OverrideCheck:
             return
         files, built = spec.value_in_force(_profile_of(jobs[0]), *_CALIBRATION), jobs[0].steps.calibration
         absent = [file for file in files if not (os.access(file, os.R_OK) and file.is_file())]
-        digests = file_digests([file for file in files if file not in absent])
+        digests = [sha256_of(file) for file in files if file not in absent]
         if len(files) != len(built) or Counter(digests) - Counter(built):
             yield self._needs_new_build(path, "the build has others")
         elif absent:

@@ -82,13 +82,9 @@ class StoredBuild:
             return StoredGroup(self._folder, self._cache, group_name(index, step), host, target)
 
         stored, needs, cache = self._manifest.jobs[index], self._manifest.needs, self._cache
+        parts = job, self.interface_of(job), self._backend, stored.steps, group
         try:
-            copies = [
-                CompiledJob(
-                    job, self.interface_of(job), self._backend, stored.steps, group, device, cache.is_enabled
-                )
-                for device in devices
-            ]
+            copies = [CompiledJob(*parts, device, cache.is_enabled) for device in devices]
         finally:
             self._folder.require_unchanged()
         causes = (f"serving needs {module}, as {cause}" for module in needs for cause in needs[module])
@@ -120,9 +116,7 @@ class StoredReference(Reference):
         super().__init__(folder.manifest.signatures[self._stored.signature].model, folder.state)
 
     def run(self, values: Sequence[Any], state: Mapping[str, Any]) -> Results:
-        raise SpecError(
-            error("not-a-model", "this build holds no model to compare with", file=self._folder.name)
-        )
+        raise self._folder.refusal("not-a-model", "this build holds no model to compare with")
 
     def samples(self) -> Iterator[Sample]:
         if not self._stored.samples:
@@ -135,8 +129,8 @@ class StoredReference(Reference):
         try:
             return next(self.samples()).values, "the build's stored inputs"
         except NoSamplesError as why:
-            message, name = f"this build stores no inputs, as {why}", self._folder.name
-            raise SpecError(error("bad-batch", message, hint="give some with --inputs", file=name)) from None
+            message = f"this build stores no inputs, as {why}"
+            raise self._folder.refusal("bad-batch", message, "give some with --inputs") from None
 
     def diagnose(self, sample: Sample, bound: float) -> str | None:
         tools = ", ".join(f"{name} {version}" for name, version in self._folder.manifest.tools.items())

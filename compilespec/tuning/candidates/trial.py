@@ -63,12 +63,8 @@ class SearchContext:
             if why := timing.failure or first.failure:
                 results.append(TrialResult.failed(candidate, why))
             else:
-                rivals = [each for each in timings if not each.failure]
-                results.append(
-                    TrialResult(
-                        candidate, measurement_of(timing, rivals), timing.errors, timing.speed_over(first)
-                    )
-                )
+                measured = measurement_of(timing, [each for each in timings if not each.failure])
+                results.append(TrialResult(candidate, measured, timing.errors, timing.speed_over(first)))
         return results
 
     def tune(self, candidates: Sequence[Candidate], rounds: int) -> list[TrialResult]:

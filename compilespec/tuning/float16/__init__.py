@@ -1,7 +1,7 @@
 """Repairs one `keep_fp32` list, for the batches of every profile that it is in force for."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from compilespec.accuracy.evaluator import Comparison
@@ -50,8 +50,7 @@ class Float16Repair(Repair):
     def shares(self) -> Shares:
         return self._trials.shares(selectors_of(self.kept), self.split.searched[0])
 
-    def findings(self) -> list[Finding]:
-        found = []
+    def findings(self) -> Iterator[Finding]:
         statistics = self._statistics.by_operator
         for index, place in enumerate(self.kept, len(self._given)):
             rest = selectors_of([other for other in self.kept if other is not place])
@@ -59,10 +58,7 @@ class Float16Repair(Repair):
             error_without = 0.0 if is_explained else self._trials.error(rest, self.split.searched)
             is_refused = any(not set(place.operators).isdisjoint(each.operators) for each in self._refused)
             path = format_path((*self.path, index))
-            found.append(
-                explain(place, path, statistics, error_without, self._trials.failure(rest), is_refused)
-            )
-        return found
+            yield explain(place, path, statistics, error_without, self._trials.failure(rest), is_refused)
 
     def _needed_to_launch(self, checker: Fp16Checker) -> list[Place]:
         """`launch` refuses a weight or a constant that overflows, even one that these batches do not use."""
@@ -79,7 +75,7 @@ class Float16Repair(Repair):
     def _search(self, tolerance: float) -> None:
         for sample in (each for each in self.split.searched if each not in self._measured):
             log.info("Measuring ranges on %s", sample.name)
-            self._statistics.add(self._trials.traced(sample), self._trials.precision(sample).compute)
+            self._statistics.add(sample.values, self._trials.precision(sample).compute)
             self._measured.add(sample)
         statistics = self._statistics.by_operator
         required = [

@@ -7,7 +7,7 @@ from compilespec.graphs.statistics import Operator, OperatorStats, Symptom
 from compilespec.model.wording import describe_node
 from compilespec.tuning.float16.places import Place
 from compilespec.tuning.result import Finding
-from compilespec.tuning.source import source_line
+from compilespec.tuning.source import origin_of
 
 _LONG_CHAIN = 128  # of additions, each to the one before
 
@@ -42,15 +42,9 @@ def explain(
     reason = f"{describe_node(node)} {symptom.text}"
     if not symptoms and math.isfinite(error_without) and not is_refused_without:
         reason += f"; without this entry the error is {error_without:.2g}"
+    peak = max(stats.gives, stats.reads)
     return Finding(
-        selector=place.selector,
-        path=path,
-        kind=symptom.kind,
-        reason=reason,
-        node=node.name,
-        module=node.module,
-        source=source_line(node),
-        peak=max(stats.gives, stats.reads),
+        selector=place.selector, path=path, kind=symptom.kind, reason=reason, peak=peak, **origin_of(node)
     )
 
 

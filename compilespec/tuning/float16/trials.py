@@ -4,7 +4,6 @@ import dataclasses
 import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 from compilespec.accuracy.evaluator import Comparison, Evaluator
 from compilespec.accuracy.samples import Results, Sample
@@ -35,9 +34,6 @@ class Float16Trials:
     def precision(self, sample: Sample, added: Iterable[Selector] = ()) -> Precision:
         given = self._jobs[sample].spec.precision
         return dataclasses.replace(given, keep_fp32=(*given.keep_fp32, *added))
-
-    def traced(self, sample: Sample) -> list[Any]:
-        return self._program.as_traced(sample.values)
 
     def error(self, added: Sequence[Selector], samples: Sequence[Sample], enough: float = math.inf) -> float:
         """Gives the worst error, or the first one that is beyond `enough`."""

@@ -28,7 +28,7 @@ from compilespec.tuning.int8.trials import Int8Trial, Int8Trials
 from compilespec.tuning.repair import AIM, Repair
 from compilespec.tuning.result import Finding
 from compilespec.tuning.selectors import fewest_selectors
-from compilespec.tuning.source import source_line
+from compilespec.tuning.source import origin_of
 
 log = logging.getLogger(__name__)
 
@@ -78,30 +78,17 @@ class Int8Repair(Repair):
         }
         return {self.path: (*self._given, *self._selectors()), **ranges}
 
-    def findings(self) -> list[Finding]:
-        found = []
+    def findings(self) -> Iterator[Finding]:
         for index, (selector, names) in enumerate(self._selectors().items(), len(self._given)):
-            part = max(
-                (each for each in self._alone if set(each) <= set(names)),
-                key=self._alone.__getitem__,
-                default=None,
-            )
+            parts = (each for each in self._alone if set(each) <= set(names))
+            part = max(parts, key=self._alone.__getitem__, default=None)
             node = self._uses[(part or names)[0]][1].node
             others = f", with {len(part) - 1} like it," if part and part[1:] else ""
             error = f" gives an error of {self._alone[part]:.2g} by itself" if part else " adds to the error"
-            found.append(
-                Finding(
-                    selector=selector,
-                    path=format_path((*self.path, index)),
-                    kind="rounding",
-                    reason=f"in int8, {describe_node(node)}{others}{error}",
-                    node=node.name,
-                    module=node.module,
-                    source=source_line(node),
-                    peak=math.nan,
-                )
+            path, reason = format_path((*self.path, index)), f"in int8, {describe_node(node)}{others}{error}"
+            yield Finding(
+                selector=selector, path=path, kind="rounding", reason=reason, peak=math.nan, **origin_of(node)
             )
-        return found
 
     def shares(self) -> Shares:
         left = [size for name, size in self._sizes.items() if name not in self._result.kept]

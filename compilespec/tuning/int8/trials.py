@@ -9,7 +9,7 @@ from compilespec.accuracy.batches import naming
 from compilespec.accuracy.evaluator import Comparison, Evaluator
 from compilespec.accuracy.samples import Sample
 from compilespec.compiler.cached import CachedBuild
-from compilespec.compiler.check.jobs import PlannedJob
+from compilespec.compiler.check.traces import PlannedJob
 from compilespec.compiler.quantize import QuantizedCut
 from compilespec.core.keypath import KeyPath
 from compilespec.model.wording import count_of

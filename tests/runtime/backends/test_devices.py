@@ -110,9 +110,8 @@ def test_the_cpu_package_over_the_gpu_one_is_named(monkeypatch):
 
     assert "compilespec[onnxruntime-gpu]" in hint()
     assert "overwritten" not in hint()
-    monkeypatch.setattr(
-        importlib.metadata, "distributions", lambda name=None: [SimpleNamespace(entry_points=[])]
-    )
+    installed = [importlib.metadata.distribution("onnxruntime")]
+    monkeypatch.setattr(importlib.metadata, "distributions", lambda name=None: installed)
     assert "overwritten" in hint()
 
 
@@ -177,6 +176,6 @@ def test_an_npu_is_refused_what_it_cannot_run_and_any_passes_it_over(intel_lapto
     assert validate("openvino", model, devices=["npu"], **half, **fixed) == []
 
     def chosen(**settings):
-        return check(spec("openvino", devices=["any"], **settings), model, "launch").jobs[0].devices
+        return check(spec("openvino", devices=["any"], **settings), model, "launch", "torch").jobs[0].devices
 
     assert [chosen(**half), chosen(**fixed), chosen(**half, **fixed)] == [("cpu",), ("cpu",), ("npu:0",)]

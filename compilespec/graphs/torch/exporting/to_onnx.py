@@ -15,14 +15,8 @@ from compilespec.graphs.torch.exporting.rewrites import mend
 from compilespec.graphs.torch.operators import loosen_views, origin_of
 from compilespec.graphs.torch.shapes import renew_sizes
 from compilespec.model.uses import Use
-from compilespec.runtime.libraries import quietly, reason
-from compilespec.runtime.torch.graph import (
-    Draft,
-    all_nodes,
-    results,
-    user_inputs,
-    value_of,
-)
+from compilespec.runtime.libraries import failing_as, quietly
+from compilespec.runtime.torch.graph import Draft, all_nodes, results, user_inputs, value_of
 from compilespec.runtime.torch.private import FakeTensorMode, detect_fake_mode, export_to_onnx
 
 _OPSET = 20
@@ -31,21 +25,14 @@ _BFLOAT16_OPSET = 22  # the first in which convolution, pooling and the like tak
 
 def to_onnx(program: ExportedProgram, dimension_names: Mapping[str, str] | None = None) -> onnx_ir.Model:
     """`dimension_names` renames symbols: `{"s43": "batch"}`. The result has had no pass yet."""
-    try:
-        with quietly():
-            draft = Draft(program)
-            renew_sizes(draft, {})
-            loosen_views(draft.module)
-            mend(draft.module)
-            _write_addresses(draft)
-            _return_numbers_as_tensors(draft)
-            model: onnx_ir.Model = export_to_onnx(draft.finish(), _opset(program))
-    except SpecError:
-        raise
-    except Exception as exception:
-        raise SpecError(
-            error("export-failed", f"torch cannot export this graph to ONNX: {reason(exception)}")
-        ) from exception
+    with failing_as("export-failed", "torch cannot export this graph to ONNX"), quietly():
+        draft = Draft(program)
+        renew_sizes(draft, {})
+        loosen_views(draft.module)
+        mend(draft.module)
+        _write_addresses(draft)
+        _return_numbers_as_tensors(draft)
+        model: onnx_ir.Model = export_to_onnx(draft.finish(), _opset(program))
     _read_addresses(model)
     if dimension_names:
         _rename_dimensions(model, dimension_names)

@@ -13,14 +13,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
 from compilespec.graphs.lowering import Changes
-from compilespec.graphs.torch.operators import (
-    ORIGIN,
-    infer,
-    is_getitem,
-    only_moves_data,
-    op_name,
-    origin_of,
-)
+from compilespec.graphs.torch.operators import ORIGIN, infer, is_getitem, only_moves_data, op_name, origin_of
 from compilespec.graphs.torch.precision import rounding
 from compilespec.model.uses import AUTOCAST
 from compilespec.runtime.torch.graph import (

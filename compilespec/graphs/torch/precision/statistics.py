@@ -15,6 +15,7 @@ from compilespec.graphs.torch.operators import aten_name
 from compilespec.graphs.torch.precision import rounding
 from compilespec.graphs.torch.precision.casting import CONTROL_FLOW
 from compilespec.graphs.torch.precision.operators import find_operators, measure_shares, source_of
+from compilespec.runtime.tensors import to_torch
 from compilespec.runtime.torch.graph import arguments_of, is_float32
 from compilespec.runtime.torch.private import pytree
 
@@ -35,9 +36,12 @@ class TorchStatistics:
         return measure_shares(self._program, lowered.exported, list(self.by_operator))
 
     def add(self, inputs: Sequence[Any], compute: str) -> None:
-        self._low = getattr(torch, compute)
+        self._low, arguments = (
+            getattr(torch, compute),
+            arguments_of(self._program, list(map(to_torch, inputs))),
+        )
         with torch.no_grad():
-            _Watched(self._program.graph_module, self._observe).run(*arguments_of(self._program, inputs))
+            _Watched(self._program.graph_module, self._observe).run(*arguments)
 
     def _observe(self, call: fx.Node, result: Any, env: dict[fx.Node, Any]) -> None:
         inputs, limit = [self._magnitudes[used] for used in call.all_input_nodes], torch.finfo(self._low).max

@@ -8,14 +8,7 @@ from torch.export.graph_signature import OutputKind
 
 from compilespec.graphs.torch.operators import op_name
 from compilespec.graphs.torch.shapes import SYMBOLIC
-from compilespec.runtime.torch.graph import (
-    Draft,
-    is_dense,
-    placeholders,
-    storage_key,
-    subgraphs,
-    value_of,
-)
+from compilespec.runtime.torch.graph import Draft, is_dense, placeholders, storage_key, subgraphs, value_of
 
 _SIZE_ASSERTIONS = ("aten::_assert_scalar", "aten::sym_constrain_range", "aten::sym_constrain_range_for_size")
 

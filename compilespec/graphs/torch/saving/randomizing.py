@@ -9,13 +9,7 @@ from torch.export.graph_signature import InputKind
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.graphs.weights import Redrawn, redraw, secret_generator
 from compilespec.model.wording import list_some
-from compilespec.runtime.torch.graph import (
-    Draft,
-    as_bytes,
-    is_dense,
-    placeholders,
-    value_of,
-)
+from compilespec.runtime.torch.graph import Draft, as_bytes, is_dense, placeholders, value_of
 from compilespec.runtime.torch.private import pytree
 
 

@@ -13,6 +13,7 @@ from torch.export.graph_signature import OutputKind
 
 from compilespec.graphs.names import Names, make_unique
 from compilespec.runtime.calls import Interface
+from compilespec.runtime.tensors import to_torch
 from compilespec.runtime.torch.graph import Draft, placeholders, results, value_of
 from compilespec.runtime.torch.private import guards_of, pytree, set_guards
 from compilespec.runtime.trees import Tree
@@ -35,7 +36,7 @@ def with_signature(
     in_spec = pytree.tree_structure(call_with(names.inputs))
     out_spec = pytree.tree_structure(_plain(interface.result, iter(range(interface.result.size))))
     draft.call = ModuleCallSignature([], [], in_spec, out_spec, parameter_names)
-    draft.example_inputs = None if samples is None else call_with(samples)
+    draft.example_inputs = None if samples is None else call_with(list(map(to_torch, samples)))
     program = draft.finish()
     set_guards(program, _renamed_guards(guards_of(program), interface, parameter_names))
     return program

@@ -8,14 +8,7 @@ import torch
 from torch import nn
 
 from compilespec import dump
-from support.dumping import (
-    dump_errors,
-    dump_warning,
-    export,
-    make_spec,
-    run_file,
-    weights,
-)
+from support.dumping import dump_errors, dump_warning, export, make_spec, run_file, weights
 from support.models import archive
 
 
