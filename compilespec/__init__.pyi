@@ -1,9 +1,11 @@
 from . import glow as glow
+from .accuracy.evaluation import Evaluation as Evaluation
 from .api.running import (
     bench as bench,
     bisect as bisect,
     build as build,
     dump as dump,
+    evaluate as evaluate,
     launch as launch,
     search as search,
     tune as tune,
@@ -38,17 +40,20 @@ from .runtime.backends.protocol import (
 )
 from .runtime.report import Report as Report
 from .runtime.runner import Runner as Runner
+from .runtime.verifier import Stats as Stats
 from .spec.compile_spec import CompileSpec as CompileSpec
 from .spec.glow_section import GlowSettings as GlowSettings
 from .spec.sections import (
     Fusion as Fusion,
     GlowOverrides as GlowOverrides,
     Input as Input,
+    Padding as Padding,
     Precision as Precision,
     PrecisionOverrides as PrecisionOverrides,
     Profile as Profile,
     Quantization as Quantization,
     QuantizationOverrides as QuantizationOverrides,
+    Verify as Verify,
 )
 from .spec.selectors import Selector as Selector
 from .tuning.bench import Measurement as Measurement

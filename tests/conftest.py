@@ -133,3 +133,10 @@ def recorder(register_backends):
     )
     yield importlib.import_module("support.recorder")
     del sys.modules["support.recorder"]
+
+
+@pytest.fixture
+def faulty(register_backends, monkeypatch):
+    """Installs the backend `faulty`, and takes the function that spoils its outputs."""
+    register_backends(faulty="support.faulty:Faulty")
+    return lambda spoil: monkeypatch.setattr("support.faulty.spoil", spoil)

@@ -2,6 +2,7 @@
 
 import graphlib
 import re
+from collections import Counter
 
 import pytest
 
@@ -23,3 +24,10 @@ def test_torchs_private_modules_are_named_in_one_file():
         path.name for path in SOURCE.rglob("*.py") if private.search(quoted.sub("", path.read_text("utf-8")))
     ]
     assert users == ["private.py"]
+
+
+def test_no_package_is_a_quarter_of_the_source():
+    lines = Counter()
+    for path in SOURCE.rglob("*.py"):
+        lines[path.relative_to(SOURCE).parts[0]] += len(path.read_text("utf-8").splitlines())
+    assert max(lines.values()) < lines.total() / 4, lines

@@ -8,12 +8,23 @@ import click
 import pytest
 
 import compilespec
+from compilespec.accuracy.evaluation import Comparison
 from compilespec.cli.main import main
 from compilespec.core.load.origins import Origin
 from compilespec.runtime.report import Row
 from compilespec.tuning.bisect import Culprit
 from compilespec.tuning.result import EditedSpec, Finding, Peak
 from support.faults import ROOT
+
+UNDOCUMENTED = {
+    *(
+        f"compilespec.{cls}.{name}"
+        for cls in ("Tuning", "Search", "Bisection")
+        for name in ("given", "reasons")
+    ),
+    *(f"compilespec.Evaluation.{name}" for name in ("origin", "is_stored", "is_binding", "skipped")),
+    *(f"Comparison.{name}" for name in ("built_in", "relative")),
+}
 
 
 def parameters(name, function):
@@ -27,8 +38,7 @@ def class_surface(label, cls):
     is_format = issubclass(cls, compilespec.Settings) and cls is not compilespec.Settings
     fields = getattr(cls, "__dataclass_fields__", {})
     if fields and not is_format:  # A format's keys are held by its schema.
-        internal = ("given", "reasons") if issubclass(cls, EditedSpec) else ()
-        yield from (f"{label}.{name}" for name in fields if not name.startswith(("_", *internal)))
+        yield from (f"{label}.{name}" for name in fields if not name.startswith("_"))
     members = vars(cls) | (vars(EditedSpec) if issubclass(cls, EditedSpec) else {})
     for member, attribute in members.items():
         if not member.startswith("_") and member not in fields:
@@ -46,7 +56,7 @@ def python_surface():
                 yield from parameters(label, value)
             elif inspect.isclass(value):
                 yield from class_surface(label, value)
-    for returned in (Origin, Row, Finding, Peak, Culprit):  # Not exported, but handed out.
+    for returned in (Origin, Row, Finding, Peak, Culprit, Comparison):  # Not exported, but handed out.
         yield from class_surface(returned.__name__, returned)
 
 
@@ -64,7 +74,7 @@ def command_surface(command, label):
 
 def test_the_public_surface_is_the_recorded_one():
     recorded = set((ROOT / "tests/data/public_api.txt").read_text().splitlines())
-    current = {*python_surface(), *command_surface(main, "$ compilespec")}
+    current = {*python_surface(), *command_surface(main, "$ compilespec")} - UNDOCUMENTED
     loosened = {line.replace(", optional", ", required") for line in current}
     assert recorded - current - loosened == set(), "this breaks programs written against a release"
     assert current - recorded == set(), "if this is to be public for good, document it and record it"
@@ -94,6 +104,8 @@ def test_serving_a_build_imports_nothing_that_reads_or_edits_a_model():
     pytest.importorskip("onnxruntime")
     folder = ROOT / "tests/data/released/builds/v1/onnxruntime"
     unwanted = {
+        "compilespec.tuning",
+        "compilespec.compiler",
         "compilespec.graphs",
         "compilespec.model.checks",
         "compilespec.model.readers.opening",

@@ -122,7 +122,9 @@ def test_a_released_dump_launches():
     np.testing.assert_allclose(dumped(IDS), expected, atol=0.02)
 
 
-@pytest.mark.parametrize("folder", sorted(RELEASED.glob("builds/*/*")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "folder", sorted(RELEASED.glob("builds/*/*")), ids=lambda path: "-".join(path.parts[-2:])
+)
 def test_a_released_build_is_served(folder):
     torch = pytest.importorskip("torch")
     runner = compilespec.launch(folder, strict=True)
@@ -131,6 +133,7 @@ def test_a_released_build_is_served(folder):
         found = runner(ids)[0] if folder.name == "of-onnx" else runner(ids)
         expected = torch.export.load(MODEL).module()(torch.from_numpy(ids)).detach()
         np.testing.assert_allclose(found, expected, atol=0.1 if "int8" in folder.name else 1e-4)
+    assert runner.stats.verified == (folder.parent.name != "v1")
     if "int8" in folder.name:
         assert runner.report["quantization.activations"].actual == folder.name.removeprefix("int8-")
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from compilespec.accuracy.arrays import is_array, read_arrays
 from compilespec.accuracy.samples import CALL
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted
+from compilespec.core.files import StrPath
 from compilespec.core.limits import MAX_DIAGNOSTICS
 
 T = TypeVar("T")
@@ -24,12 +25,38 @@ class Batch(NamedTuple):
     is_file: bool = False
 
 
-def read_batches(given: Any) -> Iterator[Batch]:
-    """Reads each batch when it is asked for. The faults of all are raised together, at the end."""
+def files_in(path: StrPath) -> list[str]:
+    """Gives a folder's `.npz` files in order of name, and any other path as it is."""
+    if not os.path.isdir(path):  # noqa: PTH112 (Path's version raises)
+        return [os.fspath(path)]
+    try:
+        # macOS leaves a hidden twin of each file in archives and on shared disks.
+        names = [name for name in os.listdir(path) if name.lower().endswith(".npz") and name[0] != "."]  # noqa: PTH208
+    except OSError as fault:
+        message = f"cannot read this folder: {fault.strerror or fault}"
+        raise SpecError(error("unreadable-inputs", message, file=os.fspath(path))) from fault
+    if not names:
+        hint = 'save each batch in it with numpy.savez("folder/0.npz", input_name=array)'
+        raise SpecError(
+            error("unreadable-inputs", "this folder has no .npz file", hint=hint, file=os.fspath(path))
+        )
+    return [os.path.join(path, name) for name in sorted(names)]  # noqa: PTH118 (it keeps the user's spelling)
+
+
+def listed_batches(given: Any) -> Iterator[tuple[int, Any]]:
+    """Gives each batch unread, with its position. A folder stands for its files."""
     if isinstance(given, str | os.PathLike | Mapping) or is_array(given):
         given = [given]
+    for index, each in enumerate(given if isinstance(given, Iterable) else ()):
+        yield from (
+            (index, one) for one in (files_in(each) if isinstance(each, str | os.PathLike) else [each])
+        )
+
+
+def read_batches(given: Any) -> Iterator[Batch]:
+    """Reads each batch when it is asked for. The faults of all are raised together, at the end."""
     batch = None
-    for batch in gathering_faults(_read_batch, enumerate(given if isinstance(given, Iterable) else ())):
+    for batch in gathering_faults(_read_batch, listed_batches(given)):
         yield batch
     if batch is None:
         raise SpecError(error("bad-batch", "at least one batch of sample inputs is needed"))
@@ -43,7 +70,7 @@ def _read_batch(numbered: tuple[int, Any]) -> Batch:
         return Batch(name, (), dict(batch))
     if isinstance(batch, tuple | list) or is_array(batch):
         return Batch(name, (batch,) if is_array(batch) else tuple(batch), {})
-    message = f"a batch is a mapping by input name, a sequence or an .npz file, not {quoted(batch)}"
+    message = f"a batch is a mapping by input name, a sequence, an .npz file or a folder, not {quoted(batch)}"
     raise SpecError(error("bad-batch", message, file=name))
 
 

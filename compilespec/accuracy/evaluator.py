@@ -1,14 +1,21 @@
 """The one comparison with the reference, and the thresholds that it goes by."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
+import numpy as np
+
+from compilespec.accuracy.arrays import is_array, numeric, to_numpy
 from compilespec.accuracy.batches import naming
-from compilespec.accuracy.metrics import distance
-from compilespec.accuracy.samples import CALIBRATION, GIVEN, MADE_UP, OWN, NoSamplesError, Results, Sample
+from compilespec.accuracy.evaluation import Comparison, Evaluation, keep_worst
+from compilespec.accuracy.metrics import count_rows, distance
+from compilespec.accuracy.own_metric import MetricFunction, call_metric, name_of
+from compilespec.accuracy.samples import CALIBRATION, MADE_UP, OWN, NoSamplesError, Results, Sample
 from compilespec.core.diagnostics import SpecError
 from compilespec.model.graph import Model
+from compilespec.model.outputs import counted_outputs, masked_axes
 from compilespec.spec.compile_spec import CompileSpec
 
 DEFAULT_TOLERANCE = 0.01  # of `tune` and `search`
@@ -25,49 +32,26 @@ def rounding_error(*dtypes: str | None) -> float:
     return max(_ROUNDING.get(dtype or "", 0.0) for dtype in dtypes)
 
 
-class Comparison(NamedTuple):
-    """One batch against the reference."""
-
-    name: str  # its file, or "batches[2]"
-    error: float
-    output: str  # the output, or the written input or buffer, that is furthest off
-    device: str
-    relative: float  # the relative L2 error, which still ranks two results where `top1` calls them equal
-    is_write: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class Evaluation:
-    """The errors on some batches, each the largest of any device, output and write."""
-
-    batches: tuple[Comparison, ...] = field(default=(), repr=False)
-    tolerance: float | None = None
-    met: bool = True
-    hint: str | None = None  # what to do, if it is not met
-    origin: str = GIVEN
-    is_binding: bool = True  # If not, it only gives a first impression, and the first call decides.
-    skipped: str = ""  # why nothing was compared
-
-    @property
-    def errors(self) -> list[float]:
-        return [each.error for each in self.batches]
-
-    @property
-    def worst(self) -> float:
-        return max(self.errors, default=0.0)
-
-
 class Evaluator:
-    """Compares what any callable gives with the reference's results. It holds only names, so it pickles."""
+    """Compares what any callable gives with the reference's results. It pickles, if its function does."""
 
     def __init__(
-        self, spec: CompileSpec, model: Model, metric: str | None = None, dtypes: Iterable[str] = ()
+        self,
+        spec: CompileSpec,
+        model: Model,
+        function: MetricFunction | None = None,
+        *,
+        metric: str | None = None,
+        dtypes: Iterable[str] = (),
     ) -> None:
-        """`metric` replaces the spec's. `dtypes` are those that the model computes in by itself."""
-        self.tolerance, self.metric = spec.tolerance, metric or spec.metric
+        """`function` and `metric` replace the spec's metric. The model computes in `dtypes`."""
+        self.tolerance, self.metric, self.function = spec.tolerance, metric or spec.metric, function
+        self.name = name_of(function) if function else self.metric  # of what its errors are by
         self._limit = _FAR_OFF * rounding_error(spec.precision.compute, spec.quantization.weights, *dtypes)
         self._hint = TUNE if spec.quantization.weights or spec.precision.compute != "float32" else BISECT
-        self._outputs = model.output_names
+        self._outputs = {index: model.output_names[index] for index in counted_outputs(spec, model)}
+        self._counts_writes = not spec.verify.outputs
+        self._mask, self._masked_axes = spec.padding.mask or "", masked_axes(spec, model)
         self._weights = {weight.input: weight.name for weight in model.weights}
 
     def evaluate(
@@ -80,14 +64,15 @@ class Evaluator:
     ) -> Evaluation:
         """Takes the samples one at a time. `diagnose` finds the hint for the worst, given its bound."""
         batches: list[Comparison] = []
+        outputs: dict[str, Comparison] = {}
         wrong: tuple[float, Sample] | None = None
-        found = Evaluation(tolerance=self.tolerance, is_binding=is_binding)
+        found = Evaluation(metric=self.name, tolerance=self.tolerance, is_binding=is_binding)
         try:
             for sample in samples:
                 found = replace(found, origin=sample.origin)
                 try:
                     with naming(sample.name):
-                        batches.append(comparison := self.compare(sample, run(sample)))
+                        batches.append(comparison := self.compare(sample, run(sample), outputs))
                 except SpecError as failure:
                     if sample.origin not in (OWN, MADE_UP) or (is_binding and self.tolerance):
                         raise
@@ -99,25 +84,71 @@ class Evaluator:
         except NoSamplesError as why:
             return replace(found, skipped=str(why))
         hint = wrong and (diagnose(wrong[1], self.tolerance or self._limit) if diagnose else self._hint)
-        return replace(found, batches=tuple(batches), met=wrong is None, hint=hint)
+        return replace(found, batches=tuple(batches), outputs=outputs, met=wrong is None, hint=hint)
 
-    def compare(self, sample: Sample, results: Iterable[Results]) -> Comparison:
-        found = [each for one in results for each in self._comparisons(sample, one)]
-        worst = max(found, key=lambda each: each.error, default=Comparison(sample.name, 0.0, "", "", 0.0))
-        return worst._replace(relative=max((each.relative for each in found), default=0.0))
+    def compare(
+        self, sample: Sample, results: Iterable[Results], by_output: dict[str, Comparison] | None = None
+    ) -> Comparison:
+        """Gives the worst of these results, one from each device. `by_output` gains each output's."""
+        found = []
+        for one in results:
+            parts = list(self._comparisons(sample, one))
+            keep_worst({} if by_output is None else by_output, parts)
+            worst = _worst_of(sample, parts)
+            if self.function and math.isfinite(worst.error):  # No function may excuse a NaN.
+                worst = worst._replace(error=call_metric(self.function, *self._arguments(sample, one)))
+            found.append(worst)
+        return _worst_of(sample, found)
+
+    def count_rows(self, sample: Sample) -> int:
+        """Counts what `top1` takes its share of, in the output that has the fewest."""
+        outputs = ((index, sample.expected.outputs[index]) for index in self._outputs)
+        arrays = ((index, each) for index, each in outputs if is_array(each) and math.prod(each.shape) > 1)
+        return min((count_rows(each, self._counted(sample, index)) for index, each in arrays), default=1)
 
     def _comparisons(self, sample: Sample, found: Results) -> Iterator[Comparison]:
-        def compared(name: str, got: Any, wanted: Any, is_write: bool = False) -> Comparison:
-            error = distance(got, wanted, self.metric)
-            relative = error if self.metric == "relative_l2" else distance(got, wanted, "relative_l2")
-            return Comparison(sample.name, error, name, found.device, relative, is_write)
+        def compared(name: str, got: Any, wanted: Any, counted: Any = None) -> Comparison:
+            error = distance(got, wanted, self.metric, counted)
+            relative = (
+                error if self.metric == "relative_l2" else distance(got, wanted, "relative_l2", counted)
+            )
+            return Comparison(
+                sample.name, error, name, found.device, error, relative, False, counted is not None
+            )
 
-        for output in zip(self._outputs, found.outputs, sample.expected.outputs, strict=True):
-            yield compared(*output)
+        for index, name in self._outputs.items():
+            if (counted := self._counted(sample, index)) is None or counted.any():
+                yield compared(name, found.outputs[index], sample.expected.outputs[index], counted)
         before = {**sample.state, **sample.inputs}  # which is what a side has that did not write
         for name in found.written | sample.expected.written:
             got, wanted = (side.written.get(name, before.get(name)) for side in (found, sample.expected))
-            yield compared(self._weights.get(name, name), got, wanted, is_write=True)
+            write = compared(self._weights.get(name, name), got, wanted)._replace(is_write=True)
+            if self._counts_writes or write.error == math.inf:  # which would spoil every later call
+                yield write
+
+    def _counted(self, sample: Sample, index: int) -> Any:
+        """Gives the mask, shaped to broadcast over an output, or None if all of that counts."""
+        if index not in self._masked_axes:
+            return None
+        mask, shape = to_numpy(sample.inputs[self._mask]) != 0, np.shape(sample.expected.outputs[index])
+        sizes = dict(zip(self._masked_axes[index] or range(mask.ndim), mask.shape, strict=True))
+        if any(tuple(shape[axis : axis + 1]) != (size,) for axis, size in sizes.items()):
+            return None
+        return np.reshape(mask, [sizes.get(axis, 1) for axis in range(len(shape))])
+
+    def _arguments(self, sample: Sample, found: Results) -> list[dict[str, Any]]:
+        """A function gets copies of what counts. Both sides have the reference's values for the padding."""
+        got, expected = (
+            numeric({name: side.outputs[index] for index, name in self._outputs.items()})
+            for side in (found, sample.expected)
+        )
+        for index, name in self._outputs.items():
+            if (counted := self._counted(sample, index)) is not None:
+                got[name] = np.where(counted, got[name], expected[name]).astype(got[name].dtype)
+        return [
+            {name: array.copy() for name, array in side.items()}
+            for side in (got, expected, numeric(sample.inputs))
+        ]
 
     def _is_wrong(self, comparison: Comparison, found: Evaluation) -> bool:
         """Made-up inputs are unlike real ones, so only a tolerance can find fault with their error."""
@@ -126,3 +157,11 @@ class Evaluator:
             return is_far_off
         counts = found.is_binding or (is_far_off and found.origin == CALIBRATION)
         return counts and comparison.error > self.tolerance
+
+
+def _worst_of(sample: Sample, found: Sequence[Comparison]) -> Comparison:
+    if not found:
+        return Comparison(sample.name)
+    return max(found, key=lambda each: each.error)._replace(
+        built_in=max(each.built_in for each in found), relative=max(each.relative for each in found)
+    )

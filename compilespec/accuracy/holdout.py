@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
-from compilespec.accuracy.metrics import count_rows
+from compilespec.accuracy.evaluator import Evaluator
 from compilespec.accuracy.samples import Sample
 from compilespec.core.diagnostics import Diagnostic, raise_or_warn, warning
 from compilespec.model.wording import count_of
@@ -42,7 +42,7 @@ class Split:
         self.searched, self.validation = [worst, *self.searched, *others], []
         return False
 
-    def shortcomings(self, metric: str, tolerance: float) -> Iterator[Diagnostic]:
+    def shortcomings(self, evaluator: Evaluator, tolerance: float) -> Iterator[Diagnostic]:
         """Says where too little is held out. A share of 1% cannot show in fewer than a hundred rows."""
         for group in (each for each in self._groups if set(each).isdisjoint(self.held_out)):
             why = "only one batch was given" if len(group) == 1 else "the search needed every batch"
@@ -51,8 +51,9 @@ class Split:
             why += f" for the profile that {group[0].name} goes to" if self._groups[1:] else ""
             message = f"{why}, so the result was not checked on unseen inputs"
             yield warning("nothing-held-out", message, hint="give more batches of real inputs")
-        rows = sum(count_rows(each.expected.outputs) for each in self.held_out)
-        if metric == "top1" and 0 < rows * tolerance < 1:
+        is_share = evaluator.metric == "top1" and not evaluator.function
+        rows = sum(map(evaluator.count_rows, self.held_out)) if is_share else 0
+        if 0 < rows * tolerance < 1:
             message = (
                 f"only {count_of(rows, 'row')} held out, which cannot show an error as low as {tolerance:g}"
             )

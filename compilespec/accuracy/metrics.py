@@ -13,11 +13,11 @@ def largest_error(outputs: Sequence[Any], expected: Sequence[Any], metric: str =
     return max((distance(*pair, metric) for pair in zip(outputs, expected, strict=True)), default=0.0)
 
 
-def count_rows(outputs: Sequence[Any]) -> int:
-    """How many `top1` takes its share of, in the output that has the fewest."""
-    arrays = [to_numpy(each) for each in outputs if is_array(each)]
-    counts = (each.size if each.dtype.kind in "biu" else len(_rows(each)) for each in arrays if each.size > 1)
-    return min(counts, default=1)
+def count_rows(output: Any, counted: Any = None) -> int:
+    """Counts what `top1` takes its share of: the labels, or the rows of scores."""
+    array = np.asarray(to_numpy(output))
+    counted = np.broadcast_to(True if counted is None else counted, array.shape)
+    return int(np.sum(counted if array.dtype.kind in "biu" or array.size < 2 else _rows(counted).any(1)))
 
 
 def widened(value: Any) -> Any:
@@ -25,8 +25,11 @@ def widened(value: Any) -> Any:
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
 
 
-def distance(given: Any, reference: Any, metric: str) -> float:
-    """Measures one result against the reference's. Another shape, NaN or infinity is infinitely far."""
+def distance(given: Any, reference: Any, metric: str, counted: Any = None) -> float:
+    """Measures one result against the reference's. Another shape, NaN or infinity is infinitely far.
+
+    `counted` broadcasts to their shape, and is false where they are padding.
+    """
     if not is_array(reference) and not isinstance(reference, int | float):  # None, or text
         return 0.0
     if given is None:
@@ -34,6 +37,8 @@ def distance(given: Any, reference: Any, metric: str) -> float:
     found, wanted = widened(given), widened(reference)
     if found.shape != wanted.shape:
         return math.inf
+    if counted is not None:  # Both get what is equal in both, and is never the largest.
+        found, wanted = (np.where(counted, each, -np.inf) for each in (found, wanted))
     finite = np.isfinite(wanted)
     if not np.array_equal(found[~finite], wanted[~finite], equal_nan=True):
         return math.inf
@@ -42,9 +47,11 @@ def distance(given: Any, reference: Any, metric: str) -> float:
     if not finite.any():
         return 0.0
     if metric == "top1" and np.asarray(to_numpy(reference)).dtype.kind in "biu":  # They are labels already.
-        return float(np.mean(found != wanted))
+        return float(np.sum(found != wanted) / count_rows(reference, counted))
     if metric == "top1" and wanted.size > 1:
-        return float(np.mean(_rows(found).argmax(1) != _rows(wanted).argmax(1)))
+        return float(
+            np.sum(_rows(found).argmax(1) != _rows(wanted).argmax(1)) / count_rows(reference, counted)
+        )
     found[~finite] = wanted[~finite] = 0
     # A lone value has neither a direction nor a rank.
     measure = _MEASURES.get(metric, _relative_l2) if wanted.size > 1 or metric == "max_abs" else _relative_l2

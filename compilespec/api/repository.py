@@ -62,13 +62,14 @@ class Repository:
         changed = {_real(each) for each in (*given.files, *given.builds)}
         texts = [each for each in given.files if has_spec_suffix(each) or self._files.is_spec(each)]
         others = changed - {_real(each) for each in texts if self._files.is_spec(each)}
+        touched = others | {str(Path(each).parent) for each in others if each.lower().endswith(".npz")}
 
         def is_affected(name: str) -> bool:
             if not changed.isdisjoint(self._files.bases(name)):
                 return self._files.is_spec(name)
             if not others or not self._files.is_spec(name):
                 return False
-            return not others.isdisjoint(
+            return not touched.isdisjoint(
                 map(_real, [*self._named_by(name, overrides), *filter(None, [model])])
             )
 

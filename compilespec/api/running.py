@@ -14,6 +14,8 @@ from compilespec.spec.file_names import is_build
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
+    from compilespec.accuracy.evaluation import Evaluation
+    from compilespec.accuracy.own_metric import MetricFunction
     from compilespec.runtime.dispatcher import Build
     from compilespec.runtime.report import Report
     from compilespec.runtime.runner import Runner
@@ -58,13 +60,13 @@ def build(
     model: Any = None,
     output: StrPath | None = None,
     *,
-    batches: Iterable[Any] | None = None,
+    batches: Iterable[Any] | StrPath | None = None,
     strict: bool = False,
     cache: bool = True,
 ) -> "Report":
     """Write a folder that `launch` serves with no model, and with no torch where the backend needs none.
 
-    `batches` are as for `tune`. They are stored with the reference's results, and each launch is checked
+    `batches` are as for `evaluate`. They are stored with the reference's results, and each launch is checked
     against those. An input set that gets none has the model's samples, or seeded ones.
     """
     from compilespec.compiler.build import writing
@@ -77,7 +79,7 @@ def dump(
     model: Any = None,
     output: StrPath | None = None,
     *,
-    batches: Iterable[Any] | None = None,
+    batches: Iterable[Any] | StrPath | None = None,
     profile: str | int | None = None,
     input_set: int = 0,
     prefer_traced_names: bool = False,
@@ -90,8 +92,8 @@ def dump(
     With the backend `executorch` it may be a .pte file, which holds no spec.
 
     `profile` is a name or a position, and the first by default. Under `strict`, a warning is an error, such
-    as one about a setting that a file cannot carry, and nothing is written. With `batches`, as for `tune`,
-    the file is run and held to the tolerance.
+    as one about a setting that a file cannot carry, and nothing is written. With `batches`, as for
+    `evaluate`, the file is run and checked against the tolerance.
     """
     from compilespec.compiler.dump import writing
     from compilespec.compiler.dump.request import Request
@@ -110,29 +112,50 @@ def dump(
     return writing.dump(request, model, strict)
 
 
+def evaluate(
+    spec: CompileSpec | StrPath,
+    model: Any = None,
+    batches: Iterable[Any] | StrPath | None = None,
+    *,
+    metric: "MetricFunction | None" = None,
+    tolerance: float | None = None,
+    cache: bool = True,
+) -> "Evaluation":
+    """Compare a spec, or a build, with its source `model` on these batches, which are read one at a time.
+
+    A batch is a mapping by input name, a sequence by position, or an .npz file; a folder stands for its
+    files. `metric(got, expected, inputs)` takes three dicts of NumPy arrays, and returns a distance. The
+    tolerance defaults to the spec's. Missing it raises nothing: see `Evaluation.met`.
+    """
+    from compilespec.tuning.evaluate import evaluate
+
+    return evaluate(*_with_model(spec, model), batches, metric, tolerance, cache)
+
+
 def tune(
     spec: CompileSpec | StrPath,
     model: Any = None,
-    batches: Iterable[Any] | None = None,
+    batches: Iterable[Any] | StrPath | None = None,
     *,
     tolerance: float | None = None,
+    metric: "MetricFunction | None" = None,
 ) -> "Tuning":
     """Extend `keep_fp32`, or `keep_float`, until the model is within `tolerance` on these batches.
 
-    A batch is a mapping by input name, a sequence by position, or the path of an .npz file. The tolerance
-    defaults to the spec's, or else 0.01. Missing it raises nothing: see `Tuning.met`.
+    Batches and `metric` are as for `evaluate`. The tolerance defaults to the spec's, or else 0.01. Missing it
+    raises nothing: see `Tuning.met`.
     """
     from compilespec.tuning import tune as steps
 
-    return steps.tune(*_with_model(spec, model), batches, tolerance)
+    return steps.tune(*_with_model(spec, model), batches, tolerance, metric)
 
 
 def bisect(
-    spec: CompileSpec | StrPath, model: Any = None, batches: Iterable[Any] | None = None
+    spec: CompileSpec | StrPath, model: Any = None, batches: Iterable[Any] | StrPath | None = None
 ) -> "Bisection":
     """Find the operators that the backend gets wrong, and add them to `fusion.blocklist`.
 
-    Batches are as for `tune`, and default to the model's sample inputs. Raises SpecError if the result is
+    Batches are as for `evaluate`, and default to the model's sample inputs. Raises SpecError if the result is
     wrong even with no operator on the backend, as when the precision is at fault.
     """
     from compilespec.tuning.bisect import bisect
@@ -143,7 +166,7 @@ def bisect(
 def bench(
     specs: CompileSpec | StrPath | Iterable[CompileSpec | StrPath],
     model: Any = None,
-    batches: Iterable[Any] | None = None,
+    batches: Iterable[Any] | StrPath | None = None,
     *,
     vary: Mapping[str, Sequence[Any]] | None = None,
     rounds: int = 9,
@@ -151,8 +174,8 @@ def bench(
 ) -> "list[Measurement]":
     """Build each spec, with each combination of the values in `vary`, and measure them side by side.
 
-    Batches are as for `tune`, and default to the model's samples. A candidate that fails, or gives no answer
-    in `timeout` seconds, raises nothing: see `Measurement.failure`.
+    Batches are as for `evaluate`, and default to the model's samples. A candidate that fails, or gives no
+    answer in `timeout` seconds, raises nothing: see `Measurement.failure`.
     """
     from compilespec.tuning import bench as comparing
 
@@ -167,20 +190,24 @@ def bench(
 def search(
     spec: CompileSpec | StrPath,
     model: Any = None,
-    batches: Iterable[Any] | None = None,
+    batches: Iterable[Any] | StrPath | None = None,
     *,
     tolerance: float | None = None,
+    metric: "MetricFunction | None" = None,
     budget: float = 300,
     vary: Mapping[str, Sequence[Any]] | None = None,
     executor: "Executor | None" = None,
 ) -> "Search":
     """Find the fastest spec within `tolerance`, in `budget` seconds. An interrupt gives the best so far.
 
-    Batches and the tolerance are as for `tune`. Trials go to `executor`, whose workers need the same files.
+    Batches, `metric` and the tolerance are as for `tune`. Trials go to `executor`, whose workers need the
+    same files.
     """
     from compilespec.tuning import search as searching
 
-    return searching.search(*_with_model(spec, model), batches, tolerance, budget, vary or {}, executor)
+    return searching.search(
+        *_with_model(spec, model), batches, tolerance, metric, budget, vary or {}, executor
+    )
 
 
 def _needed(name: str, value: T | None) -> T:

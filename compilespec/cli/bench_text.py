@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import click
 
 from compilespec.cli.terminal import print_lines, print_table
+from compilespec.cli.tune_text import verdict
 from compilespec.tuning.bench import Measurement
 from compilespec.tuning.search import Search
 
@@ -57,7 +58,7 @@ def print_search(result: Search) -> None:
     print_lines(
         f"{winner.name}: {_speed(winner)}, with an error of {winner.error:.2g} ({held_out} held out)."
     )
-    click.echo(f"The tolerance of {result.tolerance:g} is {'met' if result.met else 'NOT met'}.")
+    print_lines(verdict(result))
     if not result.is_complete:
         click.echo("The search was cut short, so this is the best so far.")
 

@@ -37,7 +37,7 @@ def print_build(folder: Folder) -> None:
                 format_path(job.path) if job.path[1:] else "the model's own",
                 ", ".join(job.devices),
                 len(job.steps.groups),
-                f"{job.origin} ({job.samples})" if job.samples else f"nothing, as {job.origin}",
+                f"{job.origin} ({len(job.samples)})" if job.samples else f"nothing, as {job.origin}",
             )
             for job in manifest.jobs
         ),

@@ -20,7 +20,7 @@ _JOBS = {
     "Write and check specs": "init validate show diff convert",
     "Look at a model": "inspect plan",
     "Run and ship": "run build dump",
-    "Make it right, and fast": "tune bisect bench search",
+    "Make it right, and fast": "evaluate tune bisect bench search",
     "Maintain a format": "schema docs compat upgrade",
     "This machine": "backends cache",
 }

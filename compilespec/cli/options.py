@@ -82,17 +82,27 @@ model_option = click.option(
 no_cache_option = click.option("--no-cache", is_flag=True, help="Neither read nor write the compile cache.")
 
 
-inputs_option = functools.partial(click.option, "--inputs", multiple=True, metavar="X.npz")
+def _files(context: click.Context, parameter: click.Parameter, paths: tuple[str, ...]) -> list[str]:
+    """A folder's are listed now, so that no output is written over one of them."""
+    from compilespec.accuracy.batches import files_in
+
+    return [file for path in paths for file in files_in(path)]
+
+
+inputs_option = functools.partial(
+    click.option, "--inputs", multiple=True, callback=_files, metavar="X.npz|DIR"
+)
 output_option = functools.partial(click.option, "-o", "--output")
 held_out_inputs_option = inputs_option(
     required=True,
-    help="A batch of real inputs. Give several: the last third is held out, to check the result.",
+    help="A batch of real inputs, or a folder of them. The last third is held out, to check the result.",
 )
-tolerance_option = click.option(
+tolerance_option = functools.partial(
+    click.option,
     "--tolerance",
     type=click.FloatRange(min=0, min_open=True),
     metavar="T",
-    help="The error allowed, by the spec's metric. Default: the spec's, or else 0.01.",
+    help="The error allowed, by the metric. Default: the spec's, or else 0.01.",
 )
 
 
@@ -136,25 +146,48 @@ def spec_command(command: Callable[..., None]) -> click.Command:
     return click.command()(click.argument("spec_path", metavar="SPEC")(model_option(set_option(loading))))
 
 
-def _imported_class(context: click.Context, parameter: click.Parameter, names: tuple[str, ...]) -> Any:
-    if (name := once(context, parameter, names)) is None:
-        return None
+def _imported(name: str, form: str) -> Any:
+    """Imports MODULE:NAME, where MODULE may be a .py file. `form` is an example of that."""
     import importlib
     import pkgutil
 
-    from compilespec.core.settings import Settings
-
     home, _, attribute = name.rpartition(":")
     if not home or not attribute:
-        raise click.BadParameter("write MODULE:CLASS, as in my_launcher.settings:App")
+        raise click.BadParameter(f"write {form}")
     is_file = home.endswith(".py")
     # As `python -m` would. A script's own folder is searched, as when it runs.
     sys.path.insert(0, str(Path(home).parent.resolve() if is_file else Path.cwd()))
     importlib.invalidate_caches()
     try:
-        cls = pkgutil.resolve_name(f"{Path(home).stem if is_file else home}:{attribute}")
+        return pkgutil.resolve_name(f"{Path(home).stem if is_file else home}:{attribute}")
     except Exception as fault:  # The user's module may raise anything.
         raise click.BadParameter(printable(f"{type(fault).__name__}: {fault}")) from None
+
+
+def _imported_metric(context: click.Context, parameter: click.Parameter, names: tuple[str, ...]) -> Any:
+    if (name := once(context, parameter, names)) is None:
+        return None
+    function = _imported(name, "MODULE:FUNCTION; for a built-in metric, use --set metric=NAME")
+    if not callable(function):
+        raise click.BadParameter(printable(f"{name} is not a function"))
+    return function
+
+
+metric_option = click.option(
+    "--metric",
+    multiple=True,
+    callback=_imported_metric,
+    metavar="MODULE:FUNCTION",
+    help="Your own distance, as function(got, expected, inputs). MODULE is imported, and may be a .py file.",
+)
+
+
+def _imported_class(context: click.Context, parameter: click.Parameter, names: tuple[str, ...]) -> Any:
+    if (name := once(context, parameter, names)) is None:
+        return None
+    from compilespec.core.settings import Settings
+
+    cls, attribute = _imported(name, "MODULE:CLASS, as in my_launcher.settings:App"), name.rpartition(":")[2]
     if not (isinstance(cls, type) and issubclass(cls, Settings)) or cls is Settings:
         raise click.BadParameter(printable(f"{attribute} is no subclass of compilespec.Settings"))
     if cls.bc_version == 0:

@@ -1,4 +1,4 @@
-"""The plots of `tune` and `bench`."""
+"""The plots of `evaluate`, `tune` and `bench`."""
 
 import importlib.util
 import math
@@ -16,6 +16,7 @@ from compilespec.model.magnitudes import FP16_MAX, FP16_SMALLEST_NORMAL
 from compilespec.tuning.result import Peak, Tuning
 
 if TYPE_CHECKING:
+    from compilespec.accuracy.evaluation import Evaluation
     from compilespec.tuning.bench import Measurement
 
 _FORMATS = (".png", ".svg", ".pdf")
@@ -115,6 +116,60 @@ def draw_measurements(results: "Sequence[Measurement]", path: str) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     for text in figure.legend(loc="outside lower left", frameon=False, fontsize=9).get_texts():
         text.set_parse_math(False)
+    _save(figure, path)
+
+
+def draw_errors(result: "Evaluation", path: str) -> None:
+    """A dot for each batch, in order. One that is infinitely far is marked at the top."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    figure = Figure(figsize=(9, 5), layout="constrained")
+    axes = figure.subplots()
+    errors, limit = dict(enumerate(result.errors, 1)), result.tolerance or math.inf
+    finite = {number: each for number, each in errors.items() if math.isfinite(each)}
+    top = max([*finite.values(), result.tolerance or 0]) * 1.15 or 1.0
+    kinds = (
+        (
+            {n: each for n, each in finite.items() if each <= limit},
+            _BLUE,
+            "o",
+            "within it" if result.tolerance else "compared",
+        ),
+        ({n: each for n, each in finite.items() if each > limit}, _RED, "D", "beyond it"),
+        (dict.fromkeys(errors.keys() - finite.keys(), top), _RED, "^", "NaN, infinite or of another shape"),
+    )
+    if result.tolerance:
+        axes.axhline(result.tolerance, color=_RED, linestyle=":", label=f"tolerance, {result.tolerance:g}")
+    for dots, colour, marker, label in (each for each in kinds if each[0]):
+        style: dict[str, Any] = {
+            "s": 22 if len(errors) < 500 else 6,
+            "color": colour,
+            "marker": marker,
+            "clip_on": False,
+        }
+        axes.scatter(list(dots), list(dots.values()), label=f"{len(dots):,} {label}", **style)
+    if math.isfinite(result.mean):
+        axes.axhline(result.mean, color=_GREY, linewidth=1, label=f"mean, {result.mean:.3g}")
+    number = max(errors, key=errors.__getitem__)
+    is_late = number > len(errors) / 2
+    axes.annotate(
+        _label(result.batches[number - 1].name),
+        (number, min(errors[number], top)),
+        (-7 if is_late else 7, 0),
+        textcoords="offset points",
+        ha="right" if is_late else "left",
+        va="center",
+        fontsize=9,
+        parse_math=False,
+    )
+    axes.set_ylim(min([0.0, *finite.values()]), top)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.set_xlabel("batch, in order")
+    axes.set_ylabel(f"error ({_label(result.metric)})", parse_math=False)
+    axes.set_title("Error of each batch against the source model", loc="left", pad=12)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=5, frameon=False, fontsize=9)
     _save(figure, path)
 
 

@@ -1,22 +1,27 @@
-"""The report of `tune`."""
+"""The report of `tune`, and the verdict that it shares with `search`."""
 
 import math
+from typing import TYPE_CHECKING
 
 import click
 
 from compilespec.cli.terminal import print_lines, print_table
 from compilespec.core.diagnostics import Diagnostic, error
 from compilespec.core.keypath import format_path, value_at
+from compilespec.model.wording import count_of
 from compilespec.runtime.report import show
 from compilespec.tuning.result import Tuning
 from compilespec.tuning.tune import reduced_types
+
+if TYPE_CHECKING:
+    from compilespec.tuning.search import Search
 
 
 def print_tuning(result: Tuning) -> None:
     types = sorted(set(reduced_types(result.spec).values()))
     lists = " or ".join(dict.fromkeys("keep_float" if each == "int8" else "keep_fp32" for each in types))
     for path, (why, *_) in (each for each in result.reasons.items() if isinstance(each[0][-1], str)):
-        click.echo(f"Set {format_path(path)} to {show(value_at(result.spec.to_dynamic(), path))}: {why}.")
+        print_lines(f"Set {format_path(path)} to {show(value_at(result.spec.to_dynamic(), path))}: {why}.")
     click.echo(f"Added to {lists}:" if result.findings else f"Nothing was added to {lists}.")
     for finding in result.findings:
         profile = finding.path.partition(".")[0]
@@ -34,10 +39,27 @@ def print_tuning(result: Tuning) -> None:
     print_table(("", "error", "batches"), rows)
     weights = "" if result.weight_share is None else f"{_percent(result.weight_share)} of the weights and "
     click.echo(f"\nIn {' or '.join(types)}: {weights}{_percent(result.operator_share)} of the operators.")
-    click.echo(f"The tolerance of {result.tolerance:g} is {'met' if result.met else 'NOT met'}.")
+    print_lines(verdict(result))
+
+
+def verdict(result: "Tuning | Search") -> str:
+    """Says what the claim rests on."""
+    claim = f"The tolerance of {result.tolerance:g} is {'met' if result.met else 'NOT met'}."
+    if not result.batches_held_out:
+        return f"{claim} No batch could be held out, so this says nothing of other inputs."
+    unseen = f"{count_of(result.batches_held_out, 'batch')} that had no part in calibration or in any choice"
+    return f"{claim} The error is {result.error_held_out:.2g}, by {result.metric}, on {unseen}."
+
+
+def held_out_shortfall(result: "Tuning | Search") -> Diagnostic:
+    message = f"the error on the batches that were held out is {result.error_held_out:.2g}, "
+    hint = "the other batches were not typical of them; give more, and more varied ones"
+    return error("tolerance-exceeded", f"{message}beyond the tolerance of {result.tolerance:g}", hint=hint)
 
 
 def shortfall(result: Tuning) -> Diagnostic:
+    if result.error_after <= result.tolerance:
+        return held_out_shortfall(result)
     worst = max(result.error_after, result.error_held_out or 0.0)
     message = f"the best spec found has an error of {worst:.2g}, beyond the tolerance of {result.tolerance:g}"
     if set(reduced_types(result.spec).values()) == {"int8"}:

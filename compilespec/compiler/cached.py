@@ -8,14 +8,14 @@ import functools
 import json
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
 
 from compilespec.accuracy.batches import Batch
-from compilespec.accuracy.evaluator import Comparison, Evaluation
+from compilespec.accuracy.evaluation import Evaluation, evaluation_from
 from compilespec.accuracy.samples import NoSamplesError, Sample, write_sample
 from compilespec.compiler.calibration import calibration_files
 from compilespec.compiler.check import check
@@ -34,26 +34,29 @@ from compilespec.runtime import calls
 from compilespec.runtime.backends.compiling import COMPILE, CompiledJob
 from compilespec.runtime.backends.protocol import Backend
 from compilespec.runtime.cache import Cache, make_key
-from compilespec.runtime.jobs import Reads
+from compilespec.runtime.jobs import COMPARED_BY, Reads
 from compilespec.runtime.report import Outcome, Report, untold
 from compilespec.spec.compile_spec import CompileSpec
 
 log = logging.getLogger(__name__)
 
-_CHECKED_BY = Reads("tolerance", "metric")
+_CHECKED_BY = Reads(*COMPARED_BY)
 
 
 class CachedBuild:
     backend: Backend
     program: Program
 
-    def __init__(self, spec: CompileSpec, model: Any, strict: bool, use_cache: bool) -> None:
+    def __init__(
+        self, spec: CompileSpec, model: Any, strict: bool, use_cache: bool, told: Collection[Diagnostic] = ()
+    ) -> None:
+        """The warnings that have been `told` are not given."""
         is_waiting = is_module(model) and not any(profile.input_sets for profile in spec.profiles)
         self._module, self._strict = model if is_waiting else None, strict
         self._is_live = not isinstance(model, str | os.PathLike)  # its classes are the caller's own
         self.has_own_samples = is_waiting or not is_module(model)  # An input set is traced with zeros.
         self.checked = check(spec, None if is_waiting else model, "launch", format_of(model))
-        self.told: list[Diagnostic] = []
+        self.told = list(told)
         self._refused: dict[PlannedJob, dict[str, str]] = {}
         self._files: dict[PlannedJob, JobFiles] = {}
         self._keys: dict[PlannedJob, list[object]] = {}  # of what each was compiled from
@@ -175,14 +178,13 @@ class CachedBuild:
                 log.info("Comparing with the reference")
                 path.write_text(json.dumps(vars(reference.check(copies, samples, is_binding=False))))
 
-            data = json.loads(
-                self.cache.file(make_key(self._keys[job], *key), "check.json", write).read_text()
-            )
-            return Evaluation(**data | {"batches": tuple(Comparison(*each) for each in data["batches"])})
+            path = self.cache.file(make_key(self._keys[job], "evaluation", *key), "evaluation.json", write)
+            return evaluation_from(json.loads(path.read_text()))
 
         reference = self.reference(job)
         found = [cached(reference.samples(), COMPILE.key(job.spec), self.has_own_samples)]
-        found += [cached(reference.calibration_samples())] if calibration_files(job.spec) else []
+        if names := [file.name for file in calibration_files(job.spec)]:
+            found.append(cached(reference.calibration_samples(), names))
         self.finish()
         return found
 
@@ -204,7 +206,7 @@ class _CachedReference(ProgramReference):
                 path.write_text(str(why), "utf-8")
 
         self.require_comparable()
-        key = make_key(self._build.files(self.job).key, "sample", self._own)
+        key = make_key(self._build.files(self.job).key, "sample", self._own, self.job.spec.padding.mask)
         origin = (path := self._build.cache.file(key, "origin.txt", write)).read_text("utf-8")
         if not (file := path.with_name("sample.npz")).exists():
             raise NoSamplesError(origin)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from compilespec.accuracy.arrays import read_arrays
+from compilespec.accuracy.batches import files_in
 from compilespec.accuracy.samples import digest_of
 from compilespec.core.diagnostics import Diagnostic, SpecError, error
 from compilespec.core.keypath import KeyPath, format_path
@@ -20,14 +21,17 @@ from compilespec.spec.rules.scopes import launched_scopes
 
 
 def lacking_calibration(path: KeyPath = ACTIVATIONS) -> Diagnostic:
-    hint = "list .npz files of real inputs in quantization.calibration, or write dynamic"
+    hint = (
+        "list .npz files of real inputs, or a folder of them, in quantization.calibration, or write dynamic"
+    )
     return error("bad-calibration", "static activations need inputs to be calibrated on", path, hint=hint)
 
 
 def calibration_files(spec: CompileSpec) -> Sequence[Path]:
     """Gives those that are in use, by a spec that has its profile applied."""
     settings = spec.quantization
-    return settings.calibration if settings.weights and settings.activations == "static" else ()
+    in_use = settings.calibration if settings.weights and settings.activations == "static" else ()
+    return [Path(file) for entry in in_use for file in files_in(entry)]
 
 
 def calibration_inputs(job: Job) -> Iterator[tuple[Path, list[Any]]]:
@@ -59,23 +63,32 @@ def calibration_faults(spec: CompileSpec, input_sets: Sequence[InputSet]) -> Ite
             yield lacking_calibration(path)
 
 
-def _misfits(path: KeyPath, files: Sequence[Path], input_sets: Sequence[InputSet]) -> Iterator[Diagnostic]:
+def _misfits(path: KeyPath, entries: Sequence[Path], input_sets: Sequence[InputSet]) -> Iterator[Diagnostic]:
     unserved = list(input_sets)
     found: list[Diagnostic] = []
-    for index, file in enumerate(files):
+
+    def refuse(index: int, file: Path, fault: Diagnostic) -> None:
+        found.append(
+            error("bad-calibration", f"{file.name}: {fault.message}", (*path, index), hint=fault.hint)
+        )
+
+    for index, entry in enumerate(entries):
         try:
-            arrays = read_arrays(str(file))
+            files = list(map(Path, files_in(entry)))
         except SpecError as refusal:
-            faults = refusal.diagnostics
-        else:
+            refuse(index, entry, refusal.diagnostics[0])
+            continue
+        for file in files:
+            try:
+                arrays = read_arrays(str(file))
+            except SpecError as refusal:
+                refuse(index, file, refusal.diagnostics[0])
+                continue
             results = {input_set: _values(arrays, input_set) for input_set in input_sets}
             unserved = [each for each in unserved if not isinstance(results[each], list)]
             faults = [each for each in results.values() if isinstance(each, Diagnostic)]
-            faults = faults if len(faults) == len(results) else []
-        found += (
-            error("bad-calibration", f"{file.name}: {fault.message}", (*path, index), hint=fault.hint)
-            for fault in faults[:1]
-        )
+            if faults and len(faults) == len(results):
+                refuse(index, file, faults[0])
     yield from found
     for input_set in () if found else unserved:
         message = f"none of these files fits {format_path(input_set.path)}"
@@ -83,7 +96,7 @@ def _misfits(path: KeyPath, files: Sequence[Path], input_sets: Sequence[InputSet
 
 
 def _values(arrays: Mapping[str, Any], input_set: InputSet) -> list[Any] | Diagnostic:
-    """Or why they do not fit."""
+    """Gives a value for each of the model's inputs, or the reason that the arrays do not fit."""
     ports = input_set.model.inputs
     names = [str(port.name) for port in ports]
     # torch lowers the case of a parameter's name.

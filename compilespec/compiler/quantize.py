@@ -119,7 +119,8 @@ class QuantizedCut(Cut):
 
     def _ranges(self, index: int, model: Any) -> int8.Ranges:
         def write(path: Path) -> None:
-            batches = (self.source.reaching(index, values) for values in self._calibration_values)
+            given = self._calibration_values if index else self._read_calibration()
+            batches = (self.source.reaching(index, values) for values in given)
             path.write_text(json.dumps(self._quantizer.calibrate(model, batches)))
 
         ranges: int8.Ranges = json.loads(
@@ -127,9 +128,13 @@ class QuantizedCut(Cut):
         )
         return ranges
 
-    @functools.cached_property
-    def _calibration_values(self) -> list[dict[str, Any]]:
+    def _read_calibration(self) -> Iterator[dict[str, Any]]:
         files = self.files
         state = files.job.program.weights() if files.state_names else {}
-        batches = calibration_inputs(files.job)
-        return [state | dict(zip(files.interface.inputs, each, strict=True)) for _, each in batches]
+        for _, values in calibration_inputs(files.job):
+            yield state | dict(zip(files.interface.inputs, values, strict=True))
+
+    @functools.cached_property
+    def _calibration_values(self) -> list[dict[str, Any]]:
+        """Each group adds its results, so that the next need not run it again."""
+        return list(self._read_calibration())

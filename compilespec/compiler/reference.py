@@ -44,7 +44,12 @@ class ProgramReference(Reference):
 
     def example(self) -> tuple[list[Any], str]:
         values, is_made_up = sample_inputs(self.job.program, self.job.input_set, self._own)
-        return values, MADE_UP if is_made_up or not self._own else OWN
+        if self._own and not is_made_up:
+            return values, OWN
+        for index, port in enumerate(self._ports):
+            if port.name == self.job.spec.padding.mask:  # A made-up one could hide every result.
+                values[index] = np.ones_like(to_numpy(values[index]))
+        return values, MADE_UP
 
     def samples(self) -> Iterator[Sample]:
         self.require_comparable()
@@ -128,7 +133,7 @@ def samples_of(batches: Iterable[Batch], references: Sequence[ProgramReference])
             raise SpecError(
                 replace(each, file=batch.name, path="") for each in refusal.diagnostics
             ) from refusal.__cause__
-        raise_or_warn(_non_finite_outputs(sample))
+        raise_or_warn(non_finite_outputs(sample))
         return sample, job
 
     for sample, job in gathering_faults(bound, batches):
@@ -145,7 +150,7 @@ def random_model() -> SpecError:
     return SpecError(error("bad-reference", message, hint="pass any random numbers as inputs"))
 
 
-def _non_finite_outputs(sample: Sample) -> Iterator[Diagnostic]:
+def non_finite_outputs(sample: Sample) -> Iterator[Diagnostic]:
     """Some infinities are healthy, as in masked logits. NaN is not, though it leaves the rest to compare."""
     hint = "check the inputs; no choice of precision repairs a model that fails in float32"
     try:

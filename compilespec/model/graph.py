@@ -211,11 +211,14 @@ class Model:
     opset: int = 0  # of ONNX's own domain
     data_files: Mapping[str, Path] = field(default_factory=dict)  # of external weights, by the name recorded
     output_names: tuple[str, ...] = ()  # what `run` and `inspect` call them
+    output_keys: tuple[str, ...] = ()  # for each, the key of the result that holds it, if the result has keys
 
 
-def name_outputs(keys: Sequence[object], count: int) -> list[str]:
-    """By their keys if the result is a flat mapping or record, and else by their positions."""
-    return [str(key) for key in keys] if len(keys) == count else [f"output_{index}" for index in range(count)]
+def name_outputs(keys: Sequence[str], is_flat: bool, count: int) -> dict[str, Any]:
+    """Gives a model's `output_keys`, and its `output_names`: the keys of a flat result, else positions."""
+    keys = tuple(keys) if len(keys) == count else ()
+    positions = tuple(f"output_{index}" for index in range(count))
+    return {"output_names": keys if keys and is_flat else positions, "output_keys": keys}
 
 
 def remembered(find: Callable[[_Subject], _Fact]) -> Callable[[_Subject], _Fact]:

@@ -26,6 +26,7 @@ backend: {backend:<20} # {backends}
 devices: {devices:<20} # such as [cuda:0, cuda:1]; [any] takes the best one present
 # model: model{suffix:<15} # relative to this file; with it, no command needs --model
 # tolerance: 1e-2             # compare the first outputs with the model's own
+# verify: {{every: 1000}}       # and go on comparing, one call in so many
 
 precision:
   compute: {compute:<18} # float32, float16 or bfloat16

@@ -14,7 +14,7 @@ FALLBACK_NAMES = {"torch": "torch", "onnx": "unoptimised ONNX Runtime"}  # what 
 
 
 def count_of(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("ch") else "s")
 
 
 def list_some(names: Iterable[str]) -> str:

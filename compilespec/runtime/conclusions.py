@@ -1,23 +1,34 @@
-"""Turns evaluations into the report's `tolerance` row, and into diagnostics."""
+"""Turns evaluations into rows of the report, and into diagnostics."""
 
 from collections.abc import Iterator, Sequence
 
-from compilespec.accuracy.evaluator import Evaluation
-from compilespec.accuracy.samples import CALIBRATION, CALL
+from compilespec.accuracy.evaluation import Evaluation, spelt
+from compilespec.accuracy.samples import CALIBRATION, CALL, GIVEN
 from compilespec.core.diagnostics import Diagnostic, error, warning
-from compilespec.runtime.report import Outcome
+from compilespec.model.outputs import MASK, OUTPUTS
+from compilespec.model.wording import count_of, list_some
+from compilespec.runtime.report import Evidence, Outcome
 from compilespec.spec.compile_spec import CompileSpec
 
+STORED = "the build's stored inputs"
 _PATH = ("tolerance",)
 
 
-def conclude(spec: CompileSpec, evaluations: Sequence[Evaluation]) -> tuple[list[Outcome], list[Diagnostic]]:
-    """Beyond a binding tolerance is an error. Without one, a result that is far off is a warning."""
-    binding = [each for each in evaluations if each.is_binding and each.batches and spec.tolerance]
+def conclude(
+    spec: CompileSpec, evaluations: Sequence[Evaluation], calls: int = 0
+) -> tuple[list[Outcome], list[Diagnostic]]:
+    """Beyond a binding tolerance is an error. Without one, a result that is far off is a warning.
+
+    Of a server's calls, only the worst is kept, so `calls` says how many it stands for.
+    """
+    binding = [each for each in evaluations if each.is_binding and each.outputs and spec.tolerance]
     shown = [each for each in evaluations if each.is_binding or each.origin == CALIBRATION or not binding]
-    note = "; ".join(_claims(shown))
+    note = "; ".join(_claims(shown, calls))
     if binding:
-        outcome = Outcome(_PATH, float(f"{max(each.worst for each in binding):.3g}"), "measured", note)
+        worst = spelt(float(f"{max(each.worst for each in binding):.3g}"))
+        outcome = Outcome(
+            _PATH, worst, "measured" if all(each.met for each in binding) else "read-back", note
+        )
     elif spec.tolerance:
         outcome = Outcome(
             _PATH, None, "unfinished", "; ".join(filter(None, ("checked on the first call", note)))
@@ -25,26 +36,62 @@ def conclude(spec: CompileSpec, evaluations: Sequence[Evaluation]) -> tuple[list
     else:
         outcome = Outcome(_PATH, None, "measured" if evaluations else None, note)
     is_used = spec.tolerance or spec.metric == "relative_l2"
-    faults = dict.fromkeys(_fault(each) for each in evaluations if not each.met)
-    return [outcome, Outcome(("metric",), spec.metric, outcome.evidence if is_used else None)], list(faults)
+    metric = Outcome(("metric",), spec.metric, outcome.evidence if is_used else None)
+    faults = dict.fromkeys(fault_of(each) for each in evaluations if not each.met)
+    return [outcome, metric, *_of_what_counts(spec, evaluations)], list(faults)
 
 
-def _claims(evaluations: Sequence[Evaluation]) -> Iterator[str]:
-    """Each says what it rests on."""
-    for origin in dict.fromkeys(each.origin for each in evaluations if each.batches):
-        batches = [batch for each in evaluations if each.origin == origin for batch in each.batches]
-        yield f"{max(each.error for each in batches):.3g} from the reference, on {origin}"
+def _claims(evaluations: Sequence[Evaluation], calls: int) -> Iterator[str]:
+    """Each names the inputs that it rests on, and says how many they are."""
+    for inputs in dict.fromkeys(map(_inputs_of, evaluations)):
+        alike = [each for each in evaluations if _inputs_of(each) == inputs]
+        if not (batches := [batch for each in alike for batch in each.batches if batch.output]):
+            yield from (f"not compared, as {inputs} are all padding" for each in alike[:1] if each.batches)
+            continue
+        origin, count = alike[0].origin, count_of(len(batches), "batch")
+        names = list_some(
+            each.name for each in batches if origin in (GIVEN, CALIBRATION) and each.name != origin
+        )
+        rests_on = f"{inputs} ({count}: {names})" if names else f"{inputs} ({count})"
+        rests_on = count_of(calls or len(batches), "call") if origin == CALL else rests_on
+        yield f"{max(each.error for each in batches):.3g} from the reference, on {rests_on}"
     yield from dict.fromkeys(f"not compared, as {each.skipped}" for each in evaluations if each.skipped)
 
 
-def _fault(evaluation: Evaluation) -> Diagnostic:
+def _inputs_of(evaluation: Evaluation) -> str:
+    if not evaluation.is_stored:
+        return evaluation.origin
+    return STORED if evaluation.origin == GIVEN else f"{evaluation.origin}, stored in the build"
+
+
+def _of_what_counts(spec: CompileSpec, evaluations: Sequence[Evaluation]) -> Iterator[Outcome]:
+    compared = [output for each in evaluations for output in each.outputs.values() if not output.is_write]
+    evidence: Evidence = "measured" if compared else "unfinished"
+    note = compared and f"compared {list_some(each.output for each in compared)}"
+    yield (
+        Outcome(OUTPUTS, spec.verify.outputs, evidence, note or "")
+        if spec.verify.outputs
+        else Outcome(OUTPUTS)
+    )
+    if masked := list_some(each.output for each in compared if each.is_masked):
+        yield Outcome(MASK, spec.padding.mask, evidence, f"the padding of {masked} did not count")
+    elif spec.padding.mask and not compared:
+        yield Outcome(MASK, None, evidence)
+    else:
+        yield Outcome(MASK, note="no output that was compared had the mask's shape")
+
+
+def fault_of(evaluation: Evaluation) -> Diagnostic:
+    """Says why it was not met."""
     if not evaluation.batches:
         return warning("call-failed", evaluation.skipped, ("backend",))
     worst = max(evaluation.batches, key=lambda each: each.error)
     what = "the output" if worst.output == "output_0" else f"the output {worst.output}"
     what = f"what is written to {worst.output}" if worst.is_write else what
     message = f"the error of {what} against the reference is {worst.error:.3g}"
-    message = message if worst.name == CALL else f"on {worst.name}, {message}"
+    where = STORED if evaluation.is_stored else worst.name
+    where += f" ({worst.name})" if evaluation.is_stored and worst.name != evaluation.origin else ""
+    message = message if where == CALL else f"on {where}, {message}"
     if evaluation.tolerance and evaluation.is_binding:
         message += f", beyond the tolerance of {evaluation.tolerance:g}"
         return error("tolerance-exceeded", message, _PATH, hint=evaluation.hint)

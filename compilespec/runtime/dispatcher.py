@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, Protocol, TypeVar
 
 from compilespec.accuracy.batches import Batch
-from compilespec.accuracy.evaluator import Evaluation
+from compilespec.accuracy.evaluation import Evaluation
 from compilespec.accuracy.samples import Results
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn
 from compilespec.model.wording import FALLBACK_NAMES, count_of

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
-from typing import Any, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 from compilespec.core.declare.dynamic import plain, unordered
 from compilespec.model.plan import Share
@@ -46,7 +46,8 @@ class Reads:
             yield from (Outcome(each, None, "unfinished") for each in entries or [path])
 
 
-SERVE = Reads("replicas", "lazy", "tolerance", "metric")
+COMPARED_BY = ("tolerance", "metric", "verify.outputs", "padding.mask")
+SERVE = Reads("replicas", "lazy", "verify.every", *COMPARED_BY)
 
 
 @dataclass(eq=False)
@@ -59,6 +60,13 @@ class Job:
     expected: list[Outcome]  # what can be said before it is built, at the paths where they are written
     share: Share
     notes: list[str] = field(default_factory=list)  # for the report's `backend` row, once it is compiled
+
+    def unrewritten(self) -> Self:
+        """Gives the job of the same input set with no setting applied, as its reference runs."""
+        input_set = replace(self.input_set, float_type="float32")
+        return replace(
+            self, spec=CompileSpec(backend=self.spec.backend), input_set=input_set, devices=("cpu",)
+        )
 
     def outcome(self, evidence: Evidence | None, note: str = "") -> Outcome:
         """Of the input set itself."""

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from compilespec.accuracy.arrays import read_arrays
-from compilespec.accuracy.evaluator import Evaluation, Evaluator
+from compilespec.accuracy.evaluation import Evaluation
+from compilespec.accuracy.evaluator import Evaluator
 from compilespec.accuracy.samples import Results, Sample
 from compilespec.model.graph import Model
 from compilespec.runtime import calls
@@ -45,6 +46,10 @@ class Reference(ABC):
         evaluator = evaluator_of(copies[0].job, copies[0])
         return evaluator.evaluate(samples, on_each(copies), self.diagnose, is_binding=is_binding)
 
+    def ordered(self, by_name: Mapping[str, Any]) -> list[Any]:
+        """Gives a value for each input. Another trace of the model may have had them in another order."""
+        return [by_name.get(str(port.name), port.value) for port in self._ports]
+
     def sample(
         self, name: str, origin: str, values: Sequence[Any], state: Mapping[str, Any] | None = None
     ) -> Sample:
@@ -66,6 +71,5 @@ class Reference(ABC):
 
 def evaluator_of(job: Job, copy: CompiledJob | None = None) -> Evaluator:
     """Makes the evaluator of a launch, in which `metric` only applies to a tolerance."""
-    groups = copy.manifest.groups if copy else ()
-    dtypes = (each for group in groups for each in (["int8"] if group.has_int8 else group.float_types))
-    return Evaluator(job.spec, job.input_set.model, None if job.spec.tolerance else "relative_l2", dtypes)
+    metric, dtypes = None if job.spec.tolerance else "relative_l2", copy.manifest.dtypes if copy else ()
+    return Evaluator(job.spec, job.input_set.model, metric=metric, dtypes=dtypes)

@@ -7,7 +7,7 @@ from compilespec.accuracy.samples import CALL
 from compilespec.core.settings import located
 from compilespec.runtime import calls
 from compilespec.runtime.report import Report
-from compilespec.runtime.verifier import Verifier
+from compilespec.runtime.verifier import Stats, Verifier
 
 
 class Runner:
@@ -28,4 +28,9 @@ class Runner:
     @property
     def report(self) -> Report:
         """Each setting, with what is in force now."""
-        return self._verifier.report()[0]
+        return self._verifier.report()
+
+    @property
+    def stats(self) -> Stats:
+        """A snapshot of how many calls it has served, and how they compared with the reference."""
+        return self._verifier.stats()

@@ -47,4 +47,4 @@ def run(
                 replace(each, hint=hint) if is_blamed else each for each in refusal.diagnostics
             ) from None
         receive(name, numeric(dict(zip(job.input_set.model.output_names, outputs, strict=True))))
-    return verifier.report()[0]
+    return verifier.report()

@@ -49,6 +49,11 @@ class JobSteps:
     outcomes: list[Outcome] = dataclasses.field(default_factory=list)
     calibration: list[str] = dataclasses.field(default_factory=list)  # the SHA-256 of each file
 
+    @property
+    def dtypes(self) -> list[str]:
+        """The types that it computes in."""
+        return [each for group in self.groups for each in (["int8"] if group.has_int8 else group.float_types)]
+
     def to_json(self) -> str:
         return json.dumps(self, default=lambda part: vars(part) if type(part) in _PARTS else plain(part))
 

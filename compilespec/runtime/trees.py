@@ -45,9 +45,11 @@ class Tree:
         return 1 if self.kind == "leaf" else sum(child.size for child in self.children)
 
     @property
-    def output_names(self) -> tuple[str, ...]:
-        is_flat = all(child.kind == "leaf" for child in self.children)
-        return tuple(name_outputs(self.keys if is_flat else (), self.size))
+    def names(self) -> dict[str, Any]:
+        """What a model that returns this calls its outputs."""
+        parts = zip(self.keys, self.children, strict=False)
+        keys = [str(key) for key, child in parts for _ in range(child.size)]
+        return name_outputs(keys, all(child.kind == "leaf" for child in self.children), self.size)
 
     def flatten(self, value: Any) -> list[Any]:
         """Raises ValueError, with what was expected, for a value of another structure."""

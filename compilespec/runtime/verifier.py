@@ -1,23 +1,39 @@
-"""Checks each job against the reference: on samples when it is compiled, and on its first call."""
+"""Checks each job against the reference: on samples when it is compiled, and then on calls."""
 
 import functools
 import threading
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+from compilespec.accuracy.arrays import dtype_name, is_array
 from compilespec.accuracy.batches import naming
-from compilespec.accuracy.evaluator import Evaluation
+from compilespec.accuracy.evaluation import Evaluation, joined
+from compilespec.accuracy.evaluator import Evaluator
 from compilespec.accuracy.samples import CALL, Results
 from compilespec.core.diagnostics import Diagnostic, SpecError, has_errors, raise_or_warn
 from compilespec.core.settings import locate
+from compilespec.model.wording import count_of
 from compilespec.runtime.backends.compiling import CompiledJob, on_each
-from compilespec.runtime.conclusions import conclude
+from compilespec.runtime.conclusions import conclude, fault_of
 from compilespec.runtime.dispatcher import Build, Dispatcher
 from compilespec.runtime.jobs import Job
 from compilespec.runtime.libraries import tracing_lock
-from compilespec.runtime.reference import evaluator_of
-from compilespec.runtime.report import Report
+from compilespec.runtime.reference import Reference, evaluator_of
+from compilespec.runtime.report import Outcome, Report
+from compilespec.runtime.tensors import as_type, copied
 from compilespec.spec.compile_spec import CompileSpec
+
+
+@dataclass(frozen=True)
+class Stats:
+    """What a runner has served so far."""
+
+    calls: int = 0
+    verified: int = 0  # those that were compared with the reference
+    exceeded: int = 0  # those that were beyond the tolerance
+    worst: float = 0.0  # the largest error of any that was compared
 
 
 class Verifier:
@@ -26,12 +42,17 @@ class Verifier:
     ) -> None:
         self.dispatcher = Dispatcher(spec, build, strict)
         self._spec, self._build, self._strict, self._checks_samples = spec, build, strict, checks_samples
+        self._every = spec.verify.every
         self._on_samples: dict[Job, list[Evaluation]] = {}
-        self._on_calls: list[Evaluation] = []
+        self._on_calls: dict[str, Evaluation] = {}  # by origin
+        self._judges: dict[Job, tuple[Reference, Evaluator]] = {}  # of those whose calls can be compared
         self._ready: set[Job] = set()  # compiled, and with nothing in the report that `strict` refuses
-        self._unverified: set[Job] = set()  # no call has met the tolerance yet
+        self._verified: set[Job] = set()  # a call has met the tolerance
+        # By device too, or an even `every` would only ever check the first of two.
+        self._calls: Counter[tuple[Job, str]] = Counter()
+        self._stats = Stats()
         self._told: list[Diagnostic] = []
-        self._verifying = threading.Lock()  # The reference runs one call at a time.
+        self._counting, self._verifying = threading.Lock(), threading.Lock()
         self._announce()
         self.prepare(() if self.dispatcher.is_lazy else build.jobs)
 
@@ -43,9 +64,9 @@ class Verifier:
                 found = self._build.check(job, copies) if self._checks_samples else []
                 if has_errors(faults := conclude(self._spec, found)[1]):
                     raise SpecError(faults)
+                if self._spec.tolerance and (reference := self._build.reference(job)).has_model:
+                    self._judges[job] = reference, evaluator_of(job, copies[0])
                 self._on_samples[job] = found
-                if self._spec.tolerance and self._build.reference(job).has_model:
-                    self._unverified.add(job)
             if jobs:
                 self._announce()
             self._ready.update(jobs)
@@ -55,15 +76,17 @@ class Verifier:
         if job not in self._ready:
             self.prepare([job])
         copy = self.dispatcher.next_copy(job)
-        is_due = job in self._unverified or (
-            origin != CALL and self._spec.tolerance and self._build.reference(job).has_model
+        with self._counting:
+            earlier = self._calls[key := (job, copy.device)]
+            self._calls[key] = earlier + 1
+        is_due = job in self._judges and (
+            job not in self._verified or origin != CALL or (self._every and earlier % self._every == 0)
         )
-        review = functools.partial(self._verify, job, copy, values, name, origin) if is_due else None
+        review = functools.partial(self._verify, copy, values, name, origin) if is_due else None
         return self.dispatcher.call(copy, values, review)
 
     def _verify(
         self,
-        job: Job,
         copy: CompiledJob,
         values: Sequence[Any],
         name: str,
@@ -71,32 +94,91 @@ class Verifier:
         found: Results,
         state: Mapping[str, Any],
     ) -> Results:
-        others = on_each([each for each in self.dispatcher.copies(job) if each.device != copy.device])
-        with self._verifying:
-            reference = self._build.reference(job)
+        job, (reference, evaluator) = copy.job, self._judges[copy.job]
+        is_routine = job in self._verified and origin == CALL  # Each device has its own turn at those.
+        copies = () if is_routine else self.dispatcher.copies(job)
+        others = on_each([each for each in copies if each.device != copy.device])
+        diagnose = None if self._every else reference.diagnose  # It compiles, and a caller is waiting.
+        with self._verifying:  # The reference runs one call at a time.
             with naming(name):
                 sample = reference.sample(name, origin, values, state)
-            evaluation = evaluator_of(job, copy).evaluate(
-                [sample], lambda _: [found, *others(sample)], reference.diagnose
-            )
-        raise_or_warn(conclude(self._spec, [evaluation])[1])
-        self._on_calls.append(evaluation)
-        self._unverified.discard(job)
-        return found
+            evaluation = evaluator.evaluate([sample], lambda _: [found, *others(sample)], diagnose)
+            if not evaluation.outputs:  # It was all padding.
+                return found
+            self._count(evaluation)
+            if not evaluation.met and not self._every:
+                raise SpecError(fault_of(evaluation))
+            self._keep(evaluation)
+            is_first_fault = self._stats.exceeded == 1
+        if evaluation.met:
+            self._verified.add(job)
+            return found
+        if self._strict or is_first_fault:
+            self._warn_of(evaluation)
+        return _in_types_of(found, sample.expected)
 
-    def report(self) -> tuple[Report, list[Diagnostic]]:
+    def _count(self, evaluation: Evaluation) -> None:
+        before = self._stats
+        exceeded, worst = before.exceeded + (not evaluation.met), max(before.worst, evaluation.worst)
+        self._stats = Stats(0, before.verified + 1, exceeded, worst)
+
+    def _keep(self, evaluation: Evaluation) -> None:
+        """Of a server's calls it keeps only the worst, as they have no end."""
+        earlier = self._on_calls.get(evaluation.origin)
+        kept = joined(earlier, [evaluation]) if earlier else evaluation
+        if evaluation.origin == CALL:
+            kept = replace(kept, batches=(max(kept.batches, key=lambda each: each.error),))
+        self._on_calls[evaluation.origin] = kept
+
+    def _warn_of(self, evaluation: Evaluation) -> None:
+        fault = replace(fault_of(evaluation), severity="warning")
+        if not self._strict:
+            more = ", so it got the reference's result; Runner.stats counts any more such calls"
+            fault = replace(fault, message=fault.message + more)
+        with tracing_lock:
+            raise_or_warn(locate(self._spec, [fault]), self._strict)
+
+    def stats(self) -> Stats:
+        with self._counting:
+            return replace(self._stats, calls=self._calls.total())
+
+    def report(self) -> Report:
+        return self._report(list(self._on_calls.copy().values()))[0]
+
+    def _report(self, on_calls: Sequence[Evaluation]) -> tuple[Report, list[Diagnostic]]:
         """Gives each setting's row, and all that is to be said of the launch."""
         on_samples = [each for found in self._on_samples.copy().values() for each in found]
-        outcomes, faults = conclude(self._spec, [*self._on_calls, *on_samples])
-        report, warnings = self.dispatcher.report(outcomes)
+        stats = self.stats()
+        kept = stats.verified if self._every else stats.verified - stats.exceeded
+        outcomes, faults = conclude(self._spec, [*on_calls, *on_samples], kept)
+        report, warnings = self.dispatcher.report([*outcomes, self._of_every(stats)])
         return report, [*faults, *warnings]
+
+    def _of_every(self, stats: Stats) -> Outcome:
+        path = ("verify", "every")
+        if not stats.verified or not self._every:
+            return Outcome(path, None, "unfinished" if self._every else None)
+        note = f"compared {stats.verified:,} of {count_of(stats.calls, 'call')}"
+        return Outcome(path, self._every, "measured", f"{note}, with {stats.exceeded:,} beyond the tolerance")
 
     def _announce(self) -> None:
         """Gives each warning once. Under `strict`, it raises for as long as there is one."""
         told = [(each.code, each.path) for each in self._told if each.code in ("no-effect", "substituted")]
         if found := [
-            each for each in self.report()[1] if each not in self._told and (each.code, each.path) not in told
+            each
+            for each in self._report(())[1]
+            if each not in self._told and (each.code, each.path) not in told
         ]:
             with tracing_lock:  # a thread that is tracing has warnings switched off
                 raise_or_warn(locate(self._spec, found), self._strict)
             self._told += found
+
+
+def _in_types_of(found: Results, expected: Results) -> Results:
+    """Gives the reference's results as the caller gets any other's. They may be views of its weights."""
+
+    def like(got: Any, wanted: Any) -> Any:
+        return copied(as_type(wanted, dtype_name(got))) if is_array(got) and is_array(wanted) else wanted
+
+    written = {name: like(found.written.get(name), each) for name, each in expected.written.items()}
+    return Results(list(map(like, found.outputs, expected.outputs)), written, found.device)

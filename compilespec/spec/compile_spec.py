@@ -17,7 +17,17 @@ from compilespec.core.settings import Settings
 from compilespec.spec.backend_names import canonical_backend
 from compilespec.spec.glow_section import GlowSettings
 from compilespec.spec.glow_table import GLOW_SPELLINGS
-from compilespec.spec.sections import OVERRIDABLE, Devices, Fusion, Precision, Profile, Quantization, Replicas
+from compilespec.spec.sections import (
+    OVERRIDABLE,
+    Devices,
+    Fusion,
+    Padding,
+    Precision,
+    Profile,
+    Quantization,
+    Replicas,
+    Verify,
+)
 
 Metric = Literal["relative_l2", "max_abs", "cosine", "top1"]
 
@@ -60,6 +70,8 @@ class CompileSpec(Settings):
         "relative_l2",
         doc="What `tolerance` bounds. For cosine, 1 minus the worst row's; for top1, the share that differs.",
     )
+    verify: Verify = setting(Verify(), doc="What is compared with the reference, and how often.")
+    padding: Padding = setting(Padding(), doc="Which positions of a batch are only padding.")
     precision: Precision = setting(Precision(), doc="The floating-point type that the model computes in.")
     quantization: Quantization = setting(Quantization(), doc="int8, on ONNX Runtime and OpenVINO.")
     fusion: Fusion = setting(Fusion(), doc="Which operators the backend compiles.")

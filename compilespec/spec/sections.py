@@ -78,9 +78,11 @@ class Quantization(Settings):
     activations: Literal["float", "dynamic", "static"] = setting(
         "float", doc="What meets those weights: floats, or integers scaled at each call or by `calibration`."
     )
-    reduce_range: bool = setting(False, doc="7-bit weights, for processors whose 8-bit products saturate.")
+    reduce_range: bool = setting(False, doc="7-bit weights, for processors whose 8-bit arithmetic saturates.")
     calibration: tuple[RelativePath, ...] = setting(
-        (), doc="For static activations: .npz files of real inputs, relative to this file.", ordered=False
+        (),
+        doc="For static activations: .npz files of real inputs, or folders of them, relative to this file.",
+        ordered=False,
     )
     keep_float: tuple[Selector, ...] = setting((), doc="Operators that are not quantised.", ordered=False)
 
@@ -95,6 +97,25 @@ class Fusion(Settings):
         None, doc="The first operator that may be compiled, counted from 0."
     )
     end_index: _Natural | None = setting(None, doc="The operator after the last that may be compiled.")
+
+
+class Verify(Settings):
+    """What is compared with the reference, and how often."""
+
+    outputs: tuple[Annotated[str, Field(min_length=1)], ...] = setting(
+        (), doc="The outputs that `tolerance` bounds, by name or glob. With none, all.", ordered=False
+    )
+    every: int | None = setting(
+        None, doc="Compare one call in so many, for as long as the model is served.", ge=1, le=INT64_MAX
+    )
+
+
+class Padding(Settings):
+    """Which positions of a batch are only padding."""
+
+    mask: str | None = setting(
+        None, doc="The name of an input. Where it is 0, the outputs are not compared.", min_length=1
+    )
 
 
 class Input(Settings):

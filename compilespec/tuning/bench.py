@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from compilespec.accuracy.batches import Batch, read_batches
+from compilespec.accuracy.evaluation import spelt
 from compilespec.accuracy.evaluator import Evaluator
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.runtime.cache.scratch import scratch_folder
@@ -49,7 +49,7 @@ class Measurement:
 
     def to_dynamic(self) -> dict[str, Any]:
         data = {each.name: getattr(self, each.name) for each in dataclasses.fields(self) if each.repr}
-        return data | {"error": "Infinity"} if self.error == math.inf else data  # which JSON lacks
+        return data | {"error": self.error and spelt(self.error)}
 
 
 def bench(
@@ -108,7 +108,7 @@ def measurement_of(timing: Timing, rivals: Sequence[Timing]) -> Measurement:
         name=timing.name,
         spec=timing.spec,
         substitutions=tuple(timing.substitutions),
-        error=max(timing.errors.values(), default=None),
+        error=max((each.error for each in timing.compared.values()), default=None),
         median=median,
         spread=(high - low) / 2 / median,
         p95=float(np.percentile(timing.calls, 95)),

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from compilespec.accuracy.evaluator import Comparison
+from compilespec.accuracy.evaluation import Comparison
 from compilespec.accuracy.holdout import Split
 from compilespec.accuracy.samples import Sample
 from compilespec.core.keypath import KeyPath

@@ -52,10 +52,11 @@ class Peak:
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning(EditedSpec):
-    """Each error is the largest over its batches, against the reference and by the spec's `metric`."""
+    """Each error is the largest over its batches, against the reference."""
 
     met: bool  # on every batch, held out or not
     tolerance: float
+    metric: str  # the spec's, or the name of the function that was given
     error_before: float  # on every batch
     error_after: float  # on the batches that the search saw
     error_held_out: float | None  # on the others; None if there are none

@@ -5,14 +5,16 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, as_completed
 from dataclasses import dataclass
 from typing import Any
 
 from compilespec.accuracy.batches import read_batches
+from compilespec.accuracy.evaluation import Comparison
 from compilespec.accuracy.evaluator import DEFAULT_TOLERANCE, Evaluator
 from compilespec.accuracy.holdout import Split
+from compilespec.accuracy.own_metric import MetricFunction, metric_faults
 from compilespec.compiler.calibration import calibration_digests
 from compilespec.compiler.check import check
 from compilespec.compiler.reference import random_model
@@ -39,7 +41,7 @@ from compilespec.tuning.candidates.variants import (
 )
 from compilespec.tuning.candidates.workload import workload_of
 from compilespec.tuning.result import EditedSpec
-from compilespec.tuning.tune import positive
+from compilespec.tuning.tolerance import positive, with_built_in_tolerance
 
 log = logging.getLogger(__name__)
 
@@ -57,8 +59,11 @@ class Search(EditedSpec):
 
     met: bool
     tolerance: float
+    metric: str  # the spec's, or the name of the function that was given
     winner: Measurement
     error_held_out: float | None  # None if no batch was
+    batches_searched: int
+    batches_held_out: int
     trials: tuple[Measurement, ...]
     front: tuple[Measurement, ...]  # those that no other beats on both speed and error, the fastest first
     is_complete: bool  # neither the budget nor an interrupt cut it short
@@ -69,13 +74,15 @@ def search(
     model: Any,
     batches: Any,
     tolerance: float | None,
+    function: MetricFunction | None,
     budget: float,
     vary: Vary,
     executor: Executor | None,
 ) -> Search:
     start, tolerance = time.time(), (given.tolerance or DEFAULT_TOLERANCE) if tolerance is None else tolerance
     with located(given), scratch_folder() as scratch:
-        raise_or_warn([*positive("tolerance", tolerance, "search"), *positive("budget", budget, "search")])
+        faults = [*positive("tolerance", tolerance, "search"), *positive("budget", budget, "search")]
+        raise_or_warn([*faults, *metric_faults(function)])
         if is_build(model):
             raise SpecError(error("not-a-model", "a build has no model left to search with", file=str(model)))
         spec, batches = dataclasses.replace(given, tolerance=tolerance), list(read_batches(batches))
@@ -91,13 +98,12 @@ def search(
         space = [Candidate(*each) for each in search_space(spec, format_of(model), files, vary)]
         others = [each for each in space if each.spec != spec]
         baseline = Candidate(f"{describe(spec)}, as given", spec)
-        context = SearchContext(
-            baseline, path, Evaluator(spec, described), split, tolerance, Timeouts(budget)
-        )
+        evaluator = Evaluator(spec, described, function)
+        context = SearchContext(baseline, path, evaluator, split, tolerance, Timeouts(budget))
         searcher = _Searcher(context, executor, may_win=not vary or others != space)
         searcher.run(others, start + budget * (1 - _FOR_THE_FINAL), start + budget)
         result = searcher.result(given)
-        raise_or_warn(split.shortcomings(spec.metric, tolerance))
+        raise_or_warn(split.shortcomings(evaluator, tolerance))
         return result
 
 
@@ -160,36 +166,47 @@ class _Searcher:
         front: list[TrialResult] = []
         for each in sorted(ran, key=lambda each: -each.speed.median):
             front += [each] if not front or self._error(each) < self._error(front[-1]) else []
-        held_out = self._held_out_errors(winner)
+        unseen, evaluator = self._on_held_out(winner), self._context.evaluator
+        held_out, spec, comments = (
+            [each.error for each in unseen],
+            winner.candidate.spec,
+            winner.candidate.comments,
+        )
+        if evaluator.function:
+            found = [*winner.compared.values(), *unseen]
+            spec = dataclasses.replace(spec, tolerance=given.tolerance)
+            spec, more = with_built_in_tolerance(spec, evaluator.function, self._context.tolerance, found)
+            comments = {**comments, **more}
         return Search(
-            spec=winner.candidate.spec,
+            spec=spec,
             met=bool(sound) and max(held_out, default=0) <= self._context.tolerance,
             tolerance=self._context.tolerance,
+            metric=evaluator.name,
             winner=winner.measurement,
             error_held_out=max(held_out, default=None),
+            batches_searched=len(self._split.searched),
+            batches_held_out=len(held_out),
             trials=tuple(each.measurement for each in self._results.values()),
             front=tuple(each.measurement for each in front),
             is_complete=self._is_complete,
             given=given,
-            reasons=_reasons(given, winner),
+            reasons=_reasons(given, spec, winner, comments),
         )
 
-    def _held_out_errors(self, winner: TrialResult) -> list[float]:
-        errors, spec = [winner.errors[each.digest] for each in self._split.validation], winner.candidate.spec
+    def _on_held_out(self, winner: TrialResult) -> list[Comparison]:
+        found, spec = [winner.compared[each.digest] for each in self._split.validation], winner.candidate.spec
         if not self._split.test:
-            return errors
+            return found
         log.info("Checking %s on the batches that were held out", winner.candidate.name)
-        executor, test = (
-            self._executor if self._is_complete else None,
-            self._context.test,
-        )  # Or it may be gone.
+        test = self._context.test
+        executor = self._executor if self._is_complete else None  # After an interrupt, it may be gone.
         try:
             tested = executor.submit(test, spec).result() if executor else test(spec)
         except FailedError as failure:
             message = f"{winner.candidate.name} fails on the batches that were held out: {failure}"
             raise_or_warn([warning("call-failed", message)])
-            return [math.inf]
-        return [*errors, *tested.values()]
+            tested = {each.digest: Comparison(each.name, math.inf) for each in self._split.test}
+        return [*found, *tested.values()]
 
     def _is_eligible(self, result: TrialResult) -> bool:
         is_allowed = self._may_win or result.candidate != self._context.baseline
@@ -202,12 +219,12 @@ class _Searcher:
         return sorted(within, key=lambda each: -each.speed.median)
 
     def _error(self, result: TrialResult) -> float:
-        return max(result.errors[each.digest] for each in self._split.searched)
+        return max(result.compared[each.digest].error for each in self._split.searched)
 
     def _validate(self, results: Sequence[TrialResult]) -> bool:
         """Checks the first of these on the validation samples, which join the search if it fails."""
         return not results or self._split.validate(
-            lambda each: results[0].errors[each.digest], self._context.tolerance
+            lambda each: results[0].compared[each.digest].error, self._context.tolerance
         )
 
     def _tune(self, deadline: float) -> None:
@@ -299,16 +316,21 @@ def _order_of_the_rest(candidate: Candidate) -> tuple[bool, bool, bool]:
     return spec.backend == "inductor", spec.backend not in THREAD_OPTIONS, spec.precision.compute != "float32"
 
 
-def _reasons(given: CompileSpec, winner: TrialResult) -> dict[KeyPath, list[str]]:
+def _reasons(
+    given: CompileSpec, spec: CompileSpec, winner: TrialResult, tuned: Mapping[KeyPath, Sequence[str]]
+) -> dict[KeyPath, list[str]]:
     gain = f"{winner.speed.median:.2f} times as fast, at an error of {winner.measurement.error:.2g}"
-    known = {"tolerance": "what the search held it to", "calibration": "the inputs that were not held out"}
+    known = {
+        "tolerance": "what the search checked it against",
+        "calibration": "the inputs that were not held out",
+    }
     reasons: dict[KeyPath, list[str]] = {}
-    for change in diff(given, winner.candidate.spec):
+    for change in diff(given, spec):
         path = parse_path(change.path)
         key, whole = str(path[-1]), [] if reasons else [f"search: {gain}"]
         was = f"{key} was {'not set' if change.old is None else show(change.old)}"
         reasons[path] = [*whole, f"{key}: {known[key]}" if key in known else was]
-    tuned = winner.candidate.comments  # A list's entries have their own.
+    # A list's entries have comments of their own.
     explained = {each[:-1] if isinstance(each[-1], int) else each for each in tuned}
     return {path: lines[:-1] if path in explained else lines for path, lines in reasons.items()} | {
         path: [*reasons.get(path, [""])[:-1], *lines] for path, lines in tuned.items()

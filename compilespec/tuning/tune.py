@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import numbers
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,20 +10,13 @@ from typing import Any
 
 from compilespec.accuracy.batches import Batch, read_batches
 from compilespec.accuracy.evaluator import DEFAULT_TOLERANCE, Evaluator
+from compilespec.accuracy.own_metric import MetricFunction, metric_faults
 from compilespec.accuracy.samples import Sample
 from compilespec.compiler.cached import CachedBuild
 from compilespec.compiler.calibration import calibration_digests
 from compilespec.compiler.check import Checked
 from compilespec.compiler.reference import ProgramReference, samples_of
-from compilespec.core.diagnostics import (
-    Diagnostic,
-    SpecError,
-    SpecWarning,
-    error,
-    quoted,
-    raise_or_warn,
-    warning,
-)
+from compilespec.core.diagnostics import Diagnostic, SpecError, SpecWarning, error, raise_or_warn, warning
 from compilespec.core.keypath import KeyPath, parse_path
 from compilespec.core.settings import locate, located
 from compilespec.graphs import Program, is_module
@@ -44,6 +36,7 @@ from compilespec.tuning.float16.trials import Float16Trials
 from compilespec.tuning.int8 import Int8Repair
 from compilespec.tuning.repair import Repair
 from compilespec.tuning.result import Peak, Tuning
+from compilespec.tuning.tolerance import positive, with_built_in_tolerance
 
 _COMPUTE, _KEEP = ("precision", "compute"), ("precision", "keep_fp32")
 _NEEDS = {
@@ -57,10 +50,11 @@ def tune(
     model: Any,
     batches: Any,
     tolerance: float | None,
+    function: MetricFunction | None = None,
     deadline: float = math.inf,
     hold_out: bool = True,
 ) -> Tuning:
-    """`search` holds its own batches out, and has a `deadline`."""
+    """`search` holds its own batches out, sets the tolerance itself, and has a `deadline`."""
     modules, packages = _NEEDS[format_of(model)]
     if missing := [each for each in modules if not is_installed(each)]:
         message = f"tune cannot run here, for lack of {', '.join(missing)}"
@@ -68,8 +62,8 @@ def tune(
     with located(given):
         if tolerance is None:
             tolerance = given.tolerance or DEFAULT_TOLERANCE
-        checked, program, batches = _checked(given, model, batches, tolerance)
-        spec, evaluator = checked.spec, Evaluator(checked.spec, program.model)
+        checked, program, batches = _checked(given, model, batches, tolerance, function)
+        spec, evaluator = checked.spec, Evaluator(checked.spec, program.model, function)
         jobs = _in_fewer_bits(samples_of(batches, list(map(ProgramReference, checked.jobs))), spec, given)
         _require_repeatable(next(iter(jobs)), program, evaluator, tolerance)
         seen = calibration_digests(spec, program.model) if hold_out else {each.digest for each in jobs}
@@ -91,9 +85,13 @@ def tune(
         ]
         for repair in repairs:
             repair.run(tolerance)
-            raise_or_warn(repair.split.shortcomings(spec.metric, tolerance))
-        result = _result_of(repairs, trials, given, spec, tolerance)
-        raise_or_warn(locate(given, _caveats(result, program.model)))
+            raise_or_warn(repair.split.shortcomings(evaluator, tolerance))
+        result = _result_of(repairs, trials, given, spec, tolerance, evaluator.name)
+        final = [repair.compare(each) for repair in repairs for each in repair.jobs]
+        if function and hold_out:
+            spec, why = with_built_in_tolerance(result.spec, function, tolerance, final)
+            result = dataclasses.replace(result, spec=spec, reasons={**result.reasons, **why})
+        raise_or_warn(locate(given, _caveats(result, program.model, max(each.built_in for each in final))))
         return result
 
 
@@ -103,6 +101,7 @@ def _result_of(
     given: CompileSpec,
     spec: CompileSpec,
     tolerance: float,
+    metric: str,
 ) -> Tuning:
     for path, value in (change for repair in repairs for change in repair.changes().items()):
         spec = _with(spec, path, value)
@@ -117,6 +116,7 @@ def _result_of(
         spec=spec,
         met=max(searched + held_out) <= tolerance,
         tolerance=float(tolerance),
+        metric=metric,
         error_before=max(before),
         error_after=max(searched),
         error_held_out=max(held_out, default=None),
@@ -154,15 +154,8 @@ def reduced_types(spec: CompileSpec) -> dict[int | None, str]:
     return {index: dtype for index, dtype in types.items() if dtype != "float32"}
 
 
-def positive(name: str, value: Any, command: str) -> Iterator[Diagnostic]:
-    if not isinstance(value, numbers.Real) or isinstance(value, bool) or not 0 < float(value) < math.inf:
-        yield error(
-            "bad-value", f"the {name} must be a finite number above 0, not {quoted(value)}", file=command
-        )
-
-
 def _checked(
-    given: CompileSpec, model: Any, given_batches: Any, tolerance: Any
+    given: CompileSpec, model: Any, given_batches: Any, tolerance: Any, function: Any
 ) -> tuple[Checked, Program, list[Batch]]:
     """The spec to tune, the model and the batches. Their faults are reported together."""
     spec, found = given, []
@@ -171,7 +164,7 @@ def _checked(
         message = "the spec computes in float32, so tune takes float16, and the tuned spec says so"
         hint = "set precision.compute to float16 or bfloat16"
         found.append(warning("float16-assumed", message, _COMPUTE, hint=hint))
-    found += positive("tolerance", tolerance, "tune")
+    found += [*positive("tolerance", tolerance, "tune"), *metric_faults(function)]
 
     checked, batches = Checked(spec, "tune", asks_backend=False), []
     try:
@@ -226,7 +219,7 @@ def _with(holder: Any, path: KeyPath, value: Any) -> Any:
     return dataclasses.replace(holder, **{step: _with(getattr(holder, step), path[1:], value)})
 
 
-def _caveats(result: Tuning, model: Model) -> Iterator[Diagnostic]:
+def _caveats(result: Tuning, model: Model, worst: float) -> Iterator[Diagnostic]:
     """What would surprise someone who launches the tuned spec."""
     if result.operator_share == 0:
         is_int8 = not result.peaks and "int8" in reduced_types(result.spec).values()
@@ -234,7 +227,7 @@ def _caveats(result: Tuning, model: Model) -> Iterator[Diagnostic]:
             f"no operator is left in {'int8' if is_int8 else '16 bits'}, so this gains nothing over float32"
         )
         yield warning("no-effect", message, WEIGHTS if is_int8 else _COMPUTE)
-    own, worst = result.spec.tolerance, max(result.error_after, result.error_held_out or 0.0)
+    own = result.spec.tolerance
     if result.met and own is not None and worst > own:
         message = f"the tuned error of {worst:.2g} is beyond this, so a launch would be refused"
         yield warning("tolerance-exceeded", message, ("tolerance",))

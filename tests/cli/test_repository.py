@@ -217,6 +217,9 @@ def test_the_hook_checks_the_specs_that_a_changed_file_reaches(tree, cli, has_gi
             "shared/common.yaml": "lazy: true",
             "specs/a.yaml": f"extends: ../shared/common.yaml\n{GOOD}",
             "specs/b.yaml": f"{GOOD}model: ../model.pt2",
+            "specs/static.yaml": "backend: onnxruntime\n"
+            "quantization: {weights: int8, activations: static, calibration: [../data]}",
+            "data/0.npz": "no longer arrays",
             "specs/untouched.yaml": BAD,
             "model.pt2": "no longer a model",
             "package.json": '{"name": "x"}',
@@ -235,5 +238,6 @@ def test_the_hook_checks_the_specs_that_a_changed_file_reaches(tree, cli, has_gi
     assert commit("shared/common.yaml") == (0, {"shared/common.yaml", "specs/a.yaml"})
     assert commit("specs/a.yaml") == (0, {"specs/a.yaml"})
     assert commit("model.pt2") == (1, {"specs/b.yaml"})
+    assert commit("data/0.npz") == (1, {"specs/static.yaml"})
     assert commit("built/spec.yaml") == (0, {"built"})
     assert commit("package.json") == (0, set())

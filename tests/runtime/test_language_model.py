@@ -141,4 +141,6 @@ torch.export.register_dataclass(Record, serialized_type_name="tests.decoder.Reco
 def test_an_archive_is_read_for_the_names_that_run_gives_its_outputs(result, tmp_path):
     program = export(lambda self, x: result(x + 1), torch.ones(2))
     torch.export.save(program, tmp_path / "model.pt2")
-    assert read_model(tmp_path / "model.pt2").output_names == interface_of(program).result.output_names
+    assert (
+        read_model(tmp_path / "model.pt2").output_names == interface_of(program).result.names["output_names"]
+    )

@@ -10,7 +10,7 @@ from compilespec.cli.terminal import progress
 @options.ignore_warnings_option
 @options.spec_command
 @options.inputs_option(help="A batch: arrays by input name. Default: the model's samples, or made-up ones.")
-@options.output_option("outputs", multiple=True, metavar="Y.npz", help="Save the outputs, of each --inputs.")
+@options.output_option("outputs", multiple=True, metavar="Y.npz", help="Save the outputs, of each batch.")
 @options.strict_option
 @options.no_cache_option
 @options.format_option
@@ -28,7 +28,9 @@ def command(
     from compilespec.runtime.running import run
 
     if outputs and len(outputs) != max(len(inputs), 1):
-        raise click.BadParameter("give one for each --inputs, in the same order", param_hint="--output")
+        raise click.BadParameter(
+            "give one for each batch of --inputs, in the same order", param_hint="--output"
+        )
     for index, output in enumerate(outputs):
         options.check_destination(
             "--output", output, [*options.files_of(spec), model, *inputs, *outputs[:index]]

@@ -12,7 +12,8 @@ from compilespec.core.diagnostics import SpecError, error
 
 @options.spec_command
 @options.held_out_inputs_option
-@options.tolerance_option
+@options.tolerance_option()
+@options.metric_option
 @click.option("--budget", type=float, default=300, show_default=True, metavar="SECONDS", help="When to stop.")
 @options.vary_option
 @click.option(
@@ -29,6 +30,7 @@ def command(
     """
     from compilespec.api.running import search
     from compilespec.cli.bench_text import print_search
+    from compilespec.cli.tune_text import held_out_shortfall
 
     options.check_spec_destination(output, spec, [model, *inputs])
     with _interrupted_by_sigterm(), _executor(dask) as executor, stages(quiet=("candidates.timing",)):
@@ -41,6 +43,8 @@ def command(
         print_search(result)
     print_lines(f"Wrote {output}", err=output_format == "json")
     if not result.met:
+        if (result.winner.error or 0) <= result.tolerance:
+            raise SpecError(held_out_shortfall(result))
         message = (
             f"the most accurate spec has an error of {result.winner.error:.2g}, beyond {result.tolerance:g}"
         )

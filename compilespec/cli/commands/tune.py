@@ -7,12 +7,11 @@ from compilespec.cli import options
 
 @options.spec_command
 @options.held_out_inputs_option
-@options.tolerance_option
+@options.tolerance_option()
+@options.metric_option
 @options.output_option(required=True, metavar="OUT.yaml", help="Where to write the tuned spec.")
 @click.option("--plot", metavar="OUT.png", help="Draw each layer's peak magnitude: .png, .svg or .pdf.")
-def command(
-    spec: Any, model: str, inputs: Any, tolerance: float | None, output: str, plot: str | None
-) -> None:
+def command(spec: Any, model: str, inputs: Any, output: str, plot: str | None, **others: Any) -> None:
     """Find what must stay in float32, of a spec in 16 bits or in int8, and write a spec that keeps it there.
 
     Exits with 1 if the tolerance is not met, having written the best spec found.
@@ -29,7 +28,7 @@ def command(
     plots.require_drawable(plot, [*options.files_of(spec), model, *inputs, output])
 
     with stages(quiet=(".trials", ".quantize", "backends.compiling")):
-        result = tune(spec, model, inputs, tolerance=tolerance)
+        result = tune(spec, model, inputs, **others)
     try:
         result.save(output)  # First, so that a closed pipe cannot cost the search.
     finally:

@@ -30,7 +30,7 @@ class Recorder:
         self._weights.touch()
         self.backend_uses_torch = False  # each time that it is served
 
-    def compile(self, job: int, cut: Cut, devices: Sequence[str]) -> list[CompiledJob]:
+    def compile(self, job: int | str, cut: Cut, devices: Sequence[str]) -> list[CompiledJob]:
         """An attempt that fails leaves nothing behind, as the next has other groups."""
         files, groups, size = cut.files, {}, self._weights.stat().st_size
 

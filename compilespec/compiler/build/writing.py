@@ -9,9 +9,10 @@ from typing import Any
 
 from compilespec.accuracy.arrays import numeric, write_arrays
 from compilespec.accuracy.batches import Batch, read_batches
-from compilespec.accuracy.evaluator import Evaluation
+from compilespec.accuracy.evaluation import Evaluation
 from compilespec.accuracy.samples import CALIBRATION, NoSamplesError, Sample, write_sample
 from compilespec.compiler.build.recording import Recorder
+from compilespec.compiler.build.reference import unrewritten_cut
 from compilespec.compiler.build.replacing import replacing
 from compilespec.compiler.cached import CachedBuild
 from compilespec.compiler.check.traces import PlannedJob
@@ -36,6 +37,7 @@ from compilespec.runtime.builds.manifest import (
     StoredJob,
     StoredPort,
     StoredState,
+    reference_of,
     sample_name,
 )
 from compilespec.runtime.builds.stored import StoredBuild
@@ -63,7 +65,7 @@ def build(spec: CompileSpec, model: Any, output: StrPath, batches: Any, strict: 
         served = _Draft(spec, Folder(draft), strict, source)
         verifier = Verifier(spec, served, strict)
         verifier.prepare(served.jobs)  # whatever `lazy` says
-        rows = [row for row in verifier.report()[0] if row.path != "model"]
+        rows = [row for row in verifier.report() if row.path != "model"]
         warnings = [*manifest.warnings, *conclude(spec, served.on_calibration)[1]]
         final = dataclasses.replace(manifest, report=list(map(_pathless, rows)), warnings=warnings)
         (draft / MANIFEST).write_text(final.to_json())
@@ -95,29 +97,39 @@ def _write_parts(spec: CompileSpec, source: CachedBuild, given: Sequence[Batch],
     samples = samples_of(given, list(map(source.reference, source.jobs)))
     recorder, jobs = Recorder(draft), []
     causes: list[str] = []
+    checked_on: dict[PlannedJob, list[Sample]] = {}
     for index, job in enumerate(source.jobs):
         steps = source.compile(job, job.devices, functools.partial(recorder.compile, index))[0].manifest
         steps = dataclasses.replace(steps, outcomes=_plain(steps.outcomes))
         causes += _causes(job, steps, recorder.backend_uses_torch)
-        count, origin = _write_samples(source.reference(job), index, samples, draft)
+        checked_on[job], origin = _write_samples(source.reference(job), index, samples, draft)
+        names = [Path(each.name).name for each in checked_on[job]]
         stored = (
             job.input_set.path,
             programs.index(job.program),
             list(job.input_set.assumed),
             list(job.devices),
         )
-        jobs.append(StoredJob(*stored, steps, count, origin, source.checked.notes(job)))
+        jobs.append(StoredJob(*stored, steps, names, origin, source.checked.notes(job)))
     if state := source.state():
         write_arrays(str(draft / STATE), numeric(state))
     keys = ("bc_version", *CompileSpec._fields)
     own = {key: value for key, value in carried_settings(spec).items() if key in keys}
     (draft / SPEC).write_text(to_yaml(own | {"model": "."}), "utf-8")
-    files = sorted(path for path in draft.rglob("*") if path.is_file())
     model_format = source.program.model.format
     needs: dict[str, list[str]] = {module: [] for module in serves_with(source.backend)}
     [rest] = serves_with(find_backend(FALLBACK_BACKENDS[model_format][0]))
     if causes and (rest == "torch" or rest not in needs):
         needs[rest] = list(dict.fromkeys(causes))
+    for index, job in enumerate(source.jobs if spec.verify.every else ()):
+        if checked_on[job]:
+            cut = unrewritten_cut(source, job, checked_on[job], "torch" in needs)
+            steps = recorder.compile(reference_of(index), cut, ["cpu"])[0].manifest
+            jobs[index] = dataclasses.replace(jobs[index], reference=steps)
+            [runs_it] = serves_with(find_backend(FALLBACK_BACKENDS[steps.format][0]))
+            needs.setdefault(runs_it, ["it runs the reference, for verify.every"])
+            source.finish()
+    files = sorted(path for path in draft.rglob("*") if path.is_file())
     return Manifest(
         tools={**tool_versions(model_format), spec.backend: source.backend.version()},
         needs=needs,
@@ -158,16 +170,16 @@ def _signature(program: Program, state: Collection[str]) -> Signature:
 
 def _write_samples(
     reference: ProgramReference, index: int, given: Mapping[Sample, PlannedJob], draft: Path
-) -> tuple[int, str]:
-    """Writes those that were given for this job, or else the model's. Gives their number and origin."""
+) -> tuple[list[Sample], str]:
+    """Writes those that were given for this job, or else the model's. Gives them, and their origin."""
     try:
         reference.require_comparable()
         samples = [each for each, job in given.items() if job is reference.job] or list(reference.samples())
     except NoSamplesError as why:
-        return 0, str(why)
+        return [], str(why)
     for number, sample in enumerate(samples):
         write_sample(draft / sample_name(index, number), sample)
-    return len(samples), samples[0].origin
+    return samples, samples[0].origin
 
 
 def _causes(job: PlannedJob, steps: JobSteps, backend_uses_torch: bool) -> Iterator[str]:

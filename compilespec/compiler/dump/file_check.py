@@ -8,7 +8,7 @@ from typing import Any
 
 from compilespec.accuracy.arrays import is_array
 from compilespec.accuracy.batches import Batch
-from compilespec.accuracy.evaluator import Evaluation
+from compilespec.accuracy.evaluation import Evaluation
 from compilespec.accuracy.samples import Results, Sample
 from compilespec.compiler.calibration import calibration_files
 from compilespec.compiler.check.traces import PlannedJob

@@ -40,6 +40,7 @@ from compilespec.graphs.lowering import LOWER
 from compilespec.graphs.names import DumpFile, Names, choose_names
 from compilespec.graphs.weights import Redrawn, without_values
 from compilespec.model.graph import Model, TensorType
+from compilespec.model.outputs import outputs_named
 from compilespec.model.shapes.axis_names import SYMBOL_PREFIX
 from compilespec.model.shapes.guards import fixed_ranks
 from compilespec.model.shapes.input_sets import InputSet
@@ -50,6 +51,7 @@ from compilespec.runtime.backends.protocol import Compiled
 from compilespec.runtime.jobs import as_written
 from compilespec.runtime.report import Outcome, Report, Row, Status, untold
 from compilespec.spec.compile_spec import CompileSpec, carried_settings
+from compilespec.spec.globs import name_covers
 from compilespec.spec.sections import OVERRIDABLE
 
 log = logging.getLogger(__name__)
@@ -129,7 +131,10 @@ def dump(request: Request, model: Any, strict: bool) -> Report:
             if strict or has_errors(wrong):
                 raise_or_warn(wrong, strict)
 
-        embedded, samples = to_yaml(carried_settings(spec)), None if redrawn else examples
+        embedded, samples = (
+            to_yaml(carried_settings(_with_names(spec, job, names, request))),
+            None if redrawn else examples,
+        )
         quantize = quantizer.rewrite if settings.weights else None
         file = DumpFile(request.output, input_set, names, embedded, samples, verify, quantize)
         data_file = None
@@ -140,6 +145,21 @@ def dump(request: Request, model: Any, strict: bool) -> Report:
             data_file = program.save(file)
         raise_or_warn(locate(spec, wrong))  # Saving has warnings switched off.
         return Report((*report()[0], *_flag_rows(request, input_set.model, names, redrawn, data_file)))
+
+
+def _with_names(spec: CompileSpec, job: PlannedJob, names: Names, request: Request) -> CompileSpec:
+    """The file's own spec calls the mask and the outputs what the file does."""
+    model = job.input_set.model
+
+    def renamed(pattern: str) -> list[str]:
+        meant = [name for index in outputs_named(pattern, model) if (name := names.outputs[index])]
+        covered = [name for name in names.outputs if name and name_covers(pattern, name)]
+        return [pattern] if covered == meant or request.extension == ".pt2" else meant
+
+    inputs = dict(zip((port.name for port in model.inputs), names.inputs, strict=True))
+    outputs = tuple(dict.fromkeys(name for pattern in spec.verify.outputs for name in renamed(pattern)))
+    padding = replace(spec.padding, mask=spec.padding.mask and inputs[spec.padding.mask])
+    return replace(spec, verify=replace(spec.verify, outputs=outputs), padding=padding)
 
 
 def _signature(job: PlannedJob, names: Names, request: Request) -> Outcome:

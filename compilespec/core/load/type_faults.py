@@ -222,4 +222,4 @@ def _key_hint(holders: list[Form], path: KeyPath) -> str | None:
         return "a space must follow the colon"
     if "." in key and nearest(key.split(".")[0], own, cutoff=1):
         return "in a file, a section's keys are indented under it"
-    return f"the keys here are {', '.join(own)}" if len(own) <= 2 * _MOST_CHOICES_LISTED else None
+    return f"the keys here are {', '.join(own)}" if len(own) <= 3 * _MOST_CHOICES_LISTED else None

@@ -11,6 +11,7 @@ from compilespec.core.text.yaml_reader import Loader
 
 _NO_DATA = re.compile(r"\s*|%.*|---\s*|\.\.\.\s*")
 _OF_THE_FILE = re.compile(r"\s*|%.*|---.*|#!.*|#\s*yaml-language-server.*")
+_LEAD_WORDS = 5  # with the #. A new comment replaces one of an earlier run that starts the same.
 
 
 class Remarks:
@@ -90,9 +91,10 @@ class Remarks:
             else:
                 lines[last] += "".join(f"\n{line}" for line in self._below.get(old, ()))
         for number, comments in added.items():
-            above.setdefault(number, []).extend(
-                f"{_indent(lines[number])}# {printable(c)}" for c in comments if c
-            )
+            fresh = [f"{_indent(lines[number])}# {printable(each)}" for each in comments if each]
+            leads = [each.split()[:_LEAD_WORDS] for each in fresh]
+            kept = (each for each in above.get(number, ()) if each.split()[:_LEAD_WORDS] not in leads)
+            above[number] = [*kept, *fresh]
         body = (each for number, line in enumerate(lines) for each in (*above.get(number, ()), line))
         return "".join(f"{line}\n" for line in (*self._header, *body, *waiting, *self._footer))
 

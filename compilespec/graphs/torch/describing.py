@@ -37,8 +37,8 @@ def describe(program: ExportedProgram) -> Model:
             in_spec, out_spec = pytree.tree_structure((inputs, {})), pytree.tree_structure(outputs)
             draft.call, draft.example_inputs = ModuleCallSignature([], [], in_spec, out_spec), None
             serialised = graph_json(draft.finish())
-        names = _tree_of(program.call_spec.out_spec).output_names
-        return dataclasses.replace(read_program(serialised, load), output_names=names)
+        names = _tree_of(program.call_spec.out_spec).names
+        return dataclasses.replace(read_program(serialised, load), **names)
 
 
 def interface_of(program: ExportedProgram) -> Interface:

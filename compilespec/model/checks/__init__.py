@@ -15,6 +15,7 @@ RULES = (
     selectors.kept_in_float,
     inputs.signatures,
     inputs.names,
+    inputs.outputs,
     tracing.devices,
     onnx_limits.ports,
     onnx_limits.bfloat16,

@@ -1,4 +1,4 @@
-"""Input sets against the model's signature."""
+"""Input sets, and the names of outputs, against the model's signature."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from compilespec.core.diagnostics import Diagnostic, error, quoted, warning
 from compilespec.core.keypath import KeyPath
 from compilespec.core.suggest import nearest
 from compilespec.model.graph import Model
+from compilespec.model.outputs import output_faults
 from compilespec.model.plan import Plan
 from compilespec.model.shapes.binding import Binding, bind
 from compilespec.model.shapes.families import family_globs
@@ -58,6 +59,11 @@ def names(spec: CompileSpec, model: Model, plan: Plan) -> Iterator[Diagnostic]:
                     (quoted(given), error("input-name", message, (*path, index, "name"), hint=hint))
                 )
         yield from folded(faults)
+
+
+@except_for(plan="skip")
+def outputs(spec: CompileSpec, model: Model, plan: Plan) -> Iterator[Diagnostic]:
+    return output_faults(spec, model)
 
 
 def _bindings(spec: CompileSpec, model: Model) -> Iterator[tuple[KeyPath, Binding]]:

@@ -103,7 +103,7 @@ class CompiledJob:
                 precision=compute if is_lowered else "float32",
                 keeps_float32=is_lowered and "float32" in entry.float_types,
                 options=plain(settings.backend_options) if entry.compiled else rest_options,
-                shares_threads=len(manifest.groups) > 1,
+                shares_threads=len(manifest.groups) > 1 or not entry.compiled,
                 use_cache=use_cache,
                 activations=entry.activations,
             )

@@ -18,6 +18,7 @@ from compilespec.runtime.builds.manifest import (
     Manifest,
     manifest_adapter,
     manifest_digest,
+    migrated,
 )
 from compilespec.runtime.tensors import as_type
 from compilespec.spec.file_names import MANIFEST, PARTS
@@ -93,7 +94,9 @@ class Folder:
         if data.get("checksum") != manifest_digest(data):
             raise self.damaged(f"{MANIFEST} is not as it was written")
         try:
-            manifest = manifest_adapter().validate_python(data)
+            manifest = manifest_adapter().validate_python(migrated(data))
+        except (LookupError, TypeError):
+            raise self.damaged(f"{MANIFEST} makes no sense") from None
         except pydantic.ValidationError as failure:
             fault = failure.errors()[0]
             raise self.damaged(f"in {MANIFEST}, {'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None

@@ -18,7 +18,7 @@ from compilespec.runtime.report import Outcome, Row
 from compilespec.runtime.steps import JobSteps
 from compilespec.spec.file_names import PARTS
 
-FORMAT, VERSION = "compilespec build", 1
+FORMAT, VERSION = "compilespec build", 2
 SPEC, STATE = "spec.yaml", f"{PARTS}/state.npz"
 
 
@@ -63,7 +63,7 @@ class Signature:
             self.ranges,
             guards=tuple(self.guards),
             format=self.format,
-            output_names=self.interface.result.output_names,
+            **self.interface.result.names,
         )
 
 
@@ -74,9 +74,10 @@ class StoredJob:
     assumed: list[Guard]  # by the backend
     devices: list[str]
     steps: JobSteps
-    samples: int
+    samples: list[str]  # the name of each batch that is stored
     origin: str  # of the samples' inputs, or why there are none
     notes: list[str]
+    reference: JobSteps | None = None  # the unrewritten graph, for `verify.every`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +106,21 @@ def manifest_schema() -> dict[str, Any]:
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **manifest_adapter().json_schema()}
 
 
-def group_name(job: int, group: int) -> str:
+def migrated(data: dict[str, Any]) -> dict[str, Any]:
+    """Brings a manifest to this version. The first only counted its samples, and held no reference."""
+    if data.get("version") != 1:
+        return data
+    listed = len(data["files"])  # Each sample is a file.
+    jobs = [job | {"samples": [job["origin"]] * min(job["samples"], listed)} for job in data["jobs"]]
+    return data | {"version": VERSION, "jobs": jobs}
+
+
+def reference_of(job: int) -> str:
+    """Stands for a job in the names of its reference's groups."""
+    return f"reference-{job}"
+
+
+def group_name(job: int | str, group: int) -> str:
     return f"{PARTS}/{job}-{group}"
 
 

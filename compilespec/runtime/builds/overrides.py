@@ -4,13 +4,16 @@ import contextlib
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
+from compilespec.accuracy.batches import files_in
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, has_errors, warning
 from compilespec.core.effective import diff
 from compilespec.core.files import sha256_of
 from compilespec.core.keypath import KeyPath, parse_path
 from compilespec.core.load.building import run_rules
 from compilespec.core.load.layers import read_settings
+from compilespec.model.outputs import output_faults
 from compilespec.runtime.backends import find_backend, is_installed
 from compilespec.runtime.backends.devices import resolve_devices
 from compilespec.runtime.backends.rules import check_devices, fit
@@ -21,7 +24,9 @@ from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.devices import ANY, split_device
 
 # Every group is compiled from its portable form when it is served, so no option is fixed.
-_AT_RUN_TIME = ("backend_options", "devices", "replicas", "lazy", "tolerance", "metric")
+_AT_RUN_TIME = ("backend_options", "devices", "replicas", "lazy", "tolerance", "metric", "verify", "padding")
+# What was said of these no longer holds once that has changed.
+_DEPENDENTS = {"tolerance": ("metric", "verify", "padding"), "verify": ("padding",)}
 _CALIBRATION = ("quantization", "calibration")
 _REBUILD = "build it again, from the model"
 
@@ -41,6 +46,7 @@ class OverrideCheck:
         calibrations = [path for path in changes if path[-2:] == _CALIBRATION]
         changes = {path: each for path, each in changes.items() if path not in calibrations}
         self._changed = {_key_of(path) for path in changes} - {"model"}
+        self._changed |= {each for key in self._changed for each in _DEPENDENTS.get(str(key), ())}
         self.diagnostics = [
             self._needs_new_build(path, f"the build has {show(change.old)}")
             for path, change in changes.items()
@@ -79,10 +85,16 @@ class OverrideCheck:
         if not jobs:
             yield warning("no-effect", "this has no effect, as it calibrates nothing in this build", path)
             return
-        files, built = spec.value_in_force(_profile_of(jobs[0]), *_CALIBRATION), jobs[0].steps.calibration
+        entries, built = spec.value_in_force(_profile_of(jobs[0]), *_CALIBRATION), jobs[0].steps.calibration
+        files = [file for entry in entries for file in _files_or_folder(entry)]
         absent = [file for file in files if not (os.access(file, os.R_OK) and file.is_file())]
         digests = [sha256_of(file) for file in files if file not in absent]
-        if len(files) != len(built) or Counter(digests) - Counter(built):
+        may_be_more = any(file.suffix.lower() != ".npz" for file in absent)  # It may have been a folder.
+        if (
+            len(files) > len(built)
+            or (len(files) < len(built) and not may_be_more)
+            or Counter(digests) - Counter(built)
+        ):
             yield self._needs_new_build(path, "the build has others")
         elif absent:
             message = f"this has no effect, as {absent[0].name} cannot be read: the build's own ranges apply"
@@ -90,10 +102,13 @@ class OverrideCheck:
 
     def _rules(self) -> Iterator[Diagnostic]:
         """What was said when it was built still holds, but of the settings that have changed."""
-        stale = self._changed | ({"metric"} if "tolerance" in self._changed else set())
+        stale = self._changed
         yield from (each for each in self._manifest.warnings if _key_of(parse_path(each.path)) not in stale)
         if stale:
             found = list(run_rules(self._spec))
+            found += (
+                each for one in self._manifest.signatures for each in output_faults(self._spec, one.model)
+            )
             with contextlib.suppress(SpecError):  # Whether this host has the backend is another check.
                 found += fit(self._spec, find_backend(self._spec.backend))
             yield from (each for each in found if _key_of(parse_path(each.path)) in stale)
@@ -111,6 +126,11 @@ class OverrideCheck:
                 message = f"a build holds no reference to check this against, as {job.origin}"
                 hint = "leave the tolerance out, or build with --inputs that give one result"
                 yield error("bad-reference", message, ("tolerance",), hint=hint)
+            elif self._spec.tolerance and self._spec.verify.every and not job.reference:
+                message = "this needs a new build: the build holds no reference to compare calls with"
+                yield error(
+                    "needs-new-build", message, ("verify", "every"), hint=f"{_REBUILD}, with this key"
+                )
 
     def _host(self) -> Iterator[Diagnostic]:
         name, needs = self._spec.backend, self._manifest.needs
@@ -136,6 +156,13 @@ class OverrideCheck:
         is_left_out = self._spec.origin_of(path) is None
         hint = f"to keep what it has, extend its {SPEC}" if is_left_out else _REBUILD
         return error("needs-new-build", f"this needs a new build: {has}", path, hint=hint)
+
+
+def _files_or_folder(entry: Path) -> list[Path]:
+    try:
+        return list(map(Path, files_in(entry)))
+    except SpecError:
+        return [entry]
 
 
 def _key_of(path: KeyPath) -> object:

@@ -9,7 +9,7 @@ from typing import Any
 
 from compilespec.accuracy.arrays import read_arrays
 from compilespec.accuracy.batches import Batch
-from compilespec.accuracy.evaluator import Evaluation
+from compilespec.accuracy.evaluation import Evaluation
 from compilespec.accuracy.samples import NoSamplesError, Results, Sample
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn
 from compilespec.core.keypath import format_path
@@ -20,12 +20,14 @@ from compilespec.runtime.backends import compiles_for, find_backend
 from compilespec.runtime.backends.compiling import COMPILE, CompiledJob
 from compilespec.runtime.backends.protocol import Group, Target, Write
 from compilespec.runtime.builds.folder import Folder
-from compilespec.runtime.builds.manifest import group_name, sample_name
+from compilespec.runtime.builds.manifest import group_name, reference_of, sample_name
 from compilespec.runtime.builds.overrides import OverrideCheck
 from compilespec.runtime.cache import Cache, make_key
+from compilespec.runtime.conclusions import STORED
 from compilespec.runtime.jobs import SERVE, Job, as_written
 from compilespec.runtime.reference import Reference
 from compilespec.runtime.report import Outcome, Report, make_report, untold
+from compilespec.runtime.steps import JobSteps
 from compilespec.runtime.tensors import as_type, to_torch
 from compilespec.spec.compile_spec import CompileSpec
 
@@ -39,7 +41,7 @@ class StoredBuild:
         use_cache: bool,
         told: Collection[Diagnostic] = (),
     ) -> None:
-        """Whoever has just built it has been `told` some of its warnings."""
+        """The warnings that have been `told`, as to whoever has just built it, are not given."""
         self._spec, self._folder, self._manifest = spec, folder, folder.manifest
         self._checked = checked = OverrideCheck(spec, folder, host=True)
         raise_or_warn(locate(spec, [each for each in checked.diagnostics if each not in told]), strict)
@@ -47,6 +49,7 @@ class StoredBuild:
         self._cache = Cache(use_cache, is_shared=use_cache)  # for what does not suit this host
         self.jobs = list(self._make_jobs())
         self._index = {job: index for index, job in enumerate(self.jobs)}
+        self._unrewritten: dict[Job, CompiledJob] = {}
 
     def _make_jobs(self) -> Iterator[Job]:
         spec, in_force = self._spec, functools.cache(self._spec.for_profile)
@@ -76,28 +79,49 @@ class StoredBuild:
         return self._folder.state
 
     def compile(self, job: Job, devices: Sequence[str]) -> list[CompiledJob]:
-        index, host = self._index[job], compiles_for(self._spec.backend, self._backend)
-
-        def group(step: int, target: Target) -> Group:
-            return StoredGroup(self._folder, self._cache, group_name(index, step), host, target)
-
-        stored, needs, cache = self._manifest.jobs[index], self._manifest.needs, self._cache
-        parts = job, self.interface_of(job), self._backend, stored.steps, group
-        try:
-            copies = [CompiledJob(*parts, device, cache.is_enabled) for device in devices]
-        finally:
-            self._folder.require_unchanged()
+        index, needs, cache = self._index[job], self._manifest.needs, self._cache
+        stored = self._manifest.jobs[index]
+        copies = self._compile(job, self.interface_of(job), index, stored.steps, devices)
         causes = (f"serving needs {module}, as {cause}" for module in needs for cause in needs[module])
         job.notes = [cache.use or "from the build", *stored.notes, *causes]
+        if self._spec.tolerance and self._spec.verify.every:  # now, as the folder may be replaced later
+            self.load_reference(job)
         cache.finish()
         return copies
 
+    def load_reference(self, job: Job) -> Reference:
+        """Gives one that has the model, from the unrewritten graph."""
+        index = self._index[job]
+        if (steps := self._manifest.jobs[index].reference) is None:
+            hint = "give the model that it was built from too, or build it with verify.every"
+            raise self._folder.refusal("not-a-model", "this build holds no model to compare with", hint)
+        if job not in self._unrewritten:
+            parts = job.unrewritten(), self.interface_of(job), reference_of(index), steps
+            [self._unrewritten[job]] = self._compile(*parts, ["cpu"])
+        return self.reference(job)
+
+    def _compile(
+        self, job: Job, interface: calls.Interface, name: int | str, steps: JobSteps, devices: Sequence[str]
+    ) -> list[CompiledJob]:
+        host = compiles_for(self._spec.backend, self._backend)
+
+        def group(step: int, target: Target) -> Group:
+            return StoredGroup(self._folder, self._cache, group_name(name, step), host, target)
+
+        parts = job, interface, self._backend, steps, group
+        try:
+            return [CompiledJob(*parts, device, self._cache.is_enabled) for device in devices]
+        finally:
+            self._folder.require_unchanged()
+
     def reference(self, job: Job) -> Reference:
-        return StoredReference(self._folder, self._index[job])
+        return StoredReference(self._folder, self._index[job], self._unrewritten.get(job))
 
     def check(self, job: Job, copies: Sequence[CompiledJob]) -> list[Evaluation]:
         reference = self.reference(job)
-        return [reference.check(copies, reference.samples(), is_binding=True)]
+        return [
+            dataclasses.replace(reference.check(copies, reference.samples(), is_binding=True), is_stored=True)
+        ]
 
     def report(self, outcomes: Iterable[Outcome]) -> tuple[Report, list[Diagnostic]]:
         notes = {row.path: row.note for row in self._manifest.report if row.status == "no-effect"}
@@ -109,25 +133,25 @@ class StoredBuild:
 
 
 class StoredReference(Reference):
-    has_model = False
-
-    def __init__(self, folder: Folder, index: int) -> None:
+    def __init__(self, folder: Folder, index: int, unrewritten: CompiledJob | None = None) -> None:
         self._folder, self._index, self._stored = folder, index, folder.manifest.jobs[index]
+        self._unrewritten, self.has_model = unrewritten, unrewritten is not None
         super().__init__(folder.manifest.signatures[self._stored.signature].model, folder.state)
 
     def run(self, values: Sequence[Any], state: Mapping[str, Any]) -> Results:
-        raise self._folder.refusal("not-a-model", "this build holds no model to compare with")
+        assert self._unrewritten is not None
+        return self._unrewritten.call(values, state)
 
     def samples(self) -> Iterator[Sample]:
         if not self._stored.samples:
             raise NoSamplesError(self._stored.origin)
-        for number in range(self._stored.samples):
+        for number, name in enumerate(self._stored.samples):
             file = self._folder.file(sample_name(self._index, number))
-            yield self.read_sample(file, "the build's stored inputs", self._stored.origin)
+            yield self.read_sample(file, name, self._stored.origin)
 
     def example(self) -> tuple[list[Any], str]:
         try:
-            return next(self.samples()).values, "the build's stored inputs"
+            return next(self.samples()).values, STORED
         except NoSamplesError as why:
             message = f"this build stores no inputs, as {why}"
             raise self._folder.refusal("bad-batch", message, "give some with --inputs") from None

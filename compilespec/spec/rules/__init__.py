@@ -10,6 +10,7 @@ RULES = (
     fusion.ranges,
     dependencies.without_effect,
     dependencies.unbounded_metric,
+    dependencies.unbounded_checks,
     dependencies.contradictions,
     dependencies.int8_in_16_bits,
     dependencies.overridden_everywhere,

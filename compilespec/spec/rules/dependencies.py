@@ -111,6 +111,12 @@ def unbounded_metric(spec: Spec) -> Iterator[Diagnostic]:
         yield warning("no-effect", "this has no effect without a tolerance", ("metric",))
 
 
+def unbounded_checks(spec: Spec) -> Iterator[Diagnostic]:
+    if spec.verify.every and spec.tolerance is None:
+        hint = "set tolerance, which says when a call is wrong"
+        yield warning("no-effect", "this has no effect without a tolerance", ("verify", "every"), hint=hint)
+
+
 def _is_glows_default(spec: Spec, path: KeyPath, value: Any) -> bool:
     """A CompilationSpec has other defaults than ours for some settings, and Glow writes them all out."""
     layer = spec._source.giver(path)

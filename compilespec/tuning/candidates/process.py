@@ -6,10 +6,12 @@ import pickle
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
 from compilespec.runtime.cache.scratch import remove_abandoned
+from compilespec.tuning.candidates.worker import Question
 
 _START = "from compilespec.tuning.candidates.worker import serve_requests; serve_requests()"
 
@@ -51,11 +53,12 @@ class Process:
         self._waiter.submit(self._close)  # after any exchange that is still reading
         self._waiter.shutdown(wait=False)
 
-    def ask(self, method: str, *arguments: Any) -> Any:
+    def ask(self, method: str, *arguments: Any, answer: Callable[..., Any] | None = None) -> Any:
+        """`answer` takes any `Question` that the process asks back."""
         seconds, left = self._timeouts.seconds, self._timeouts.deadline - time.time()
         self._is_idle = False
         try:
-            result, failure = self._waiter.submit(self._exchange, method, arguments).result(
+            result, failure = self._waiter.submit(self._exchange, (method, arguments), answer).result(
                 min(seconds, left)
             )
         except TimeoutError:
@@ -73,11 +76,14 @@ class Process:
             raise FailedError(failure)
         return result
 
-    def _exchange(self, *request: Any) -> Any:
+    def _exchange(self, message: Any, answer: Any) -> Any:
         assert self._child.stdin and self._child.stdout
-        pickle.dump(request, self._child.stdin)
-        self._child.stdin.flush()
-        return pickle.load(self._child.stdout)
+        while True:
+            pickle.dump(message, self._child.stdin)
+            self._child.stdin.flush()
+            if not isinstance(reply := pickle.load(self._child.stdout), Question):
+                return reply
+            message = answer(*reply.arguments)
 
     def _close(self) -> None:
         for pipe in filter(None, (self._child.stdin, self._child.stdout)):

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from compilespec.accuracy.evaluation import Comparison
 from compilespec.accuracy.evaluator import Evaluator
 from compilespec.accuracy.samples import Sample
 from compilespec.spec.compile_spec import CompileSpec
@@ -47,7 +48,7 @@ class Timing:
     evaluator: Evaluator | None = None  # where its error is to be measured
     failure: str | None = None
     substitutions: list[str] = field(default_factory=list)
-    errors: dict[str, float] = field(default_factory=dict)  # by the digest of each sample
+    compared: dict[str, Comparison] = field(default_factory=dict)  # by the digest of each sample
     rounds: list[float] = field(default_factory=list)  # the seconds of a call, in each
     calls: list[float] = field(default_factory=list)
     first_result: float | None = None
@@ -71,7 +72,8 @@ class Timing:
 
 def unchecked(spec: CompileSpec) -> CompileSpec:
     """The error is measured apart, so that one beyond the tolerance still has its figures."""
-    return dataclasses.replace(spec, tolerance=None, metric="relative_l2", model=None)
+    verify = dataclasses.replace(spec.verify, every=None)
+    return dataclasses.replace(spec, tolerance=None, metric="relative_l2", verify=verify, model=None)
 
 
 def time_interleaved(
@@ -108,15 +110,13 @@ def _start(timing: Timing, process: Process, start: float, timed: int | None) ->
     process.ask("launch", unchecked(timing.spec), timing.path, timing.samples[0].inputs)
     timing.first_result = time.perf_counter() - start
     if timing.evaluator:
-        timing.errors = errors_in(process, timing.samples, timing.evaluator)
+        timing.compared = compare_in(process, timing.samples, timing.evaluator)
     process.ask("set_batches", [each.inputs for each in timing.samples[:timed]])
     timing.substitutions = process.ask("substitutions")
 
 
-def errors_in(process: Process, samples: Sequence[Sample], evaluator: Evaluator) -> dict[str, float]:
-    return {
-        each.digest: evaluator.compare(each, process.ask("results", each.inputs)).error for each in samples
-    }
+def compare_in(process: Process, samples: Sequence[Sample], evaluator: Evaluator) -> dict[str, Comparison]:
+    return {each.digest: evaluator.compare(each, process.ask("results", each.inputs)) for each in samples}
 
 
 def _record(timing: Timing, calls: list[float], batches: int) -> None:

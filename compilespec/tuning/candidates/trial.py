@@ -4,14 +4,17 @@ import dataclasses
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
+from compilespec.accuracy.evaluation import Comparison
 from compilespec.accuracy.evaluator import Evaluator
 from compilespec.accuracy.holdout import Split
+from compilespec.accuracy.own_metric import call_metric
 from compilespec.core.keypath import KeyPath
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.tuning.bench import Measurement, measurement_of
 from compilespec.tuning.candidates.process import FailedError, Process, Timeouts
-from compilespec.tuning.candidates.timing import Speed, Timing, errors_in, time_interleaved, unchecked
+from compilespec.tuning.candidates.timing import Speed, Timing, compare_in, time_interleaved, unchecked
 
 _TIMED_BATCHES = 2
 
@@ -28,7 +31,7 @@ class Candidate:
 class TrialResult:
     candidate: Candidate
     measurement: Measurement
-    errors: Mapping[str, float] = field(default_factory=dict)  # by the digest of each sample
+    compared: Mapping[str, Comparison] = field(default_factory=dict)  # by the digest of each sample
     speed: Speed = Speed(0, 0, 0)  # noqa: RUF009 (a tuple)
 
     @classmethod
@@ -64,7 +67,7 @@ class SearchContext:
                 results.append(TrialResult.failed(candidate, why))
             else:
                 measured = measurement_of(timing, [each for each in timings if not each.failure])
-                results.append(TrialResult(candidate, measured, timing.errors, timing.speed_over(first)))
+                results.append(TrialResult(candidate, measured, timing.compared, timing.speed_over(first)))
         return results
 
     def tune(self, candidates: Sequence[Candidate], rounds: int) -> list[TrialResult]:
@@ -72,15 +75,19 @@ class SearchContext:
         given = dataclasses.replace(given, name=f"{given.name}, tuned", is_tuned=True)
         batches = [each.inputs for each in self.split.searched]
         deadline = (time.time() + self.timeouts.deadline) / 2  # A coarse answer is better than one too late.
+        function = self.evaluator.function
         try:
             with Process(self.timeouts) as process:
-                spec, comments = process.ask("tune", given.spec, self.path, batches, self.tolerance, deadline)
+                request = given.spec, self.path, batches, self.tolerance, deadline, bool(function)
+                spec, comments = process.ask(
+                    "tune", *request, answer=function and partial(call_metric, function)
+                )
         except FailedError as failure:
             return [TrialResult.failed(given, str(failure))]
         return self.time([dataclasses.replace(given, spec=spec, comments=comments)], rounds)
 
-    def test(self, spec: CompileSpec) -> dict[str, float]:
+    def test(self, spec: CompileSpec) -> dict[str, Comparison]:
         """Measures the winner on the samples that no trial has run."""
         with Process(self.timeouts) as process:
             process.ask("launch", unchecked(spec), self.path, self.split.searched[0].inputs)
-            return errors_in(process, self.split.test, self.evaluator)
+            return compare_in(process, self.split.test, self.evaluator)

@@ -8,10 +8,10 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from compilespec.accuracy.batches import Batch
 from compilespec.accuracy.samples import CALL, Results
@@ -29,8 +29,17 @@ Inputs = Mapping[str, Any]  # by their traced names
 _TURN, _UNDER_LOAD = 0.05, 0.5  # seconds, at the least
 
 
+class Question(NamedTuple):
+    """For the parent's metric function, which may be a lambda, or in a script that cannot be imported."""
+
+    arguments: tuple[Any, ...]
+
+
 class Worker:
-    """Each method is one request."""
+    """Each public method is one request."""
+
+    def __init__(self, ask_parent: Callable[..., Any]) -> None:
+        self._ask_parent = ask_parent
 
     def build(self, spec: CompileSpec, model: str, folder: str) -> None:
         from compilespec.compiler.build.writing import build
@@ -38,11 +47,19 @@ class Worker:
         build(spec, model, folder, None, strict=False, cache=True)
 
     def tune(
-        self, spec: CompileSpec, model: str, batches: Sequence[Inputs], tolerance: float, deadline: float
+        self,
+        spec: CompileSpec,
+        model: str,
+        batches: Sequence[Inputs],
+        tolerance: float,
+        deadline: float,
+        asks: bool,
     ) -> Any:
         from compilespec.tuning.tune import tune
 
-        tuned = tune(spec, model, batches, tolerance, deadline, hold_out=False)
+        tuned = tune(
+            spec, model, batches, tolerance, self._ask_parent if asks else None, deadline, hold_out=False
+        )
         return tuned.spec, tuned.reasons
 
     def launch(self, spec: CompileSpec, model: str, first: Inputs) -> None:
@@ -101,7 +118,16 @@ class Worker:
 
 def serve_requests() -> None:
     """Until the parent closes its end. What a library prints must not land among the replies."""
-    replies, worker = os.fdopen(os.dup(1), "wb"), Worker()
+
+    def send(message: object) -> None:
+        pickle.dump(message, replies)
+        replies.flush()
+
+    def ask_parent(*arguments: Any) -> Any:
+        send(Question(arguments))
+        return pickle.load(sys.stdin.buffer)
+
+    replies, worker = os.fdopen(os.dup(1), "wb"), Worker(ask_parent)
     os.dup2(2, 1)
     warnings.simplefilter("ignore")
     if hasattr(select, "poll"):
@@ -116,8 +142,7 @@ def serve_requests() -> None:
             failure = f"{fault.path}: {fault.message}" if fault.path else fault.message
         except Exception as exception:
             failure = reason(exception)
-        pickle.dump((result, failure), replies)
-        replies.flush()
+        send((result, failure))
 
 
 def _end_when_unheard(replies: int) -> None:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from compilespec.accuracy.evaluator import Comparison
+from compilespec.accuracy.evaluation import Comparison
 from compilespec.accuracy.samples import Sample
 from compilespec.core.diagnostics import has_errors
 from compilespec.core.keypath import KeyPath, format_path

@@ -5,7 +5,8 @@ import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from compilespec.accuracy.evaluator import Comparison, Evaluator
+from compilespec.accuracy.evaluation import Comparison
+from compilespec.accuracy.evaluator import Evaluator
 from compilespec.accuracy.samples import Results, Sample
 from compilespec.graphs import Program
 from compilespec.graphs.statistics import Shares

@@ -8,7 +8,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from compilespec.accuracy.evaluator import Comparison, Evaluator
+from compilespec.accuracy.evaluation import Comparison
+from compilespec.accuracy.evaluator import Evaluator
 from compilespec.accuracy.samples import Sample
 from compilespec.compiler.cached import CachedBuild
 from compilespec.compiler.quantize import QuantizedCut

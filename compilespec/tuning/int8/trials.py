@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from compilespec.accuracy.batches import naming
-from compilespec.accuracy.evaluator import Comparison, Evaluator
+from compilespec.accuracy.evaluation import Comparison
+from compilespec.accuracy.evaluator import Evaluator
 from compilespec.accuracy.samples import Sample
 from compilespec.compiler.cached import CachedBuild
 from compilespec.compiler.check.traces import PlannedJob

@@ -14,6 +14,7 @@ from support.faults import ROOT, brief, refusal
 from support.launching import ONNX_BACKENDS, inputs, launch, spec
 from support.onnx_cases import stock
 from support.onnx_models import floats, two_layers
+from support.outliers import with_outlier
 
 EXAMPLES = ROOT / "examples"
 MODELS = (EXAMPLES / "model.pt2", EXAMPLES / "model.onnx")
@@ -322,3 +323,29 @@ def test_a_missed_tolerance_points_to_tune_and_so_does_bisect():
         refusal(compilespec.bisect, tight, MODELS[1]),
     )
     assert "compilespec tune" in at_call.hint and "compilespec tune" in of_bisect.hint
+
+
+def test_batch_norms_are_folded_in_an_onnx_file_too(write_onnx, tmp_path):
+    text = """net (float[2, 8, 6, 6] x) => (float[2, 8, 4, 4] y) {
+        c = Conv(x, w)
+        y = BatchNormalization(c, scale, bias, mean, variance)
+    }"""
+    norm = {
+        name: floats(8, seed=seed) ** 2 + 0.5
+        for seed, name in enumerate(["scale", "bias", "mean", "variance"])
+    }
+    model, x = write_onnx(text, w=floats(8, 8, 3, 3), **norm), floats(2, 8, 6, 6)
+    given = spec("onnxruntime", quantization={"weights": "int8"}, tolerance=0.02)
+    compilespec.build(given, model, folder := tmp_path / "built", batches=[x])
+    ops = {node.op_type for node in onnx.load(folder / "parts/0-0.onnx").graph.node}
+    assert "Conv" in ops and "BatchNormalization" not in ops
+
+
+def test_a_dump_keeps_in_float_what_a_launch_leaves_out(tmp_path):
+    model, files = with_outlier(tmp_path, batches=1)
+    dynamic = {"weights": "int8", "activations": "dynamic", "reduce_range": True}
+    given = spec("onnxruntime", quantization=dynamic, fusion={"blocklist": [{"module": "fragile"}]})
+    compilespec.dump(given, model, file := tmp_path / "dump.onnx", strict=True)
+    x = np.load(files[0])["x"]
+    dumped = compilespec.launch(spec("onnxruntime"), file)(x).y
+    assert distance(dumped, compilespec.launch(given, model)(x).y) < 1e-3

@@ -309,3 +309,8 @@ def test_inspect_show_and_diff_take_a_build(built, cli, write):
     other = write(f"{{backend: {built.name}, tolerance: 1e-4, replicas: 2, model: {built}}}")
     assert [line.split()[0] for line in cli("diff", built, other).stdout.splitlines()[1:]] == ["replicas"]
     assert "only be served" in cli("plan", built).stderr
+
+
+def test_each_group_is_compiled_once_to_record_it_and_once_as_it_is_served(recorder, tmp_path):
+    build(tmp_path / "built", backend="recorder", batches=[INPUTS], tolerance=1e-4)
+    assert len(recorder.groups) == 2

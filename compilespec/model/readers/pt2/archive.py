@@ -83,7 +83,7 @@ def read_program(document: bytes, load: _Load, file: str | None = None) -> Model
         inputs=inputs,
         guards=tuple(dict.fromkeys(read_guards(program.get("guards_code") or (), inputs, graph))),
         outputs=outputs,
-        output_names=tuple(name_outputs(result_keys(program["graph_module"]), len(outputs))),
+        **name_outputs(*result_keys(program["graph_module"]), len(outputs)),
         weights=tuple(_read_weights(input_specs, graph, load)),
         ranges=_read_ranges(program["range_constraints"], graph),
         producer=f"torch {expect(str, program.get('torch_version', '2.4'))}",
