@@ -2,13 +2,13 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
-from compilespec.accuracy.arrays import is_array, read_arrays
+from compilespec.accuracy.arrays import is_array, is_tensor, read_arrays
 from compilespec.accuracy.samples import CALL
-from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, warning
 from compilespec.core.files import StrPath
 from compilespec.core.limits import MAX_DIAGNOSTICS
 
@@ -57,9 +57,27 @@ def read_batches(given: Any) -> Iterator[Batch]:
     """Reads each batch when it is asked for. The faults of all are raised together, at the end."""
     batch = None
     for batch in gathering_faults(_read_batch, listed_batches(given)):
-        yield batch
+        is_safe = batch.is_file or isinstance(given, Sequence)  # A generator may fill the same arrays again.
+        yield batch if is_safe else batch._replace(args=_copied(batch.args), kwargs=_copied(batch.kwargs))
     if batch is None:
         raise SpecError(error("bad-batch", "at least one batch of sample inputs is needed"))
+
+
+def _copied(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _copied(each) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_copied, value))
+    return value.detach().clone() if is_tensor(value) else value.copy() if is_array(value) else value
+
+
+def all_padding(batch: str) -> Diagnostic:
+    return warning("bad-batch", "this batch is all padding, so it is left out", file=batch)
+
+
+def nothing_but_padding() -> SpecError:
+    hint = "padding.mask names an input that is 0 for padding, and 1 for real tokens"
+    return SpecError(error("bad-batch", "every batch is all padding", ("padding", "mask"), hint=hint))
 
 
 def _read_batch(numbered: tuple[int, Any]) -> Batch:

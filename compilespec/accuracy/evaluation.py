@@ -48,7 +48,9 @@ class Evaluation:
 
     @property
     def mean(self) -> float:
-        return math.fsum(self.errors) / max(len(self.batches), 1)
+        """Without the batches that were all padding."""
+        errors = [each.error for each in self.batches if each.output]
+        return sum(errors) / max(len(errors), 1)
 
     @property
     def worst(self) -> float:

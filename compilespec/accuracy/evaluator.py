@@ -96,9 +96,24 @@ class Evaluator:
             keep_worst({} if by_output is None else by_output, parts)
             worst = _worst_of(sample, parts)
             if self.function and math.isfinite(worst.error):  # No function may excuse a NaN.
-                worst = worst._replace(error=call_metric(self.function, *self._arguments(sample, one)))
+                error = call_metric(self.function, *self._arguments(sample, one))
+                worst = worst._replace(error=error)
+                for write in (each for each in parts if each.is_write and each.relative > self._limit):
+                    worst = worst._replace(
+                        error=math.inf, output=write.output, is_write=True
+                    )  # It sees none.
             found.append(worst)
         return _worst_of(sample, found)
+
+    def is_padding(self, sample: Sample) -> bool:
+        masks = (self._counted(sample, index) for index in self._masked_axes)
+        return any(each is not None and not each.any() for each in masks)
+
+    def shows_nothing(self, sample: Sample) -> bool:
+        """Says whether a wrong backend could pass on it, as on a call that only warms a server up."""
+        arrays = numeric({name: sample.expected.outputs[index] for index, name in self._outputs.items()})
+        is_void = bool(arrays) and not any(np.isfinite(each).any() for each in arrays.values())
+        return is_void or self.is_padding(sample)
 
     def count_rows(self, sample: Sample) -> int:
         """Counts what `top1` takes its share of, in the output that has the fewest."""
@@ -130,11 +145,13 @@ class Evaluator:
         """Gives the mask, shaped to broadcast over an output, or None if all of that counts."""
         if index not in self._masked_axes:
             return None
-        mask, shape = to_numpy(sample.inputs[self._mask]) != 0, np.shape(sample.expected.outputs[index])
+        mask, shape = to_numpy(sample.inputs[self._mask]), np.shape(sample.expected.outputs[index])
+        if (mask < 0).any():  # It is added to scores, so its zeros are the real tokens.
+            return None
         sizes = dict(zip(self._masked_axes[index] or range(mask.ndim), mask.shape, strict=True))
         if any(tuple(shape[axis : axis + 1]) != (size,) for axis, size in sizes.items()):
             return None
-        return np.reshape(mask, [sizes.get(axis, 1) for axis in range(len(shape))])
+        return np.reshape(mask != 0, [sizes.get(axis, 1) for axis in range(len(shape))])
 
     def _arguments(self, sample: Sample, found: Results) -> list[dict[str, Any]]:
         """A function gets copies of what counts. Both sides have the reference's values for the padding."""
@@ -152,7 +169,9 @@ class Evaluator:
 
     def _is_wrong(self, comparison: Comparison, found: Evaluation) -> bool:
         """Made-up inputs are unlike real ones, so only a tolerance can find fault with their error."""
-        is_far_off = comparison.relative > self._limit and found.origin != MADE_UP
+        is_far_off = (
+            comparison.relative > self._limit or comparison.error == math.inf
+        ) and found.origin != MADE_UP
         if not self.tolerance:
             return is_far_off
         counts = found.is_binding or (is_far_off and found.origin == CALIBRATION)

@@ -1,5 +1,6 @@
 """The report of `evaluate`."""
 
+import math
 from collections.abc import Iterable
 
 import click
@@ -27,7 +28,7 @@ def print_evaluation(result: Evaluation, built_in: str) -> None:
         (_heading("output", len(result.outputs)), built_in, "in batch"),
         ((_output(each), f"{each.error:.3g}", each.name) for each in _worst(result.outputs.values())),
     )
-    batches = count_of(len(result.batches), "batch")
+    batches = count_of(sum(bool(each.output) for each in result.batches), "batch")
     print_lines("", f"On {batches}, by {result.metric}: mean {result.mean:.3g}, worst {result.worst:.3g}.")
     if result.tolerance is None:
         print_lines("There is no tolerance to check that against.")
@@ -37,8 +38,8 @@ def print_evaluation(result: Evaluation, built_in: str) -> None:
 
 def shortfall(result: Evaluation) -> Diagnostic:
     if result.tolerance is None:
-        worst = max(result.batches, key=lambda each: each.relative)
-        message = f"on {worst.name}, the result is far off: its relative error is {worst.relative:.3g}"
+        worst = max(result.batches, key=lambda each: (each.error == math.inf, each.relative))
+        message = f"on {worst.name}, the result is far off, with an error of {worst.error:.3g}"
         return error("wrong-result", message, hint=result.hint)
     beyond = sum(each > result.tolerance for each in result.errors)
     message = (

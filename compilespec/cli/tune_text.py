@@ -39,6 +39,10 @@ def print_tuning(result: Tuning) -> None:
     print_table(("", "error", "batches"), rows)
     weights = "" if result.weight_share is None else f"{_percent(result.weight_share)} of the weights and "
     click.echo(f"\nIn {' or '.join(types)}: {weights}{_percent(result.operator_share)} of the operators.")
+    if types != ["int8"] and result.spec.backend != "eager":
+        print_lines(
+            f"This is with true 16-bit rounding, and not on {result.spec.backend}, which `evaluate` runs."
+        )
     print_lines(verdict(result))
 
 

@@ -1,14 +1,15 @@
 """The reference of a model that is at hand, and the samples that it makes of a user's batches."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from compilespec.accuracy.arrays import is_array, to_numpy
-from compilespec.accuracy.batches import Batch, gathering_faults, naming
+from compilespec.accuracy.batches import Batch, all_padding, gathering_faults, naming, nothing_but_padding
+from compilespec.accuracy.evaluator import Evaluator
 from compilespec.accuracy.metrics import widened
 from compilespec.accuracy.samples import CALIBRATION, GIVEN, MADE_UP, OWN, NoSamplesError, Results, Sample
 from compilespec.compiler.calibration import calibration_inputs
@@ -119,8 +120,13 @@ def references_of(spec: CompileSpec, model: Any, batches: Sequence[Batch]) -> li
     return list(map(ProgramReference, checked.jobs))
 
 
-def samples_of(batches: Iterable[Batch], references: Sequence[ProgramReference]) -> dict[Sample, PlannedJob]:
-    """Runs the reference on each distinct batch. Gives the job that a launch would send each to."""
+def samples_of(
+    batches: Sequence[Batch], references: Sequence[ProgramReference], spec: CompileSpec | None = None
+) -> dict[Sample, PlannedJob]:
+    """Runs the reference on each distinct batch. Gives the job that a launch would send each to.
+
+    `spec` says what is padding, where the references' own does not.
+    """
     by_job = {each.job: each for each in references}
     program, distinct, found = references[0].job.program, dict[str, Sample](), {}
 
@@ -137,11 +143,15 @@ def samples_of(batches: Iterable[Batch], references: Sequence[ProgramReference])
         return sample, job
 
     for sample, job in gathering_faults(bound, batches):
-        if (twin := distinct.setdefault(sample.digest, sample)) is sample:
+        if Evaluator(spec or job.spec, job.input_set.model).is_padding(sample):
+            raise_or_warn([all_padding(sample.name)])
+        elif (twin := distinct.setdefault(sample.digest, sample)) is sample:
             found[sample] = job
         else:
             message = f"this is the same batch as {twin.name}, and counts once"
             raise_or_warn([warning("bad-batch", message, file=sample.name)])
+    if batches and not found:
+        raise nothing_but_padding()
     return found
 
 
@@ -161,6 +171,9 @@ def non_finite_outputs(sample: Sample) -> Iterator[Diagnostic]:
         yield error(
             "bad-reference", f"the model's outputs cannot be compared: {fault}", hint="return plain tensors"
         )
+        return
+    if arrays and not any(array.size for array in arrays.values()):
+        yield error("bad-batch", "this batch is empty, so there is nothing to compare", file=sample.name)
         return
     if not any(np.isfinite(array).any() for array in arrays.values()):
         message = "even in float32 the model gives no finite value for this batch"

@@ -78,7 +78,7 @@ def _of_what_counts(spec: CompileSpec, evaluations: Sequence[Evaluation]) -> Ite
     elif spec.padding.mask and not compared:
         yield Outcome(MASK, None, evidence)
     else:
-        yield Outcome(MASK, note="no output that was compared had the mask's shape")
+        yield Outcome(MASK, note="it fitted no output that was compared, or had negative values")
 
 
 def fault_of(evaluation: Evaluation) -> Diagnostic:

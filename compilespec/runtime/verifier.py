@@ -1,9 +1,10 @@
 """Checks each job against the reference: on samples when it is compiled, and then on calls."""
 
 import functools
+import math
 import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,8 +14,9 @@ from compilespec.accuracy.evaluation import Evaluation, joined
 from compilespec.accuracy.evaluator import Evaluator
 from compilespec.accuracy.samples import CALL, Results
 from compilespec.core.diagnostics import Diagnostic, SpecError, has_errors, raise_or_warn
+from compilespec.core.keypath import format_path
 from compilespec.core.settings import locate
-from compilespec.model.wording import count_of
+from compilespec.model.wording import count_of, list_some
 from compilespec.runtime.backends.compiling import CompiledJob, on_each
 from compilespec.runtime.conclusions import conclude, fault_of
 from compilespec.runtime.dispatcher import Build, Dispatcher
@@ -100,16 +102,20 @@ class Verifier:
         others = on_each([each for each in copies if each.device != copy.device])
         diagnose = None if self._every else reference.diagnose  # It compiles, and a caller is waiting.
         with self._verifying:  # The reference runs one call at a time.
-            with naming(name):
-                sample = reference.sample(name, origin, values, state)
+            try:
+                with naming(name):
+                    sample = reference.sample(name, origin, values, state)
+            except SpecError:  # The backend has answered a call that the model refuses.
+                self._count(math.inf, met=False)
+                raise
             evaluation = evaluator.evaluate([sample], lambda _: [found, *others(sample)], diagnose)
-            if not evaluation.outputs:  # It was all padding.
+            if evaluation.met and (not evaluation.outputs or evaluator.shows_nothing(sample)):
                 return found
-            self._count(evaluation)
+            self._count(evaluation.worst, evaluation.met)
             if not evaluation.met and not self._every:
                 raise SpecError(fault_of(evaluation))
+            is_first_fault = all(each.met for each in self._on_calls.values())
             self._keep(evaluation)
-            is_first_fault = self._stats.exceeded == 1
         if evaluation.met:
             self._verified.add(job)
             return found
@@ -117,10 +123,9 @@ class Verifier:
             self._warn_of(evaluation)
         return _in_types_of(found, sample.expected)
 
-    def _count(self, evaluation: Evaluation) -> None:
+    def _count(self, error: float, met: bool) -> None:
         before = self._stats
-        exceeded, worst = before.exceeded + (not evaluation.met), max(before.worst, evaluation.worst)
-        self._stats = Stats(0, before.verified + 1, exceeded, worst)
+        self._stats = Stats(0, before.verified + 1, before.exceeded + (not met), max(before.worst, error))
 
     def _keep(self, evaluation: Evaluation) -> None:
         """Of a server's calls it keeps only the worst, as they have no end."""
@@ -150,9 +155,19 @@ class Verifier:
         on_samples = [each for found in self._on_samples.copy().values() for each in found]
         stats = self.stats()
         kept = stats.verified if self._every else stats.verified - stats.exceeded
-        outcomes, faults = conclude(self._spec, [*on_calls, *on_samples], kept)
-        report, warnings = self.dispatcher.report([*outcomes, self._of_every(stats)])
+        (tolerance, *outcomes), faults = conclude(self._spec, [*on_calls, *on_samples], kept)
+        if tolerance.evidence == "measured" and (waiting := list_some(self._unchecked())):
+            tolerance = replace(tolerance, note=f"{tolerance.note}; not yet checked for {waiting}")
+        report, warnings = self.dispatcher.report([tolerance, *outcomes, self._of_every(stats)])
         return report, [*faults, *warnings]
+
+    def _unchecked(self) -> Iterator[str]:
+        """Names the input sets that have yet to meet the tolerance."""
+        for job in self.dispatcher.jobs if self._spec.tolerance else ():
+            if job not in self._verified and not any(
+                each.is_binding for each in self._on_samples.get(job, ())
+            ):
+                yield format_path(job.input_set.path)
 
     def _of_every(self, stats: Stats) -> Outcome:
         path = ("verify", "every")

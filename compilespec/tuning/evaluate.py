@@ -10,8 +10,16 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from compilespec.accuracy.batches import Batch, gathering_faults, listed_batches, naming, read_batches
-from compilespec.accuracy.evaluation import Evaluation, joined
+from compilespec.accuracy.batches import (
+    Batch,
+    all_padding,
+    gathering_faults,
+    listed_batches,
+    naming,
+    nothing_but_padding,
+    read_batches,
+)
+from compilespec.accuracy.evaluation import Comparison, Evaluation, joined
 from compilespec.accuracy.evaluator import Evaluator
 from compilespec.accuracy.own_metric import MetricFunction, metric_faults
 from compilespec.accuracy.samples import GIVEN
@@ -75,6 +83,9 @@ def evaluate(
             }
             with naming(name):
                 sample = reference.sample(name, GIVEN, reference.ordered(by_name))
+            if evaluator.is_padding(sample):
+                raise_or_warn([all_padding(name)])
+                return Evaluation(batches=(Comparison(name),), metric=evaluator.name, tolerance=bound)
             raise_or_warn(non_finite_outputs(sample))
             return evaluator.evaluate(
                 [sample], lambda _: [each.call(values, sample.state) for each in copies]
@@ -82,7 +93,13 @@ def evaluate(
 
         calls = gathering_faults(bind, itertools.chain(first, batches))
         found = _with_progress(itertools.starmap(compare, calls), given)
-        return joined(next(found), found)
+        if not (result := joined(next(found), found)).outputs:
+            raise nothing_but_padding()
+        if result.hint and isinstance(build, StoredBuild) and not is_build(model):
+            return dataclasses.replace(
+                result, hint=f"if this is the model that it was built from, {result.hint}"
+            )
+        return result
 
 
 def _open(

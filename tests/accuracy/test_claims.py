@@ -144,3 +144,12 @@ def test_an_empty_folder_is_an_error(cli, write, tmp_path):
     assert cli("run", write("backend: eager"), "--model", MODEL, "--inputs", data).exit_code == 1
     given = spec("onnxruntime", quantization=STATIC | {"calibration": [str(data)]})
     assert brief(compilespec.validate(given)) == [("bad-calibration", "quantization.calibration[0]")]
+
+
+def test_the_row_names_an_input_set_that_has_had_no_call():
+    shapes = [{"input_sets": [inputs((rows, 8), dtype="int64") for rows in (1, 2)]}]
+    runner = launch(MODEL, tolerance=1e-4, profiles=shapes)
+    runner(np.ones((1, 8), np.int64))
+    assert runner.report["tolerance"].note.endswith("not yet checked for profiles[0].input_sets[1]")
+    runner(np.ones((2, 8), np.int64))
+    assert runner.report["tolerance"].note.endswith("on 2 calls")

@@ -96,12 +96,36 @@ def test_an_output_with_the_masks_shape_by_chance_counts_whole(faulty):
     assert found.worst > 1 and not found.outputs["output_3"].is_masked
 
 
-def test_a_call_of_nothing_but_padding_confirms_nothing(faulty):
+@pytest.mark.parametrize("warm_up", [(X, MASK * 0), (X * np.nan, MASK)], ids=["padding", "nan"])
+def test_a_call_that_shows_nothing_confirms_nothing(faulty, warm_up):
     faulty(spoiling(0, by=1))
-    runner = launch(tagger(), "faulty", tolerance=1e-4, verify={"outputs": ["logits"]}, **PADDED)
-    runner(X, MASK * 0)
+    runner = launch(tagger(), "faulty", tolerance=1e-4, **PADDED)
+    runner(*warm_up)
     assert (runner.report["tolerance"].status, runner.stats.verified) == ("pending", 0)
     assert brief(refusal(runner, X, MASK)) == [("tolerance-exceeded", "tolerance")]
+
+
+@pytest.mark.filterwarnings("ignore:.*all padding")
+def test_a_batch_of_padding_is_no_evidence(faulty, tmp_path):
+    faulty(spoiling(0, by=1))
+    given, empty = spec("faulty", precision={"compute": "float16"}, **PADDED), (X, MASK * 0)
+    found = compilespec.evaluate(given, tagger(), [empty, (X, MASK)])
+    assert found.errors[0] == 0 and found.mean == found.worst > 0
+    with pytest.warns(compilespec.SpecWarning, match="nothing-held-out"):
+        assert compilespec.tune(given, tagger(), [(X, MASK), empty]).error_held_out is None
+    for command, more in (
+        (compilespec.evaluate, ()),
+        (compilespec.tune, ()),
+        (compilespec.build, [tmp_path / "b"]),
+    ):
+        assert brief(refusal(command, given, tagger(), *more, batches=[empty])) == [
+            ("bad-batch", "padding.mask")
+        ]
+
+
+def test_an_additive_mask_hides_nothing(faulty):
+    faulty(spoiling(0, MASK == 1, by=100))
+    assert not compilespec.evaluate(spec("faulty", **PADDED), tagger(), [(X, (MASK - 1) * 10_000)]).met
 
 
 @pytest.mark.parametrize(

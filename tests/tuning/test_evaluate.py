@@ -113,3 +113,14 @@ def test_an_infinite_error_is_valid_json_and_can_be_drawn(cli, write, faulty, tm
     result = cli(*given, "--format", "json", "--plot", tmp_path / "errors.png")
     assert json.loads(result.stdout, parse_constant=pytest.fail)["errors"] == ["Infinity"]
     assert result.exit_code == 1 and "[wrong-result]" in result.stderr and (tmp_path / "errors.png").exists()
+
+
+def test_a_generator_may_fill_one_buffer_again_and_again():
+    def batches(buffer):
+        for value in range(10):
+            yield buffer.fill_(value)
+
+    found = compilespec.evaluate(
+        spec(), torch.nn.Tanh().eval(), batches(torch.ones(3)), metric=lambda *sides: sides[2]["input"][0]
+    )
+    assert found.errors == list(range(10))

@@ -99,3 +99,14 @@ def test_the_commands_import_it(cli, write, tmp_path, monkeypatch):
     assert "On 4 batches, by gap" in cli("evaluate", path, *given, "own_gap:gap").stdout
     for wrong in ("top1", "own_gap:nothing", "own_gap:__name__"):
         assert cli("evaluate", path, *given, wrong).exit_code == 2
+
+
+def test_a_write_that_it_cannot_see_still_counts(faulty):
+    def step(self, x):
+        self.total.add_(x)
+        return x * 2
+
+    faulty(lambda outputs, *_: [each.fill(100) for each in outputs if each[0] == 1])
+    model = export(step, torch.ones(3), buffers={"total": torch.zeros(3)})
+    found = compilespec.evaluate(spec("faulty"), model, ONES, metric=lambda *_: 0)
+    assert (found.met, found.worst, found.batches[0].output) == (False, math.inf, "total")

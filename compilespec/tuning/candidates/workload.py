@@ -34,7 +34,7 @@ def workload_of(spec: CompileSpec, model: Any, batches: Sequence[Batch], scratch
     batches = batches or [Batch("its sample inputs", (), _named(program.model, references[0].example()[0]))]
     file = model if isinstance(model, str | os.PathLike) else program.as_file(scratch / "model.pt2")
     path = os.path.abspath(file)  # noqa: PTH100 (a link's name may say what it is)
-    samples = list(map(_in_numpy, samples_of(batches, references)))
+    samples = list(map(_in_numpy, samples_of(batches, references, spec)))
     return Workload(path, program.model, samples, not draws_random_numbers(program.model))
 
 
