@@ -18,7 +18,7 @@ from export_models import HUB_NAMES, archive
 
 import compilespec
 
-EVERY, PERIODS, BATCHES = 1000, 5, 10_000
+EVERY, PERIODS, BATCHES = 1000, 3, 10_000
 INT8 = compilespec.Quantization(weights="int8", activations="dynamic", reduce_range=True)
 EVALUATE = """import sys, compilespec
 compilespec.evaluate(sys.argv[1], batches=sys.argv[2])

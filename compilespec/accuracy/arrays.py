@@ -27,7 +27,13 @@ def is_array(value: object) -> bool:
     return is_numpy(value) or is_tensor(value)
 
 
+def is_text(value: Any) -> bool:
+    return is_numpy(value) and value.dtype.kind in "OSU"
+
+
 def dtype_name(array: Any) -> str:
+    if is_text(array):
+        return "string"
     return str(array.dtype.name) if is_numpy(array) else str(array.dtype).removeprefix("torch.")
 
 
@@ -47,13 +53,26 @@ def to_numpy(value: Any) -> Any:
     return sys.modules["numpy"].asarray(value, native, order="C")
 
 
+def as_array(value: Any) -> Any:
+    """Makes one array of an ONNX sequence or map, such as a classifier's scores, and leaves all else."""
+    import numpy as np
+
+    if isinstance(value, dict):
+        return np.array([value[key] for key in sorted(value)])
+    if not isinstance(value, list):
+        return value.astype(str) if is_text(value) else value
+    parts = list(map(as_array, value))
+    is_even = len({np.shape(each) for each in parts}) < 2
+    return np.array(parts) if is_even else np.concatenate(parts, axis=None)
+
+
 def numeric(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that are arrays or numbers, as NumPy arrays."""
+    """Those that are arrays, sequences, maps or numbers, as NumPy arrays."""
     import numpy as np
 
     return {
         name: np.asarray(to_numpy(each))
-        for name, each in values.items()
+        for name, each in zip(values, map(as_array, values.values()), strict=True)
         if is_array(each) or isinstance(each, int | float)
     }
 

@@ -10,7 +10,7 @@ import numpy as np
 from compilespec.accuracy.arrays import is_array, numeric, to_numpy
 from compilespec.accuracy.batches import naming
 from compilespec.accuracy.evaluation import Comparison, Evaluation, keep_worst
-from compilespec.accuracy.metrics import count_rows, distance
+from compilespec.accuracy.metrics import count_rows, distance, widened
 from compilespec.accuracy.own_metric import MetricFunction, call_metric, name_of
 from compilespec.accuracy.samples import CALIBRATION, MADE_UP, OWN, NoSamplesError, Results, Sample
 from compilespec.core.diagnostics import SpecError
@@ -112,7 +112,7 @@ class Evaluator:
     def shows_nothing(self, sample: Sample) -> bool:
         """Says whether a wrong backend could pass on it, as on a call that only warms a server up."""
         arrays = numeric({name: sample.expected.outputs[index] for index, name in self._outputs.items()})
-        is_void = bool(arrays) and not any(np.isfinite(each).any() for each in arrays.values())
+        is_void = bool(arrays) and not any(np.isfinite(widened(each)).any() for each in arrays.values())
         return is_void or self.is_padding(sample)
 
     def count_rows(self, sample: Sample) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from compilespec.accuracy.arrays import is_array, to_numpy
+from compilespec.accuracy.arrays import as_array, is_array, is_text, to_numpy
 
 
 def largest_error(outputs: Sequence[Any], expected: Sequence[Any], metric: str = "relative_l2") -> float:
@@ -22,6 +22,8 @@ def count_rows(output: Any, counted: Any = None) -> int:
 
 def widened(value: Any) -> Any:
     array = np.asarray(to_numpy(value))
+    if is_text(array):  # It is never NaN.
+        return np.zeros(array.shape)
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
 
 
@@ -30,6 +32,10 @@ def distance(given: Any, reference: Any, metric: str, counted: Any = None) -> fl
 
     `counted` broadcasts to their shape, and is false where they are padding.
     """
+    given, reference = as_array(given), as_array(reference)
+    if is_text(reference):  # Labels are right or wrong.
+        is_alike = np.shape(given) == reference.shape
+        return float(np.sum(given != reference) / max(reference.size, 1)) if is_alike else math.inf
     if not is_array(reference) and not isinstance(reference, int | float):  # None, or text
         return 0.0
     if given is None:

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from compilespec.accuracy.arrays import is_array, numeric, to_numpy, write_arrays
+from compilespec.accuracy.arrays import as_array, is_array, numeric, to_numpy, write_arrays
 
 # Where a sample's inputs are from. Builds store these words.
 GIVEN, OWN, MADE_UP = "the inputs that were given", "the sample inputs", "made-up inputs"
@@ -50,7 +50,7 @@ class Sample:
 def digest_of(values: Sequence[Any]) -> str:
     """Identifies a call's inputs, whether they came from a file, as arrays or as tensors."""
     digest = hashlib.sha256()
-    for value in map(to_numpy, values):
+    for value in (as_array(to_numpy(each)) for each in values):
         digest.update(repr((value.dtype.name, value.shape) if is_array(value) else value).encode())
         digest.update(value.tobytes() if is_array(value) else b"")
     return digest.hexdigest()

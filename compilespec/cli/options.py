@@ -11,8 +11,9 @@ import click
 
 from compilespec.cli.terminal import print_lines
 from compilespec.core.diagnostics import SpecError, error, ignoring_warnings, printable, quoted
+from compilespec.core.files import require_one_name
 from compilespec.core.suggest import nearest
-from compilespec.spec.file_names import EMBEDDED, require_spec_name
+from compilespec.spec.file_names import require_spec_name
 
 if TYPE_CHECKING:
     from compilespec.core.settings import Settings
@@ -216,23 +217,21 @@ def load_spec(path: str, overrides: Iterable[str], cls: "type[Settings] | None" 
     return load(path, overrides=overrides, cls=class_or_spec(cls))
 
 
-def check_destination(option: str, path: str, others: Iterable[str]) -> None:
-    """Before the work, which can take minutes."""
+def check_destination(option: str, path: str, spec: "Settings", *given: Any, in_place: bool = False) -> None:
+    """Before the work, which can take minutes. `given` are the models, batches and other outputs."""
+    from compilespec.compiler.read_files import files_read, is_among
+
     if path == "-":
         raise click.BadParameter("name a file: standard output has the report", param_hint=option)
-    if os.path.realpath(path) in map(os.path.realpath, others):
+    if is_among(path, files_read(spec, *given, in_place=in_place)):
         raise click.BadParameter("this command needs that file for something else", param_hint=option)
     if Path(path).is_dir() or not os.access(Path(path).parent, os.W_OK):
         why = "it is a folder" if Path(path).is_dir() else "its folder is missing or read-only"
         raise SpecError(error("cannot-write", f"cannot write this file: {why}", file=path))
 
 
-def files_of(spec: "Settings") -> list[str]:
-    """Lists those that it was read from, with the one that was named last."""
-    return [layer.file.name.removesuffix(EMBEDDED) for layer in spec._source.layers if layer.file]
-
-
-def check_spec_destination(path: str, spec: "Settings", others: Iterable[str]) -> None:
-    """Naming the spec itself asks for an edit in place, but no base may be written over."""
-    check_destination("--output", path, [*files_of(spec)[:-1], *others])
+def check_spec_destination(path: str, spec: "Settings", *given: Any) -> None:
+    """Naming the spec itself asks for an edit in place."""
+    check_destination("--output", path, spec, *given, in_place=True)
     require_spec_name(path)
+    require_one_name(path)

@@ -3,7 +3,7 @@
 import importlib.util
 import math
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ import click
 from compilespec.cli.options import check_destination
 from compilespec.core.diagnostics import SpecError, error, printable
 from compilespec.core.files import atomic_path
+from compilespec.core.settings import Settings
 from compilespec.model.magnitudes import FP16_MAX, FP16_SMALLEST_NORMAL
 from compilespec.tuning.result import Peak, Tuning
 
@@ -27,8 +28,8 @@ _CROWDED = 0.025  # of an axis: nearer than this, two labels would overlap
 _BLUE, _ORANGE, _RED, _GREY = "#2b6cb0", "#dd6b20", "#c53030", "#718096"
 
 
-def require_drawable(path: str | None, others: Iterable[str]) -> None:
-    """`others` are the files that the command needs for something else."""
+def require_drawable(path: str | None, spec: Settings, *given: Any) -> None:
+    """`given` are the command's models, batches and other outputs."""
     if path is None:
         return
     if Path(path).suffix.lower() not in _FORMATS:
@@ -36,7 +37,7 @@ def require_drawable(path: str | None, others: Iterable[str]) -> None:
     if importlib.util.find_spec("matplotlib") is None:
         hint = "pip install 'compilespec[plot]'"
         raise SpecError(error("missing-package", "drawing a plot needs matplotlib", hint=hint, file=path))
-    check_destination("--plot", path, others)
+    check_destination("--plot", path, spec, *given)
 
 
 def draw_peaks(result: Tuning, path: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from compilespec.accuracy.arrays import is_array, to_numpy
+from compilespec.accuracy.arrays import as_array, is_array, to_numpy
 from compilespec.accuracy.batches import Batch, all_padding, gathering_faults, naming, nothing_but_padding
 from compilespec.accuracy.evaluator import Evaluator
 from compilespec.accuracy.metrics import widened
@@ -82,6 +82,8 @@ def sample_inputs(program: Program, input_set: InputSet, own: bool = True) -> tu
     for port, sample in zip(program.model.inputs, program.samples(), strict=True):
         if port.type is None:
             values.append(port.value)
+        elif port.default is not None:
+            values.append(sample)
         elif not isinstance(port.type, TensorType):
             values += input_set.example_sizes("", [port.type])
         elif (shape := input_set.example_sizes(str(port.name), port.type.shape)) == getattr(
@@ -103,6 +105,8 @@ def sample_inputs(program: Program, input_set: InputSet, own: bool = True) -> tu
 def _made_up(shape: tuple[int, ...], dtype: str, sample: Any, generator: np.random.Generator) -> Any:
     if math.prod(shape) > _MOST_MADE_UP_VALUES:
         raise MemoryError
+    if dtype == "string":
+        return np.full(shape, "a", object)
     if "float" in dtype or "complex" in dtype:
         return generator.standard_normal(shape, np.float32)
     # Integers are often indices or masks, so only values that the model has seen are safe.
@@ -165,7 +169,9 @@ def non_finite_outputs(sample: Sample) -> Iterator[Diagnostic]:
     hint = "check the inputs; no choice of precision repairs a model that fails in float32"
     try:
         arrays = {
-            index: widened(value) for index, value in enumerate(sample.expected.outputs) if is_array(value)
+            index: widened(value)
+            for index, value in enumerate(map(as_array, sample.expected.outputs))
+            if is_array(value)
         }
     except TypeError as fault:  # a tensor subclass, or a sparse tensor
         yield error(

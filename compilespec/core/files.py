@@ -29,6 +29,7 @@ def atomic_path(path: StrPath) -> Iterator[Path]:
             with temporary.open("rb+") as written:
                 os.fsync(written.fileno())
             if target.exists():
+                _take_owner(target, temporary)
                 shutil.copymode(target, temporary)
             temporary.replace(target)
         finally:
@@ -36,6 +37,22 @@ def atomic_path(path: StrPath) -> Iterator[Path]:
     except OSError as fault:
         message = f"cannot write this file: {fault.strerror or fault}"
         raise SpecError(error("cannot-write", message, file=os.fspath(path))) from fault
+
+
+def _take_owner(old: Path, new: Path) -> None:
+    wanted, found = ((status.st_uid, status.st_gid) for status in (old.stat(), new.stat()))
+    if wanted != found:
+        try:
+            os.chown(new, *wanted)
+        except PermissionError:
+            raise OSError("it would get another owner or group") from None
+
+
+def require_one_name(path: StrPath) -> None:
+    """An atomic write makes a new file, and so would leave a hard link with the old text."""
+    if os.path.isfile(path) and Path(path).stat().st_nlink > 1:  # noqa: PTH113 (Path's version raises)
+        message = "cannot write this file: it has a hard link, which would keep the old text"
+        raise SpecError(error("cannot-write", message, hint="use a symbolic link", file=os.fspath(path)))
 
 
 def checksum(path: Path) -> str:
@@ -62,5 +79,6 @@ def stamp_of(path: Path) -> tuple[int, ...] | None:
 
 
 def write_atomic(path: StrPath, data: bytes) -> None:
+    require_one_name(path)
     with atomic_path(path) as temporary:
         temporary.write_bytes(data)

@@ -55,6 +55,11 @@ def outcomes_of(
         yield Outcome(path, note=idle, idle=idle if precision.keep_fp32 and compute != "float32" else "")
 
 
+def types_to_report(model: Model, precision: Precision) -> Collection[str]:
+    """An ONNX file is often published in float16, and the default spec asks nothing of such operators."""
+    return () if model.format == "onnx" and precision.compute == "float32" else computed_types(model)
+
+
 def foresee(model: Model, precision: Precision) -> Iterator[Outcome]:
     """What `lower` will say, as far as the model's description shows it. The rest is left unfinished."""
     changes = Changes()
@@ -67,4 +72,4 @@ def foresee(model: Model, precision: Precision) -> Iterator[Outcome]:
         returned_weights = {weight.input for weight in model.weights}.intersection(floats)
         changes.lowered = len(uses) - len(changes.kept) + changes.ports + len(returned_weights)
         changes.clipped = changes.lowered if precision.clip and precision.compute == "float16" else 0
-    return outcomes_of(precision, changes, computed_types(model), "unfinished")
+    return outcomes_of(precision, changes, types_to_report(model, precision), "unfinished")

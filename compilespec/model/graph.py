@@ -169,6 +169,7 @@ class Port:
     name: str | None  # only a constant output has none
     type: TensorType | Expression | None = None
     value: Value = None  # of a constant
+    default: tuple[Any, ...] | None = None  # the flat values of an ONNX input that a call may leave out
 
 
 @dataclass(frozen=True)

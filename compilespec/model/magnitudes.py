@@ -27,6 +27,8 @@ _BLOCK = 1 << 16  # elements; small enough to stay in the processor's cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
     import numpy as np
 
+    if name == "string":  # ONNX Runtime takes and gives text as Python's objects.
+        return np.dtype(object)
     if name not in _NUMPY_DTYPES:
         import ml_dtypes  # noqa: F401 (it teaches NumPy the name)
 

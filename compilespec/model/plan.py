@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from compilespec.model.effects import find_effects, held_together
+from compilespec.model.effects import find_effects, held_together, is_numeric
 from compilespec.model.graph import GETITEM, Graph, Model, Node, Ref, TensorType, flatten
 from compilespec.spec.selectors import matcher
 
@@ -82,7 +82,7 @@ class Plan:
 
 Refusal = Callable[[Graph, Node], str | None]
 _SHARED_MEMORY = Reason("shared-memory", "shares memory with an in-place write that no one group can hold")
-_NO_TENSOR = Reason("no-tensor", "passes a sequence or text, which cannot enter or leave a group")
+_NO_TENSOR = Reason("no-tensor", "passes a sequence, a map or text, which cannot enter or leave a group")
 _NO_TENSOR_WORK = Reason("no-tensor-work", "size arithmetic or an assertion, with no group to join")
 
 
@@ -159,6 +159,10 @@ def _exclusions(graph: Graph, fusion: Fusion, refusal: Refusal) -> Iterator[tupl
             "blocklist", f"blocklisted by {fusion.blocklist[entry]}", ("fusion", "blocklist", entry)
         )
 
+    ports = [*graph.inputs, *(leaf.name for leaf in flatten(graph.outputs) if isinstance(leaf, Ref))]
+    no_arrays = {name for name in ports if not is_numeric(graph.types.get(name))}
+    no_arrays |= {each.inputs[0] for each in graph.nodes if each.target == GETITEM and each.name in no_arrays}
+
     def find_blocker(holder: Graph, node: Node) -> Reason | None:
         if entries := matching(node):
             return blocked_by(entries[0])
@@ -174,6 +178,8 @@ def _exclusions(graph: Graph, fusion: Fusion, refusal: Refusal) -> Iterator[tupl
     for index, node in enumerate(graph.operators):
         if blocker := find_blocker(graph, node):
             yield index, blocker
+        elif node.is_onnx and not no_arrays.isdisjoint((node.name, *node.inputs)):
+            yield index, _NO_TENSOR
         elif start is not None and index < start:
             yield index, too_early
         elif end is not None and index >= end:

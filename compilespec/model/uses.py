@@ -12,6 +12,8 @@ from compilespec.spec.selectors import Selector, matcher
 
 AUTOCAST = "higher_order::wrap_with_autocast"  # whose author has chosen its types already
 _OF_EXACT_TYPES = ("Quantize", "QLinear", "BitCast")  # parts of ONNX ops' names
+_INTEGER_SOURCES = ("onnx::MatMulInteger", "onnx::ConvInteger", "onnx::DynamicQuantizeLinear")
+_SCALING = (GETITEM, "onnx::Cast", "onnx::Mul", "onnx::Div")
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ def convertible(model: Model) -> list[Use]:
         is_passive = only_moves_data(node) and (gives == takes or not any("float" in each for each in takes))
         is_fixed = any(name.startswith("complex") for name in types)
         is_fixed |= node.target == AUTOCAST or use.is_under_autocast
+        is_fixed |= node.name in _scaling_integer_sums(graph)
         is_fixed |= node.is_onnx and not _can_be_lowered(graph, node, results[id(graph)][node.name])
         if "float32" in types and not (is_fixed or node.is_bookkeeping):
             found += [use] if not is_passive or id(node) in weight_users else []
@@ -69,6 +72,18 @@ def with_matrices(model: Model) -> list[Use]:
     )
     users = {id(use.node) for weight in matrices for use in tracer.uses_of(weight.input)}
     return [use for _, use in walk_uses(model.graph) if id(use.node) in users]
+
+
+@remembered
+def _scaling_integer_sums(graph: Graph) -> set[str]:
+    """Names the ONNX nodes between a quantised operator and its scaled result. They need 32 bits."""
+    found: set[str] = set()
+    for node in graph.nodes:
+        is_exact = node.op == "onnx::Add" and "float32" not in _dtypes(graph, [node.name])
+        carries = is_exact or node.op in _SCALING
+        if node.op in _INTEGER_SOURCES or (carries and not found.isdisjoint(node.inputs)):
+            found.add(node.name)
+    return found
 
 
 def _can_be_lowered(graph: Graph, node: Node, results: Sequence[str]) -> bool:

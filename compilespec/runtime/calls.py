@@ -77,6 +77,8 @@ class Interface:
         for index, port in enumerate(ports):
             if values[index] is _MISSING and port.type is None:
                 values[index] = port.value
+            elif values[index] is _MISSING and port.default is not None:
+                values[index] = default_of(port)
             elif values[index] is _MISSING:
                 missing.append(str(port.name))
         if missing:
@@ -137,6 +139,15 @@ class Interface:
     def _refusal(self, message: str, hint: str | None = None) -> SpecError:
         hint = hint or f"the model takes {', '.join(self.parameters) or 'no inputs'}"
         return SpecError(error("call-mismatch", message, hint=hint))
+
+
+def default_of(port: Port) -> Any:
+    """Gives the array that an optional input has if a call leaves it out, and None for any other input."""
+    import numpy as np
+
+    if port.default is None or not isinstance(port.type, TensorType):
+        return None
+    return np.array(port.default, port.type.dtype).reshape(port.type.shape)
 
 
 def _checked(ports: Sequence[Port], values: Sequence[Any]) -> list[Any]:

@@ -52,6 +52,13 @@ def import_onnxruntime() -> Any:
     return onnxruntime
 
 
+def import_openvino() -> Any:
+    os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")  # Its import reports usage.
+    import openvino
+
+    return openvino
+
+
 @contextmanager
 def failing_as(
     code: str, what: str, path: KeyPath = (), *, passing: Any = SpecError, **more: Any

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from compilespec.compiler.read_files import files_read, require_unread
 from compilespec.core.files import StrPath
 from compilespec.core.keypath import KeyPath
 from compilespec.core.save.rewriting import write_edited
@@ -23,6 +24,7 @@ class EditedSpec:
     def save(self, path: StrPath) -> None:
         """Write the file that was given, with each change under its reason."""
         require_spec_name(path)
+        require_unread(path, files_read(self.given, in_place=True))
         write_edited(self.spec, self.given, self.reasons, path)
 
 

@@ -35,7 +35,8 @@ def command(
     from compilespec.tuning.bench import bench
 
     named = [(path, *options.spec_and_model(path, overrides, model)) for path in spec_paths]
-    plots.require_drawable(plot, [*spec_paths, *inputs])
+    for _, spec, source in named:
+        plots.require_drawable(plot, spec, source, *inputs)
     with stages(quiet=()):
         results = bench(named, inputs or None, **others)
     if output_format == "json":

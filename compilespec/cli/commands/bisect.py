@@ -15,7 +15,7 @@ def command(spec: Any, model: str, inputs: Any, output: str | None) -> None:
     from compilespec.api.running import bisect
 
     if output is not None:
-        options.check_spec_destination(output, spec, [model, *inputs])
+        options.check_spec_destination(output, spec, model, *inputs)
     with progress():
         result = bisect(spec, model, inputs or None)
     if output is not None:

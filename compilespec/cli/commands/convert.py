@@ -37,4 +37,8 @@ def command(spec: str, target: str, output: str, overrides: tuple[str, ...], cls
     if output == "-":
         click.echo(text.encode(), nl=False)
     else:
+        from compilespec.compiler.read_files import files_read, require_unread, spec_files
+
+        # In place, a file would lose its `extends`.
+        require_unread(output, files_read(loaded, in_place=len(spec_files(loaded)) == 1))
         write_text(output, text)

@@ -26,7 +26,7 @@ def command(
     from compilespec.cli.terminal import print_json, print_lines, stages
     from compilespec.core.diagnostics import SpecError
 
-    plots.require_drawable(plot, [*options.files_of(spec), model, *inputs])
+    plots.require_drawable(plot, spec, model, *inputs)
     with stages(quiet=("backends.compiling",)):
         result = evaluate(spec, model, inputs, cache=not no_cache, **others)
     if output_format == "json":

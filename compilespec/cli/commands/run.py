@@ -32,9 +32,7 @@ def command(
             "give one for each batch of --inputs, in the same order", param_hint="--output"
         )
     for index, output in enumerate(outputs):
-        options.check_destination(
-            "--output", output, [*options.files_of(spec), model, *inputs, *outputs[:index]]
-        )
+        options.check_destination("--output", output, spec, model, *inputs, *outputs[:index])
     lines: list[str] = []
     saved: list[dict[str, Any]] = []
 

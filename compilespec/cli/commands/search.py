@@ -32,7 +32,7 @@ def command(
     from compilespec.cli.bench_text import print_search
     from compilespec.cli.tune_text import held_out_shortfall
 
-    options.check_spec_destination(output, spec, [model, *inputs])
+    options.check_spec_destination(output, spec, model, *inputs)
     with _interrupted_by_sigterm(), _executor(dask) as executor, stages(quiet=("candidates.timing",)):
         result = search(spec, model, inputs, executor=executor, **others)
         result.save(output)  # First, so that a closed pipe cannot cost the search.

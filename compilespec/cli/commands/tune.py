@@ -24,8 +24,8 @@ def command(spec: Any, model: str, inputs: Any, output: str, plot: str | None, *
 
     if plot is not None and spec.quantization.weights:
         raise click.BadParameter("it shows the limit of float16, and this spec is int8", param_hint="--plot")
-    options.check_spec_destination(output, spec, [model, *inputs])
-    plots.require_drawable(plot, [*options.files_of(spec), model, *inputs, output])
+    options.check_spec_destination(output, spec, model, *inputs)
+    plots.require_drawable(plot, spec, model, *inputs, output)
 
     with stages(quiet=(".trials", ".quantize", "backends.compiling")):
         result = tune(spec, model, inputs, **others)

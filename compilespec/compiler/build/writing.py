@@ -17,6 +17,7 @@ from compilespec.compiler.build.replacing import replacing
 from compilespec.compiler.cached import CachedBuild
 from compilespec.compiler.check.traces import PlannedJob
 from compilespec.compiler.cut import tool_versions
+from compilespec.compiler.read_files import files_read
 from compilespec.compiler.reference import ProgramReference, samples_of
 from compilespec.core.declare.dynamic import plain
 from compilespec.core.diagnostics import SpecError, error, raise_or_warn
@@ -47,14 +48,14 @@ from compilespec.runtime.report import Outcome, Report, Row
 from compilespec.runtime.steps import JobSteps
 from compilespec.runtime.verifier import Verifier
 from compilespec.spec.compile_spec import CompileSpec, carried_settings
-from compilespec.spec.file_names import MANIFEST
+from compilespec.spec.file_names import MANIFEST, is_build
 
 log = logging.getLogger(__name__)
 
 
 def build(spec: CompileSpec, model: Any, output: StrPath, batches: Any, strict: bool, cache: bool) -> Report:
-    with located(spec), replacing(output) as draft:
-        given = [] if batches is None else list(read_batches(batches))
+    given = [] if batches is None else list(read_batches(batches))
+    with located(spec), replacing(output, _needed_files(spec, model, given)) as draft:
         source = CachedBuild(spec, model, strict, cache)
         source.trace(*given)
         manifest = _write_parts(spec, source, given, draft)
@@ -70,6 +71,13 @@ def build(spec: CompileSpec, model: Any, output: StrPath, batches: Any, strict: 
         final = dataclasses.replace(manifest, report=list(map(_pathless, rows)), warnings=warnings)
         (draft / MANIFEST).write_text(final.to_json())
         return Report([*rows, *(row for row in source.report([])[0] if row.path == "model")])
+
+
+def _needed_files(spec: CompileSpec, model: Any, given: Sequence[Batch]) -> Iterator[str]:
+    """A build may be made again from its own spec, which it then replaces."""
+    settings = dataclasses.replace(spec, model=None) if is_build(spec.model) else spec
+    yield from files_read(settings, None if is_build(model) else model)
+    yield from (each.name for each in given if each.is_file)
 
 
 class _Draft(StoredBuild):

@@ -100,7 +100,7 @@ def _open_onnx(file: Path, names: Names) -> _Call:
         given = dict(zip(names.inputs, values, strict=True))
         outputs = iter(session([given[name] for name in session.input_names]))
         found = [
-            next(outputs) if is_array(each) or isinstance(each, int | float) else each
+            next(outputs) if is_array(each) or isinstance(each, int | float | list | dict) else each
             for each in expected.outputs
         ]
         return Results(found, expected.written)

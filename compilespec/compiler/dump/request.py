@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from compilespec.accuracy.batches import Batch, read_batches
+from compilespec.compiler.read_files import files_read, is_among
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, warning
 from compilespec.core.files import StrPath
 from compilespec.core.suggest import did_you_mean
@@ -113,18 +114,13 @@ def check_output(request: Request, model: object) -> Iterator[Diagnostic]:
         target = Path(os.path.realpath(file))
         if not target.parent.is_dir():
             yield error("cannot-write", "cannot write this file: its folder does not exist", file=file)
-        elif _is_source(target, model):
-            message = "this is the source model, which a dump never replaces"
+        elif is_among(target, files_read(request.spec, model)):
+            message = (
+                "this is the source model, or another file that the spec reads, which a dump never replaces"
+            )
             yield error("dump-output", message, hint="choose another name", file=file)
     except (OSError, ValueError) as fault:  # ValueError: a NUL in the path
         yield error("cannot-write", f"cannot write this file: {fault}", file=file)
-
-
-def _is_source(target: Path, model: object) -> bool:
-    """Under any name, symbolic and hard links included."""
-    if not isinstance(model, str | os.PathLike):
-        return False
-    return target.exists() and Path(model).exists() and target.samefile(model)
 
 
 def check_output_names(names: Sequence[str] | None, model: Model) -> Iterator[Diagnostic]:

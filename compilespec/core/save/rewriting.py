@@ -7,7 +7,7 @@ from typing import Any
 
 from compilespec.core.declare.dynamic import same
 from compilespec.core.declare.forms import Section
-from compilespec.core.diagnostics import raise_or_warn, warning
+from compilespec.core.diagnostics import SpecError, error, raise_or_warn, warning
 from compilespec.core.files import StrPath
 from compilespec.core.keypath import KeyPath, edited, value_at
 from compilespec.core.load.layers import base_entries, base_path, read_settings
@@ -17,22 +17,37 @@ from compilespec.core.text.writing import to_json, to_yaml, write_text
 
 
 def write_edited(
-    changed: Section, given: Section, comments: Mapping[KeyPath, Sequence[str]], path: StrPath
+    changed: Section, given: Any, comments: Mapping[KeyPath, Sequence[str]], path: StrPath
 ) -> None:
     """`comments` has the lines to put above each new entry."""
     from compilespec.core.text.editing import with_data
 
     whole, name = saved_data(changed, path), os.fspath(path)
-    if is_json_name(path):
-        write_text(path, to_json(whole))
-        return
-    if (file := _yaml_file(given)) and (written := _read(type(changed), file)):
+    layer = _own_layer(given)
+    file = layer and layer.file
+    is_editable = layer and not given._source.prefix and layer.bc_version == given.bc_version
+    if (
+        file
+        and is_editable
+        and file.is_json == is_json_name(path)
+        and (written := _read(type(changed), file))
+    ):
         data = _rebased(_with_changes(file.parse()[0], written, changed, whole), file, path)
         text = with_data(file, data, comments=comments)
         if text is not None and _read(type(changed), TextFile(name, text)) == changed:
             write_text(path, text)
             return
-    if file:
+    if (
+        file
+        and os.path.realpath(file.name) == os.path.realpath(name)
+        and "extends" in file.parse(any_keys=True)[0]
+    ):
+        message = "this file cannot be edited as it is written, and would lose its `extends`"
+        raise SpecError(error("cannot-write", message, hint="upgrade it, or choose another name", file=name))
+    if is_json_name(path):
+        write_text(path, to_json(whole))
+        return
+    if file and is_editable and not file.is_json:
         message = f"{file.name} cannot be edited as it is written, so this has its settings alone"
         raise_or_warn(
             [warning("layout-lost", message, hint="copy over any comments that you need", file=name)]
@@ -40,12 +55,8 @@ def write_edited(
     write_text(path, with_data(TextFile(name, to_yaml(whole)), whole, comments=comments) or to_yaml(whole))
 
 
-def _yaml_file(spec: Any) -> TextFile | None:
-    """The file that the spec was loaded from, unless that is JSON or of an older version."""
-    layer = next((layer for layer in reversed(spec._source.layers) if layer.file), None)
-    if layer is None or layer.file is None or spec._source.prefix or layer.bc_version != spec.bc_version:
-        return None
-    return None if layer.file.is_json else layer.file
+def _own_layer(spec: Any) -> Any:
+    return next((layer for layer in reversed(spec._source.layers) if layer.file), None)
 
 
 def _read(cls: type[Section], file: TextFile) -> Section | None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from compilespec.core.declare.dynamic import key_text, revealed, same, unmasked
 from compilespec.core.declare.forms import FREE, Form, Section
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, has_errors, raise_or_warn, warning
-from compilespec.core.files import StrPath, write_atomic
+from compilespec.core.files import StrPath, require_one_name, write_atomic
 from compilespec.core.keypath import GONE, KeyPath, edited, entries, format_path, is_within, value_at
 from compilespec.core.load.building import build, resolved
 from compilespec.core.load.layers import Files
@@ -52,6 +52,7 @@ def upgrade_files(
             found += _withholding(stack.file, withheld)
             try:
                 if (upgraded := _upgraded(cls, now, withheld, uses[real])) is not None:
+                    require_one_name(stack.file.name)
                     texts[real] = upgraded
                 found += () if withheld else _changed_meaning(cls, stack, texts)
             except SpecError as refused:

@@ -6,9 +6,10 @@ import onnx
 import onnx_ir as ir
 
 from compilespec.graphs.names import DumpFile, is_users_trace, make_unique
-from compilespec.graphs.onnx.graph import STACK_TRACE, hollow, values_in
+from compilespec.graphs.onnx.graph import STACK_TRACE, hollow, to_proto, values_in
 from compilespec.graphs.onnx.pipeline import apply_passes
 from compilespec.model.shapes.input_sets import InputSet
+from compilespec.runtime.calls import default_of
 
 # Of the rest, `fx_node` spells out devices, and others hold names that are no longer in the graph.
 _MODULE_METADATA = ("namespace", "pkg.torch.onnx.class_hierarchy", "pkg.torch.onnx.name_scopes")
@@ -30,8 +31,13 @@ def build_dump(model: ir.Model, file: DumpFile) -> ir.Model:
                 found if _is_known(found) else size if isinstance(size, int) else _renamed(size, input_set)
                 for found, size in sizes
             )
+    for value, port in zip(graph.inputs, input_set.model.inputs, strict=True):
+        if port.default is not None and value.dtype:
+            value.const_value = ir.tensor(default_of(port).astype(value.dtype.numpy()), name=value.name)
+            graph.register_initializer(value)
     ports = zip((*graph.inputs, *graph.outputs), map(str, (*names.inputs, *names.outputs)), strict=True)
-    rename(graph, dict(ports), {each: name for name, each in graph.initializers.items()})
+    weights = {each: name for name, each in graph.initializers.items() if not each.is_graph_input()}
+    rename(graph, dict(ports), weights)
     drop_metadata(model, keep_traces)
     if not keep_traces:
         model.doc_string = None
@@ -51,7 +57,16 @@ def _renamed(size: ir.SymbolicDim, input_set: InputSet) -> int | str | None:
 
 
 def require_valid(model: ir.Model) -> None:
-    onnx.checker.check_model(ir.to_proto(hollow(model)), full_check=True)
+    """The checker is spared two things that runtimes take: ONNX Runtime's own ops, and ports of any rank."""
+    copy, opset = hollow(model), model.opset_imports.get("", 1)
+    for node in (each for each in copy.graph.all_nodes() if not each.domain):
+        if not onnx.defs.has(node.op_type, opset):
+            node.domain, copy.opset_imports["com.microsoft"] = "com.microsoft", 1
+    onnx.shape_inference.infer_shapes(to_proto(copy), check_type=True, strict_mode=True)
+    for port in (*copy.graph.inputs, *copy.graph.outputs):
+        if port.shape is None and port.type is not None:
+            port.shape = ir.Shape([])
+    onnx.checker.check_model(to_proto(copy))
 
 
 def rename(graph: ir.Graph, ports: dict[ir.Value, str], weights: dict[ir.Value, str]) -> None:

@@ -11,6 +11,7 @@ from compilespec.model.graph import Node
 FLOAT, SIXTEEN_BIT = ir.DataType.FLOAT, (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 OPERATOR = "compilespec.operator"  # in a node's `meta`: the Model's node for it
 ADDRESS = "compilespec.address"  # in a node's `metadata_props`, which a file keeps: that operator's address
+MAP_TYPE = "compilespec.map_type"  # in a port's `meta`: its TypeProto, as onnx-ir has no maps
 STACK_TRACE = "pkg.torch.onnx.stack_trace"
 FLOAT_NAMES = {
     FLOAT: "float32",
@@ -19,7 +20,15 @@ FLOAT_NAMES = {
     ir.DataType.DOUBLE: "float64",
 }
 FLOAT_TYPES = {name: dtype for dtype, name in FLOAT_NAMES.items()}
-LARGEST_INLINE_BYTES = 1024  # Shape inference, and some operators, must have sizes and axes in the graph.
+_LARGEST_INLINE_BYTES, _MOST_SIZES = 1024, 2**16
+
+
+def is_stored_apart(tensor: ir.TensorProtocol) -> bool:
+    """Shape inference, and some operators, must have sizes and axes in the graph. Text has no raw form."""
+    may_be_sizes = tensor.dtype is ir.DataType.INT64 and len(tensor.shape) == 1 and tensor.size <= _MOST_SIZES
+    return (
+        tensor.dtype is not ir.DataType.STRING and tensor.nbytes > _LARGEST_INLINE_BYTES and not may_be_sizes
+    )
 
 
 def operator_of(node: ir.Node) -> Node | None:
@@ -102,7 +111,12 @@ def hollow(model: ir.Model) -> ir.Model:
     """A copy with inputs for its large weights. ONNX's own tools cannot take more than 2 GB."""
     copy = model.clone()
     for name, weight in list(copy.graph.initializers.items()):
-        if weight.const_value is not None and weight.const_value.size > 1024:
+        if (
+            weight.const_value is not None
+            and not weight.is_graph_input()
+            and weight.const_value.size > 1024
+            and is_stored_apart(weight.const_value)
+        ):
             del copy.graph.initializers[name]
             weight.const_value = None
             copy.graph.inputs.append(weight)
@@ -110,7 +124,23 @@ def hollow(model: ir.Model) -> ir.Model:
 
 
 def infer_shapes(model: ir.Model) -> None:
+    makers = [node for node in model.graph.all_nodes() if node.op_type == "ZipMap"]
+    for node in makers:  # or it would get a type that onnx-ir cannot read
+        node.op_type = "Unknown"
     ShapeInferencePass(check_type=False, strict_mode=False)(model)
+    for node in makers:
+        node.op_type = "ZipMap"
+
+
+def to_proto(model: ir.Model) -> onnx.ModelProto:
+    """Gives each port that is a map its type again."""
+    proto, graph = ir.to_proto(model), model.graph
+    for port, value in zip(
+        (*proto.graph.input, *proto.graph.output), (*graph.inputs, *graph.outputs), strict=True
+    ):
+        if MAP_TYPE in value.meta:
+            port.type.CopyFrom(value.meta[MAP_TYPE])
+    return proto
 
 
 def forget_shapes(model: ir.Model) -> None:

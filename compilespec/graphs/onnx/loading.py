@@ -3,14 +3,20 @@
 Functions are inlined, every constant is a weight of the main graph, and each output has a node of its own.
 """
 
+import copy
+import math
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from compilespec.graphs.onnx.graph import (
     ADDRESS,
+    MAP_TYPE,
     OPERATOR,
     fix_names,
     operator_of,
@@ -23,19 +29,32 @@ from compilespec.graphs.onnx.graph import (
 from compilespec.model.graph import ANY_SHAPE, GETITEM, Graph, Model, TensorType
 from compilespec.model.readers.onnx.calls import OWN_DOMAIN
 from compilespec.model.readers.onnx.tensors import DTYPES
-from compilespec.model.shapes.signature import tensor_inputs
+from compilespec.model.shapes.signature import own_symbol, tensor_inputs
 
 _WEIGHTS_APART_FROM_INPUTS = 4  # the first IR version that allows it
 _NUMBERS = {name: number for number, name in DTYPES.items() if number}
 
 
+def read_graph(path: Path) -> ir.Model:
+    """Reads what ONNX Runtime does, which is more than onnx-ir does."""
+    proto = onnx.load(path, format="protobuf", load_external_data=False)
+    _agree_on_opsets(proto)
+    _densify(proto)
+    maps = _take_map_types(proto.graph)
+    model = ir.from_proto(proto)
+    for port in (each for each in (*model.graph.inputs, *model.graph.outputs) if each.name in maps):
+        port.meta[MAP_TYPE] = maps[str(port.name)]
+    ir.external_data.set_base_dir(model.graph, path.parent)
+    return model
+
+
 def load_graph(path: Path, described: Model) -> ir.Model:
-    model = ir.load(path, format="protobuf")
+    model = read_graph(path)
     model.ir_version = max(model.ir_version, _WEIGHTS_APART_FROM_INPUTS)
     passes.InlinePass()(model)
     _pair(model.graph, described.graph)
     model.graph.sort()
-    passes.RemoveInitializersFromInputsPass()(model)
+    _order_inputs(model.graph, described)
     for value, port in zip(model.graph.inputs, described.inputs, strict=True):
         value.name = port.name  # A function that returns its argument has renamed it.
     for graph in list(model.graphs()):
@@ -48,12 +67,67 @@ def load_graph(path: Path, described: Model) -> ir.Model:
     return model
 
 
+def _agree_on_opsets(model: onnx.ModelProto) -> None:
+    """A function may import another opset in which its ops are the same, and ONNX's own has two names."""
+    versions: dict[str, int] = {}
+    for entry in (each for holder in (model, *model.functions) for each in holder.opset_import):
+        entry.domain = "" if entry.domain in OWN_DOMAIN else entry.domain
+        entry.version = versions.setdefault(entry.domain, entry.version)
+
+
+def _densify(model: onnx.ModelProto) -> None:
+    """onnx-ir has no sparse tensors, and the runtimes make them dense anyway."""
+    holders: list[Any] = [model.graph, *model.functions]
+    while holders:
+        holder = holders.pop()
+        if sparse := getattr(holder, "sparse_initializer", None):
+            holder.initializer.extend(map(_dense, sparse))
+            del sparse[:]
+        for attribute in (each for node in holder.node for each in node.attribute):
+            holders += [attribute.g] if attribute.HasField("g") else attribute.graphs
+            if attribute.name == "sparse_value":
+                attribute.CopyFrom(onnx.helper.make_attribute("value", _dense(attribute.sparse_tensor)))
+
+
+def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
+    values, places = onnx.numpy_helper.to_array(sparse.values), onnx.numpy_helper.to_array(sparse.indices)
+    if math.prod(sparse.dims) * values.itemsize >= onnx.checker.MAXIMUM_PROTOBUF:
+        raise ValueError(f"the sparse tensor {sparse.values.name} would take more than 2 GB")
+    dense = np.zeros(tuple(sparse.dims), values.dtype)
+    dense.flat[np.ravel_multi_index(tuple(places.T), dense.shape) if places.ndim > 1 else places] = values
+    return onnx.numpy_helper.from_array(dense, sparse.values.name)
+
+
+def _take_map_types(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto]:
+    taken = {}
+    for info in (*graph.input, *graph.output, *graph.value_info):
+        if info.type.HasField("map_type") or info.type.sequence_type.elem_type.HasField("map_type"):
+            taken[info.name] = copy.deepcopy(info.type)
+            info.ClearField("type")
+    return taken
+
+
+def _order_inputs(graph: ir.Graph, described: Model) -> None:
+    """An initializer that is also an input is either a weight, or an input that each call has a value for."""
+    optional = [
+        graph.initializers.pop(str(port.name)) for port in described.inputs if port.default is not None
+    ]
+    required = [each for each in graph.inputs if not each.is_initializer() and each not in optional]
+    for value in optional:
+        value.const_value = None
+    graph.inputs.clear()
+    graph.inputs.extend([*required, *optional])
+
+
 def fix_sizes(model: ir.Model, described: Model, sizes: Mapping[str, int]) -> None:
     """Of the inputs alone. Elsewhere a name is only its producer's word, which a runtime would act on."""
-    for value, kind in zip(model.graph.inputs, tensor_inputs(described).values(), strict=True):
+    for value, (name, kind) in zip(model.graph.inputs, tensor_inputs(described).items(), strict=False):
         if kind.shape != ANY_SHAPE:
             value.shape = ir.Shape(
-                size if isinstance(size, int) else sizes.get(str(size), str(size)) for size in kind.shape
+                size
+                if isinstance(size, int)
+                else sizes.get(own_symbol(name, axis), sizes.get(str(size), str(size)))
+                for axis, size in enumerate(kind.shape)
             )
 
 
@@ -92,8 +166,8 @@ def _give_outputs_a_node(graph: ir.Graph) -> None:
     for index, value in enumerate(graph.outputs):
         producer = value.producer()
         if producer is None or producer.graph is not graph or not operator_of(producer) or value in seen:
-            graph.outputs[index] = copy = result_like(value, "copy")
-            graph.append(ir.node("Identity", [value], outputs=[copy]))
+            graph.outputs[index] = twin = result_like(value, "copy")
+            graph.append(ir.node("Identity", [value], outputs=[twin]))
         seen.add(value)
 
 

@@ -9,7 +9,14 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
 from compilespec.graphs.int8 import KIND_OF_OP, Quantize
 from compilespec.graphs.onnx import mending, optimising
-from compilespec.graphs.onnx.graph import ADDRESS, fix_names, forget_shapes, values_in
+from compilespec.graphs.onnx.graph import (
+    ADDRESS,
+    MAP_TYPE,
+    fix_names,
+    forget_shapes,
+    is_stored_apart,
+    values_in,
+)
 from compilespec.runtime.steps import WEIGHTS_FILE
 
 # It is from torch's exporter or from a user's file, and it goes to a backend or into a dump.
@@ -47,11 +54,30 @@ def write_group(model: ir.Model, path: Path, source: Trait) -> None:
     ClearMetadataAndDocStringPass()(model)  # It is slow to read, and has this machine's paths.
     for node, address in addresses.items():
         node.metadata_props[ADDRESS] = address
-    ir.save(model, path, external_data=WEIGHTS_FILE)
+    _save(model, path)
 
 
 def quantize_group(source: Path, target: Path, quantize: Quantize) -> None:
-    ir.save(apply_passes(ir.load(source), quantize=quantize), target, external_data=WEIGHTS_FILE)
+    _save(apply_passes(ir.load(source), quantize=quantize), target)
+
+
+def _save(model: ir.Model, path: Path) -> None:
+    stored = {
+        each: each.const_value
+        for graph in model.graphs()
+        for each in graph.initializers.values()
+        if each.const_value
+    }
+    apart = [value for value, tensor in stored.items() if is_stored_apart(tensor)]
+    tensors = ir.external_data.convert_tensors_to_external(
+        [stored[each] for each in apart], path.parent, WEIGHTS_FILE
+    )
+    for value, tensor in stored.items():
+        if isinstance(tensor, ir.ExternalTensor) and not is_stored_apart(tensor):
+            [value.const_value] = ir.external_data.convert_tensors_from_external([tensor])
+    for value, external in zip(apart, tensors, strict=True):
+        value.const_value = external
+    ir.save(model, path)
 
 
 def _name_ports_by_position(model: ir.Model) -> None:
@@ -62,6 +88,9 @@ def _name_ports_by_position(model: ir.Model) -> None:
     for index, value in enumerate(graph.inputs):
         value.name = f"input:{index}"
     for index, value in enumerate(graph.outputs):
+        if MAP_TYPE in value.meta:  # Identity takes no maps.
+            value.name = f"output:{index}"
+            continue
         # An output may be an input, a weight or another output, and one value has only one name.
         copy = ir.val(f"output:{index}", type=value.type, shape=value.shape)
         graph.append(ir.node("Identity", [value], outputs=[copy], name=f"output:{index}"))

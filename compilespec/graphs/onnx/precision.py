@@ -73,6 +73,8 @@ def has_mask_scalar(node: ir.Node, limit: float) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _following_of(op: str, opset: int, low: ir.DataType, inputs: int, outputs: int) -> tuple[list[bool], ...]:
     """For each input, whether it may be lowered, and for each output, whether it then is."""
+    if not onnx.defs.has(op, opset):  # ONNX Runtime has some ops of its own in ONNX's domain.
+        return [False] * inputs, [False] * outputs
     schema = onnx.defs.get_schema(op, opset)
     takes = [parameter_at(schema.inputs, index) for index in range(inputs)]
     wanted = f"tensor({FLOAT_NAMES[low]})"

@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any, Self
 from compilespec.accuracy.samples import Results
 from compilespec.core.diagnostics import SpecError
 from compilespec.graphs.files import ModelFiles
-from compilespec.graphs.lowering import Changes, outcomes_of
+from compilespec.graphs.lowering import Changes, outcomes_of, types_to_report
 from compilespec.graphs.weights import Redrawn
 from compilespec.model.graph import Model
 from compilespec.model.magnitudes import numpy_dtype
 from compilespec.model.plan import Plan
 from compilespec.model.shapes.signature import example_symbols, tensor_inputs
 from compilespec.model.shapes.symbols import evaluate
-from compilespec.model.uses import Use, computed_types, convertible, kept_by
-from compilespec.runtime.calls import Interface
+from compilespec.model.uses import Use, convertible, kept_by
+from compilespec.runtime.calls import Interface, default_of
 from compilespec.runtime.libraries import failing_as, quietly
 from compilespec.runtime.report import Outcome
 from compilespec.spec.sections import Precision
@@ -72,7 +72,7 @@ class OnnxProgram:
             return own
 
     def samples(self) -> list[Any]:
-        return [None] * len(self.model.inputs)
+        return list(map(default_of, self.model.inputs))
 
     def run(self, inputs: Sequence[Any], state: Mapping[str, Any] | None = None) -> Results:
         return Results((self._as_edited if self.is_edited else self._as_given)(inputs), {})
@@ -85,7 +85,9 @@ class OnnxProgram:
         from compilespec.graphs.onnx.running import Session
 
         with self._files.unchanged() as path:
-            return Session(path)
+            return Session(
+                path, optional=[str(each.name) for each in self.model.inputs if each.default is not None]
+            )
 
     @cached_property
     def _as_edited(self) -> Session:
@@ -104,7 +106,7 @@ class OnnxProgram:
                 changes = apply_precision(lowered.graph, precision, {id(use.node) for use in free}, kept)
             fix_sizes(lowered.graph, self.model, sizes)
         lowered.sizes, lowered.is_lowered = sizes, bool(changes.lowered)
-        types = () if changes.lowered else computed_types(self.model)
+        types = () if changes.lowered else types_to_report(self.model, precision)
         return lowered, list(outcomes_of(precision, changes, types))
 
     def cut(self, plan: Plan, state: Collection[str]) -> tuple[JobSteps, Callable[[int], ir.Model]]:
@@ -118,10 +120,11 @@ class OnnxProgram:
         import numpy as np
 
         symbols = example_symbols(self.model) | dict(self.sizes)
-        return [
+        ones = [
             np.ones([evaluate(size, symbols) or 0 for size in kind.shape], numpy_dtype(kind.dtype))
             for kind in tensor_inputs(self.model).values()
         ]
+        return [*ones, *self.samples()[len(ones) :]]
 
     def save_group(self, group: ir.Model, path: Path) -> None:
         from compilespec.graphs.onnx.pipeline import write_group

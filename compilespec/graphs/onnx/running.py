@@ -8,7 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from compilespec.accuracy.arrays import to_numpy
-from compilespec.graphs.onnx.graph import FLOAT, LARGEST_INLINE_BYTES, fix_names, infer_shapes
+from compilespec.graphs.onnx.graph import FLOAT, fix_names, infer_shapes, is_stored_apart
+from compilespec.graphs.onnx.loading import read_graph
 from compilespec.graphs.onnx.rounding import as_float32, use_cast_pairs
 from compilespec.runtime.libraries import import_onnxruntime
 
@@ -16,7 +17,10 @@ from compilespec.runtime.libraries import import_onnxruntime
 class Session:
     """From a value for each input to one for each output."""
 
-    def __init__(self, model: Path | bytes, weights: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, model: Path | bytes, weights: dict[str, Any] | None = None, optional: Sequence[str] = ()
+    ) -> None:
+        """`optional` names the inputs with defaults that it is given too, after the others."""
         library = import_onnxruntime()
         options = library.SessionOptions()
         options.log_severity_level = 4  # every error is raised as well
@@ -25,6 +29,8 @@ class Session:
         self._session = library.InferenceSession(model, options, providers=["CPUExecutionProvider"])
         self._weights = weights or {}
         self._ports = [port for port in self._session.get_inputs() if port.name not in self._weights]
+        overridable = {port.name: port for port in self._session.get_overridable_initializers()}
+        self._ports += (overridable[name] for name in optional)
 
     @classmethod
     def of(cls, model: ir.Model, *, rounds: bool) -> "Session":
@@ -35,7 +41,7 @@ class Session:
         graph, weights = model.graph, {}
         for name, weight in list(graph.initializers.items()):
             tensor = weight.const_value
-            if tensor and tensor.nbytes > LARGEST_INLINE_BYTES and tensor.dtype.numpy().kind in "biuf":
+            if tensor and is_stored_apart(tensor) and tensor.dtype.numpy().isbuiltin == 1:
                 weights[name] = as_float32(tensor) if tensor.dtype is FLOAT else tensor.numpy()
                 del graph.initializers[name]
                 weight.const_value = None
@@ -45,7 +51,12 @@ class Session:
 
     @classmethod
     def rounding(cls, file: Path) -> "Session":
-        infer_shapes(model := ir.load(file, "protobuf"))
+        """It is given every input, those with a default too."""
+        model = read_graph(file)
+        for value in (each for each in model.graph.inputs if each.is_initializer()):
+            del model.graph.initializers[str(value.name)]
+            value.const_value = None
+        infer_shapes(model)
         return cls.of(model, rounds=True)
 
     @property
@@ -56,6 +67,6 @@ class Session:
         feed = {
             port.name: np.array(to_numpy(value), dtype, ndmin=len(port.shape))
             for port, value in zip(self._ports, inputs, strict=True)
-            for dtype in [np.float32 if port.type == "tensor(float)" else None]
+            for dtype in [{"tensor(float)": np.float32, "tensor(string)": object}.get(port.type)]
         }
         return list(self._session.run(None, feed | self._weights))

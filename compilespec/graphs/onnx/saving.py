@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 import onnx
@@ -11,7 +12,7 @@ import onnx_ir as ir
 
 from compilespec.core.files import atomic_path
 from compilespec.graphs.names import DumpFile
-from compilespec.graphs.onnx.graph import LARGEST_INLINE_BYTES
+from compilespec.graphs.onnx.graph import is_stored_apart, to_proto
 from compilespec.model.readers.opening import SPEC_KEY
 from compilespec.runtime.steps import WEIGHTS_FILE, StoreWeight
 
@@ -44,7 +45,7 @@ def write_onnx(model: ir.Model, file: DumpFile) -> Path | None:
     large = {
         value: value.const_value
         for value in model.graph.initializers.values()
-        if value.const_value is not None and value.const_value.nbytes > LARGEST_INLINE_BYTES
+        if value.const_value is not None and is_stored_apart(value.const_value)
     }
     data_file = None
     with contextlib.ExitStack() as undo:
@@ -54,10 +55,10 @@ def write_onnx(model: ir.Model, file: DumpFile) -> Path | None:
                 if not data_file.exists():
                     undo.callback(data_file.unlink, missing_ok=True)
                 _move_out(large, data_file)
-            temporary.write_bytes(ir.to_proto(model).SerializeToString(deterministic=True))
+            temporary.write_bytes(to_proto(model).SerializeToString(deterministic=True))
             file.verify(temporary)
         undo.pop_all()
-    _remove_earlier_data(target, data_file)
+    _remove_earlier_data(target, [data_file, *file.input_set.model.data_files.values()])
     return data_file
 
 
@@ -93,9 +94,9 @@ def _move_out(large: dict[ir.Value, ir.TensorProtocol], data_file: Path) -> None
         value.const_value = tensor
 
 
-def _remove_earlier_data(target: Path, current: Path | None) -> None:
+def _remove_earlier_data(target: Path, needed: Collection[Path | None]) -> None:
     pattern = re.compile(rf"{re.escape(target.name)}\.[0-9a-f]{{{_DIGEST_LENGTH}}}\.data")
     with contextlib.suppress(OSError):  # the dump is complete either way
         for sibling in target.parent.iterdir():
-            if sibling != current and pattern.fullmatch(sibling.name):
+            if sibling not in needed and pattern.fullmatch(sibling.name):
                 sibling.unlink()

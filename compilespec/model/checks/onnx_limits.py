@@ -18,13 +18,12 @@ _BFLOAT16_OPSET = 13
 def ports(spec: CompileSpec, model: Model, plan: Plan) -> Iterator[Diagnostic]:
     others = [
         f"{port.name} ({port.type.dtype})"
-        for port in (*model.inputs, *model.outputs)
-        if isinstance(port.type, TensorType) and not is_numeric(port.type)
+        for port in model.inputs
+        if isinstance(port.type, TensorType) and not is_numeric(port.type) and port.type.dtype != "string"
     ]
     if others:
-        message = f"a backend takes and gives only arrays of numbers, and not {list_some(others)}"
-        hint = "export the model with plain tensors, as skl2onnx does with the option zipmap=False"
-        yield error("unsupported", message, ("backend",), hint=hint)
+        message = f"a call takes only arrays, of numbers or of text, and not {list_some(others)}"
+        yield error("unsupported", message, ("backend",), hint="export the model with tensors as its inputs")
 
 
 @except_for(plan="skip")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -23,8 +24,9 @@ _LIKELY_BATCH, _LIKELY_LENGTH = 2, 32  # An image of that size survives the usua
 
 
 def tensor_inputs(model: Model) -> dict[str, TensorType]:
-    """The inputs that an input set describes, in call order. Numbers and constants are not among them."""
-    return {port.name: port.type for port in model.inputs if port.name and isinstance(port.type, TensorType)}
+    """The inputs that an input set describes, in call order. Numbers and optional ones are not among them."""
+    required = (port for port in model.inputs if port.default is None)
+    return {port.name: port.type for port in required if port.name and isinstance(port.type, TensorType)}
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,9 @@ def match_shapes(model: Model, shapes: Mapping[str, Sequence[int | str]]) -> Sha
     """Compare shapes, keyed by traced input name, with the model's. A string is a dimension left dynamic."""
     matcher = _Matcher(model)
     fitting = set()  # The layers of a cache are alike, and each step of decoding brings new shapes.
-    for name, traced in tensor_inputs(model).items():
+    for name, traced in (
+        _told_apart(model, shapes) if model.format == "onnx" else tensor_inputs(model)
+    ).items():
         if name not in shapes or traced.shape == ANY_SHAPE or (traced.shape, tuple(shapes[name])) in fitting:
             continue
         shape, faults = shapes[name], len(matcher.result.mismatches)
@@ -59,6 +63,30 @@ def match_shapes(model: Model, shapes: Mapping[str, Sequence[int | str]]) -> Sha
         if len(matcher.result.mismatches) == faults and all(map(matcher.is_settled, traced.shape)):
             fitting.add((traced.shape, tuple(shape)))
     return matcher.result
+
+
+def own_symbol(name: str, axis: int) -> str:
+    return f"{name}[{axis}]"
+
+
+def _told_apart(model: Model, shapes: Mapping[str, Sequence[int | str]]) -> dict[str, TensorType]:
+    """An ONNX axis's name promises nothing. Where one has several sizes, each axis gets its own."""
+    inputs, given = tensor_inputs(model), defaultdict(set)
+    for name in inputs.keys() & shapes.keys():
+        for size, found in zip(inputs[name].shape, shapes[name], strict=False):
+            given[size].add(found)
+    if not (shared := {size for size in given if symbols_in(size) and len(given[size]) > 1}):
+        return inputs
+    return {
+        name: TensorType(
+            kind.dtype,
+            tuple(
+                Expression("Symbol", (own_symbol(name, axis),)) if size in shared else size
+                for axis, size in enumerate(kind.shape)
+            ),
+        )
+        for name, kind in inputs.items()
+    }
 
 
 def broken(guards: Iterable[Guard], symbols: Mapping[str, int]) -> str | None:

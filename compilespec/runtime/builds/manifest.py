@@ -27,6 +27,7 @@ class StoredPort:
     name: str | None
     type: TensorType | Expression | None
     value: bool | int | float | str | None
+    default: tuple[bool | int | float, ...] | None = None
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,8 @@ class Lease:
 
 
 def _end_lease(stream: IO[str], owner: int) -> None:
-    stream.close()
+    with contextlib.suppress(OSError):  # On a full disk, it tries once more to write what it could not.
+        stream.close()
     if os.getpid() == owner:
         _names_if_held(Path(stream.name))  # A forked child may hold it still.
 

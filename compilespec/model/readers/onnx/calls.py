@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,8 @@ from compilespec.model.readers.onnx.wire import Message
 
 MAX_NODES, MAX_DEPTH = 250_000, 32
 OWN_DOMAIN = ("", "ai.onnx")
+_INPUTS_MAY_HAVE_DEFAULTS = 4  # from this IR version on
+_LARGEST_DEFAULT = 4096  # values; anything larger is a weight
 
 
 class TooLargeError(Exception):
@@ -27,6 +29,7 @@ class Tensor:
     type: TensorType | None = None
     stored: Stored | None = None
     is_initializer: bool = False
+    default: tuple[Any, ...] | None = None  # of an input
 
 
 @dataclass(eq=False)
@@ -62,15 +65,20 @@ class Resolver:
         self.constants: list[Tensor] = []  # of every graph
         self._store, self._places, self._visited = store, itertools.count(), 0
         self._functions = {(each.text(10), each.text(1), each.text(13)): each for each in model.messages(25)}
+        self._takes_defaults = model.integer(1) >= _INPUTS_MAY_HAVE_DEFAULTS
         self.main = self._body(model.message(7), _Scope(ChainMap()))
 
     def _body(self, graph: Message, outer: _Scope) -> Body:
+        if len(graph.fields.get(1, ())) > MAX_NODES:  # before any is parsed
+            raise TooLargeError
         own: dict[str, Tensor | None] = {}
         stored = (
             *map(self._store.describe, graph.messages(5)),
             *map(self._store.describe_sparse, graph.messages(15)),
         )
-        for each in stored:
+        optional = self._optional_inputs(graph, stored) if self._takes_defaults and not outer.depth else {}
+        own |= optional
+        for each in (each for each in stored if each.name not in optional):
             own[each.name] = constant = Tensor(each.name, each.type, each, is_initializer=True)
             self.constants.append(constant)
         inputs = []
@@ -78,6 +86,7 @@ class Resolver:
             name = port.text(1)
             own[name] = tensor = Tensor(name, read_type(port.message(2), None if outer.depth else name))
             inputs.append(tensor)
+        inputs += optional.values()
         scope = _Scope(
             outer.tensors.new_child(own), outer.attributes, outer.prefix, outer.caller, outer.depth + 1
         )
@@ -87,6 +96,21 @@ class Resolver:
                 found.type = read_type(info.message(2)) or found.type
         outputs = (_find(port.text(1), scope) for port in graph.messages(12))
         return Body(inputs, list(filter(None, outputs)), calls)
+
+    def _optional_inputs(self, graph: Message, stored: Sequence[Stored]) -> dict[str, Tensor]:
+        """An input with an initializer has that as its default. But some exporters list every weight so."""
+        by_name, found = {each.name: each for each in stored}, {}
+        listed = [by_name[name] for port in graph.messages(11) if (name := port.text(1)) in by_name]
+        if len(listed) == len(by_name) and any(each.type.shape[1:] for each in listed):
+            return {}
+        for each in (each for each in listed if each.size <= _LARGEST_DEFAULT):
+            if (
+                (values := each.load()) is not None
+                and values.dtype.name == each.type.dtype
+                and values.dtype.kind != "c"
+            ):
+                found[each.name] = Tensor(each.name, each.type, default=tuple(values.ravel().tolist()))
+        return found
 
     def _calls(self, nodes: list[Message], scope: _Scope, returned: Mapping[str, Tensor]) -> list[NodeCall]:
         self._visited += len(nodes) + 1

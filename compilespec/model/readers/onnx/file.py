@@ -21,6 +21,7 @@ from compilespec.model.readers.onnx.tensors import Store
 from compilespec.model.readers.onnx.wire import Message
 
 _GRAPH, _OPSETS, _PROPERTIES = 7, 8, 14
+_NAMES_ITS_OPSET = 3  # the first IR version that does
 
 
 def read_onnx(stream: IO[bytes], file: str) -> Model:
@@ -58,10 +59,13 @@ def read_properties(stream: IO[bytes], file: str) -> dict[str, str]:
 def _opened(stream: IO[bytes], file: str) -> Iterator[Message]:
     with reporting_damage(file, "its graph"), mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
         model = Message(data, slice(0, len(data)))
+        if _GRAPH in model and _OPSETS not in model and 0 < model.integer(1) < _NAMES_ITS_OPSET:
+            message = f"this file is of ONNX's IR version {model.integer(1)}, which no runtime takes any more"
+            raise SpecError(error("not-a-model", message, hint="export the model again", file=file))
         if _GRAPH not in model or _OPSETS not in model:
             raise ValueError("it has no graph or no opset, so it is probably truncated")
         yield model
 
 
 def _port(tensor: Tensor) -> Port:
-    return Port(tensor.name, tensor.type or TensorType("unknown", ANY_SHAPE))
+    return Port(tensor.name, tensor.type or TensorType("unknown", ANY_SHAPE), default=tensor.default)

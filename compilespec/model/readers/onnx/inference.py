@@ -16,6 +16,7 @@ _OTHERWISE: dict[str, str | int] = {
     **{"QuantizeLinear": "uint8", "DequantizeLinear": 1},
 }
 _CONTROL_FLOW = ("onnx::If", "onnx::Loop", "onnx::Scan")
+_LIKE_THEIR_INPUT = ("Normalization", "Gelu")  # ONNX Runtime's own ops, by parts of their names
 _CONTAINERS = ("sequence", "optional")
 
 
@@ -24,6 +25,8 @@ def result_types(call: NodeCall) -> list[str | None]:
     if call.bodies:
         results = call.bodies[0][1].outputs[call.op == "onnx::Loop" :]  # A loop's first is its condition.
         return [_dtype(each) for each in results] if call.op in _CONTROL_FLOW else []
+    if call.op not in onnx_catalogue() and any(each in call.op for each in _LIKE_THEIR_INPUT):
+        return [_dtype(call.inputs[0])] if call.inputs else []
     takes, gives = onnx_catalogue().get(call.op, ((), ()))
     bound: dict[str, str] = {}
     for variable, tensor in zip(_repeated(takes, len(call.inputs)), call.inputs, strict=False):

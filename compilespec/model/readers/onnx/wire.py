@@ -66,7 +66,12 @@ class Message:
         return (Message(self.data, span) for span in self._spans(field))
 
     def message(self, field: int) -> "Message":
-        return Message(self.data, (self._spans(field) or [slice(0, 0)])[-1])
+        """Protobuf merges the copies of a field, as when weights were appended to a file."""
+        first, *later = self.messages(field) if field in self.fields else [Message(self.data, slice(0, 0))]
+        for copy in later:
+            for number, values in copy.fields.items():
+                first.fields.setdefault(number, []).extend(values)
+        return first
 
     def pairs(self, field: int) -> dict[str, str]:
         return {entry.text(1): entry.text(2) for entry in self.messages(field)}

@@ -165,7 +165,7 @@ def _session_options(target: Target) -> Any:
     ours = {
         "session.force_spinning_stop": target.shares_threads,  # or its pool would starve the next group
         "session.record_ep_graph_assignment_info": _has_choice(target),
-        _ROUNDS_ACTIVATIONS: target.activations == "float",
+        _ROUNDS_ACTIVATIONS: target.activations in (None, "float"),  # whoever quantised the weights
     }
     left_out = {*_idle_options(target), *DISABLED_OPTIMISERS}
     given = {name: value for name, value in target.options.items() if "." not in name or name not in left_out}

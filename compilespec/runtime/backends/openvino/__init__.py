@@ -33,6 +33,7 @@ from compilespec.runtime.backends.openvino.properties import (
     is_automatic,
 )
 from compilespec.runtime.backends.protocol import Compiled, Demand, Group, Target
+from compilespec.runtime.libraries import import_openvino
 from compilespec.runtime.steps import WEIGHTS_FILE
 
 _KINDS = {"GPU": "xpu", "NPU": "npu", "CPU": "cpu"}
@@ -49,15 +50,11 @@ _CHANGED_BY_A_BLOB = {"RoPE", "If", "TensorIterator"}
 
 @functools.cache
 def _core() -> Any:
-    import openvino
-
-    return openvino.Core()
+    return import_openvino().Core()
 
 
 def release() -> tuple[int, ...]:
-    import openvino
-
-    return tuple(map(int, openvino.__version__.split(".")[:2]))
+    return tuple(map(int, import_openvino().__version__.split(".")[:2]))
 
 
 @functools.cache
@@ -96,9 +93,7 @@ class Adapter:
     options_schema: Mapping[str, Any] = SCHEMA
 
     def version(self) -> str:
-        import openvino
-
-        return str(openvino.__version__)
+        return str(import_openvino().__version__)
 
     def find_devices(self) -> list[str]:
         return list(_present_devices())
@@ -139,7 +134,10 @@ class Adapter:
         # Left alone, a CPU with bfloat16 would use it. A 16-bit hint lowers every operator, the kept ones
         # too, whereas "dynamic" follows the types in the graph.
         config[PRECISION_HINT] = "dynamic" if target.keeps_float32 else _TYPE_NAMES[target.precision]
-        if target.activations == "float" and ROUNDS_ACTIVATIONS in known:
+        is_asked = target.activations in ("dynamic", "static") or (
+            not target.activations and ROUNDS_ACTIVATIONS in config
+        )
+        if ROUNDS_ACTIVATIONS in known and not is_asked:  # whoever quantised the weights
             config[ROUNDS_ACTIVATIONS] = "0"
         try:
             model = _compile_or_import(group, device, config)
@@ -179,7 +177,6 @@ def _overbooked(demand: Demand) -> str | None:
 
 def _compile_or_import(group: Group, device: str, config: Mapping[str, str]) -> Any:
     import numpy as np
-    import openvino
 
     def compile_anew(**more: str) -> Any:
         model = core.read_model(graph)
@@ -210,7 +207,7 @@ def _compile_or_import(group: Group, device: str, config: Mapping[str, str]) -> 
     digest = hashlib.sha256(repr(hardware).encode() + graph.read_bytes()).hexdigest()
     if not (file := group.cached_file(f"{digest[:16]}.blob", export)).stat().st_size:
         return core.compile_model(graph, device, config)
-    blob = openvino.Tensor(np.memmap(file, mode="c"), False)
+    blob = import_openvino().Tensor(np.memmap(file, mode="c"), False)
     source = {"CACHE_MODE": "OPTIMIZE_SIZE", "WEIGHTS_PATH": str(weights)} if points else {}
     try:  # Even one that is new, so that what is checked now is what runs later.
         return core.import_model(blob, device, {**config, **source})
