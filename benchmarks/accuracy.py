@@ -2,7 +2,8 @@
 
     python benchmarks/accuracy.py [--folder FOLDER] [--models NAME ...]
 
-The peer of a runner is the same one without the key. That of `evaluate` is itself, on one batch. Linux only.
+The peer of a checked call is the runner's own calls before it. That of `evaluate` is itself, on one batch.
+Linux only.
 """
 
 import dataclasses
@@ -18,28 +19,28 @@ from export_models import HUB_NAMES, archive
 
 import compilespec
 
-EVERY, PERIODS, BATCHES = 1000, 3, 10_000
+EVERY, PERIODS, NEAR, BATCHES = 1000, 3, 10, 10_000
 INT8 = compilespec.Quantization(weights="int8", activations="dynamic", reduce_range=True)
 EVALUATE = """import sys, compilespec
 compilespec.evaluate(sys.argv[1], batches=sys.argv[2])
 print(*(line.split()[1] for line in open('/proc/self/status') if line.startswith('VmHWM')))"""
 
 
-def mean_call_ratio(checked, plain, inputs):
-    """They take turns. Each period has one checked call, and the median period is given."""
-    runners, ratios = (checked, plain), []
-    for runner in runners:
+def mean_call_ratio(runner, inputs):
+    """Gives what a checked call, and those just after it, add to the mean of a period, and a usual call."""
+
+    def call():
+        start = time.process_time()
         runner(**inputs)
-    for _ in range(PERIODS):
-        seconds = dict.fromkeys(runners, 0.0)
-        for turn in range(EVERY):
-            for runner in runners if turn % 2 else runners[::-1]:
-                start = time.process_time()
-                runner(**inputs)
-                seconds[runner] += time.process_time() - start
-        ratios.append(seconds[checked] / seconds[plain])
-    assert checked.stats.verified == PERIODS + 1
-    return statistics.median(ratios), seconds[plain] / EVERY * 1000
+        return time.process_time() - start
+
+    calls = [call() for _ in range(EVERY * PERIODS + NEAR)]
+    assert runner.stats.verified == PERIODS + 1
+    ratios = []
+    for checked in range(EVERY, len(calls), EVERY):
+        usual = statistics.mean(calls[checked - NEAR : checked])
+        ratios.append(1 + (sum(calls[checked : checked + NEAR]) - NEAR * usual) / (EVERY * usual))
+    return statistics.median(ratios), statistics.median(calls) * 1000
 
 
 def measure(name, quantization, folder, scratch):
@@ -56,10 +57,8 @@ def measure(name, quantization, folder, scratch):
     for spec, built in ((plain, "plain"), (checked, "checked")):
         compilespec.build(spec, path, scratch / built, batches=[inputs])
 
-    launched, _ = mean_call_ratio(compilespec.launch(checked, path), compilespec.launch(plain, path), inputs)
-    served, call = mean_call_ratio(
-        *(compilespec.launch(scratch / each) for each in ("checked", "plain")), inputs
-    )
+    launched, _ = mean_call_ratio(compilespec.launch(checked, path), inputs)
+    served, call = mean_call_ratio(compilespec.launch(scratch / "checked"), inputs)
     sizes = [
         sum(file.stat().st_size for file in (scratch / each).rglob("*")) for each in ("plain", "checked")
     ]

@@ -3,11 +3,13 @@
 import sys
 import zipfile
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.core.files import atomic_path
 from compilespec.model.magnitudes import numpy_dtype
+
+_Key = TypeVar("_Key")
 
 
 def imported(module: str, name: str) -> Any:
@@ -66,7 +68,7 @@ def as_array(value: Any) -> Any:
     return np.array(parts) if is_even else np.concatenate(parts, axis=None)
 
 
-def numeric(values: Mapping[str, Any]) -> dict[str, Any]:
+def numeric(values: Mapping[_Key, Any]) -> dict[_Key, Any]:
     """Those that are arrays, sequences, maps or numbers, as NumPy arrays."""
     import numpy as np
 

@@ -47,7 +47,7 @@ class Evaluator:
         """`function` and `metric` replace the spec's metric. The model computes in `dtypes`."""
         self.tolerance, self.metric, self.function = spec.tolerance, metric or spec.metric, function
         self.name = name_of(function) if function else self.metric  # of what its errors are by
-        self._limit = _FAR_OFF * rounding_error(spec.precision.compute, spec.quantization.weights, *dtypes)
+        self.far_off = _FAR_OFF * rounding_error(spec.precision.compute, spec.quantization.weights, *dtypes)
         self._hint = TUNE if spec.quantization.weights or spec.precision.compute != "float32" else BISECT
         self._outputs = {index: model.output_names[index] for index in counted_outputs(spec, model)}
         self._counts_writes = not spec.verify.outputs
@@ -83,7 +83,7 @@ class Evaluator:
                     wrong = comparison.error, sample
         except NoSamplesError as why:
             return replace(found, skipped=str(why))
-        hint = wrong and (diagnose(wrong[1], self.tolerance or self._limit) if diagnose else self._hint)
+        hint = wrong and (diagnose(wrong[1], self.tolerance or self.far_off) if diagnose else self._hint)
         return replace(found, batches=tuple(batches), outputs=outputs, met=wrong is None, hint=hint)
 
     def compare(
@@ -98,7 +98,7 @@ class Evaluator:
             if self.function and math.isfinite(worst.error):  # No function may excuse a NaN.
                 error = call_metric(self.function, *self._arguments(sample, one))
                 worst = worst._replace(error=error)
-                for write in (each for each in parts if each.is_write and each.relative > self._limit):
+                for write in (each for each in parts if each.is_write and each.relative > self.far_off):
                     worst = worst._replace(
                         error=math.inf, output=write.output, is_write=True
                     )  # It sees none.
@@ -170,7 +170,7 @@ class Evaluator:
     def _is_wrong(self, comparison: Comparison, found: Evaluation) -> bool:
         """Made-up inputs are unlike real ones, so only a tolerance can find fault with their error."""
         is_far_off = (
-            comparison.relative > self._limit or comparison.error == math.inf
+            comparison.relative > self.far_off or comparison.error == math.inf
         ) and found.origin != MADE_UP
         if not self.tolerance:
             return is_far_off

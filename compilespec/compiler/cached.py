@@ -23,14 +23,18 @@ from compilespec.compiler.check.traces import PlannedJob
 from compilespec.compiler.cut import Cut, JobFiles, key_of
 from compilespec.compiler.diagnosis import diagnose
 from compilespec.compiler.fallback import find_refusals, known_refusals
+from compilespec.compiler.fidelity import FidelityCheck, UnfaithfulError, unfaithful
 from compilespec.compiler.quantize import QuantizedCut
 from compilespec.compiler.reference import ProgramReference
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn
 from compilespec.core.settings import locate
 from compilespec.graphs import Program, is_module
+from compilespec.graphs.known_issues.nans import inputs_that_lose_nan
 from compilespec.model.plan import Plan
 from compilespec.model.readers.opening import format_of
+from compilespec.model.wording import list_some
 from compilespec.runtime import calls
+from compilespec.runtime.backends import own_name
 from compilespec.runtime.backends.compiling import COMPILE, CompiledJob
 from compilespec.runtime.backends.protocol import Backend
 from compilespec.runtime.cache import Cache, make_key
@@ -41,11 +45,13 @@ from compilespec.spec.compile_spec import CompileSpec
 log = logging.getLogger(__name__)
 
 _CHECKED_BY = Reads(*COMPARED_BY)
+_COMPILED_BY = Reads("backend_options", *COMPARED_BY)
 
 
 class CachedBuild:
     backend: Backend
     program: Program
+    is_measured = False  # Its caller compares real batches itself, and wants the figures of a bad result too.
 
     def __init__(
         self, spec: CompileSpec, model: Any, strict: bool, use_cache: bool, told: Collection[Diagnostic] = ()
@@ -124,29 +130,66 @@ class CachedBuild:
         devices: Sequence[str],
         compile_cut: Callable[[Cut, Sequence[str]], list[CompiledJob]] | None = None,
     ) -> list[CompiledJob]:
-        """If the backend refuses some operators, they fall back. `compile_cut` makes each attempt."""
+        """Operators that the backend refuses, or gets wrong, fall back. `compile_cut` makes each attempt."""
         while True:
             cut = self.cut(job)
-            if not (refused := known_refusals(cut)):
+            final = self._quantized(cut)
+            key = make_key(final.key, cut.files.backend_key, job.devices, _COMPILED_BY.key(job.spec))
+            refused = known_refusals(cut) or (self.cache.has(key) and self._verdict(job, key)["wrong"])
+            if not refused:
                 try:
-                    final = QuantizedCut(cut, job.spec, self.cache) if job.spec.quantization.weights else cut
                     copies = compile_cut(final, devices) if compile_cut else list(map(final.compile, devices))
-                    break
                 except SpecError as failure:
                     if not (refused := find_refusals(cut, failure)):
                         raise
+                else:
+                    if not (refused := (verdict := self._verdict(job, key, copies))["wrong"]):
+                        break
             self._refused[job] = self._refused.get(job, {}) | refused
             self.checked.leave_out(job, self._refused[job])
+        if verdict["beyond repair"] and not job.spec.tolerance and not self.is_measured:
+            raise unfaithful(job.spec.backend, verdict["beyond repair"])
         self._keys[job] = [final.key, final.files.backend_key, job.devices, _CHECKED_BY.key(job.spec)]
-        job.notes = [self.cache.use, *self.checked.notes(job)]
+        job.loses_nan = inputs_that_lose_nan(own_name(self.backend), job.input_set.model, job.plan.left_out)
+        job.notes = [
+            self.cache.use,
+            *([f"it refuses a NaN in {list_some(job.loses_nan)}"] if job.loses_nan else []),
+        ]
         self.finish()
         return copies
 
-    def compile_without(self, job: PlannedJob, left_out: Iterable[str]) -> list[CompiledJob]:
-        """For an experiment, which leaves the job as it is, and quantises nothing."""
+    def _verdict(self, job: PlannedJob, key: str, copies: Sequence[CompiledJob] = ()) -> dict[str, Any]:
+        """Says which operators the backend gets wrong, or why leaving some out is no help. It is cached."""
+
+        def write(path: Path) -> None:
+            verdict: dict[str, Any] = {"wrong": {}, "beyond repair": ""}
+            on_devices = copies[: len(job.devices)] or self.compile_without(job, (), quantized=True)
+            use, without = self.cache.use, functools.partial(self.compile_without, job)
+            try:
+                if job.spec.backend != "eager" and job.plan.groups:  # or it is its own fallback
+                    verdict["wrong"] = self.fidelity(job).operators_to_leave_out(on_devices, without)
+            except UnfaithfulError as why:
+                verdict["beyond repair"] = str(why)
+            self.cache.use = use
+            path.write_text(json.dumps(verdict))
+
+        found: dict[str, Any] = json.loads(self.cache.file(key, "fidelity.json", write).read_text())
+        return found
+
+    def fidelity(self, job: PlannedJob) -> FidelityCheck:
+        return FidelityCheck(self.reference(job), lambda: self.files(job).lowered[0])
+
+    def compile_without(
+        self, job: PlannedJob, left_out: Iterable[str], quantized: bool = False
+    ) -> list[CompiledJob]:
+        """For an experiment, which leaves the job as it is."""
         refused = self._refused.get(job, {}) | dict.fromkeys(left_out, "left out for a trial")
         cut = self.cut(job, self.checked.plan_without(job.input_set.model, refused))
-        return list(map(cut.compile, job.devices))
+        return list(map((self._quantized(cut) if quantized else cut).compile, job.devices))
+
+    def _quantized(self, cut: Cut) -> Cut:
+        spec = cut.files.job.spec
+        return QuantizedCut(cut, spec, self.cache) if spec.quantization.weights else cut
 
     def cut(self, job: PlannedJob, plan: Plan | None = None) -> Cut:
         """By default, by the job's plan as it is now, which compiling may change."""
@@ -195,8 +238,13 @@ class _CachedReference(ProgramReference):
         self._build = build
 
     def samples(self) -> Iterator[Sample]:
-        """They are cached, so a compile with other options needs no framework."""
-        made = super().samples()
+        return self._cached("sample", super().samples())
+
+    def other_samples(self) -> Iterator[Sample]:
+        return self._cached("other sample", super().other_samples())
+
+    def _cached(self, kind: str, made: Iterator[Sample]) -> Iterator[Sample]:
+        """So a compile with other options needs no framework."""
 
         def write(path: Path) -> None:
             try:
@@ -206,7 +254,7 @@ class _CachedReference(ProgramReference):
                 path.write_text(str(why), "utf-8")
 
         self.require_comparable()
-        key = make_key(self._build.files(self.job).key, "sample", self._own, self.job.spec.padding.mask)
+        key = make_key(self._build.files(self.job).key, kind, self._own, self.job.spec.padding.mask)
         origin = (path := self._build.cache.file(key, "origin.txt", write)).read_text("utf-8")
         if not (file := path.with_name("sample.npz")).exists():
             raise NoSamplesError(origin)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from compilespec.compiler.check.traces import PlannedJob
-from compilespec.compiler.reference import sample_inputs
+from compilespec.compiler.made_up import sample_inputs
 from compilespec.graphs import Program
 from compilespec.graphs.lowering import LOWER
 from compilespec.model.graph import Format

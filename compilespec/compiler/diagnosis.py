@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from compilespec.accuracy.arrays import dtype_name, is_array, to_numpy
+from compilespec.accuracy.evaluation import Comparison
 from compilespec.accuracy.evaluator import BISECT, TUNE
 from compilespec.accuracy.samples import Sample
 from compilespec.compiler.reference import ProgramReference
@@ -46,19 +47,23 @@ def diagnose(
 
 def magnifies_rounding(reference: ProgramReference, sample: Sample, bound: float) -> str | None:
     """Says so, if the reference itself leaves the bound when its inputs change in their last bit."""
-    nudged = list(map(_next_float32, sample.values))
-    if all(one is other for one, other in zip(nudged, sample.values, strict=True)):
-        return None
-    try:
-        found = reference.run(nudged, sample.state)
-    except Exception:  # The model may raise anything on inputs that it was not given.
-        return None
-    if (moved := evaluator_of(reference.job).compare(sample, [found]).error) <= bound:
+    if (moved := (sensitivity(reference, sample) or Comparison("")).error) <= bound:
         return None
     return (
         "the model magnifies any rounding: the last bit of its inputs moves the reference by "
         f"{moved:.3g}, so no backend can come closer than that"
     )
+
+
+def sensitivity(reference: ProgramReference, sample: Sample) -> Comparison | None:
+    """Measures how far the reference moves when its inputs change in their last bit."""
+    nudged = list(map(_next_float32, sample.values))
+    if all(one is other for one, other in zip(nudged, sample.values, strict=True)):
+        return None
+    try:
+        return evaluator_of(reference.job).compare(sample, [reference.run(nudged, sample.state)])
+    except Exception:  # The model may raise anything on inputs that it was not given.
+        return None
 
 
 def _next_float32(value: Any) -> Any:

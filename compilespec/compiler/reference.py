@@ -1,13 +1,13 @@
 """The reference of a model that is at hand, and the samples that it makes of a user's batches."""
 
-import math
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from compilespec.accuracy.arrays import as_array, is_array, to_numpy
+from compilespec.accuracy.arrays import as_array, is_array, numeric, to_numpy
 from compilespec.accuracy.batches import Batch, all_padding, gathering_faults, naming, nothing_but_padding
 from compilespec.accuracy.evaluator import Evaluator
 from compilespec.accuracy.metrics import widened
@@ -15,21 +15,16 @@ from compilespec.accuracy.samples import CALIBRATION, GIVEN, MADE_UP, OWN, NoSam
 from compilespec.compiler.calibration import calibration_inputs
 from compilespec.compiler.check import Checked
 from compilespec.compiler.check.traces import PlannedJob
+from compilespec.compiler.made_up import other_inputs, sample_inputs
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn, warning
 from compilespec.core.settings import locate
-from compilespec.graphs import Program
 from compilespec.model.effects import draws_random_numbers
-from compilespec.model.graph import TensorType
 from compilespec.model.readers.opening import format_of
-from compilespec.model.shapes.input_sets import InputSet
-from compilespec.runtime import calls
 from compilespec.runtime.backends import FALLBACK_BACKENDS, is_installed
 from compilespec.runtime.jobs import job_for
 from compilespec.runtime.reference import Reference
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.sections import Profile
-
-_MOST_MADE_UP_VALUES = 2**30
 
 
 class ProgramReference(Reference):
@@ -45,12 +40,13 @@ class ProgramReference(Reference):
 
     def example(self) -> tuple[list[Any], str]:
         values, is_made_up = sample_inputs(self.job.program, self.job.input_set, self._own)
-        if self._own and not is_made_up:
-            return values, OWN
+        return (values, OWN) if self._own and not is_made_up else (self._unmasked(values), MADE_UP)
+
+    def _unmasked(self, values: list[Any]) -> list[Any]:
         for index, port in enumerate(self._ports):
             if port.name == self.job.spec.padding.mask:  # A made-up one could hide every result.
                 values[index] = np.ones_like(to_numpy(values[index]))
-        return values, MADE_UP
+        return values
 
     def samples(self) -> Iterator[Sample]:
         self.require_comparable()
@@ -60,6 +56,20 @@ class ProgramReference(Reference):
         except SpecError as refusal:
             raise NoSamplesError(refusal.diagnostics[0].message) from refusal
         yield sample
+
+    def other_samples(self) -> Iterator[Sample]:
+        """Gives a made-up one, with another size for each dynamic axis."""
+        self.require_comparable()
+        with contextlib.suppress(SpecError):  # It is too large to make up.
+            for values in other_inputs(self.job.program, self.job.input_set):
+                try:
+                    sample = self.sample(MADE_UP, MADE_UP, self._unmasked(values))
+                except SpecError:  # The model takes no such inputs.
+                    continue
+                if not has_nan_in(sample):
+                    yield sample
+                    return
+        raise NoSamplesError("the model takes none")
 
     def calibration_samples(self) -> Iterator[Sample]:
         for file, values in calibration_inputs(self.job):
@@ -73,45 +83,6 @@ class ProgramReference(Reference):
             raise NoSamplesError("the model is random")
         if self.job.program.model.format == "onnx" and not is_installed("onnxruntime"):
             raise NoSamplesError("the reference takes onnxruntime, which is not installed")
-
-
-def sample_inputs(program: Program, input_set: InputSet, own: bool = True) -> tuple[list[Any], bool]:
-    """Gives the model's own samples where they fit, else made-up ones, and whether any is made up."""
-    generator = np.random.default_rng(0)
-    values, is_made_up = [], False
-    for port, sample in zip(program.model.inputs, program.samples(), strict=True):
-        if port.type is None:
-            values.append(port.value)
-        elif port.default is not None:
-            values.append(sample)
-        elif not isinstance(port.type, TensorType):
-            values += input_set.example_sizes("", [port.type])
-        elif (shape := input_set.example_sizes(str(port.name), port.type.shape)) == getattr(
-            sample, "shape", None
-        ) and own:
-            values.append(sample)
-        else:
-            try:
-                values.append(_made_up(shape, port.type.dtype, sample, generator))
-            except MemoryError:
-                message = f"{port.name} is too large to make up, with {math.prod(shape):,} values"
-                raise SpecError(
-                    error("over-limit", message, input_set.path, hint="give real inputs")
-                ) from None
-            is_made_up = True
-    return calls.as_traced(program.model.inputs, values), is_made_up
-
-
-def _made_up(shape: tuple[int, ...], dtype: str, sample: Any, generator: np.random.Generator) -> Any:
-    if math.prod(shape) > _MOST_MADE_UP_VALUES:
-        raise MemoryError
-    if dtype == "string":
-        return np.full(shape, "a", object)
-    if "float" in dtype or "complex" in dtype:
-        return generator.standard_normal(shape, np.float32)
-    # Integers are often indices or masks, so only values that the model has seen are safe.
-    seen = to_numpy(sample).ravel() if is_array(sample) and math.prod(sample.shape) else np.arange(2)
-    return np.asarray(generator.choice(seen, shape))
 
 
 def references_of(spec: CompileSpec, model: Any, batches: Sequence[Batch]) -> list[ProgramReference]:
@@ -157,6 +128,12 @@ def samples_of(
     if batches and not found:
         raise nothing_but_padding()
     return found
+
+
+def has_nan_in(sample: Sample) -> bool:
+    return any(
+        np.isnan(widened(each)).any() for each in numeric(dict(enumerate(sample.expected.outputs))).values()
+    )
 
 
 def random_model() -> SpecError:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from compilespec.core.files import StrPath
 from compilespec.graphs.int8 import Quantize
+from compilespec.model.graph import Guard
 from compilespec.model.shapes.input_sets import InputSet
 from compilespec.model.shapes.symbols import Expression, evaluate
 from compilespec.runtime.trees import Tree
@@ -39,6 +40,7 @@ class DumpFile(NamedTuple):
     samples: Sequence[Any] | None  # With none, the file holds nothing of its author's.
     verify: Callable[[Path], None]  # It gets the file before that takes its name, and may refuse it.
     quantize: Quantize | None
+    guards: Sequence[Guard] = ()  # for an ONNX file to check at each call
 
 
 def choose_names(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -39,6 +39,9 @@ class Interface:
     positional: list[str]  # the parameters that are known to take positional arguments, in order
     merged: list[list[str]]  # pairs of inputs that were one tensor in tracing; the second is never read
     is_order_known: bool = False  # so that no further argument can be positional
+    required: list[str] = field(
+        default_factory=list
+    )  # constants that were traced with another than their default
 
     @classmethod
     def flat(cls, inputs: list[str], outputs: Sequence[str] = ()) -> Interface:
@@ -59,7 +62,7 @@ class Interface:
         """One value for each of the model's inputs, `ports`.
 
         A keyword is a parameter's name, or the traced name of one tensor inside a container. An argument that
-        was frozen in tracing may be left out.
+        was frozen in tracing may be left out, unless the module is known to have another default.
         """
         order = self.positional if self.is_order_known else list(self.parameters)
         if len(args) > len(order):
@@ -75,6 +78,13 @@ class Interface:
                 values[index] = leaf
         missing = []
         for index, port in enumerate(ports):
+            if values[index] is _MISSING and port.name in self.required:
+                message = (
+                    f"the call leaves out {port.name}, which was fixed at {quoted(port.value)} in tracing"
+                )
+                raise self._refusal(
+                    f"{message}, and that is not its default", "pass it, or export without it"
+                )
             if values[index] is _MISSING and port.type is None:
                 values[index] = port.value
             elif values[index] is _MISSING and port.default is not None:

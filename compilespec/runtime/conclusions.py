@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from compilespec.accuracy.evaluation import Evaluation, spelt
-from compilespec.accuracy.samples import CALIBRATION, CALL, GIVEN
+from compilespec.accuracy.samples import CALIBRATION, CALL, GIVEN, OWN
 from compilespec.core.diagnostics import Diagnostic, error, warning
 from compilespec.model.outputs import MASK, OUTPUTS
 from compilespec.model.wording import count_of, list_some
@@ -17,7 +17,7 @@ _PATH = ("tolerance",)
 def conclude(
     spec: CompileSpec, evaluations: Sequence[Evaluation], calls: int = 0
 ) -> tuple[list[Outcome], list[Diagnostic]]:
-    """Beyond a binding tolerance is an error. Without one, a result that is far off is a warning.
+    """Beyond a binding tolerance is an error. So is a result that is far off on real inputs.
 
     Of a server's calls, only the worst is kept, so `calls` says how many it stands for.
     """
@@ -95,4 +95,7 @@ def fault_of(evaluation: Evaluation) -> Diagnostic:
     if evaluation.tolerance and evaluation.is_binding:
         message += f", beyond the tolerance of {evaluation.tolerance:g}"
         return error("tolerance-exceeded", message, _PATH, hint=evaluation.hint)
-    return warning("wrong-result", message, ("backend",), hint=evaluation.hint)
+    if evaluation.origin == OWN:  # An archive's samples are often random.
+        return warning("wrong-result", message, ("backend",), hint=evaluation.hint)
+    hint = "; ".join(filter(None, (evaluation.hint, "a tolerance above that error accepts it")))
+    return error("wrong-result", message, ("backend",), hint=hint)

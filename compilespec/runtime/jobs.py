@@ -60,12 +60,17 @@ class Job:
     expected: list[Outcome]  # what can be said before it is built, at the paths where they are written
     share: Share
     notes: list[str] = field(default_factory=list)  # for the report's `backend` row, once it is compiled
+    loses_nan: Mapping[str, str] = field(default_factory=dict)  # by input, the operator that would
 
     def unrewritten(self) -> Self:
         """Gives the job of the same input set with no setting applied, as its reference runs."""
         input_set = replace(self.input_set, float_type="float32")
         return replace(
-            self, spec=CompileSpec(backend=self.spec.backend), input_set=input_set, devices=("cpu",)
+            self,
+            spec=CompileSpec(backend=self.spec.backend),
+            input_set=input_set,
+            devices=("cpu",),
+            loses_nan={},
         )
 
     def outcome(self, evidence: Evidence | None, note: str = "") -> Outcome:

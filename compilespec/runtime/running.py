@@ -8,6 +8,7 @@ from compilespec.accuracy.arrays import numeric
 from compilespec.accuracy.batches import Batch, gathering_faults, naming, read_batches
 from compilespec.accuracy.samples import GIVEN, MADE_UP
 from compilespec.core.diagnostics import SpecError
+from compilespec.model.effects import draws_random_numbers
 from compilespec.runtime.dispatcher import Build
 from compilespec.runtime.jobs import Job
 from compilespec.runtime.report import Report
@@ -23,7 +24,12 @@ def run(
     receive: Callable[[str, dict[str, Any]], None],
 ) -> Report:
     """`receive` gets the name and the outputs of each call. With no files, every job is called once."""
-    verifier = Verifier(spec, build, strict)
+    verifier = Verifier(
+        spec,
+        build,
+        strict,
+        has_batches=bool(files) and not draws_random_numbers(build.jobs[0].input_set.model),
+    )
 
     def bound(batch: Batch) -> tuple[str, str, Job, list[Any]]:
         with naming(batch.name):

@@ -1,5 +1,6 @@
 """Converts, copies and compares values that may be NumPy arrays or torch tensors. Numbers pass unchanged."""
 
+import math
 import sys
 from typing import Any
 
@@ -29,6 +30,11 @@ def to_torch(value: Any, device: Any = "cpu") -> Any:
 
 def copied(value: Any) -> Any:
     return to_torch(value).clone() if is_tensor(value) else to_numpy(value).copy()
+
+
+def has_nan(value: Any) -> bool:
+    """The maximum is NaN if any value is, and takes one pass with no copy."""
+    return 0 not in value.shape and math.isnan(value.detach().max() if is_tensor(value) else value.max())
 
 
 def are_equal(first: Any, second: Any) -> bool:

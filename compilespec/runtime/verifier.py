@@ -40,11 +40,18 @@ class Stats:
 
 class Verifier:
     def __init__(
-        self, spec: CompileSpec, build: Build[Any], strict: bool, *, checks_samples: bool = True
+        self,
+        spec: CompileSpec,
+        build: Build[Any],
+        strict: bool,
+        *,
+        checks_samples: bool = True,
+        has_batches: bool = False,
     ) -> None:
+        """`has_batches` says that its calls are a user's test, and so are compared even with no tolerance."""
         self.dispatcher = Dispatcher(spec, build, strict)
         self._spec, self._build, self._strict, self._checks_samples = spec, build, strict, checks_samples
-        self._every = spec.verify.every
+        self._every, self._has_batches = spec.tolerance and spec.verify.every, has_batches
         self._on_samples: dict[Job, list[Evaluation]] = {}
         self._on_calls: dict[str, Evaluation] = {}  # by origin
         self._judges: dict[Job, tuple[Reference, Evaluator]] = {}  # of those whose calls can be compared
@@ -66,7 +73,10 @@ class Verifier:
                 found = self._build.check(job, copies) if self._checks_samples else []
                 if has_errors(faults := conclude(self._spec, found)[1]):
                     raise SpecError(faults)
-                if self._spec.tolerance and (reference := self._build.reference(job)).has_model:
+                is_reduced = job.spec.quantization.weights or job.spec.precision.compute != "float32"
+                if (self._spec.tolerance or (is_reduced and self._has_batches)) and (
+                    reference := self._build.reference(job)
+                ).has_model:
                     self._judges[job] = reference, evaluator_of(job, copies[0])
                 self._on_samples[job] = found
             if jobs:
@@ -174,7 +184,9 @@ class Verifier:
         if not stats.verified or not self._every:
             return Outcome(path, None, "unfinished" if self._every else None)
         note = f"compared {stats.verified:,} of {count_of(stats.calls, 'call')}"
-        return Outcome(path, self._every, "measured", f"{note}, with {stats.exceeded:,} beyond the tolerance")
+        return Outcome(
+            path, self._spec.verify.every, "measured", f"{note}, with {stats.exceeded:,} beyond the tolerance"
+        )
 
     def _announce(self) -> None:
         """Gives each warning once. Under `strict`, it raises for as long as there is one."""

@@ -1,6 +1,5 @@
-"""Finds the operators that a backend gets wrong, by giving it ever narrower ranges of the graph."""
+"""Finds the operators that a backend gets wrong on a user's batches, and blocklists them."""
 
-import bisect as halving
 import dataclasses
 import functools
 import logging
@@ -12,6 +11,7 @@ from typing import Any
 from compilespec.accuracy.batches import read_batches
 from compilespec.accuracy.evaluator import TUNE, rounding_error
 from compilespec.compiler.cached import CachedBuild
+from compilespec.compiler.culprits import Guilty, compiled_operators, find_guilty
 from compilespec.compiler.diagnosis import magnifies_rounding
 from compilespec.compiler.reference import random_model, samples_of
 from compilespec.core.diagnostics import SpecError, error
@@ -63,10 +63,8 @@ def bisect(spec: CompileSpec, model: Any, batches: Any) -> Bisection:
         else:
             search.require_sound_without_backend()
             search.require_steady_model()
-        found: dict[str, Culprit] = {}
-        while search.error([each for each in search.operators if each.name not in found]) > search.tolerance:
-            culprit = search.next_culprit(found)
-            found[culprit.node] = culprit
+        guilty = find_guilty(search.operators, lambda compiled: search.error(compiled) > search.tolerance)
+        found = {each.node.name: _culprit(each, search.error(each.among)) for each in guilty}
         chosen = _selectors_for([each for each in search.operators if each.name in found], search.operators)
         # A wider cut may make a new fault.
         if search.error(_unselected(search.operators, chosen)) > search.tolerance:
@@ -103,10 +101,7 @@ class _Search:
         for reference in () if given else references:
             values, origin = reference.example()
             self._jobs[reference.sample(origin, origin, values)] = reference.job
-        plan = next(iter(self._jobs.values())).plan
-        self.operators = [
-            one for one in plan.graph.operators if not (one.name in plan.left_out or one.is_bookkeeping)
-        ]
+        self.operators = compiled_operators(next(iter(self._jobs.values())).plan)
         self.tolerance = spec.tolerance or rounding_error(
             *(job.spec.precision.compute for job in self._jobs.values())
         )
@@ -152,29 +147,6 @@ class _Search:
                 hint = "give other inputs, a larger tolerance or another metric"
                 raise SpecError(error("tolerance-exceeded", why, ("tolerance",), hint=hint))
 
-    def next_culprit(self, known: Collection[str]) -> Culprit:
-        """The last operator of the shortest prefix that is wrong, and the first of its shortest suffix."""
-        rest = [each for each in self.operators if each.name not in known]
-        # A backend that gets one operator wrong often gets its twins in the other layers wrong too.
-        groups = {
-            (each.op, any_layer(each.module)) for each in self.operators if each.name in known and each.module
-        }
-        for twin in (each for each in rest if (each.op, any_layer(each.module)) in groups):
-            if self.error([twin]) > self.tolerance:
-                return _culprit(twin, self.error([twin]))
-        end = halving.bisect_left(
-            range(len(rest)), True, 1, key=lambda n: self.error(rest[:n]) > self.tolerance
-        )
-        last = rest[end - 1]
-        if self.error([last]) > self.tolerance:
-            return _culprit(last, self.error([last]))
-        start = (
-            halving.bisect_left(range(end), True, 1, key=lambda n: self.error(rest[n:end]) <= self.tolerance)
-            - 1
-        )
-        together = self.error(rest[start:end])
-        return _culprit(last, together, _culprit(rest[start], together))
-
     def _errors(self, compiled: Collection[str]) -> Iterator[float]:
         left_out = [each.name for each in self.operators if each.name not in compiled]
         run = functools.cache(lambda job: on_each(self._build.compile_without(job, left_out)))
@@ -187,8 +159,11 @@ class _Search:
                 yield math.inf
 
 
-def _culprit(node: Node, found: float, partner: Culprit | None = None) -> Culprit:
-    return Culprit(op=node.op, error=found, partner=partner, **origin_of(node))
+def _culprit(guilty: Guilty, found: float) -> Culprit:
+    def described(node: Node, partner: Culprit | None = None) -> Culprit:
+        return Culprit(op=node.op, error=found, partner=partner, **origin_of(node))
+
+    return described(guilty.node, described(guilty.among[0]) if guilty.among[1:] else None)
 
 
 def _unselected(operators: Sequence[Node], selectors: Collection[Selector]) -> list[Node]:

@@ -110,6 +110,7 @@ def _open(
     folder = next((each for each in (model, spec.model) if is_build(each)), None)
     if folder is None:
         compiled = CachedBuild(spec, model, False, cache, told)
+        compiled.is_measured = True
         compiled.trace(*first)
         if draws_random_numbers(compiled.program.model):
             raise random_model()

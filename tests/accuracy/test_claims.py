@@ -56,14 +56,18 @@ def test_a_backend_that_fails_on_the_given_inputs_is_an_error(faulty, tmp_path, 
     assert not (tmp_path / "built").exists()
 
 
-def test_int8_that_is_far_off_on_its_own_calibration_is_reported(tmp_path):
+def test_with_no_tolerance_a_result_that_is_far_off_on_real_inputs_is_an_error(cli, write, tmp_path):
     model, files = with_outlier(tmp_path)
-    with pytest.warns(SpecWarning, match="on .*npz, the error"):
-        runner = launch(model, "onnxruntime", quantization=STATIC | {"calibration": list(map(str, files))})
-    assert (
-        "the calibration inputs (4 batches: 0.npz, 1.npz, 2.npz and 1 more)"
-        in runner.report["tolerance"].note
-    )
+    static = {"quantization": STATIC | {"calibration": list(map(str, files))}}
+    [fault] = refusal(launch, model, "onnxruntime", **static)
+    assert fault.code == "wrong-result" and "tune" in fault.hint and "tolerance" in fault.hint
+    note = launch(model, "onnxruntime", tolerance=99, **static).report["tolerance"].note
+    assert "the calibration inputs (4 batches: 0.npz, 1.npz, 2.npz and 1 more)" in note
+
+    path = write("{backend: onnxruntime, quantization: {weights: int8, activations: dynamic}}")
+    for command in (["run"], ["build", "-o", tmp_path / "built"], ["dump", "-o", tmp_path / "dump.onnx"]):
+        result = cli(*command, path, "--model", model, "--inputs", files[0])
+        assert result.exit_code == 1 and "[wrong-result]" in result.stderr
 
 
 def test_a_row_names_its_inputs_and_counts_them(cli, write, tmp_path, monkeypatch):

@@ -24,13 +24,15 @@ class Tagger(torch.nn.Module):
 
 def tagger(dynamic=True):
     axes = {0: Dim("batch"), 1: Dim("tokens")}
-    given = torch.tensor(X), torch.tensor(MASK)
+    given = torch.ones(X.shape), torch.tensor(MASK)
     return torch.export.export(Tagger(), given, dynamic_shapes=(axes, axes) if dynamic else None)
 
 
 def spoiling(index, where=..., by=np.nan):
+    """Only on X, so that the check of a cold compile does not repair it."""
+
     def spoil(outputs, inputs, device):
-        if outputs[index].shape[:2] == MASK.shape:
+        if np.array_equal(inputs[0], X, equal_nan=True):
             outputs[index][where] += by
 
     return spoil
@@ -55,7 +57,7 @@ def test_a_written_cache_then_counts_only_if_it_is_not_finite(faulty, by, met):
         return x * 2
 
     faulty(lambda outputs, *_: [np.add(each, by, out=each) for each in outputs if each[0] == 11])
-    model = export(step, torch.ones(3), buffers={"cache": torch.full((3,), 10.0)})
+    model = export(step, torch.zeros(3), buffers={"cache": torch.full((3,), 10.0)})
     chosen = spec("faulty", tolerance=1e-4, verify={"outputs": ["output_0"]})
     assert compilespec.evaluate(chosen, model, [torch.ones(3)]).met is met
     found = compilespec.evaluate(spec("faulty", tolerance=1e-4), model, [torch.ones(3)])
@@ -81,7 +83,7 @@ def test_the_error_is_that_of_the_real_tokens_alone(faulty, metric, dynamic):
 
 
 def test_scores_along_the_tokens_are_ranked_without_the_padding(faulty):
-    model = export(lambda self, x, mask: x.sum(2) * mask, torch.tensor(X), torch.tensor(MASK))
+    model = export(lambda self, x, mask: x.sum(2) * mask, torch.ones(X.shape), torch.tensor(MASK))
     given = spec("faulty", metric="top1", padding={"mask": "inputs_1"})
     faulty(spoiling(0, MASK == 0, by=100))
     assert compilespec.evaluate(given, model, [(X, MASK)]).errors == [0]
@@ -90,8 +92,8 @@ def test_scores_along_the_tokens_are_ranked_without_the_padding(faulty):
 
 
 def test_an_output_with_the_masks_shape_by_chance_counts_whole(faulty):
-    faulty(lambda outputs, *_: outputs[3][:, -1].fill(100))
     x, mask = X[:, :4], np.array([[1, 1, 1, 0]] * 2)
+    faulty(lambda outputs, given, _: np.array_equal(given[0], x) and outputs[3][:, -1].fill(100))
     found = compilespec.evaluate(spec("faulty", **PADDED), tagger(), [(x, mask)])
     assert found.worst > 1 and not found.outputs["output_3"].is_masked
 
@@ -193,9 +195,9 @@ def test_a_spec_that_sets_neither_keeps_its_fingerprint():
     assert spec("eager", **PADDED).fingerprint() != plain.fingerprint()
 
 
-def test_a_made_up_mask_hides_nothing(faulty, tmp_path):
-    faulty(spoiling(0, (1, 5), by=1))
+def test_a_made_up_mask_hides_nothing(faulty):
+    masks = []
+    faulty(lambda outputs, given, _: masks.append(given[1]))
     shapes = [*inputs(X.shape), *inputs(MASK.shape, dtype="int64")]
-    settings = {"tolerance": 1e-4, "profiles": [{"input_sets": [shapes]}], **PADDED}
-    [fault] = refusal(build, tmp_path / "built", Tagger().eval(), "faulty", **settings)
-    assert fault.code == "tolerance-exceeded" and "made-up inputs" in fault.message
+    launch(Tagger().eval(), "faulty", profiles=[{"input_sets": [shapes]}], **PADDED)
+    assert masks and all(each.all() for each in masks)

@@ -120,6 +120,5 @@ def test_a_backend_that_returns_a_bare_array_is_named(recorder, monkeypatch):
         return compilespec.Compiled(run=lambda inputs: run(inputs)[0])
 
     monkeypatch.setattr(recorder.Recorder, "compile", forgetful)
-    runner = compilespec.launch(compilespec.CompileSpec(backend="recorder"), ROOT / "examples/model.pt2")
     with pytest.raises(compilespec.SpecError, match=r"recorder failed.*sequence of outputs"):
-        runner(torch.zeros((1, 8), dtype=torch.int64))
+        compilespec.launch(compilespec.CompileSpec(backend="recorder"), ROOT / "examples/model.pt2")

@@ -16,6 +16,7 @@ from compilespec import SpecWarning
 from compilespec.model.readers.opening import read_model
 from support.faults import brief, refusal
 from support.launching import Function, assert_close, cloned, export, inputs, launch, spec
+from support.onnx_cases import stock
 from support.sweeps import given_samples
 
 
@@ -46,14 +47,15 @@ except compilespec.SpecError as error:
     ]
 
 
-def test_a_guard_is_held_against_input_sets_and_a_dump_that_loses_it_says_so(guarded, tmp_path):
+def test_a_guard_is_held_against_input_sets_and_a_dump_checks_it(guarded, tmp_path):
     def fixed(length):
         return spec(profiles=[{"input_sets": [inputs((2, length))]}])
 
     assert brief(compilespec.validate(fixed(10), guarded)) == [("input-shape", "profiles[0].input_sets[0]")]
-    assert brief(refusal(compilespec.dump, spec(), guarded, tmp_path / "a.onnx", strict=True)) == [
-        ("guard-dropped", "")
-    ]
+    compilespec.dump(spec(), guarded, tmp_path / "a.onnx", strict=True)
+    assert stock(tmp_path / "a.onnx", [np.ones((2, 12), np.float32)])[0].max() == 1
+    with pytest.raises(Exception, match="assertion failed"):
+        stock(tmp_path / "a.onnx", [np.ones((2, 10), np.float32)])
     compilespec.dump(fixed(12), guarded, tmp_path / "a.onnx", strict=True)
 
 

@@ -50,21 +50,22 @@ def faulty(tmp_path, monkeypatch, register_backends):
     module.calls.clear()
 
 
-def test_a_cold_compile_is_compared_once_and_a_warm_launch_repeats_the_warning(faulty):
-    faulty.planted.append(["gelu"])
+@pytest.mark.parametrize("fault", [["gelu"], ["linear", "gelu"]])
+@pytest.mark.parametrize(
+    "shapes", [[], [{"input_sets": [inputs((5, 8), dtype="int64")]}]], ids=["own", "made-up"]
+)
+def test_what_the_backend_gets_wrong_falls_back_and_a_warm_launch_knows_that(faulty, fault, shapes):
+    faulty.planted.append(fault)
     for _ in ("cold", "warm"):
-        with pytest.warns(SpecWarning, match="(?s)wrong-result.*compilespec bisect"):
-            runner = launch(MODEL, "faulty", replicas=2)
-    assert len(faulty.calls) == 1 and "from the reference" in runner.report["tolerance"].note
-    assert brief(refusal(launch, MODEL, "faulty", strict=True)) == [("wrong-result", "backend")]
-    [fault] = refusal(launch(MODEL, "faulty", tolerance=1e-3), torch.zeros(2, 8, dtype=torch.int64))
-    assert "compilespec bisect" in fault.hint
-
-
-def test_made_up_inputs_give_a_figure_and_no_warning(faulty):
-    faulty.planted.append(["gelu"])
-    runner = launch(MODEL, "faulty", strict=True, profiles=[{"input_sets": [inputs((5, 8), dtype="int64")]}])
-    assert "on made-up inputs" in runner.report["tolerance"].note
+        faulty.calls.clear()
+        with pytest.warns(SpecWarning, match=r"torch will run gelu .* faulty gets it wrong"):
+            runner = launch(MODEL, "faulty", replicas=2, profiles=shapes)
+    assert not faulty.calls
+    ids = torch.arange(40).reshape(5, 8)
+    assert_close(runner(ids), torch.export.load(MODEL).module()(ids))
+    assert brief(refusal(launch, MODEL, "faulty", strict=True, profiles=shapes)) == [
+        ("left-to-torch", "backend")
+    ]
 
 
 def test_the_comparison_leaves_buffers_and_random_state_alone_and_says_when_there_was_none():

@@ -220,7 +220,7 @@ def test_masks_and_healthy_infinities_are_not_blamed(masked):
 
 
 def test_a_row_that_is_masked_throughout_is_explained_as_such():
-    module = Attention(lambda scores, keep: scores * 20 + (1 - keep) * torch.finfo(torch.float32).min)
+    module = Attention(lambda scores, keep: torch.add(scores * 20, (1 - keep) * -1e30, alpha=2))
     keep = torch.tensor([[1.0, 1, 1, 1], [0, 0, 0, 0]])
     assert "mask" in kinds(repaired(module, [(x, keep) for (x,) in random_batches(2, 4, 8)]))
 

@@ -31,7 +31,7 @@ def test_it_gets_copies_of_the_arrays_that_count_by_name(faulty):
                 each.fill(9)
         return np.float32(0.25)
 
-    faulty(lambda outputs, *_: outputs[0].fill(7))
+    faulty(lambda outputs, given, _: given[0].all() or outputs[0].fill(7))
     seen, batch = [], torch.tensor([1.0, 1.0, 0.0])
     given = spec("faulty", tolerance=0.3, verify={"outputs": ["y"]}, padding={"mask": "inputs_0"})
     found = compilespec.evaluate(given, doubling(), [batch], metric=metric)
@@ -107,6 +107,6 @@ def test_a_write_that_it_cannot_see_still_counts(faulty):
         return x * 2
 
     faulty(lambda outputs, *_: [each.fill(100) for each in outputs if each[0] == 1])
-    model = export(step, torch.ones(3), buffers={"total": torch.zeros(3)})
+    model = export(step, torch.zeros(3), buffers={"total": torch.zeros(3)})
     found = compilespec.evaluate(spec("faulty"), model, ONES, metric=lambda *_: 0)
     assert (found.met, found.worst, found.batches[0].output) == (False, math.inf, "total")

@@ -10,7 +10,6 @@ from typing import Any
 
 from compilespec.accuracy.arrays import dtype_name, is_array, numeric, write_arrays
 from compilespec.compiler.cut import Cut
-from compilespec.core.diagnostics import SpecError
 from compilespec.runtime.backends.compiling import CompiledJob
 from compilespec.runtime.backends.protocol import Group, Target, Write
 from compilespec.runtime.builds.manifest import group_name
@@ -27,12 +26,18 @@ class Recorder:
     def __init__(self, draft: Path) -> None:
         self.draft, self._weights = draft, draft / PARTS / WEIGHTS_FILE
         self._offsets: dict[bytes, int] = {}
+        self._size_before: dict[int | str, int] = {}  # of the weights, by job
         self._weights.touch()
         self.backend_uses_torch = False  # each time that it is served
 
     def compile(self, job: int | str, cut: Cut, devices: Sequence[str]) -> list[CompiledJob]:
-        """An attempt that fails leaves nothing behind, as the next has other groups."""
-        files, groups, size = cut.files, {}, self._weights.stat().st_size
+        """An earlier attempt at the job leaves nothing behind, as this one has other groups."""
+        files, groups = cut.files, {}
+        size = self._size_before.setdefault(job, self._weights.stat().st_size)
+        for path in self.draft.glob(f"{group_name(job, 0)[:-1]}*"):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        os.truncate(self._weights, size)
+        self._offsets = {digest: offset for digest, offset in self._offsets.items() if offset < size}
 
         def group(index: int, target: Target) -> Group:
             groups[index] = _Recorded(
@@ -41,14 +46,7 @@ class Recorder:
             return groups[index]
 
         log.info("Writing the groups of %s", files.job.input_set)
-        try:
-            copies = [cut.compile(device, group) for device in devices]
-        except SpecError:
-            for path in self.draft.glob(f"{group_name(job, 0)[:-1]}*"):
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
-            os.truncate(self._weights, size)
-            self._offsets = {digest: offset for digest, offset in self._offsets.items() if offset < size}
-            raise
+        copies = [cut.compile(device, group) for device in devices]
         for copy in copies:
             list(copy.outcomes(tuple(devices)))  # Reading back may ask for files too.
         compiled = (each for index, each in groups.items() if cut.manifest.groups[index].compiled)

@@ -17,6 +17,7 @@ from compilespec.compiler.build.replacing import replacing
 from compilespec.compiler.cached import CachedBuild
 from compilespec.compiler.check.traces import PlannedJob
 from compilespec.compiler.cut import tool_versions
+from compilespec.compiler.fidelity import unfaithful
 from compilespec.compiler.read_files import files_read
 from compilespec.compiler.reference import ProgramReference, samples_of
 from compilespec.core.declare.dynamic import plain
@@ -88,10 +89,17 @@ class _Draft(StoredBuild):
         self._sources = {
             job: source.reference(made) for job, made in zip(self.jobs, source.jobs, strict=True)
         }
+        self._fidelity = source.fidelity
         self.on_calibration: list[Evaluation] = []
 
     def check(self, job: Job, copies: Sequence[CompiledJob]) -> list[Evaluation]:
         source = self._sources[job]
+        if (
+            job.spec.backend != "eager"
+            and not job.spec.tolerance
+            and not self._fidelity(source.job).is_faithful(copies)
+        ):
+            raise unfaithful(job.spec.backend, "as it is served from the build")
         found = source.check(copies, self.reference(job).samples(), is_binding=True)
         # A build names no file of calibration.
         unnamed = (dataclasses.replace(each, name=CALIBRATION) for each in source.calibration_samples())
@@ -118,7 +126,7 @@ def _write_parts(spec: CompileSpec, source: CachedBuild, given: Sequence[Batch],
             list(job.input_set.assumed),
             list(job.devices),
         )
-        jobs.append(StoredJob(*stored, steps, names, origin, source.checked.notes(job)))
+        jobs.append(StoredJob(*stored, steps, names, origin, job.notes[1:], dict(job.loses_nan)))
     if state := source.state():
         write_arrays(str(draft / STATE), numeric(state))
     keys = ("bc_version", *CompileSpec._fields)

@@ -33,7 +33,6 @@ from compilespec.model.graph import Format, Graph, Model, Node
 from compilespec.model.plan import Plan, make_plan
 from compilespec.model.shapes.guards import fixed_ranks
 from compilespec.model.shapes.input_sets import InputSet, input_sets_of, unreachable
-from compilespec.model.wording import list_some
 from compilespec.runtime.backends import (
     find_backend,
     is_glow_only,
@@ -138,17 +137,6 @@ class Checked:
         if self._is_own_model and fault.code == "unreadable-model":
             return error(fault.code, f"{fault.file}: {fault.message}", ("model",))
         return fault if fault.path or fault.file else dataclasses.replace(fault, file="the model")
-
-    def notes(self, job: PlannedJob) -> list[str]:
-        """What the backend gets wrong only when it is given a NaN or an infinity."""
-        graph = job.plan.graph
-        by_fault: dict[str, list[str]] = {}
-        for node in (each for each in graph.operators if each.name not in job.plan.left_out):
-            for issue in (
-                each for each in issues_of(own_name(self.backend), graph, node) if each.remedy == "note"
-            ):
-                by_fault.setdefault(issue.fault, []).append(node.op)
-        return [f"it {fault} in {list_some(ops)}" for fault, ops in by_fault.items()]
 
     def _trace_of(self, program: Program, plan: Plan | None = None) -> Trace:
         plan = plan or make_plan(program.model, PLAN.of(self.spec).fusion, self._refusal)

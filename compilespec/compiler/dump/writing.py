@@ -20,8 +20,8 @@ from compilespec.compiler.dump.request import (
     check_output_names,
     read_inputs,
 )
+from compilespec.compiler.made_up import sample_inputs
 from compilespec.compiler.quantize import Quantizer
-from compilespec.compiler.reference import sample_inputs
 from compilespec.core.diagnostics import (
     Diagnostic,
     SpecError,
@@ -39,7 +39,7 @@ from compilespec.graphs import int8, is_module
 from compilespec.graphs.lowering import LOWER
 from compilespec.graphs.names import DumpFile, Names, choose_names
 from compilespec.graphs.weights import Redrawn, without_values
-from compilespec.model.graph import Model, TensorType
+from compilespec.model.graph import Guard, Model, TensorType
 from compilespec.model.outputs import outputs_named
 from compilespec.model.shapes.axis_names import SYMBOL_PREFIX
 from compilespec.model.shapes.guards import fixed_ranks
@@ -136,7 +136,16 @@ def dump(request: Request, model: Any, strict: bool) -> Report:
             None if redrawn else examples,
         )
         quantize = quantizer.rewrite if settings.weights else None
-        file = DumpFile(request.output, input_set, names, embedded, samples, verify, quantize)
+        file = DumpFile(
+            request.output,
+            input_set,
+            names,
+            embedded,
+            samples,
+            verify,
+            quantize,
+            _guards_to_keep(request, input_set),
+        )
         data_file = None
         if own_file:
             archive = file._replace(verify=lambda path: None)
@@ -232,6 +241,20 @@ def _changed_output_names(request: Request, model: Model, names: Names) -> list[
     return [(given, actual) for given, actual in pairs if given and given != actual]
 
 
+def _open_guards(request: Request, input_set: InputSet) -> list[Guard]:
+    """Gives what tracing assumed of the sizes that a call chooses. An archive keeps that by itself."""
+    assumed = (*input_set.model.guards, *(() if request.backend else fixed_ranks(input_set.model)))
+    return [] if request.suffix == ".pt2" else input_set.undecided(assumed)
+
+
+def _guards_to_keep(request: Request, input_set: InputSet) -> list[Guard]:
+    if request.suffix != ".onnx" or not (guards := _open_guards(request, input_set)):
+        return []
+    from compilespec.graphs.onnx.guards import can_enforce
+
+    return list(filter(can_enforce, guards))
+
+
 def _warnings(
     request: Request, input_set: InputSet, names: Names, redrawn: Redrawn | None, written: Sequence[str]
 ) -> Iterator[Diagnostic]:
@@ -253,16 +276,14 @@ def _warnings(
         yield error("unsupported", message, hint="return the new values as outputs, or make a build")
     if request.extension == ".onnx" and written:
         message = f"the model writes to {list_some(written)}, and an ONNX graph cannot"
-        yield warning("state-dropped", message, hint="return the new values as outputs, or dump to .pt2")
-    open_guards = input_set.undecided(
-        (*input_set.model.guards, *(() if request.backend else fixed_ranks(input_set.model)))
-    )
-    if request.suffix != ".pt2" and open_guards:
-        assumed = list_some(each.text for each in open_guards)
+        yield error("state-dropped", message, hint="return the new values as outputs, or dump to .pt2")
+    kept = _guards_to_keep(request, input_set)
+    if lost := [each for each in _open_guards(request, input_set) if each not in kept]:
+        assumed = list_some(each.text for each in lost)
         message = f"the graph is right only if {assumed}, and such a file cannot check that"
-        yield warning(
-            "guard-dropped", message, hint="dump an input set with fixed sizes, or check it in the caller"
-        )
+        # No launch can check one that is not understood either, and `guard-unchecked` has said so.
+        report = error if any(each.condition for each in lost) else warning
+        yield report("guard-dropped", message, hint="dump an input set with fixed sizes, or make a build")
     if redrawn and redrawn.exposed:
         message = f"{list_some(redrawn.exposed)} may be trained, but whole numbers are not redrawn"
         yield warning("weights-exposed", message, hint="dump the model from before it was quantised")

@@ -28,3 +28,5 @@ def issues_of(backend: str, graph: Graph, node: Node) -> Iterator[Issue]:
         places = () if backend == "onnxruntime" else (backend,)
     if backend in _PLACES and not node.is_bookkeeping:
         yield from issues_at(call_of(graph, node), *places)
+    elif node.op.startswith("aten::_assert"):  # The rows that are about every op are about computing.
+        yield from (each for each in issues_at(call_of(graph, node), *places) if each.ops)

@@ -1,22 +1,27 @@
 """The table. The tests hold an example for each row, which fails when a release makes the row needless."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from compilespec.graphs.known_issues.calls import OperatorCall
 from compilespec.model.effects import RANDOM
 from compilespec.model.graph import TensorType
+from compilespec.model.shapes.symbols import symbols_in
 
 EXPORTER = "torch's ONNX exporter"
 ONNX, ORT, OPENVINO, BOTH = (EXPORTER,), ("onnxruntime",), ("openvino",), ("onnxruntime", "openvino")
+
+LOSES_NAN, _LOSING_NAN = "refuse a NaN", (*BOTH, "executorch")
 
 
 class Issue(NamedTuple):
     where: tuple[str, ...]
     ops: str  # without `aten::`, apart by spaces; none stands for all
     fault: str  # It completes "openvino ...".
-    # "torch" leaves it out of the backend's groups, and "note" only tells. Any other names a function in
-    # graphs/torch/exporting/remedies.py, which takes the operator's place in the export.
+    # "torch" leaves it out of the backend's groups, and LOSES_NAN has a call with a NaN refused. Any other
+    # names a function in graphs/torch/exporting/remedies.py,
+    # which takes the operator's place in the export.
     remedy: str = "torch"
     when: Callable[[OperatorCall], object] = lambda call: True
 
@@ -69,6 +74,11 @@ def _crops(call: OperatorCall) -> bool:
     return any(each < 0 for each in _per_axis(call, "pad", 0))
 
 
+def _asserts_on_values(call: OperatorCall) -> bool:
+    """torch starts the symbol of a number that comes from data with a u."""
+    return call.op == "_assert_async" or any(name.startswith("u") for name in symbols_in(call("self", 0)))
+
+
 def _adds_epsilon_to_offset(call: OperatorCall) -> bool:
     """As in `1 - p + 1e-9`, or with a factor between the two."""
     if not isinstance(call("other"), float) or not 0 < abs(call("other")) < 1e-4:
@@ -90,6 +100,23 @@ _AVERAGES = "avg_pool1d avg_pool2d avg_pool3d"
 _NORMS = "batch_norm native_batch_norm _native_batch_norm_legit _batch_norm_with_update"
 _INVERSE_FFTS = "fft_hfft fft_hfft2 fft_hfftn fft_irfft fft_irfft2 fft_irfftn"
 _SHIFTS = "bitwise_left_shift bitwise_right_shift __lshift__ __rshift__ __ilshift__ __irshift__"
+_ONNX_DRAWS = "onnx::Bernoulli onnx::Multinomial " + " ".join(
+    f"onnx::Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")
+)
+_COMPARING = f"""
+    argmax argmin amax amin aminmax max min sign sgn linalg_vector_norm linalg_norm norm {_POOLS}
+    adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d scatter_reduce index_reduce embedding_bag
+"""
+_BOUNDING = """
+    relu relu6 clamp clamp_min clamp_max clip hardtanh hardsigmoid maximum minimum exp softmax _softmax
+    log_softmax _log_softmax logsumexp scaled_dot_product_attention cross_entropy_loss sort argsort topk
+""" + " ".join(
+    f"onnx::{name}"
+    for name in """
+    Relu Clip HardSigmoid Max Min Exp Softmax LogSoftmax Hardmax Attention Sign ArgMax ArgMin ReduceMax
+    ReduceMin ReduceLogSumExp MaxPool GlobalMaxPool
+    """.split()  # noqa: SIM905
+)
 
 # fmt: off
 KNOWN_ISSUES = (
@@ -158,6 +185,8 @@ KNOWN_ISSUES = (
         when=lambda call: call("mode", "constant") != "constant" and _crops(call)),
     Issue(ORT, "conv_transpose1d conv_transpose2d conv_transpose3d", "fails at the call",
         when=lambda call: max(_per_axis(call, "output_padding", 0)) >= min(_per_axis(call, "stride", 1))),
+    Issue(ONNX, "embedding index_select gather scatter scatter_add scatter_reduce index_add index_copy",
+        "counts a negative index from the end, where torch refuses it", "refuse_negative"),
     # With no translation, or one that does not load
     Issue(ONNX, "amax amin aminmax", "needs the axes", "extremes", lambda call: call("dim") in (None, ())),
     Issue(ONNX, "fmax fmin", "has no translation", "extreme_of_numbers"),
@@ -181,11 +210,16 @@ KNOWN_ISSUES = (
     Issue(OPENVINO, "onnx::SpaceToDepth", "ignores the mode", when=lambda call: call("mode") == "CRD"),
     Issue(OPENVINO, "onnx::Tile", "leaves a part of the result unwritten", when=_tiles_by_sizes),
     Issue(OPENVINO, "onnx::Unique", "sorts the values", when=lambda call: call("sorted") == 0),
-    Issue(OPENVINO, "onnx::TopK", "may choose another of equal values", "note"),
-    # Only with a NaN or an infinity
-    Issue(OPENVINO, "relu softmax _softmax amax amin onnx::Relu onnx::Softmax onnx::ReduceMax "
-          "onnx::ReduceMin",
-        "may turn a NaN into a number", "note"),
-    Issue(BOTH, "argmax argmin", "may pass over a NaN", "note"),
+    Issue(OPENVINO, "onnx::TopK", "may choose another of equal values"),
+    Issue(OPENVINO, "onnx::NonMaxSuppression", "drops a box whose overlap is exactly the threshold"),
+    Issue(OPENVINO, "onnx::Pad", "crashes where it crops too much",
+        when=lambda call: min(_per_axis(call, "1", call("pads", 0))) < 0),
+    Issue(OPENVINO, _ONNX_DRAWS, "repeats its random numbers"),
+    Issue(("executorch",), "_assert_async _assert_scalar", "drops an assertion on values, or fails on it",
+        when=_asserts_on_values),
+    # Only with a NaN
+    Issue(_LOSING_NAN[1:], _BOUNDING, "may turn a NaN into a number", LOSES_NAN),
+    Issue(_LOSING_NAN, _COMPARING, "may pass over a NaN", LOSES_NAN,
+        lambda call: "norm" not in call.op or call("ord", call("p")) in (math.inf, -math.inf)),
 )
 # fmt: on

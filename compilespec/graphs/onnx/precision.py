@@ -36,6 +36,7 @@ from compilespec.spec.sections import Precision
 _SHAPE_QUERIES = ("Shape", "Size")
 # The ops that combine masks and apply them, so that their results still hold a mask's values.
 _MASKING = ("Add", "Sub", "Mul", "Where", "Concat", "Trilu", "Gather", "GatherND", "Tile")
+_ADDING = ("Add", "Sub")
 _SETTINGS = {"Resize": 1, "Dropout": 1, "OneHot": 1}  # inputs that hold no data, though ONNX would lower them
 _CLIP_TAKES_INPUTS = 11  # from this opset on
 
@@ -95,6 +96,15 @@ class _Rewriter:
         # What each float32 value is in each type. The first entry is the one that casts start from.
         self._versions: dict[ir.Value, dict[ir.DataType, ir.Value]] = {}
         self._bounds: dict[tuple[float, ir.DataType | None], ir.Value] = {}
+        for softmax in (each for each in self._main if "Softmax" in each.op_type):
+            adding = _behind_views(softmax.inputs[0]).producer()
+            given = (
+                [each for each in adding.inputs if _behind_views(each).is_graph_input()]
+                if adding and adding.op_type in _ADDING
+                else []
+            )
+            self._masks.update(given)
+            self._infinite.update(given)
         for node in (each for each in self._main.all_nodes() if each.op_type == "CastLike"):
             if not node.domain and (dtype := node.outputs[0].dtype):  # or it would follow a lowered value
                 node.op_type, node.attributes["to"] = "Cast", ir.AttrInt64("to", dtype)
@@ -105,10 +115,9 @@ class _Rewriter:
         weights = float_weights(self._main)
         staying = set(filter(self._is_read_whole, weights))
         for weight, tensor in weights.items():
-            if weight in staying or tensor.size == 1:
-                huge = (each for each in extremes(tensor)[:2] if abs(each) > self._limit)
-                self._masks.update([weight] if any(constant_as_mask(each, "add") for each in huge) else ())
-            else:
+            huge = (each for each in extremes(tensor)[:2] if abs(each) > self._limit)
+            self._masks.update([weight] if any(constant_as_mask(each, "add") for each in huge) else ())
+            if weight not in staying and tensor.size != 1:
                 weight.const_value = saturated(tensor, self._low)
                 retype(weight, self._low)
                 self._changes.lowered += 1
@@ -181,6 +190,12 @@ class _Rewriter:
         if has_mask_scalar(node, self._limit) or not self._masks.isdisjoint(carried):
             self._masks.update(results)
 
+        is_adding = node.op_type in _ADDING and result_type is ir.DataType.FLOAT16 and bool(results)
+        applied = [
+            (index, each)
+            for index, each in enumerate(node.inputs)
+            if is_adding and each and each in self._masks
+        ]
         self._take(node, compute_type)
         if compute_type is not FLOAT:
             for value, follows in zip(node.outputs, self._following(node)[1], strict=True):
@@ -194,7 +209,28 @@ class _Rewriter:
                 result = self._cast(value, result_type)
             elif lowered and self._clip:
                 result = self._clamp(value)
+            for index, mask in applied:
+                result = self._swallow_scores(
+                    result, self._as(mask, self._low), node.op_type == "Sub" and index == 1
+                )
             self._versions[value] = {result_type: result}
+
+    def _swallow_scores(self, result: ir.Value, mask: ir.Value, is_subtracted: bool) -> ir.Value:
+        """As `torch/precision/masking.py` does."""
+        tape, limit = ir.tape.Tape(), self._bound(-self._limit, self._low)
+        signed = tape.op("Neg", [mask], output=result_like(mask, "negated")) if is_subtracted else mask
+        is_open = tape.op("Greater", [signed, limit], output=result_like(mask, "open", ir.DataType.BOOL))
+        masked = tape.op("Where", [is_open, result, signed], output=result_like(result, "masked"))
+        producer = result.producer()
+        assert producer is not None
+        producer.append(tape.nodes)
+        return masked
+
+    def _bound(self, number: float, dtype: ir.DataType | None) -> ir.Value:
+        if (number, dtype) not in self._bounds:
+            tensor = ir.Tensor(np.array(number, (dtype or FLOAT).numpy()))
+            self._bounds[number, dtype] = self._constant("bound", tensor)
+        return self._bounds[number, dtype]
 
     def _take(self, node: ir.Node, dtype: ir.DataType) -> None:
         may = [False] * len(node.inputs) if dtype is FLOAT else self._following(node)[0]
@@ -223,12 +259,7 @@ class _Rewriter:
             result = result_like(value, op.lower(), ir.DataType.BOOL if op == "Greater" else None)
             return _put_after(last, ir.node(op, inputs, attributes, outputs=[result]))
 
-        def bound(number: float) -> ir.Value:
-            if (number, value.dtype) not in self._bounds:
-                tensor = ir.Tensor(np.array(number, (value.dtype or FLOAT).numpy()))
-                self._bounds[number, value.dtype] = self._constant("bound", tensor)
-            return self._bounds[number, value.dtype]
-
+        bound = functools.partial(self._bound, dtype=value.dtype)
         self._changes.clipped += self._clip
         if self._opset >= _CLIP_TAKES_INPUTS:
             clipped = then(value, "Clip", [value, bound(-self._limit), bound(self._limit)])
@@ -246,6 +277,18 @@ class _Rewriter:
         value = ir.val(name, tensor.dtype, ir.Shape(tensor.shape.numpy()), const_value=tensor)
         self._main.register_initializer(value)
         return value
+
+
+def _behind_views(value: ir.Value | None) -> ir.Value:
+    assert value is not None
+    while (
+        (node := value.producer())
+        and (each := operator_of(node))
+        and only_moves_data(each)
+        and node.inputs[0]
+    ):
+        value = node.inputs[0]
+    return value
 
 
 def _put_after(value: ir.Value, node: ir.Node) -> ir.Value:

@@ -85,6 +85,16 @@ def only_moves_data(node: fx.Node) -> bool:
     return is_view(node) or aten_name(node) in COPIES
 
 
+def asserts_on_values(node: fx.Node) -> bool:
+    """Those on the inputs' sizes are checked at each call, and those on other sizes hold by themselves."""
+    pending = node.all_input_nodes if aten_name(node) == "_assert_scalar" else []
+    while pending:
+        if aten_name(source := pending.pop()) in ("item", "_local_scalar_dense"):
+            return True
+        pending += (each for each in source.all_input_nodes if not isinstance(value_of(each), torch.Tensor))
+    return aten_name(node) == "_assert_async"
+
+
 def float_types(nodes: Iterable[fx.Node]) -> list[str]:
     """The floating-point types that these nodes compute in."""
     computing = (node for node in nodes if node.op == "call_function" and not only_moves_data(node))

@@ -47,11 +47,12 @@ class TorchProgram:
         self.model, self._load, self._digest = model, load, digest
         self._module: Any = None
         self._positional: list[str] | None = None
+        self._defaults: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, given: ExportedProgram, own_copy: bool, module: Any) -> Self:
         from compilespec.graphs.torch.describing import describe
-        from compilespec.graphs.torch.reference import positional_names, without_weights
+        from compilespec.graphs.torch.reference import defaults_of, positional_names, without_weights
         from compilespec.runtime.torch.graph import Draft
 
         if own_copy:  # so that what its owner does later changes nothing
@@ -65,6 +66,7 @@ class TorchProgram:
         program = cls(model, lambda: given, lambda: _digest_of(model, given))
         if module is not None:
             program._module, program._positional = without_weights(module), positional_names(module)
+            program._defaults = defaults_of(module)
         return program
 
     @classmethod
@@ -109,8 +111,12 @@ class TorchProgram:
     def interface(self) -> Interface:
         exported = self.exported
         from compilespec.graphs.torch.describing import interface_of
+        from compilespec.graphs.torch.reference import not_by_default
 
         interface = interface_of(exported)
+        if self._defaults is not None:
+            required = list(not_by_default(interface, self.model.inputs, self._defaults))
+            interface = dataclasses.replace(interface, required=required)
         if self._positional is None:
             return interface
         return dataclasses.replace(interface, positional=self._positional, is_order_known=True)

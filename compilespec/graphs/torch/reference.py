@@ -2,7 +2,8 @@
 
 import copy
 import inspect
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from torch.export import ExportedProgram
 from compilespec.accuracy.arrays import is_tensor
 from compilespec.accuracy.samples import Results
 from compilespec.graphs.torch.operators import is_mutation
+from compilespec.model.graph import Port
+from compilespec.runtime.calls import Interface
 from compilespec.runtime.torch.exact_float32 import exact_float32
 from compilespec.runtime.torch.graph import all_nodes, arguments_of, is_dense, placeholders, user_inputs
 from compilespec.runtime.torch.private import pytree
@@ -75,6 +78,23 @@ def positional_names(module: torch.nn.Module) -> list[str] | None:
     return [
         each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
     ]
+
+
+def defaults_of(module: torch.nn.Module) -> dict[str, Any]:
+    """Has `inspect.Parameter.empty` for a parameter with none."""
+    return {name: each.default for name, each in inspect.signature(module.forward).parameters.items()}
+
+
+def not_by_default(interface: Interface, ports: Sequence[Port], defaults: Mapping[str, Any]) -> Iterator[str]:
+    """Names the constants that a call would change by leaving them out. Of `**kwargs`, any might be one."""
+    remaining = iter(ports)
+    for name, tree in interface.parameters.items():
+        own = list(itertools.islice(remaining, tree.size))
+        is_default = name in defaults and (
+            defaults[name] is inspect.Parameter.empty
+            or repr(pytree.tree_leaves(defaults[name])) == repr([each.value for each in own])
+        )
+        yield from (str(each.name) for each in own if each.type is None and not is_default)
 
 
 def _is_held(module: torch.nn.Module, target: str | None) -> bool:

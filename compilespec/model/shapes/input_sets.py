@@ -75,9 +75,11 @@ class InputSet:
     def type_of(self, traced: TensorType) -> str:
         return self.float_type if traced.dtype == "float32" else traced.dtype
 
-    def example_sizes(self, name: str, traced: Sequence[Size]) -> tuple[int, ...]:
-        """A shape for this input that fits the set, as near as can be to that of tracing."""
-        symbols = example_symbols(self.model) | self.sizes
+    def example_sizes(
+        self, name: str, traced: Sequence[Size], wanted: Mapping[str, int] | None = None
+    ) -> tuple[int, ...]:
+        """A shape for this input that fits the set, as near as can be to `wanted`, or else to tracing."""
+        symbols = {**example_symbols(self.model), **(wanted or {}), **self.sizes}
         if name not in self.shapes:
             sizes = (evaluate(size, symbols) for size in traced)
             return tuple(_SIZE_WITHOUT_EXAMPLE if size is None else size for size in sizes)

@@ -21,7 +21,7 @@ from compilespec.runtime.jobs import Job, Reads
 from compilespec.runtime.libraries import reason
 from compilespec.runtime.report import Outcome
 from compilespec.runtime.steps import GroupEntry, JobSteps, list_kinds
-from compilespec.runtime.tensors import to_torch
+from compilespec.runtime.tensors import has_nan, to_torch
 
 log = logging.getLogger(__name__)
 
@@ -197,6 +197,13 @@ class CompiledJob:
         """Runs the groups. It changes nothing: the writes are for the caller to apply."""
         values, writes = {**self.manifest.literals, **state}, self.interface.writes
         values.update(zip(self.interface.inputs, calls.lowered(self.job.input_set, inputs), strict=True))
+        for name, operator in self.job.loses_nan.items():
+            if has_nan(values[name]):
+                message = (
+                    f"{name} holds a NaN, which {self._settings.backend} may turn into a number in {operator}"
+                )
+                hint = "replace the NaN, or add such operators to fusion.blocklist"
+                raise SpecError(error("call-failed", message, ("backend",), hint=hint))
         with self._lock:
             for entry, target, compiled, convert, freed in self._links:
                 try:

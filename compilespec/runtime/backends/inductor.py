@@ -66,7 +66,8 @@ class Adapter(eager.Adapter):
         program, examples = group.program(), group.example_inputs()
         with quietly():
             program = move_to_device(program, target.device)
-            function = _CompiledFunction(program.module(check_guards=False).forward, options, target.device)
+            module = _refusing_negative_indices(program.module(check_guards=False))
+            function = _CompiledFunction(module.forward, options, target.device)
             function.warm_up(examples, [value_of(node) for node in user_inputs(program)])
             if _is_switched_off():
                 raise RuntimeError("torch.compile is switched off in this process, and ran the model eagerly")
@@ -145,6 +146,22 @@ class _CompiledFunction:
             self._signatures.clear()
         self._signatures.add(signature)
         return outputs
+
+
+def _refusing_negative_indices(module: Any) -> Any:
+    """Inductor counts one from the end in these, where torch refuses it. So it is sent past the end."""
+    import torch
+
+    aten, graph = torch.ops.aten, module.graph
+    for target in (aten.index_select.default, aten.index_add.default, aten.index_copy.default):
+        for node in graph.find_nodes(op="call_function", target=target):
+            with graph.inserting_before(node):
+                is_negative = graph.call_function(aten.lt.Scalar, (node.args[2], 0))
+                node.update_arg(
+                    2, graph.call_function(aten.masked_fill.Scalar, (node.args[2], is_negative, 2**31 - 1))
+                )
+    module.recompile()
+    return module
 
 
 def _with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import pydantic
@@ -78,6 +78,7 @@ class StoredJob:
     samples: list[str]  # the name of each batch that is stored
     origin: str  # of the samples' inputs, or why there are none
     notes: list[str]
+    loses_nan: dict[str, str] = field(default_factory=dict)  # by input, the operator that would
     reference: JobSteps | None = None  # the unrewritten graph, for `verify.every`
 
 

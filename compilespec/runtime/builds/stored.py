@@ -64,6 +64,7 @@ class StoredBuild:
             job = Job(
                 in_force(profile), input_set, self._checked.devices_of(stored), expected, self._manifest.share
             )
+            job.loses_nan = stored.loses_nan
             expected.append(job.outcome("unfinished"))
             yield job
 

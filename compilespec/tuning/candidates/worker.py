@@ -1,5 +1,6 @@
 """A candidate's own process. It imports little, as its start and its memory are measured."""
 
+import dataclasses
 import os
 import pickle
 import re
@@ -43,7 +44,10 @@ class Worker:
 
     def build(self, spec: CompileSpec, model: str, folder: str) -> None:
         from compilespec.compiler.build.writing import build
+        from compilespec.compiler.calibration import calibration_files
 
+        if calibration_files(spec):  # Its error on those is measured, and must not stop it.
+            spec = dataclasses.replace(spec, tolerance=sys.float_info.max)
         build(spec, model, folder, None, strict=False, cache=True)
 
     def tune(
@@ -70,7 +74,8 @@ class Worker:
         else:
             from compilespec.compiler.cached import CachedBuild
 
-            build = CachedBuild(spec, model, False, True)
+            build = compiled = CachedBuild(spec, model, False, True)
+            compiled.is_measured = True
         verifier = Verifier(spec, build, False, checks_samples=is_build(model))
         self._dispatcher, self._runner = verifier.dispatcher, Runner(verifier)
         self._runner(**first)

@@ -146,7 +146,7 @@ def test_an_output_that_cannot_be_written_is_refused(tmp_path, name):
 def test_the_same_input_gives_the_same_bytes_in_another_process_and_under_another_name(write, tmp_path):
     spec = write("{backend: eager, precision: {compute: float16}}")
     program = export(
-        lambda self, x, y: (self.total.add_(1) + self.fc(x).relu_() + torch.arange(4), y[1:]),
+        lambda self, x, y: (self.total + self.fc(x).relu_() + torch.arange(4), y[1:]),
         *(torch.rand(3, 4), torch.rand(5)),
         dynamic_shapes=({0: torch.export.Dim("n")}, {0: torch.export.Dim("m", min=3)}),
         fc=torch.nn.Linear(4, 4),

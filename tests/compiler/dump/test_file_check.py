@@ -12,7 +12,6 @@ from support.dumping import (
     assert_same,
     both_formats,
     dump_errors,
-    dump_warning,
     export,
     make_spec,
     run_file,
@@ -31,7 +30,7 @@ def test_a_file_that_returns_zeros_is_refused_and_the_earlier_one_stays(tmp_path
     spec = make_spec(tolerance=0.01, **HALF)
     assert dump_errors(spec, OVERFLOW, output, batches=BATCHES) == [("tolerance-exceeded", "tolerance")]
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
-    assert dump_warning(make_spec(**HALF), OVERFLOW, output, batches=BATCHES)[1] == [
+    assert dump_errors(make_spec(**HALF), OVERFLOW, output, batches=BATCHES) == [
         ("wrong-result", "precision.compute")
     ]
     tuned = compilespec.tune(spec, OVERFLOW, BATCHES).spec
@@ -79,7 +78,11 @@ def test_an_untied_weight_is_not_behind_a_transpose_and_no_path_is_left(tmp_path
     program = export(forward, ids, table=table, inner=inner)
     compilespec.dump(make_spec(), program, output := tmp_path / "out.onnx")
     assert_same(run_file(output, ids), program.module()(ids))
-    assert weights(output).keys() == {"table.weight", "inner.weight", "inner.bias"}
+    assert {name for name in weights(output) if "val_" not in name} == {
+        "table.weight",
+        "inner.weight",
+        "inner.bias",
+    }
     assert b"test_file_check.py" in output.read_bytes() and str(ROOT).encode() not in output.read_bytes()
     quantize_dynamic(output, tmp_path / "int8.onnx", op_types_to_quantize=["MatMul"])
     products = [

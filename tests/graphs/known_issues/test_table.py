@@ -17,7 +17,7 @@ import torch.nn.functional as F
 
 import compilespec
 from compilespec.graphs import known_issues as known_issues
-from compilespec.graphs.known_issues.table import KNOWN_ISSUES
+from compilespec.graphs.known_issues.table import KNOWN_ISSUES, LOSES_NAN
 from support.faults import ROOT, brief, refusal
 from support.launching import ONNX_BACKENDS, assert_close, cloned, export, launch, spec
 from support.onnx_cases import case, cases
@@ -88,6 +88,8 @@ EXAMPLES = {
     "atan2": [(torch.atan2, T([0.0, -0.0, 0.0, 1.0, -1.0]), T([-1.0, -1.0, 0.0, 0.0, 2.0]))],
     "clamp": [(lambda x: [x.clamp(min=0), x.clamp(max=0.5)], T([-math.inf, -1.0, math.inf]))],
     "scaled_dot_product_attention": [(blind_attention, X)],
+    "embedding": [None],  # test_refusals.py has those with none
+    "_assert_async": [None],
     "t": [(Transposed(), BIG)],
     "argmax": [(lambda x: x.argmax(keepdim=True), X), (lambda x: x.argmax(1), NAN.flip(1))],
     "linalg_norm": [(lambda x: torch.linalg.norm(x, -2, keepdim=True), BIG)],
@@ -126,6 +128,9 @@ EXAMPLES = {
     "onnx::Resize": ["resize_downsample_scales_linear_antialias"],
     "onnx::SpaceToDepth": ["spacetodepth_crd_mode_example"],
     "onnx::Tile": ["tile"],
+    "onnx::NonMaxSuppression": ["nonmaxsuppression_iou_threshold_boundary"],
+    "onnx::Pad": [None],
+    "onnx::Bernoulli": [None],
     "onnx::TopK": ["top_k_same_values"],
     "onnx::Unique": ["unique_not_sorted_single_output"],
 }
@@ -133,7 +138,7 @@ EXAMPLES = {
 
 def example_of(issue):
     def first(each):
-        return min(each.ops.split()) if "randn" in each.ops else each.ops.partition(" ")[0]
+        return min(each.ops.split()) if "randn" in each.ops else [*each.ops.split(), ""][0]
 
     return EXAMPLES[first(issue)][[each for each in KNOWN_ISSUES if first(each) == first(issue)].index(issue)]
 
@@ -190,17 +195,19 @@ ON_SOME_PROCESSORS = ("rounds to bfloat16 in another way",)
 )
 @pytest.mark.usefixtures("shared_cache")
 def test_with_its_row_an_operator_comes_out_right(issue, backend):
-    if (issue.remedy, backend) in [("modulus", "openvino"), ("divide_integers", "openvino")]:
-        assert brief(refusal(results, issue, backend)) == [
-            ("call-failed", "backend")
-        ]  # for limits of its own
+    if issue.remedy == LOSES_NAN:  # The example is its sample too, so the cold check may have left it out.
+        try:
+            assert_close(*results(issue, backend)[1:])
+        except compilespec.SpecError as refused:
+            assert "holds a NaN" in str(refused)
         return
     runner, found, expected = results(issue, backend)
-    if issue.remedy == "note":
-        assert issue.fault in runner.report["backend"].note
-    else:
-        assert_close(found, expected, bound_of(issue))
-        assert bool(runner._dispatcher.jobs[0].plan.left_out) == (issue.remedy == "torch")
+    assert_close(found, expected, bound_of(issue))
+    is_beyond_its_limits = (issue.remedy, backend) in [
+        ("modulus", "openvino"),
+        ("divide_integers", "openvino"),
+    ]
+    assert bool(runner._dispatcher.jobs[0].plan.left_out) == (issue.remedy == "torch" or is_beyond_its_limits)
 
 
 @pytest.mark.parametrize("backend", ONNX_BACKENDS)

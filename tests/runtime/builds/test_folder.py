@@ -111,13 +111,12 @@ def test_a_manifest_cannot_have_a_function_called(folder, tmp_path):
 
 def test_a_build_is_replaced_whole_and_what_its_owner_added_stays(folder):
     (folder / "tokenizer.json").write_text("mine")
-    (folder / "parts/stale").write_text("old")
+    (folder / "parts/notes").write_text("mine")
     flip(folder / "manifest.json")
     build(folder, backend="eager")
     assert compilespec.launch(folder).report["backend"].actual == "eager"
-    assert (folder / "tokenizer.json").read_text() == "mine" and not list(
-        folder.glob("parts/[s]tale")
-    ) + list(folder.glob("*/*.onnx"))
+    assert (folder / "tokenizer.json").read_text() == (folder / "parts/notes").read_text() == "mine"
+    assert not list(folder.glob("*/*.onnx"))
     assert sorted(path.name for path in folder.parent.iterdir()) == ["b", "cache"]
 
 

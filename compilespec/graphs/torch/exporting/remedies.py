@@ -8,6 +8,7 @@ import torch
 from compilespec.runtime.torch.private import decomposition_table
 
 aten = torch.ops.aten
+_PAST_ANY_END = 2**31 - 1
 
 
 def decompose(op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -24,6 +25,13 @@ def attention(
         return result
     is_seen = attn_mask if attn_mask.dtype is torch.bool else attn_mask != -math.inf
     return result.masked_fill(is_seen.any(-1, True).logical_not(), 0)
+
+
+def refuse_negative(op: Any, self: Any, *rest: Any, **named: Any) -> Any:
+    """It is sent past the end, which the runtimes do refuse."""
+    at = 0 if "embedding" in str(op) else 1
+    index = rest[at].masked_fill(rest[at] < 0, _PAST_ANY_END)
+    return op(self, *rest[:at], index, *rest[at + 1 :], **named)
 
 
 def clamp(op: Any, self: Any, min: Any = None, max: Any = None) -> Any:

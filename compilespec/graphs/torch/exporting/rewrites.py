@@ -9,7 +9,7 @@ from torch import fx
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.graphs.known_issues import EXPORTER, OperatorCall, issues_at
 from compilespec.graphs.known_issues.calls import short_name
-from compilespec.graphs.known_issues.table import BOTH, Issue
+from compilespec.graphs.known_issues.table import BOTH, LOSES_NAN, Issue
 from compilespec.graphs.torch.exporting import remedies
 from compilespec.graphs.torch.operators import op_name, replace_with
 from compilespec.model.graph import TensorType
@@ -25,17 +25,17 @@ def mend(module: fx.GraphModule) -> None:
         ]
         while pending:
             node, applied = pending.pop()
-            gaps = [issue for issue in _gaps(node) if issue not in applied]
+            issues = [issue for issue in _issues(node) if issue not in applied]
             if refused := next(
-                (issue for issue in gaps if issue.remedy == "torch" and EXPORTER in issue.where), None
+                (issue for issue in issues if issue.remedy == "torch" and EXPORTER in issue.where), None
             ):
                 raise SpecError(error("export-failed", f"{op_name(node)}: {EXPORTER} {refused.fault}"))
-            if issue := next((each for each in gaps if each.remedy not in ("torch", "note")), None):
+            if issue := next((each for each in issues if each.remedy not in ("torch", LOSES_NAN)), None):
                 rewrite = functools.partial(getattr(remedies, issue.remedy), node.target)
                 pending += ((new, (*applied, issue)) for new in reversed(replace_with(node, rewrite)))
 
 
-def _gaps(node: fx.Node) -> list[Issue]:
+def _issues(node: fx.Node) -> list[Issue]:
     def described(value: Any) -> Any:
         value = value_of(value)
         if isinstance(value, torch.Tensor):

@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.graphs.onnx.graph import ADDRESS, STACK_TRACE
 from compilespec.graphs.onnx.pipeline import write_group
+from compilespec.graphs.torch.exporting.assertions import keep_assertions
 from compilespec.graphs.torch.exporting.rewrites import mend
 from compilespec.graphs.torch.operators import loosen_views, origin_of
 from compilespec.graphs.torch.shapes import renew_sizes
@@ -30,10 +31,14 @@ def to_onnx(program: ExportedProgram, dimension_names: Mapping[str, str] | None 
         renew_sizes(draft, {})
         loosen_views(draft.module)
         mend(draft.module)
+        assertions = keep_assertions(draft.module.graph)
         _write_addresses(draft)
         _return_numbers_as_tensors(draft)
         model: onnx_ir.Model = export_to_onnx(draft.finish(), _opset(program))
     _read_addresses(model)
+    for node in model.graph if assertions else ():
+        if node.op_type == "Gather" and (message := assertions.get(node.metadata_props.get(ADDRESS, ""))):
+            node.name = f"assertion failed: {message}"  # A runtime's error gives the name.
     if dimension_names:
         _rename_dimensions(model, dimension_names)
     return model

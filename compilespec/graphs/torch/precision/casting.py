@@ -14,7 +14,7 @@ from torch.export.graph_signature import OutputKind
 
 from compilespec.graphs.lowering import Changes
 from compilespec.graphs.torch.operators import ORIGIN, infer, is_getitem, only_moves_data, op_name, origin_of
-from compilespec.graphs.torch.precision import rounding
+from compilespec.graphs.torch.precision import masking, rounding
 from compilespec.model.uses import AUTOCAST
 from compilespec.runtime.torch.graph import (
     Draft,
@@ -64,6 +64,9 @@ def apply_precision(
     changes.lowered = changes.ports = sum(
         is_float32(value_of(value)) and dtype is low for value, dtype in ports
     )
+    given_masks = list(masking.given_masks(draft.module.graph, draft.weights))
+    rewriter.masks.update(given_masks)
+    rewriter.infinite.update(given_masks)
     rewriter.rewrite(lambda node: input_types[node.name], output_types)
     draft.example_inputs = pytree.tree_map(lambda value: _retyped(value, io_type), draft.example_inputs)
     return draft.finish(), changes
@@ -78,12 +81,10 @@ def _cast_weights(draft: Draft, rewriter: "_Rewriter") -> dict[str, torch.dtype]
         weight, nodes = draft.weights[names[0]], [carriers[name] for name in names]
         if not is_float32(weight):
             continue
-        if any(
+        rewriter.masks.update(nodes if rounding.holds_a_mask(weight, rewriter.low) else ())
+        if not any(
             draft.input_specs[node.name].target in mutated or rewriter.feeds_kept_op(node) for node in nodes
         ):
-            if rounding.holds_a_mask(weight, rewriter.low):
-                rewriter.masks.update(nodes)
-        else:
             weight = rounding.saturate(weight, rewriter.low)
         if rewriter.clip and weight.isinf().any():
             rewriter.infinite.update(nodes)
@@ -216,6 +217,11 @@ class _Rewriter:
             and any(is_float32(self._traced[used]) for used in node.all_input_nodes)
             and all(is_float32(tensor) for tensor in tensors if tensor.is_floating_point())
         )
+        applied = (
+            [each for each in masking.applied_by(node) if each[0] in self.masks]
+            if result_type is torch.float16
+            else []
+        )
         self._retype_arguments(node, compute_type)
         is_control_flow = isinstance(node.target, HigherOrderOperator)
         if is_control_flow and node.target.name() in CONTROL_FLOW:  # type: ignore[union-attr]
@@ -227,6 +233,11 @@ class _Rewriter:
             self._record_types(node, None if is_plain or is_control_flow else infer(node))
         if is_float32(self._traced[node]):
             self._publish(node, result_type, computed=not passive)
+            for mask, sign in applied:
+                result = masking.swallow_scores(
+                    node, self._as(node, self.low), self._as(mask, self.low), sign
+                )
+                self._versions[node] = {self.low: result}
 
     def _retype_arguments(self, node: fx.Node, dtype: torch.dtype) -> None:
         def convert(argument: Any) -> Any:

@@ -11,6 +11,8 @@ from torch.export.graph_signature import OutputKind
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.graphs.names import DumpFile, Names, make_unique
 from compilespec.graphs.onnx.dumping import drop_metadata, rename, require_valid
+from compilespec.graphs.onnx.graph import fix_names
+from compilespec.graphs.onnx.guards import enforce
 from compilespec.graphs.onnx.pipeline import apply_passes
 from compilespec.graphs.torch.exporting.to_onnx import to_onnx
 from compilespec.graphs.torch.shapes import SYMBOLIC
@@ -35,7 +37,11 @@ def build_onnx(program: ExportedProgram, file: DumpFile) -> ir.Model:
         for value in graph.initializers.values()
     }
     inputs = _name_inputs(graph, program, input_set, names)
-    _check(apply_passes(model, "exported", "dump", quantize=file.quantize))
+    apply_passes(model, "exported", "dump", quantize=file.quantize)
+    if file.guards:
+        enforce(graph, list(inputs), input_set, file.guards)
+        fix_names(model)
+    _check(model)
     weights = {value: name for value, name in weights.items() if value.is_initializer()}
     rename(graph, inputs | _name_outputs(graph, program, names), weights)
     drop_metadata(model, keep_traces=file.samples is not None)

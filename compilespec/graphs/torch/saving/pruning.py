@@ -6,7 +6,7 @@ import torch
 from torch import fx
 from torch.export.graph_signature import OutputKind
 
-from compilespec.graphs.torch.operators import op_name
+from compilespec.graphs.torch.operators import asserts_on_values, op_name
 from compilespec.graphs.torch.shapes import SYMBOLIC
 from compilespec.runtime.torch.graph import Draft, is_dense, placeholders, storage_key, subgraphs, value_of
 
@@ -62,7 +62,7 @@ def _written_weights(draft: Draft) -> set[fx.Node]:
 
 def _prune_operators(module: fx.GraphModule) -> None:
     graph = module.graph
-    needed = {graph.output_node(), *placeholders(graph)}
+    needed = {graph.output_node(), *placeholders(graph), *filter(asserts_on_values, graph.nodes)}
     _add_sources(graph, needed)
     # What the author asserted about sizes stays, as far as it is about values that stay: tracing needs it.
     computable = set(needed)

@@ -20,6 +20,8 @@ from compilespec.runtime.backends.openvino.exact_integers import (
     input_index,
     integer_steps,
 )
+from compilespec.runtime.backends.openvino.guards import add_flags, makes_integers, messages_of
+from compilespec.runtime.backends.openvino.mending import mend
 from compilespec.runtime.backends.openvino.properties import (
     CATALOGUE,
     DENORMALS,
@@ -41,6 +43,7 @@ _TYPE_NAMES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 _PRECISIONS = {short: name for name, short in _TYPE_NAMES.items()}
 _SHARES_WEIGHTS = (2026, 5)  # Before it, a blob that points into float16 weights reads them wrongly.
 _BRANCHES = (2026, 3)  # Before it, an If gives stale values when a call takes the other branch.
+_BLOB_VERSION = 2  # Raise it when what is compiled of a graph changes, as builds hold their blobs.
 _INTEL = "vendor=0x8086"
 _KINDS_OF_LAYER = {"FullyConnected": "product", "MatMul": "product", "Convolution": "convolution"}
 _NARROWED = {"int64": "int32", "float64": "float32"}
@@ -127,13 +130,21 @@ class Adapter:
         return replace(compiled, run=lambda inputs: apart.submit(compiled.run, inputs).result())
 
     def _compile(self, group: Group, target: Target) -> Compiled:
+        def note_facts(path: Path) -> None:
+            """Sizes are often worked out in float32, which 16 bits would round."""
+            graph = _core().read_model(group.onnx_file())
+            found = any(map(makes_integers, graph.get_ops()))
+            path.write_text(json.dumps({"integers": integer_steps(graph), "makes_integers": found}))
+
         device = _present_devices()[target.device]
         known = _core().get_property(device, "SUPPORTED_PROPERTIES")
         idle = [name for name in target.options if name not in known and name in CATALOGUE]
         config = {name: as_text(value) for name, value in target.options.items() if name not in idle}
         # Left alone, a CPU with bfloat16 would use it. A 16-bit hint lowers every operator, the kept ones
         # too, whereas "dynamic" follows the types in the graph.
-        config[PRECISION_HINT] = "dynamic" if target.keeps_float32 else _TYPE_NAMES[target.precision]
+        facts = json.loads(group.cached_file("facts.json", note_facts).read_text())
+        keeps_float32 = target.keeps_float32 or (facts["makes_integers"] and target.precision != "float32")
+        config[PRECISION_HINT] = "dynamic" if keeps_float32 else _TYPE_NAMES[target.precision]
         is_asked = target.activations in ("dynamic", "static") or (
             not target.activations and ROUNDS_ACTIVATIONS in config
         )
@@ -147,12 +158,9 @@ class Adapter:
             message = f"other models in this process hold every core, by {RESERVATION}"
             raise SpecError(error("backend-unavailable", message, ("backend",))) from None
 
-        def note_integers(path: Path) -> None:
-            path.write_text(json.dumps(integer_steps(_core().read_model(group.onnx_file()))))
-
         readable = model.get_property("SUPPORTED_PROPERTIES")
         return Compiled(
-            run=_Request(model, json.loads(group.cached_file("integers.json", note_integers).read_text())),
+            run=_Request(model, facts["integers"]),
             device=_device_name("".join(model.get_property("EXECUTION_DEVICES"))),
             precision=_read_precision(model),
             options={
@@ -185,16 +193,17 @@ def _compile_or_import(group: Group, device: str, config: Mapping[str, str]) -> 
         for constant in (each for each in model.get_ops() if each.get_type_name() == "Constant"):
             if constant.get_element_type().bitwidth == 64 and not _means_no_limit(constant):
                 _require_32_bits(constant.get_friendly_name(), constant.data)
+        mend(model)
+        add_flags(model)
         return core.compile_model(model, device, {**config, **more})
 
     core, graph = _core(), group.onnx_file()
     if DENORMALS in config or "EXPORT_IMPORT" not in core.get_property(device, "OPTIMIZATION_CAPABILITIES"):
         return compile_anew()
     # A blob can point into the graph's weights, which are then stored and mapped once.
-    weights = graph.with_name(WEIGHTS_FILE)
-    points = (
-        device == "CPU" and weights.exists() and weights.stat().st_size > 0 and release() >= _SHARES_WEIGHTS
-    )
+    # Of a graph with none in that file, it would point there for the constants.
+    weights, content = graph.with_name(WEIGHTS_FILE), graph.read_bytes()
+    points = device == "CPU" and WEIGHTS_FILE.encode() in content and release() >= _SHARES_WEIGHTS
 
     def export(path: Path) -> None:
         compiled = compile_anew(CACHE_MODE="OPTIMIZE_SIZE") if points else compile_anew()
@@ -204,15 +213,15 @@ def _compile_or_import(group: Group, device: str, config: Mapping[str, str]) -> 
 
     # A blob only suits the hardware it was compiled on, and machines may share a cache.
     hardware = [core.get_property(device, name) for name in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")]
-    digest = hashlib.sha256(repr(hardware).encode() + graph.read_bytes()).hexdigest()
+    digest = hashlib.sha256(repr([hardware, _BLOB_VERSION]).encode() + content).hexdigest()
     if not (file := group.cached_file(f"{digest[:16]}.blob", export)).stat().st_size:
-        return core.compile_model(graph, device, config)
+        return compile_anew()
     blob = import_openvino().Tensor(np.memmap(file, mode="c"), False)
     source = {"CACHE_MODE": "OPTIMIZE_SIZE", "WEIGHTS_PATH": str(weights)} if points else {}
     try:  # Even one that is new, so that what is checked now is what runs later.
         return core.import_model(blob, device, {**config, **source})
     except RuntimeError:  # the same name, but another instruction set or driver
-        return core.compile_model(graph, device, config)
+        return compile_anew()
 
 
 def _layer_types(model: Any) -> set[str]:
@@ -259,7 +268,9 @@ class _Request:
             (position, input_index(port), len(port.get_partial_shape()))
             for position, port in enumerate(model.inputs)
         ]
-        self._is_bfloat16 = [port.get_element_type().get_type_name() == "bf16" for port in model.outputs]
+        self._messages = messages_of(model.outputs)
+        ports = model.outputs[: -1 if self._messages else None]
+        self._is_bfloat16 = [port.get_element_type().get_type_name() == "bf16" for port in ports]
 
     def __call__(self, values: Sequence[Any]) -> list[Any]:
         import numpy as np
@@ -280,6 +291,8 @@ class _Request:
         self._require_exact(values)
         self._request.infer(feed, share_inputs=True, share_outputs=True)
         outputs = [tensor.data.copy() for tensor in self._request.output_tensors]
+        if self._messages and (flags := outputs.pop()).any():
+            raise ValueError(self._messages[flags.argmax()])
         pairs = zip(outputs, self._is_bfloat16, strict=True)
         return [array.view(numpy_dtype("bfloat16")) if is_bfloat16 else array for array, is_bfloat16 in pairs]
 

@@ -238,14 +238,14 @@ def test_an_operator_that_onnx_lacks_in_bfloat16_is_widened(tmp_path):
     assert_same(ReferenceEvaluator(str(output)).run(None, {"x": x.numpy()}), tuple(x.topk(2)))
 
 
-def test_state_lives_on_in_an_archive_and_onnx_warns_that_it_does_not(tmp_path):
+def test_state_lives_on_in_an_archive_and_onnx_refuses_it(tmp_path):
     def forward(self, x):
         self.total.add_(x)
         return x.mul_(2) + self.total
 
     program = export(forward, torch.ones(2), total=torch.zeros(2))
     spec = make_spec([tensor([2], "step")])
-    assert dump_warning(spec, program, tmp_path / "out.onnx")[1] == [("state-dropped", "")]
+    assert dump_errors(spec, program, tmp_path / "out.onnx") == [("state-dropped", "")]
     assert dump_warning(spec, program, tmp_path / "out.pt2")[1] == []
     module, x = torch.export.load(tmp_path / "out.pt2").module(), torch.ones(2)
     assert [module(x)[0].item(), module(x)[0].item(), x[0].item()] == [3, 7, 4]

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from compilespec import CompileSpec, SpecError, validate
-from compilespec.model.graph import TensorType
 from compilespec.model.readers.onnx.tensors import DTYPES
 from compilespec.model.readers.opening import read_model
 from support.faults import refusal
@@ -39,7 +38,10 @@ def assert_read_alike(path):
     assert [node.target for node in operators] == list(calls_in(theirs.graph))
     stored = {each.name: onnx.numpy_helper.to_array(each) for each in theirs.graph.initializer}
     ports = [*(each for each in theirs.graph.input if each.name not in stored), *theirs.graph.output]
-    for port, info in zip((*ours.inputs, *ours.outputs), ports, strict=True):
+    required = [each for each in ours.inputs if each.default is None]
+    for port in ours.inputs[len(required) :]:
+        assert list(port.default) == stored.pop(port.name).ravel().tolist()
+    for port, info in zip((*required, *ours.outputs), ports, strict=True):
         assert port.name == info.name
         if (tensor := info.type.tensor_type).HasField("shape"):
             sizes = [each.dim_value if each.HasField("dim_value") else None for each in tensor.shape.dim]
@@ -94,15 +96,16 @@ def test_functions_are_inlined_and_subgraphs_are_walked(write_onnx):
     assert {"product", "sine", "squash"} < {node.name for _, node in graph.walk()}
 
 
-def test_unnamed_axes_and_nodes_get_names_and_an_initializer_is_no_input(write_onnx):
+def test_unnamed_axes_and_nodes_get_names_and_an_initializer_is_a_default(write_onnx):
     text = "net (float[?, ?] x, float[n] z, float[2] w) => (y) { a = Add(x, w) b = Add(a, z) y = Relu(b) }"
     model = read_model(write_onnx(text, w=floats(2)))
     assert [(port.name, [*map(str, port.type.shape)]) for port in model.inputs] == [
         ("x", ["x[0]", "x[1]"]),
         ("z", ["n"]),
+        ("w", ["2"]),
     ]
     assert [node.name for node in model.graph.operators] == ["Add_0", "Add_1", "Relu_2"]
-    assert [(each.name, each.type) for each in model.weights] == [("w", TensorType("float32", (2,)))]
+    assert model.inputs[2].default == tuple(floats(2)) and not model.weights
 
 
 def test_checking_takes_the_base_install_alone(write):

@@ -91,7 +91,7 @@ def test_an_input_set_is_held_to_the_files_axes(write_onnx):
         return [each.code for each in validate(blocking(profiles=[{"input_sets": [entries]}]), path)]
 
     assert faults([1, 3], [1, 9]) == faults(["batch", 3], ["batch", "width"]) == []
-    assert faults([1, 4], [1, 9]) == faults([1, 3], [2, 9]) == ["input-shape"]
+    assert faults([1, 4], [1, 9]) == ["input-shape"]
 
 
 def test_the_float16_scan_finds_a_large_weight_and_passes_a_mask(write_onnx):

@@ -1,0 +1,51 @@
+"""Other spellings, in OpenVINO's own graph, for what it computes differently from ONNX."""
+
+from typing import Any
+
+_EXTREMES = {"ReduceMax": -1, "ReduceMin": 1}  # with the sign of the infinity that each starts from
+
+
+def mend(model: Any) -> None:
+    operators = model.get_ordered_ops()
+    extremes = [op for op in operators if op.get_type_name() in _EXTREMES and op.get_element_type().is_real()]
+    for op in extremes if extremes and any(map(_is_infinite, operators)) else ():
+        _keep_infinity(op)
+    for op in (each for each in operators if each.get_type_name() == "Round"):
+        _divide_by_the_scale(op)
+
+
+def _is_infinite(op: Any) -> bool:
+    """Only a model with such a constant has masks of infinities, or looks for them."""
+    import numpy as np
+
+    is_float = op.get_type_name() == "Constant" and op.get_element_type().is_real()
+    return bool(is_float and op.data.dtype.kind == "f" and np.isinf(op.data).any())
+
+
+def _keep_infinity(op: Any) -> None:
+    """It gives the lowest finite number as the maximum of a row that is masked throughout."""
+    import numpy as np
+    from openvino import opset13 as ops
+
+    users, result = op.output(0).get_target_inputs(), op.output(0)
+    infinity = ops.convert(
+        ops.constant(np.float32(_EXTREMES[op.get_type_name()] * np.inf)), op.get_element_type()
+    )
+    is_other = ops.not_equal(op.input_value(0), infinity)
+    has_other = ops.reduce_logical_or(is_other, op.input_value(1), op.get_attributes()["keep_dims"])
+    mended = ops.select(has_other, result, infinity).output(0)
+    for user in users:
+        user.replace_source_output(mended)
+
+
+def _divide_by_the_scale(op: Any) -> None:
+    """For DynamicQuantizeLinear it rounds `x * 255 / span`, which breaks ties otherwise than `x / scale`."""
+    from openvino import opset13 as ops
+
+    divide = op.input_value(0).get_node()
+    if op.output(0).get_names() or divide.get_type_name() != "Divide":  # One with a name is the model's own.
+        return
+    multiply, span = divide.input_value(0).get_node(), divide.input_value(1)
+    if multiply.get_type_name() == "Multiply":
+        value, steps = multiply.input_values()
+        op.input(0).replace_source_output(ops.divide(value, ops.divide(span, steps)).output(0))
