@@ -16,7 +16,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-os.environ.update(ORT_DISABLE_TELEMETRY="1", CI="true", OMP_NUM_THREADS="1")  # before any library reads them
+os.environ.update(
+    ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1", CI="true", OMP_NUM_THREADS="1"
+)  # before any library reads them
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from compilespec import CompileSpec

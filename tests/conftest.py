@@ -5,7 +5,7 @@ import sys
 import textwrap
 
 # Both libraries report usage over the network from the moment they are imported.
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 os.environ["CI"] = "true"
 # An idle thread that spins takes its core from the other worker.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

@@ -22,7 +22,10 @@ UNDOCUMENTED = {
         for cls in ("Tuning", "Search", "Bisection")
         for name in ("given", "reasons")
     ),
-    *(f"compilespec.Evaluation.{name}" for name in ("origin", "is_stored", "is_binding", "skipped")),
+    *(
+        f"compilespec.Evaluation.{name}"
+        for name in ("origin", "is_stored", "is_excused", "is_binding", "skipped")
+    ),
     *(f"Comparison.{name}" for name in ("built_in", "relative")),
 }
 

@@ -138,6 +138,12 @@ def test_a_released_build_is_served(folder):
         assert runner.report["quantization.activations"].actual == folder.name.removeprefix("int8-")
 
 
+def test_a_released_build_that_was_far_off_when_it_was_built_is_still_served():
+    with pytest.warns(compilespec.SpecWarning, match="against the reference is 1"):
+        runner = compilespec.launch(RELEASED / "0.2.0/far-off")
+    assert not runner(**np.load(ROOT / "examples/overflow-1.npz")).any()
+
+
 def test_a_released_tuned_spec_meets_its_tolerance():
     pytest.importorskip("torch")
     spec = compilespec.load(FIRST / "tuned.yaml")

@@ -25,6 +25,13 @@ class Comparison(NamedTuple):
     is_masked: bool = False  # the output's padding was left out
 
 
+class Diagnosis(NamedTuple):
+    """What is to blame for a wrong result."""
+
+    hint: str | None = None
+    is_excused: bool = False  # No setting would help, or the build's author has accepted the error.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Evaluation:
     """The errors on some batches, each the largest of any device, counted output and write."""
@@ -37,6 +44,7 @@ class Evaluation:
     hint: str | None = None  # what to do, if it is not met
     # The rest is for the report of a launch.
     origin: str = GIVEN
+    is_excused: bool = False  # as in a Diagnosis
     is_stored: bool = False  # The batches are those that a build holds.
     is_binding: bool = True  # If not, it only gives a first impression, and the first call decides.
     skipped: str = ""  # why nothing was compared

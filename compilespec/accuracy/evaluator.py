@@ -9,7 +9,7 @@ import numpy as np
 
 from compilespec.accuracy.arrays import is_array, numeric, to_numpy
 from compilespec.accuracy.batches import naming
-from compilespec.accuracy.evaluation import Comparison, Evaluation, keep_worst
+from compilespec.accuracy.evaluation import Comparison, Diagnosis, Evaluation, keep_worst
 from compilespec.accuracy.metrics import count_rows, distance, widened
 from compilespec.accuracy.own_metric import MetricFunction, call_metric, name_of
 from compilespec.accuracy.samples import CALIBRATION, MADE_UP, OWN, NoSamplesError, Results, Sample
@@ -21,6 +21,7 @@ from compilespec.spec.compile_spec import CompileSpec
 DEFAULT_TOLERANCE = 0.01  # of `tune` and `search`
 TUNE = "`compilespec tune` finds the operators to keep in float32"
 BISECT = "`compilespec bisect` finds the operators that the backend gets wrong"
+LIKE_ROUNDING = 4  # times the error that the same graph has on another runtime, or another host
 _ROUNDING = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 5e-2, "int8": 5e-2}
 _FAR_OFF = 10  # times that: a result is wrong, whatever its author would tolerate
 
@@ -58,7 +59,7 @@ class Evaluator:
         self,
         samples: Iterable[Sample],
         run: Run,
-        diagnose: Callable[[Sample, float], str | None] | None = None,
+        diagnose: Callable[[Sample, float], Diagnosis] | None = None,
         *,
         is_binding: bool = True,
     ) -> Evaluation:
@@ -83,8 +84,12 @@ class Evaluator:
                     wrong = comparison.error, sample
         except NoSamplesError as why:
             return replace(found, skipped=str(why))
-        hint = wrong and (diagnose(wrong[1], self.tolerance or self.far_off) if diagnose else self._hint)
-        return replace(found, batches=tuple(batches), outputs=outputs, met=wrong is None, hint=hint)
+        found = replace(found, batches=tuple(batches), outputs=outputs)
+        if wrong is None:
+            return found
+        blame = diagnose(wrong[1], self.tolerance or self.far_off) if diagnose else Diagnosis(self._hint)
+        is_excused = blame.is_excused or found.origin == OWN  # An archive's samples are often random.
+        return replace(found, met=False, hint=blame.hint, is_excused=is_excused)
 
     def compare(
         self, sample: Sample, results: Iterable[Results], by_output: dict[str, Comparison] | None = None

@@ -15,7 +15,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from compilespec.accuracy.batches import Batch
-from compilespec.accuracy.evaluation import Evaluation, evaluation_from
+from compilespec.accuracy.evaluation import Diagnosis, Evaluation, evaluation_from
 from compilespec.accuracy.samples import NoSamplesError, Sample, write_sample
 from compilespec.compiler.calibration import calibration_files
 from compilespec.compiler.check import check
@@ -177,7 +177,7 @@ class CachedBuild:
         return found
 
     def fidelity(self, job: PlannedJob) -> FidelityCheck:
-        return FidelityCheck(self.reference(job), lambda: self.files(job).lowered[0])
+        return FidelityCheck(self.reference(job), lambda: self._quantized(self.cut(job)))
 
     def compile_without(
         self, job: PlannedJob, left_out: Iterable[str], quantized: bool = False
@@ -260,7 +260,7 @@ class _CachedReference(ProgramReference):
             raise NoSamplesError(origin)
         yield self.read_sample(file, origin, origin)
 
-    def diagnose(self, sample: Sample, bound: float) -> str:
+    def diagnose(self, sample: Sample, bound: float) -> Diagnosis:
         try:
             return diagnose(self, functools.partial(self._build.compile_without, self.job), sample, bound)
         finally:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from compilespec.accuracy.arrays import dtype_name, is_array, to_numpy
-from compilespec.accuracy.evaluation import Comparison
+from compilespec.accuracy.evaluation import Comparison, Diagnosis
 from compilespec.accuracy.evaluator import BISECT, TUNE
 from compilespec.accuracy.samples import Sample
 from compilespec.compiler.reference import ProgramReference
@@ -25,7 +25,7 @@ def diagnose(
     compile_without: Callable[[Iterable[str]], list[CompiledJob]],
     sample: Sample,
     bound: float,
-) -> str:
+) -> Diagnosis:
     """If it is as far off with the same precision and no backend, the backend is not to blame."""
 
     def passes_without(left_out: Iterable[str]) -> bool:
@@ -36,13 +36,14 @@ def diagnose(
     log.info("Finding what is to blame")
     try:
         if job.spec.quantization.weights and passes_without(()):
-            return TUNE
+            return Diagnosis(TUNE)
         is_backends = passes_without(each.name for each in job.plan.graph.operators)
     except SpecError:
         is_backends = not is_lowered
     if is_backends:
-        return magnifies_rounding(reference, sample, bound) or BISECT
-    return TUNE if is_lowered else _EXPORT
+        magnifies = magnifies_rounding(reference, sample, bound)
+        return Diagnosis(magnifies or BISECT, is_excused=bool(magnifies))
+    return Diagnosis(TUNE if is_lowered else _EXPORT)
 
 
 def magnifies_rounding(reference: ProgramReference, sample: Sample, bound: float) -> str | None:

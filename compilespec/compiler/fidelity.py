@@ -4,29 +4,35 @@ Made-up inputs will do for that. Whether the precision is good enough is another
 """
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from compilespec.accuracy.evaluator import rounding_error
+from compilespec.accuracy.evaluator import LIKE_ROUNDING, rounding_error
 from compilespec.accuracy.samples import NoSamplesError, Sample
 from compilespec.compiler.culprits import compiled_operators, find_guilty
+from compilespec.compiler.cut import Cut
 from compilespec.compiler.diagnosis import sensitivity
 from compilespec.compiler.reference import ProgramReference, has_nan_in
 from compilespec.core.diagnostics import SpecError, error
-from compilespec.graphs import Program
 from compilespec.model.graph import Node
 from compilespec.model.wording import FALLBACK_NAMES, any_layer
 from compilespec.runtime import calls
+from compilespec.runtime.backends import FALLBACK_BACKENDS, find_backend
 from compilespec.runtime.backends.compiling import CompiledJob, on_each
 from compilespec.runtime.reference import evaluator_of
 from compilespec.spec.backend_names import BUILT_IN_BACKENDS
+from compilespec.spec.compile_spec import CompileSpec
 
 log = logging.getLogger(__name__)
 
-_LIKE_ROUNDING = 4  # times the error that the same graph has with no backend
 _LAST_BITS = 30  # A backend's roundings add up to about so many of the inputs' last bits.
+_SATURATED = (
+    1.5  # Without VNNI, sums of int8 can saturate. That is the precision's fault, which `tune` repairs.
+)
 _MOST_PLACES = 8  # Each takes several compiles, and a backend that is wrong in more is broken.
 # Compiles with these operators left out, and quantises if it is told to.
 CompileWithout = Callable[[Iterable[str], bool], Sequence[CompiledJob]]
@@ -37,8 +43,9 @@ class UnfaithfulError(Exception):
 
 
 class FidelityCheck:
-    def __init__(self, reference: ProgramReference, lowered: Callable[[], Program]) -> None:
-        self._reference, self._lowered, self._job = reference, lowered, reference.job
+    def __init__(self, reference: ProgramReference, cut: Callable[[], Cut]) -> None:
+        """`cut` gives the graph as the backend gets it."""
+        self._reference, self._cut, self._job = reference, cut, reference.job
         self._is_quantized = bool(self._job.spec.quantization.weights)
         self._failure = ""  # the first, to go on a message
         self._allowance = functools.cache(self._explained_error)
@@ -55,12 +62,13 @@ class FidelityCheck:
         )
 
     def is_faithful(self, copies: Sequence[CompiledJob]) -> bool:
-        """Int8 is far off on inputs unlike its calibration, so of that it only asks for sound results."""
-        is_int8 = any(group.activations for group in copies[0].manifest.groups)
+        modes = {group.activations for group in copies[0].manifest.groups if group.activations}
         spec, limit = self._job.spec, evaluator_of(self._job.unrewritten(), copies[0]).far_off
         limit = max(limit, (spec.tolerance or 0) if spec.metric == "relative_l2" else 0)
+        if modes - {"float"} and not spec.quantization.reduce_range:
+            limit = max(limit, _SATURATED)
         return all(
-            found < math.inf if is_int8 else found <= limit or found <= self._allowance(sample)
+            found <= limit or found <= self._allowance(sample, bool(modes))
             for sample, found in self._errors(copies)
         )
 
@@ -117,15 +125,27 @@ class FidelityCheck:
                 self._failure = self._failure or f"; {refusal.diagnostics[0].message}"
                 yield sample, math.inf
 
-    def _explained_error(self, sample: Sample) -> float:
+    @functools.cached_property
+    def _int8_alone(self) -> CompiledJob:
+        """The quantised graph, on ONNX Runtime with no optimisation."""
+        cut, (name, options) = self._cut(), FALLBACK_BACKENDS["onnx"]
+        spec = CompileSpec(backend=name, backend_options=options, precision=self._job.spec.precision)
+        parts = cut.files.interface, find_backend(name), cut.manifest, cut.group
+        return CompiledJob(dataclasses.replace(self._job, spec=spec), *parts, "cpu", cut.cache.is_enabled)
+
+    def _explained_error(self, sample: Sample, is_int8: bool) -> float:
         """What the precision, the export, or a model that magnifies any rounding accounts for."""
         try:
-            found = self._lowered().run(calls.lowered(self._job.input_set, sample.values), sample.state)
+            if is_int8:
+                found = self._int8_alone.call(sample.values, sample.state)
+            else:
+                values = calls.lowered(self._job.input_set, sample.values)
+                found = self._cut().files.lowered[0].run(values, sample.state)
         except Exception:  # such as an op with no 16-bit kernel, which then leaves nothing to go by
-            return math.inf
+            return sys.float_info.max if is_int8 else math.inf
         moved = sensitivity(self._reference, sample)
         alone = evaluator_of(self._job).compare(sample, [found]).relative
-        return max(_LIKE_ROUNDING * alone, _LAST_BITS * moved.relative if moved else 0)
+        return max(LIKE_ROUNDING * alone, _LAST_BITS * moved.relative if moved else 0)
 
 
 def unfaithful(backend: str, how: str) -> SpecError:

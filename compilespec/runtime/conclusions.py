@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from compilespec.accuracy.evaluation import Evaluation, spelt
-from compilespec.accuracy.samples import CALIBRATION, CALL, GIVEN, OWN
+from compilespec.accuracy.samples import CALIBRATION, CALL, GIVEN
 from compilespec.core.diagnostics import Diagnostic, error, warning
 from compilespec.model.outputs import MASK, OUTPUTS
 from compilespec.model.wording import count_of, list_some
@@ -95,7 +95,7 @@ def fault_of(evaluation: Evaluation) -> Diagnostic:
     if evaluation.tolerance and evaluation.is_binding:
         message += f", beyond the tolerance of {evaluation.tolerance:g}"
         return error("tolerance-exceeded", message, _PATH, hint=evaluation.hint)
-    if evaluation.origin == OWN:  # An archive's samples are often random.
+    if evaluation.is_excused:
         return warning("wrong-result", message, ("backend",), hint=evaluation.hint)
     hint = "; ".join(filter(None, (evaluation.hint, "a tolerance above that error accepts it")))
     return error("wrong-result", message, ("backend",), hint=hint)

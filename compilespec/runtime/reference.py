@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from compilespec.accuracy.arrays import read_arrays
-from compilespec.accuracy.evaluation import Evaluation
+from compilespec.accuracy.evaluation import Diagnosis, Evaluation
 from compilespec.accuracy.evaluator import Evaluator
 from compilespec.accuracy.samples import Results, Sample
 from compilespec.model.graph import Model
@@ -37,9 +37,9 @@ class Reference(ABC):
     def example(self) -> tuple[list[Any], str]:
         """Gives the values of a call that fits, and their origin."""
 
-    def diagnose(self, sample: Sample, bound: float) -> str | None:
-        """Finds what is to blame for a result that is beyond `bound`, as a hint."""
-        return None
+    def diagnose(self, sample: Sample, bound: float) -> Diagnosis:
+        """Finds what is to blame for a result that is beyond `bound`."""
+        return Diagnosis()
 
     def check(self, copies: Sequence[CompiledJob], samples: Iterable[Sample], is_binding: bool) -> Evaluation:
         """Compares a copy on each device with these samples."""

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -69,7 +70,11 @@ def build(spec: CompileSpec, model: Any, output: StrPath, batches: Any, strict: 
         verifier.prepare(served.jobs)  # whatever `lazy` says
         rows = [row for row in verifier.report() if row.path != "model"]
         warnings = [*manifest.warnings, *conclude(spec, served.on_calibration)[1]]
-        final = dataclasses.replace(manifest, report=list(map(_pathless, rows)), warnings=warnings)
+        jobs = [
+            dataclasses.replace(stored, error=served.errors[job])
+            for stored, job in zip(manifest.jobs, served.jobs, strict=True)
+        ]
+        final = dataclasses.replace(manifest, jobs=jobs, report=list(map(_pathless, rows)), warnings=warnings)
         (draft / MANIFEST).write_text(final.to_json())
         return Report([*rows, *(row for row in source.report([])[0] if row.path == "model")])
 
@@ -91,6 +96,7 @@ class _Draft(StoredBuild):
         }
         self._fidelity = source.fidelity
         self.on_calibration: list[Evaluation] = []
+        self.errors: dict[Job, float] = {}
 
     def check(self, job: Job, copies: Sequence[CompiledJob]) -> list[Evaluation]:
         source = self._sources[job]
@@ -101,6 +107,8 @@ class _Draft(StoredBuild):
         ):
             raise unfaithful(job.spec.backend, "as it is served from the build")
         found = source.check(copies, self.reference(job).samples(), is_binding=True)
+        worst = max((each.relative for each in found.batches), default=0.0)
+        self.errors[job] = min(worst, sys.float_info.max)  # JSON has no infinity.
         # A build names no file of calibration.
         unnamed = (dataclasses.replace(each, name=CALIBRATION) for each in source.calibration_samples())
         self.on_calibration.append(source.check(copies, unnamed, is_binding=False))

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import re
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -20,6 +21,9 @@ from compilespec.spec.file_names import PARTS
 
 FORMAT, VERSION = "compilespec build", 2
 SPEC, STATE = "spec.yaml", f"{PARTS}/state.npz"
+_FIRST_FIGURES = re.compile(
+    r"(\d+(?:\.\d+)?(?:e[+-]\d+)?|inf) from the reference"
+)  # in a report of version 1
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,7 @@ class StoredJob:
     notes: list[str]
     loses_nan: dict[str, str] = field(default_factory=dict)  # by input, the operator that would
     reference: JobSteps | None = None  # the unrewritten graph, for `verify.every`
+    error: float = 0.0  # the relative L2 error on its samples, where it was built
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,11 +114,16 @@ def manifest_schema() -> dict[str, Any]:
 
 
 def migrated(data: dict[str, Any]) -> dict[str, Any]:
-    """Brings a manifest to this version. The first only counted its samples, and held no reference."""
+    """Brings a manifest to this version. The first only counted its samples, and had their error as text."""
     if data.get("version") != 1:
         return data
     listed = len(data["files"])  # Each sample is a file.
-    jobs = [job | {"samples": [job["origin"]] * min(job["samples"], listed)} for job in data["jobs"]]
+    notes = (row["note"] for row in data["report"] if row["path"] == "tolerance")
+    error = max(map(float, _FIRST_FIGURES.findall(" ".join(notes))), default=0.0)
+    jobs = [
+        job | {"samples": [job["origin"]] * min(job["samples"], listed), "error": error}
+        for job in data["jobs"]
+    ]
     return data | {"version": VERSION, "jobs": jobs}
 
 

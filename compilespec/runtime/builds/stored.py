@@ -9,7 +9,8 @@ from typing import Any
 
 from compilespec.accuracy.arrays import read_arrays
 from compilespec.accuracy.batches import Batch
-from compilespec.accuracy.evaluation import Evaluation
+from compilespec.accuracy.evaluation import Diagnosis, Evaluation
+from compilespec.accuracy.evaluator import LIKE_ROUNDING
 from compilespec.accuracy.samples import NoSamplesError, Results, Sample
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn
 from compilespec.core.keypath import format_path
@@ -25,7 +26,7 @@ from compilespec.runtime.builds.overrides import OverrideCheck
 from compilespec.runtime.cache import Cache, make_key
 from compilespec.runtime.conclusions import STORED
 from compilespec.runtime.jobs import SERVE, Job, as_written
-from compilespec.runtime.reference import Reference
+from compilespec.runtime.reference import Reference, evaluator_of
 from compilespec.runtime.report import Outcome, Report, make_report, untold
 from compilespec.runtime.steps import JobSteps
 from compilespec.runtime.tensors import as_type, to_torch
@@ -119,10 +120,13 @@ class StoredBuild:
         return StoredReference(self._folder, self._index[job], self._unrewritten.get(job))
 
     def check(self, job: Job, copies: Sequence[CompiledJob]) -> list[Evaluation]:
-        reference = self.reference(job)
-        return [
-            dataclasses.replace(reference.check(copies, reference.samples(), is_binding=True), is_stored=True)
-        ]
+        """Whatever the stored inputs are, the error on them must not be far beyond what it was when built."""
+        reference, stored = self.reference(job), self._manifest.jobs[self._index[job]]
+        found = reference.check(copies, reference.samples(), is_binding=True)
+        bound = max(evaluator_of(job, copies[0]).far_off, LIKE_ROUNDING * stored.error)
+        if not job.spec.tolerance and any(each.relative > bound for each in found.batches):
+            found = dataclasses.replace(found, met=False, is_excused=False, hint=_as_built(self._folder))
+        return [dataclasses.replace(found, is_stored=True)]
 
     def report(self, outcomes: Iterable[Outcome]) -> tuple[Report, list[Diagnostic]]:
         notes = {row.path: row.note for row in self._manifest.report if row.status == "no-effect"}
@@ -157,9 +161,13 @@ class StoredReference(Reference):
             message = f"this build stores no inputs, as {why}"
             raise self._folder.refusal("bad-batch", message, "give some with --inputs") from None
 
-    def diagnose(self, sample: Sample, bound: float) -> str | None:
-        tools = ", ".join(f"{name} {version}" for name, version in self._folder.manifest.tools.items())
-        return f"where it was built, with {tools}: {Report(self._folder.manifest.report)['tolerance'].note}"
+    def diagnose(self, sample: Sample, bound: float) -> Diagnosis:
+        return Diagnosis(_as_built(self._folder), is_excused=self._stored.error > bound)
+
+
+def _as_built(folder: Folder) -> str:
+    tools = ", ".join(f"{name} {version}" for name, version in folder.manifest.tools.items())
+    return f"where it was built, with {tools}: {Report(folder.manifest.report)['tolerance'].note}"
 
 
 def compiled_name(group: str, host: Sequence[str], target: Target, name: str) -> str:

@@ -1,5 +1,6 @@
 """What the source model refuses or keeps, so does the compiled one: in a launch, a build and a dump."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -8,11 +9,12 @@ import torch
 import torch.nn.functional as F
 
 import compilespec
+from compilespec.runtime.backends import openvino
 from support.building import build
 from support.faults import brief, refusal
 from support.launching import ONNX_BACKENDS, assert_close, export, launch, spec
 from support.onnx_cases import stock
-from support.onnx_models import floats
+from support.onnx_models import floats, two_layers
 
 pytestmark = pytest.mark.usefixtures("shared_cache")
 each_backend = pytest.mark.parametrize("backend", ONNX_BACKENDS)
@@ -194,12 +196,18 @@ def test_openvino_gets_no_draws_and_no_cropping_pad(write_onnx):
 
 
 @each_backend
-def test_a_model_that_magnifies_any_rounding_is_not_blamed_on_its_backend(backend, write_onnx):
+def test_a_model_that_magnifies_any_rounding_is_not_blamed_on_its_backend(backend, write_onnx, tmp_path):
     text = (
         "net (float[n, 64] x) => (float[n, 64] y) { h = MatMul(x, w) t = Tanh(h) g = Mul(t, k) y = Sin(g) }"
     )
     model = write_onnx(text, w=floats(64, 64) / 8, k=np.float32(1e6))
     assert launch(model, backend, strict=True).report["backend"].note.startswith("4 of 4 operators")
+    if backend == "onnxruntime":  # It has the reference's own kernels.
+        return
+    with pytest.warns(compilespec.SpecWarning, match="magnifies any rounding"):
+        compilespec.build(spec(backend), model, tmp_path / "built", batches=[[floats(2, 64)]])
+    with pytest.warns(compilespec.SpecWarning, match="where it was built"):
+        compilespec.launch(tmp_path / "built")
 
 
 def test_inductor_refuses_a_negative_index_too():
@@ -216,3 +224,41 @@ def test_executorch_leaves_an_assertion_to_torch(function):
     runner = launch(export(function, torch.ones(2)), "executorch")
     assert runner(torch.full((2,), 4.0))[0].tolist() == [2, 2]
     assert brief(refusal(runner, -torch.ones(2))) == FAILED
+
+
+def test_a_split_openvino_build_keeps_a_constant_that_is_not_among_its_weights(write_onnx, tmp_path):
+    text = "net (float[n, 64] x, int64 i) => (float[n, 8] y, int64 z) { y = MatMul(x, w) z = Add(i, k) }"
+    model = write_onnx(text, w=floats(64, 8), k=np.int64(7))
+    built = build(tmp_path / "built", model, "openvino", fusion={"blocklist": ["onnx::MatMul"]})
+    assert compilespec.launch(built, strict=True)(floats(2, 64), np.array(5)).z == 12
+
+
+def spoil_openvino(monkeypatch, when):
+    real = openvino.Adapter.compile
+
+    def compile_wrongly(self, group, target):
+        compiled = real(self, group, target)
+        factor = 50 if when(group, target) else 1
+        return dataclasses.replace(
+            compiled, run=lambda values: [each * factor for each in compiled.run(values)]
+        )
+
+    monkeypatch.setattr(openvino.Adapter, "compile", compile_wrongly)
+
+
+def test_what_a_backend_gets_wrong_only_in_int8_falls_back(write_onnx, monkeypatch):
+    spoil_openvino(
+        monkeypatch, lambda group, target: target.activations and b"down" in group.onnx_file().read_bytes()
+    )
+    model, x = write_onnx(two_layers()), floats(3, 16)
+    with pytest.warns(compilespec.SpecWarning, match="/down/MatMul.* gets it wrong"):
+        runner = launch(model, "openvino", cache=False, quantization={"weights": "int8"})
+    np.testing.assert_allclose(runner(x).y, stock(model, [x])[0], atol=0.5)
+
+
+def test_a_build_with_no_real_inputs_is_refused_by_a_host_that_gets_it_wrong(
+    write_onnx, tmp_path, monkeypatch
+):
+    built = build(tmp_path / "built", write_onnx(two_layers()), "openvino")
+    spoil_openvino(monkeypatch, lambda group, target: True)
+    assert brief(refusal(compilespec.launch, built)) == [("wrong-result", "backend")]

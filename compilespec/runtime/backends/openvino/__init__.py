@@ -21,7 +21,7 @@ from compilespec.runtime.backends.openvino.exact_integers import (
     integer_steps,
 )
 from compilespec.runtime.backends.openvino.guards import add_flags, makes_integers, messages_of
-from compilespec.runtime.backends.openvino.mending import mend
+from compilespec.runtime.backends.openvino.mending import fuses_int8_layers, mend
 from compilespec.runtime.backends.openvino.properties import (
     CATALOGUE,
     DENORMALS,
@@ -43,7 +43,7 @@ _TYPE_NAMES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 _PRECISIONS = {short: name for name, short in _TYPE_NAMES.items()}
 _SHARES_WEIGHTS = (2026, 5)  # Before it, a blob that points into float16 weights reads them wrongly.
 _BRANCHES = (2026, 3)  # Before it, an If gives stale values when a call takes the other branch.
-_BLOB_VERSION = 2  # Raise it when what is compiled of a graph changes, as builds hold their blobs.
+_BLOB_VERSION = 3  # Raise it when what is compiled of a graph changes, as builds hold their blobs.
 _INTEL = "vendor=0x8086"
 _KINDS_OF_LAYER = {"FullyConnected": "product", "MatMul": "product", "Convolution": "convolution"}
 _NARROWED = {"int64": "int32", "float64": "float32"}
@@ -195,7 +195,10 @@ def _compile_or_import(group: Group, device: str, config: Mapping[str, str]) -> 
                 _require_32_bits(constant.get_friendly_name(), constant.data)
         mend(model)
         add_flags(model)
-        return core.compile_model(model, device, {**config, **more})
+        compiled = core.compile_model(model, device, {**config, **more})
+        if device == "CPU" and fuses_int8_layers(model, compiled):
+            return core.compile_model(model, device, {**config, **more, "SNIPPETS_MODE": "DISABLE"})
+        return compiled
 
     core, graph = _core(), group.onnx_file()
     if DENORMALS in config or "EXPORT_IMPORT" not in core.get_property(device, "OPTIMIZATION_CAPABILITIES"):

@@ -14,6 +14,21 @@ def mend(model: Any) -> None:
         _divide_by_the_scale(op)
 
 
+def fuses_int8_layers(model: Any, compiled: Any) -> bool:
+    """Says whether quantised linear layers became one kernel, which with AVX-512 loses their scales."""
+    operators = model.get_ops()
+    if not any("quantize" in each.get_type_name().lower() for each in operators):
+        return False
+    linear = {
+        each.get_friendly_name()
+        for each in operators
+        if each.get_type_name() == "MatMul" and each.get_input_partial_shape(1).rank == 2
+    }
+    layers = (each.get_rt_info() for each in compiled.get_runtime_model().get_ops())
+    fused = (each["originalLayersNames"] for each in layers if each["layerType"].astype(str) == "Subgraph")
+    return any(linear.intersection(names.astype(str).split(",")) for names in fused)
+
+
 def _is_infinite(op: Any) -> bool:
     """Only a model with such a constant has masks of infinities, or looks for them."""
     import numpy as np
