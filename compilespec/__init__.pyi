@@ -13,13 +13,16 @@ from .api.running import (
 from .api.settings import (
     add_arguments as add_arguments,
     compat as compat,
+    from_dynamic as from_dynamic,
     load as load,
     save as save,
+    to_dynamic as to_dynamic,
     to_glow as to_glow,
     upgrade as upgrade,
 )
 from .api.validating import validate as validate
 from .core.compat import Change as Change
+from .core.declare.dynamic import fingerprint as fingerprint
 from .core.declare.fields import setting as setting
 from .core.declare.types import RelativePath as RelativePath
 from .core.diagnostics import (
@@ -31,7 +34,7 @@ from .core.diagnostics import (
 )
 from .core.effective import Difference as Difference, Effective as Effective, diff as diff, show as show
 from .core.load.document import Document as Document
-from .core.settings import Settings as Settings
+from .core.settings import Settings as Settings, json_schema as json_schema
 from .runtime.backends.protocol import (
     Backend as Backend,
     Compiled as Compiled,

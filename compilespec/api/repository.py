@@ -5,18 +5,20 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from compilespec.api.recognizing import Recognizer
 from compilespec.api.walking import Listing, has_spec_suffix, is_repository, listing_of, walk, working_tree
+from compilespec.core.declare.types import section_of
 from compilespec.core.diagnostics import Diagnostic, SpecError, error
 from compilespec.core.keypath import parse_path
 from compilespec.core.load.building import resolved
-from compilespec.core.load.layers import Overrides, is_file_name, read_settings
-from compilespec.core.settings import Settings
+from compilespec.core.load.extending import is_file_name
+from compilespec.core.load.layers import LoadOptions, read_settings
+from compilespec.core.load.provenance import source_of
 from compilespec.spec.compile_spec import CompileSpec
 
-Check = Callable[[str], tuple[Settings | None, list[Diagnostic]]]
+Check = Callable[[str], tuple[Any, list[Diagnostic]]]
 _real = os.path.realpath
 
 
@@ -27,7 +29,7 @@ class CheckedFile(NamedTuple):
 
 
 class Repository:
-    def __init__(self, cls: type[Settings]) -> None:
+    def __init__(self, cls: type) -> None:
         self.skipped: dict[str, str] = {}  # why, by name
         self.is_searched = False  # some files were found, and not named
         self._cls, self._files = cls, Recognizer(cls)
@@ -55,7 +57,7 @@ class Repository:
                 message = "this folder is not a build, and holds no spec"
                 self._refusals.append(error("cannot-read", message, file=path))
 
-    def add_changed(self, paths: Sequence[str], overrides: Overrides, model: str | None) -> None:
+    def add_changed(self, paths: Sequence[str], options: LoadOptions, model: str | None) -> None:
         """The specs under the working folder that are, extend or name any of these files."""
         self.add(list(filter(is_repository, paths)))
         given, tree = listing_of(each for each in paths if not is_repository(each)), working_tree()
@@ -70,7 +72,7 @@ class Repository:
             if not others or not self._files.is_spec(name):
                 return False
             return not touched.isdisjoint(
-                map(_real, [*self._named_by(name, overrides), *filter(None, [model])])
+                map(_real, [*self._named_by(name, options), *filter(None, [model])])
             )
 
         affected = [*texts, *filter(is_affected, tree.files)]
@@ -78,10 +80,13 @@ class Repository:
         extenders = [each for each in tree.files if not reals.isdisjoint(self._files.bases(each))]
         self._add_found(Listing([*affected, *filter(self._files.is_spec, extenders)], given.builds))
 
-    def _named_by(self, name: str, overrides: Overrides) -> list[str]:
-        settings = read_settings(self._cls, name, overrides=overrides, defer_rules=True)[0]
-        places = self._cls._form.places(resolved(self._cls, settings._source), "path") if settings else ()
-        return [value for _, _, value in places if is_file_name(value)]
+    def _named_by(self, name: str, options: LoadOptions) -> list[str]:
+        settings, section = (
+            read_settings(self._cls, name, defer_rules=True, **options)[0],
+            section_of(self._cls),
+        )
+        data = None if settings is None else resolved(section, source_of(settings))
+        return [value for _, _, value in section.form.places(data, "path") if is_file_name(value)]
 
     def _add_found(self, listing: Listing) -> bool:
         """Whether it has anything to check."""
@@ -110,7 +115,8 @@ class Repository:
             settings, found = checked[name] = check(name)
             yield CheckedFile(name, self._each_once(found))
         for name, specs in extenders.items():
-            settings, alone = check(name)
+            is_section = any(_real(name) in self._files.section_bases(each) for each in specs)
+            settings, alone = (None, []) if is_section else check(name)
             # One that has all that a launch takes may be launched, whatever extends it.
             is_whole = isinstance(settings, CompileSpec) and settings.model is not None
             found = [each for spec in specs for each in checked[spec][1] if _is_in(each, name)]
@@ -163,11 +169,11 @@ def _is_in(fault: Diagnostic, name: str) -> bool:
     return fault.file is not None and fault.line is not None and _real(fault.file) == _real(name)
 
 
-def _is_overridden(fault: Diagnostic, fragment: str, specs: Iterable[Settings | None]) -> bool:
+def _is_overridden(fault: Diagnostic, fragment: str, specs: Iterable[Any]) -> bool:
     """Whether it is about a value of the fragment that is in force in none of these, and so is unchecked."""
 
-    def lacks_it(spec: Settings | None) -> bool:
-        layer = spec and spec._source.giver(parse_path(fault.path))
+    def lacks_it(spec: Any) -> bool:
+        layer = None if spec is None else source_of(spec).giver(parse_path(fault.path))
         return spec is not None and not (layer and layer.file and _real(layer.file.name) == _real(fragment))
 
     return fault.code != "missing-key" and _is_in(fault, fragment) and all(map(lacks_it, specs))

@@ -5,13 +5,16 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from compilespec.api.sources import spec_file
+from compilespec.core.declare.dynamic import every_setting, masked
+from compilespec.core.declare.types import section_of
 from compilespec.core.diagnostics import raise_or_warn
 from compilespec.core.files import StrPath
-from compilespec.core.load.layers import Overrides, read_settings
+from compilespec.core.load.building import build_from_data
+from compilespec.core.load.layers import Overrides, Variables, read_settings
 from compilespec.core.settings import Settings
 from compilespec.core.text.text_file import is_json_name
 from compilespec.spec.compile_spec import CompileSpec
-from compilespec.spec.file_names import require_spec_name
+from compilespec.spec.file_names import require_format_name
 
 if TYPE_CHECKING:
     import argparse
@@ -20,45 +23,82 @@ if TYPE_CHECKING:
     from compilespec.core.compat import Change
     from compilespec.glow import CompilationSpec, LoaderSettings
 
-S = TypeVar("S", bound=Settings)
+S = TypeVar("S")
 G = TypeVar("G", "LoaderSettings", "CompilationSpec")
 
 
 @overload
 def load(
-    path: StrPath | None, *, overrides: Overrides = (), env_prefix: str | None = None
+    path: StrPath | None,
+    *,
+    overrides: Overrides = (),
+    env_prefix: str | None = None,
+    env: Variables | None = None,
+    interpolate: bool = False,
 ) -> CompileSpec: ...
 
 
 @overload
 def load(
-    path: StrPath | None, *, cls: type[S], overrides: Overrides = (), env_prefix: str | None = None
+    path: StrPath | None,
+    *,
+    cls: type[S],
+    overrides: Overrides = (),
+    env_prefix: str | None = None,
+    env: Variables | None = None,
+    interpolate: bool = False,
 ) -> S: ...
 
 
 def load(
     path: StrPath | None,
     *,
-    cls: type[Settings] = CompileSpec,
+    cls: type = CompileSpec,
     overrides: Overrides = (),
     env_prefix: str | None = None,
+    env: Variables | None = None,
+    interpolate: bool = False,
 ) -> Any:
     """Read a YAML or JSON file with its layers, and check its rules.
 
-    `-` is standard input, and None is no file. `overrides` are `KEY=VALUE` texts, or a mapping of values.
+    `-` is standard input, and None is no file. `cls` is any dataclass, pydantic model or `Settings` class.
+    `overrides` are `KEY=VALUE` texts, or a mapping of values. Variables that start with `env_prefix` set
+    settings; they come from `env`, or else from the process. `interpolate` has OmegaConf resolve `${...}`.
     Raises SpecError on errors, and passes warnings to `warnings.warn`.
     """
-    settings, diagnostics = read_settings(cls, spec_file(path), overrides=overrides, env_prefix=env_prefix)
+    settings, diagnostics = read_settings(
+        cls, spec_file(path), overrides=overrides, env_prefix=env_prefix, env=env, interpolate=interpolate
+    )
     raise_or_warn(diagnostics)
     return settings
 
 
-def save(settings: Settings, path: StrPath) -> None:
-    """Write `bc_version` and what differs from the defaults, atomically: JSON to `*.json`, else YAML."""
+@overload
+def from_dynamic(data: Any) -> CompileSpec: ...
+
+
+@overload
+def from_dynamic(data: Any, *, cls: type[S]) -> S: ...
+
+
+def from_dynamic(data: Any, *, cls: type = CompileSpec) -> Any:
+    """Settings from any mapping of this or an older version. Checks types and ranges, not rules."""
+    settings, diagnostics = build_from_data(section_of(cls), data)
+    raise_or_warn(diagnostics)
+    return settings
+
+
+def to_dynamic(value: Any) -> dict[str, Any]:
+    """Every setting, as plain data. Secrets are masked, and Python objects such as functions left out."""
+    return value.to_dynamic() if isinstance(value, Settings) else dict(masked(every_setting(value)))
+
+
+def save(settings: Any, path: StrPath) -> None:
+    """Write `bc_version` and what was set to differ from the defaults, atomically, as YAML or JSON."""
     from compilespec.core.save.saving import saved_data
     from compilespec.core.text.writing import to_json, to_yaml, write_text
 
-    require_spec_name(path)
+    require_format_name(path)
     data = saved_data(settings, path)
     write_text(path, to_json(data) if is_json_name(path) else to_yaml(data))
 
@@ -76,7 +116,7 @@ def to_glow(spec: CompileSpec, cls: type[G]) -> G:
 
 
 def compat(
-    old: type[Settings] | Mapping[str, Any] | StrPath, new: type[Settings] | Mapping[str, Any] | StrPath
+    old: type | Mapping[str, Any] | StrPath, new: type | Mapping[str, Any] | StrPath
 ) -> "list[Change]":
     """Each change between two formats, given as classes, schemas or schema files.
 
@@ -88,7 +128,7 @@ def compat(
 
 
 def upgrade(
-    path: StrPath | Iterable[StrPath], *, cls: type[Settings] = CompileSpec, check: bool = False
+    path: StrPath | Iterable[StrPath], *, cls: type = CompileSpec, check: bool = False
 ) -> "list[Path]":
     """Rewrite files or folders at the current version and in place. Returns those that were out of date.
 
@@ -100,10 +140,11 @@ def upgrade(
     return upgrade_paths(cls, [path] if isinstance(path, str | os.PathLike) else path, check)
 
 
-def add_arguments(parser: "argparse.ArgumentParser", *, cls: type[Settings] | None = None) -> None:
+def add_arguments(parser: "argparse.ArgumentParser", *, cls: type | None = None) -> None:
     """Add `--spec` and `--set` to a parser, for `load(args.spec, overrides=args.overrides)`.
 
     With `cls`, each of its settings also gets a flag, such as `--pool.size 4`, that adds to `args.overrides`.
+    A section's flag takes JSON. Call this on a subcommand's parser too, and they work on both sides of it.
     """
     from compilespec.core.arguments import add_flags
 

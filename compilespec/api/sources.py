@@ -1,10 +1,11 @@
 """Where a spec is read from, and which model it stands for."""
 
 import os
+from typing import Unpack
 
 from compilespec.core.diagnostics import SpecError, raise_or_warn
 from compilespec.core.files import StrPath
-from compilespec.core.load.layers import Overrides, read_settings
+from compilespec.core.load.layers import LoadOptions, read_settings
 from compilespec.core.text.text_file import TextFile
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.file_names import EMBEDDED, is_model_name
@@ -24,9 +25,9 @@ def spec_file(path: StrPath | None) -> StrPath | TextFile | None:
     return TextFile(os.fspath(path) + EMBEDDED, read_embedded_spec(path))
 
 
-def read_spec(path: StrPath, overrides: Overrides = ()) -> CompileSpec:
+def read_spec(path: StrPath, **options: Unpack[LoadOptions]) -> CompileSpec:
     """`load`, for a step that runs the rules itself, in one pass with its other checks."""
-    spec, diagnostics = read_settings(CompileSpec, spec_file(path), overrides=overrides, defer_rules=True)
+    spec, diagnostics = read_settings(CompileSpec, spec_file(path), defer_rules=True, **options)
     if spec is None:
         raise SpecError(diagnostics)
     raise_or_warn(spec._source.warnings)

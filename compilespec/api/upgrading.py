@@ -9,11 +9,10 @@ from compilespec.api.walking import is_repository, walk, working_tree
 from compilespec.core.diagnostics import SpecError, error, raise_or_warn
 from compilespec.core.files import StrPath
 from compilespec.core.save.upgrading import upgrade_files
-from compilespec.core.settings import Settings
 from compilespec.spec.file_names import require_spec_name
 
 
-def upgrade_paths(cls: type[Settings], paths: Iterable[StrPath], check: bool) -> list[Path]:
+def upgrade_paths(cls: type, paths: Iterable[StrPath], check: bool) -> list[Path]:
     files = Recognizer(cls)
     named = [name for path in paths for name in _specs_at(path, files)]
     return upgrade_files(cls, named, check, _extenders(named, files))

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from compilespec.core.diagnostics import Diagnostic, SpecError, error
 from compilespec.core.files import StrPath
-from compilespec.spec.file_names import MANIFEST, is_build
+from compilespec.spec.file_names import MANIFEST, SPEC_SUFFIXES, is_build
 
 MAX_FILES, MAX_ENTRIES = 10_000, 200_000
 _HEAD = 2**16
@@ -27,7 +27,7 @@ class Listing:
 
 
 def has_spec_suffix(name: str) -> bool:
-    return name.lower().endswith((".yaml", ".yml", ".json"))
+    return name.lower().endswith(SPEC_SUFFIXES)
 
 
 def is_repository(path: StrPath) -> bool:

@@ -3,7 +3,7 @@
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,19 +13,39 @@ from compilespec.cli.terminal import print_lines
 from compilespec.core.diagnostics import SpecError, error, ignoring_warnings, printable, quoted
 from compilespec.core.files import require_one_name
 from compilespec.core.suggest import nearest
-from compilespec.spec.file_names import require_spec_name
+from compilespec.spec.file_names import require_format_name
 
 if TYPE_CHECKING:
+    from compilespec.core.load.layers import LoadOptions
     from compilespec.core.settings import Settings
     from compilespec.spec.compile_spec import CompileSpec
 
-set_option = click.option(
-    "--set",
-    "overrides",
-    metavar="KEY=VALUE",
-    multiple=True,
-    help="Override a setting. KEY+=VALUE appends to a list, and KEY=null resets.",
+_LOAD_OPTIONS = (
+    click.option("--interpolate", is_flag=True, help="Resolve ${...} and ??? as OmegaConf does."),
+    click.option(
+        "--env-prefix", metavar="PREFIX", help="Let variables such as PREFIX_REPLICAS set settings."
+    ),
+    click.option(
+        "--set",
+        "overrides",
+        metavar="KEY=VALUE",
+        multiple=True,
+        help="Override a setting. KEY+=VALUE appends to a list, and KEY=null resets.",
+    ),
 )
+
+
+def load_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds --set, --env-prefix and --interpolate, which the command gets as `loading`."""
+
+    @functools.wraps(command)
+    def gathering(**options: Any) -> None:
+        loading = {name: options.pop(name) for name in ("overrides", "env_prefix", "interpolate")}
+        command(loading=loading, **options)
+
+    return functools.reduce(lambda function, option: option(function), _LOAD_OPTIONS, gathering)
+
+
 strict_option = click.option("--strict", is_flag=True, help="Treat warnings as errors.")
 formats_option = functools.partial(
     click.option, "--format", "output_format", default="text", show_default=True
@@ -127,11 +147,11 @@ vary_option = click.option(
 )
 
 
-def spec_and_model(path: str, overrides: Iterable[str], model: str | None) -> "tuple[CompileSpec, str]":
+def spec_and_model(path: str, loading: "LoadOptions", model: str | None) -> "tuple[CompileSpec, str]":
     """The spec's rules are left to the command, which runs them with its other checks."""
     from compilespec.api.sources import model_of, read_spec
 
-    spec = read_spec(path, overrides)
+    spec = read_spec(path, **loading)
     if (named := model_of(spec) if model is None else model) is None:
         raise click.UsageError("Missing option '--model': the spec names no model.")
     return spec, os.fspath(named)
@@ -141,10 +161,10 @@ def spec_command(command: Callable[..., None]) -> click.Command:
     """Makes a command that takes SPEC, --model and --set, of a function that takes `spec` and `model`."""
 
     @functools.wraps(command)
-    def loading(spec_path: str, model: str | None, overrides: tuple[str, ...], **options: Any) -> None:
-        command(*spec_and_model(spec_path, overrides, model), **options)
+    def reading(spec_path: str, model: str | None, loading: "LoadOptions", **options: Any) -> None:
+        command(*spec_and_model(spec_path, loading, model), **options)
 
-    return click.command()(click.argument("spec_path", metavar="SPEC")(model_option(set_option(loading))))
+    return click.command()(click.argument("spec_path", metavar="SPEC")(model_option(load_options(reading))))
 
 
 def _imported(name: str, form: str) -> Any:
@@ -186,12 +206,15 @@ metric_option = click.option(
 def _imported_class(context: click.Context, parameter: click.Parameter, names: tuple[str, ...]) -> Any:
     if (name := once(context, parameter, names)) is None:
         return None
-    from compilespec.core.settings import Settings
+    from compilespec.core.declare.types import section_of
+    from compilespec.core.load.migration import check_declaration
 
-    cls, attribute = _imported(name, "MODULE:CLASS, as in my_launcher.settings:App"), name.rpartition(":")[2]
-    if not (isinstance(cls, type) and issubclass(cls, Settings)) or cls is Settings:
-        raise click.BadParameter(printable(f"{attribute} is no subclass of compilespec.Settings"))
-    if cls.bc_version == 0:
+    cls = _imported(name, "MODULE:CLASS, as in my_launcher.settings:App")
+    try:
+        check_declaration(section := section_of(cls))
+    except TypeError as fault:
+        raise click.BadParameter(printable(str(fault))) from None
+    if section.bc_version == 0:
         raise click.BadParameter("Glow's documents are read as specs: leave this option out")
     return cls
 
@@ -201,20 +224,20 @@ cls_option = click.option(
     multiple=True,
     callback=_imported_class,
     metavar="MODULE:CLASS",
-    help="A launcher's own settings class, in place of the spec. MODULE is imported, and may be a .py file.",
+    help="A launcher's own class, such as a dataclass. MODULE is imported, and may be a .py file.",
 )
 
 
-def class_or_spec(cls: "type[Settings] | None") -> "type[Settings]":
+def class_or_spec(cls: type | None) -> type:
     from compilespec.spec.compile_spec import CompileSpec
 
     return cls or CompileSpec
 
 
-def load_spec(path: str, overrides: Iterable[str], cls: "type[Settings] | None" = None) -> Any:
+def load_spec(path: str, loading: "LoadOptions", cls: type | None = None) -> Any:
     from compilespec.api.settings import load
 
-    return load(path, overrides=overrides, cls=class_or_spec(cls))
+    return load(path, cls=class_or_spec(cls), **loading)
 
 
 def check_destination(option: str, path: str, spec: "Settings", *given: Any, in_place: bool = False) -> None:
@@ -233,5 +256,5 @@ def check_destination(option: str, path: str, spec: "Settings", *given: Any, in_
 def check_spec_destination(path: str, spec: "Settings", *given: Any) -> None:
     """Naming the spec itself asks for an edit in place."""
     check_destination("--output", path, spec, *given, in_place=True)
-    require_spec_name(path)
+    require_format_name(path)
     require_one_name(path)

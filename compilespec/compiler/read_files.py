@@ -6,27 +6,33 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from compilespec.accuracy.batches import files_in
+from compilespec.core.declare.dynamic import every_setting
+from compilespec.core.declare.types import section_of
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.core.files import StrPath
-from compilespec.core.load.layers import is_file_name
-from compilespec.core.settings import Settings
+from compilespec.core.load.extending import is_file_name
+from compilespec.core.load.provenance import source_of
 from compilespec.model.readers.opening import format_of, read_model
 from compilespec.runtime.builds.folder import Folder
 from compilespec.spec.file_names import EMBEDDED, MANIFEST, is_build
 
 
-def spec_files(spec: Settings) -> list[str]:
+def spec_files(spec: Any) -> list[str]:
     """Lists those that it was read from, with the one that was named last."""
-    return [layer.file.name.removesuffix(EMBEDDED) for layer in spec._source.layers if layer.file]
+    return [layer.file.name.removesuffix(EMBEDDED) for layer in source_of(spec).layers if layer.file]
 
 
-def files_read(spec: Settings, *given: Any, in_place: bool = False) -> Iterator[str]:
+def files_read(spec: Any, *given: Any, in_place: bool = False) -> Iterator[str]:
     """Lists the spec's files, all that it names, and all behind the models and batches that are `given`.
 
     With `in_place`, the spec's own file is left out, as it is the one to be edited.
     """
     yield from spec_files(spec)[: -1 if in_place else None]
-    named = (value for *_, value in spec._form.places(spec.to_dynamic(), "path") if is_file_name(value))
+    named = (
+        value
+        for *_, value in section_of(type(spec)).form.places(every_setting(spec), "path")
+        if is_file_name(value)
+    )
     for path in (*named, *(each for each in given if isinstance(each, str | os.PathLike))):
         yield os.fspath(path)
         with contextlib.suppress(SpecError):  # The stage that reads it says what is wrong.

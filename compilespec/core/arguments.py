@@ -7,55 +7,85 @@ from typing import Any
 
 from compilespec.core.diagnostics import raise_or_warn, warning
 from compilespec.core.keypath import KeyPath, format_path, value_at
-from compilespec.core.settings import Settings
+from compilespec.core.settings import json_schema
 
 
-class _LastWins(argparse.Action):
+class _Spec(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, value: Any, option_string: str | None = None) -> None:
-        if (earlier := getattr(namespace, self.dest)) not in (parser.get_default(self.dest), value):
-            hint = "to lay one file over another, name it in `extends`"
-            raise_or_warn(
-                [warning("no-effect", f"a later --spec replaces {earlier}", hint=hint, file="--spec")]
-            )
-        setattr(namespace, self.dest, value)
+        _keep_past_subcommands(parser)
+        if namespace.spec not in (parser.get_default(self.dest), value):
+            _warn_of_replacing(namespace.spec)
+        namespace.spec = value
 
 
 class _Override(argparse.Action):
-    def __init__(self, *arguments: Any, path: str, **options: Any) -> None:
+    def __init__(self, *arguments: Any, path: str | None = None, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._path = path
+        self._prefix = f"{path}=" if path else ""
 
     def __call__(self, parser: Any, namespace: Any, value: Any, option_string: str | None = None) -> None:
-        text = self.const if self.nargs == 0 else value
-        namespace.overrides = [*namespace.overrides, f"{self._path}={text}"]
+        _keep_past_subcommands(parser)
+        namespace.overrides = [
+            *namespace.overrides,
+            self._prefix + (self.const if self.nargs == 0 else value),
+        ]
 
 
-def add_flags(parser: argparse.ArgumentParser, cls: type[Settings] | None) -> None:
+class _Subcommands(argparse.Action):
+    """argparse parses what follows a subcommand afresh, and lets that replace all that came before."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        spec, overrides = namespace.spec, namespace.overrides
+        super().__call__(parser, namespace, values, option_string)
+        if namespace.overrides is not overrides:
+            namespace.overrides = [*overrides, *namespace.overrides]
+        if spec == parser.get_default("spec") or namespace.spec == spec:
+            return
+        if namespace.spec == self.choices[values[0]].get_default("spec"):  # type: ignore[index]
+            namespace.spec = spec
+        else:
+            _warn_of_replacing(spec)
+
+
+def _keep_past_subcommands(parser: Any) -> None:
+    """Done when a flag is used, as a parser may get its subcommands later, or our flags from a parent."""
+    for action in parser._actions:  # noqa: SLF001
+        if action.nargs == argparse.PARSER and not isinstance(action, _Subcommands):
+            action.__class__ = type(type(action).__name__, (_Subcommands, type(action)), {})
+
+
+def _warn_of_replacing(earlier: str) -> None:
+    hint = "to lay one file over another, name it in `extends`"
+    raise_or_warn([warning("no-effect", f"a later --spec replaces {earlier}", hint=hint, file="--spec")])
+
+
+def add_flags(parser: argparse.ArgumentParser, cls: type | None) -> None:
     parser.add_argument(
-        "--spec",
-        metavar="FILE",
-        action=_LastWins,
-        help="a YAML or JSON settings file, or - for standard input",
+        "--spec", metavar="FILE", action=_Spec, help="a YAML or JSON settings file, or - for standard input"
     )
     parser.add_argument(
         "--set",
         dest="overrides",
         metavar="KEY=VALUE",
-        action="append",
+        action=_Override,
         default=[],
         help="override a setting; KEY+=VALUE appends to a list, and KEY=null resets",
     )
     if cls is not None:
-        _add_settings(parser.add_argument_group("settings"), cls.json_schema())
+        _add_settings(parser.add_argument_group("settings"), json_schema(cls))
 
 
 def _add_settings(group: Any, root: dict[str, Any]) -> None:
+    from compilespec.core.declare.schema_reading import alternatives
     from compilespec.core.reference import default_text, type_text
 
     negations = []
-    for steps, setting in dict(_leaves(root, root, (), ())).items():
+    for steps, setting in dict(_flags(root, root, (), ())).items():
         path, kind = format_path(steps), type_text(setting, root)
-        default = default_text(path, setting)
+        is_section = all(
+            "properties" in each or each["type"] == "null" for each in alternatives(setting, root)
+        )
+        default = "" if is_section else default_text(path, setting)
         words = [setting.get("description", ""), f"({kind}{'; default: ' if default else ''}{default})"]
         shared = {"dest": "overrides", "action": _Override, "path": path, "default": argparse.SUPPRESS}
         text = " ".join(words).strip().replace("%", "%%")
@@ -68,7 +98,10 @@ def _add_settings(group: Any, root: dict[str, Any]) -> None:
                 negations.append(([f"--no-{n}" for n in names], shared))
             else:
                 group.add_argument(
-                    *(f"--{n}" for n in names), metavar=str(steps[-1]).upper(), help=text, **shared
+                    *(f"--{n}" for n in names),
+                    metavar="JSON" if is_section else str(steps[-1]).upper(),
+                    help=text,
+                    **shared,
                 )
         except (
             argparse.ArgumentError
@@ -79,20 +112,20 @@ def _add_settings(group: Any, root: dict[str, Any]) -> None:
             group.add_argument(*names, nargs=0, const="false", help=argparse.SUPPRESS, **shared)
 
 
-def _leaves(
+def _flags(
     schema: dict[str, Any], root: dict[str, Any], path: KeyPath, outer: tuple[str, ...]
 ) -> Iterator[tuple[KeyPath, dict[str, Any]]]:
-    from compilespec.core.declare.schema_reading import alternatives, replacement, tags_of
+    from compilespec.core.declare.schema_reading import alternatives, properties_of, replacement, tags_of
 
     choices = alternatives(schema, root)
     sections = [each for each in choices if "properties" in each and each["title"] not in outer]
-    if not sections or any(each["type"] not in ("object", "null") for each in choices):
+    if path:
         yield path, schema
     for section in sections:
-        for key, setting in section["properties"].items():
+        for key, setting in properties_of(section).items():
             if key == section.get("x-tag"):
                 setting = {"enum": [tag for each in sections for tag in tags_of(each, root)]}
             if (own := value_at(schema, ("default", key), schema)) is not schema:
                 setting = {**setting, "default": own}
-            if key not in ("bc_version", "extends") and not replacement(setting):
-                yield from _leaves(setting, root, (*path, key), (*outer, section["title"]))
+            if key != "bc_version" and not replacement(setting):
+                yield from _flags(setting, root, (*path, key), (*outer, section["title"]))

@@ -4,16 +4,29 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from compilespec.core.declare.dynamic import canonical, key_text, masked, plain, same, unmasked, unordered
-from compilespec.core.declare.forms import FREE, REQUIRED, Form
-from compilespec.core.keypath import KeyPath, format_path
-from compilespec.core.load.origins import DEFAULTS
-from compilespec.core.settings import Settings
+from compilespec.core.declare.dynamic import (
+    canonical,
+    masked,
+    parts_of,
+    plain,
+    same,
+    section_for,
+    unmasked,
+    unordered,
+)
+from compilespec.core.declare.forms import REQUIRED, Field, Form
+from compilespec.core.declare.types import section_of
+from compilespec.core.keypath import KeyPath, format_path, is_within, value_at
+from compilespec.core.load.origins import DEFAULTS, Source
+from compilespec.core.load.provenance import assigned, derived, source_of
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Effective:
-    """A value in force. `origin` is `default`, a file and line, a migration, a variable or a flag."""
+    """A value in force. `origin` is a file and line, a variable, a flag, a migration or `default`.
+
+    It is `derived` for a value that the class worked out, and `Python` for one that the program set.
+    """
 
     path: str
     value: Any
@@ -35,26 +48,38 @@ class Leaf(NamedTuple):
     ordered: bool
     default: Any  # REQUIRED where there is none
     form: Form
+    varies: bool
 
     @property
     def value(self) -> Any:
         return masked(self.unmasked)
 
 
-def leaves(settings: Settings, *, whole_maps: bool = False) -> Iterator[tuple[KeyPath, Leaf]]:
+def leaves(settings: Any, *, whole_maps: bool = False) -> Iterator[tuple[KeyPath, Leaf]]:
     """Every setting in force, in the order of declaration. A map gives a leaf for each entry, or one."""
-    return _leaves(settings, settings._form, (), (), {}, whole_maps)
+    return _leaves(settings, section_of(type(settings)).form, (), (), {}, whole_maps)
 
 
-def show(settings: Settings) -> list[Effective]:
+def show(settings: Any) -> list[Effective]:
     """Every setting, with the value in force and where that came from."""
+    source, changed, made = source_of(settings), assigned(settings), derived(settings)
+    unexplained = "derived" if source.given is not None else "Python"
+
+    def origin(leaf: Leaf) -> str:
+        path = leaf.written_at
+        if any(is_within(path, each) or is_within(each, path) for each in changed):
+            return "Python"
+        written = _origin(source, leaf, unexplained)
+        is_derived = any(path[:depth] in made for depth in range(len(path) + 1))
+        return f"derived from {written}" if is_derived and source.origin(path) else written
+
     return [
-        Effective(path=format_path(path), value=leaf.value, origin=_origin(settings, leaf))
+        Effective(path=format_path(path), value=leaf.value, origin=origin(leaf))
         for path, leaf in leaves(settings)
     ]
 
 
-def diff(old: Settings, new: Settings) -> list[Difference]:
+def diff(old: Any, new: Any) -> list[Difference]:
     """The settings whose values in force differ. Format, version, spelling and layering do not count."""
     before, after = dict(leaves(old)), dict(leaves(new))
     entries = [{entry for path in side for entry in _list_entries(path)} for side in (before, after)]
@@ -81,7 +106,7 @@ def diff(old: Settings, new: Settings) -> list[Difference]:
     return [Difference(path=format_path(path), old=was, new=now) for path, (was, now) in found.items()]
 
 
-def meaning_of(settings: Settings) -> str:
+def meaning_of(settings: Any) -> str:
     """Text that is equal when `diff` finds nothing."""
     return canonical({format_path(path): _meaning(leaf) for path, leaf in leaves(settings)})
 
@@ -97,18 +122,18 @@ def _meaning(leaf: Leaf | None) -> str:
     return canonical(unordered(leaf.unmasked) if is_set else leaf.unmasked)
 
 
-def _origin(settings: Settings, leaf: Leaf) -> str:
-    whole = settings.origin_of(leaf.written_at)
+def _origin(source: Source, leaf: Leaf, unexplained: str) -> str:
+    whole = source.origin(leaf.written_at)
     if whole is None:
-        layer = settings._source.giver(leaf.written_at)
+        layer = source.giver(leaf.written_at)
         is_usual = leaf.default is not REQUIRED and same(
-            leaf.value, plain(leaf.default, "changed", leaf.form)
+            leaf.unmasked, unmasked(leaf.default, "changed", leaf.form)
         )
-        if layer is None or layer is DEFAULTS or is_usual:
+        if layer is DEFAULTS or is_usual or (layer is None and leaf.varies):
             return "default"
-        return f"the migration of {layer.name or 'the data'} from an older version"
+        return f"the migration of {layer.name or 'the data'} from an older version" if layer else unexplained
     indices = range(len(leaf.value)) if isinstance(leaf.value, list) else ()
-    appended = (settings.origin_of((*leaf.written_at, index)) for index in indices)
+    appended = (source.origin((*leaf.written_at, index)) for index in indices)
     others = (str(origin) for origin in appended if origin is not None and origin.name != whole.name)
     return ", ".join(dict.fromkeys([str(whole), *others]))
 
@@ -120,59 +145,63 @@ def _leaves(
     written_at: KeyPath,
     inherited: Mapping[KeyPath, tuple[KeyPath, Any]],
     whole_maps: bool,
-    ordered: bool = True,
+    field: Field | None = None,
     default: Any = REQUIRED,
+    varies: bool = False,
 ) -> Iterator[tuple[KeyPath, Leaf]]:
-    written_at, value = inherited.get(path, (written_at, value))
-    if _is_section(value):
-        own = {path + heir: (path + giver, _at(value, giver)[0]) for heir, giver in value.inherited().items()}
+    written_at, (value, default) = inherited.get(path, (written_at, (value, default)))
+    section, varies = section_for(value, form.of(value)), varies or bool(field and field.varies)
+    if section and not section.shorthand:
+        heirs = value.inherited() if section.is_own else {}
+        own = {path + heir: (path + giver, _at(value, form, giver)[::2]) for heir, giver in heirs.items()}
         inherited = {**inherited, **own} if own else inherited
-        for key, field in value._fields.items():
-            usual = getattr(default, field.attribute) if isinstance(default, type(value)) else field.default
-            inner = getattr(value, field.attribute), field.form, (*path, key), (*written_at, key)
-            yield from _leaves(*inner, inherited, whole_maps, field.ordered, usual)
-    elif (isinstance(value, Mapping) and value and not whole_maps) or _has_rows(value):
-        for step, entry in _steps(value).items():
-            inner = entry, form.of(value).child(step) or FREE, (*path, step), (*written_at, step)
-            yield from _leaves(*inner, inherited, whole_maps)
+        lends = isinstance(default, section.cls) and (section.is_own or not section.is_blank(default))
+        for key, (entry, child) in parts_of(value, form).items():
+            field = section.fields.get(key)
+            usual = REQUIRED if field is None else field.default_in(default) if lends else field.default
+            yield from _leaves(
+                entry, child, (*path, key), (*written_at, key), inherited, whole_maps, field, usual, varies
+            )
+    elif (isinstance(value, Mapping) and value and not whole_maps) or _has_rows(value, form):
+        usuals = parts_of(default, form)
+        for step, (entry, child) in parts_of(value, form).items():
+            here, usual = ((*path, step), (*written_at, step)), value_at(usuals, (step, 0), REQUIRED)
+            yield from _leaves(entry, child, *here, inherited, whole_maps, None, usual, varies)
     else:
-        yield path, Leaf(unmasked(value, "changed", form), written_at, ordered, default, form)
+        yield (
+            path,
+            Leaf(
+                unmasked(value, "changed", form),
+                written_at,
+                not field or field.ordered,
+                default,
+                form,
+                varies,
+            ),
+        )
 
 
-def _steps(container: Any) -> dict[Any, Any]:
-    if isinstance(container, Mapping):
-        return {key_text(key): entry for key, entry in container.items()}
-    return dict(enumerate(container))
-
-
-def _is_section(value: Any) -> bool:
-    return isinstance(value, Settings) and not value.shorthand
-
-
-def _has_rows(value: Any) -> bool:
+def _has_rows(value: Any, form: Form) -> bool:
     """Whether a list is better shown an entry at a time."""
-    if not isinstance(value, tuple | list):
-        return False
-    return any(
-        isinstance(entry, tuple | list) or (_is_section(entry) and not _is_flat(entry)) for entry in value
-    )
+    parts = parts_of(value, form).values() if isinstance(value, tuple | list) else ()
+    return any(isinstance(entry, tuple | list) or _has_sections(entry, child) for entry, child in parts)
 
 
-def _is_flat(section: Settings) -> bool:
-    return not any(part.sections for field in section._fields.values() for part in field.form.parts())
+def _has_sections(value: Any, form: Form) -> bool:
+    section = section_for(value, form.of(value))
+    fields = section.fields.values() if section and not section.shorthand else ()
+    return any(part.sections for field in fields for part in field.form.parts())
 
 
-def _at(value: Any, path: KeyPath) -> tuple[Any, Form]:
-    form = value._form
+def _at(value: Any, form: Form, path: KeyPath) -> tuple[Any, Form, Any]:
+    """The value at `path`, its form and its default."""
+    default = REQUIRED
     for step in path:
-        if isinstance(value, Settings):
-            value, form = getattr(value, value._fields[step].attribute), value._fields[step].form
-        else:
-            entry = _steps(value)[step] if isinstance(value, Mapping) else value[step]
-            value, form = entry, form.of(value).child(step) or FREE
-    return value, form
+        holder, (value, form) = form.of(value), parts_of(value, form)[step]
+        default = holder.default_at(step, default)
+    return value, form, default
 
 
-def _entry(settings: Settings, path: KeyPath) -> Any:
-    value, form = _at(settings, path)
+def _entry(settings: Any, path: KeyPath) -> Any:
+    value, form, _ = _at(settings, section_of(type(settings)).form, path)
     return plain(value, "changed", form)

@@ -3,7 +3,14 @@
 import re
 from collections.abc import Callable, Iterator
 
-from compilespec.core.declare.schema_reading import Schema, alternatives, replacement, required_keys, tags_of
+from compilespec.core.declare.schema_reading import (
+    Schema,
+    alternatives,
+    properties_of,
+    replacement,
+    required_keys,
+    tags_of,
+)
 from compilespec.core.diagnostics import printable
 from compilespec.core.keypath import format_path
 from compilespec.core.text.writing import flow_yaml
@@ -28,16 +35,16 @@ def markdown(root: Schema) -> str:
         parts.append(f"{'##' if path else '#'} {_cell(section['title'])}")
         where = f"At {_code(path)}{tag}." if path else ""
         parts += filter(None, [" ".join(filter(None, [where, _cell(section.get("description", ""))]))])
-        meanings = [(key, each.get("description")) for key, each in section["properties"].items()]
+        meanings = [(key, each.get("description")) for key, each in properties_of(section).items()]
         twin = tabled.setdefault(repr(meanings), section["title"])
         if twin != section["title"] and all(
-            each.get("default", 0) is None for each in section["properties"].values()
+            each.get("default", 0) is None for each in properties_of(section).values()
         ):
             parts.append(f"It has the keys of {_code(twin)}, and each is `null` by default.")
             continue
         rows = [["Key", "Type", "Default", "Meaning"], ["---"] * 4]
         for key, setting in section["properties"].items():
-            if key != "extends" or not path:
+            if key in properties_of(section) or not path:
                 default = "required" if key in required_keys(section) else default_text(key, setting, _code)
                 rows.append(
                     [

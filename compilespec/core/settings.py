@@ -10,14 +10,16 @@ import typing
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self, dataclass_transform
 
-import pydantic
 import pydantic.dataclasses
 from pydantic.fields import FieldInfo
+from pydantic_core import PydanticSerializationUnexpectedValue, core_schema
 
 from compilespec.core.declare import dynamic
-from compilespec.core.declare.fields import is_constant, setting
-from compilespec.core.declare.forms import CONFIG, REQUIRED, Field, Form, Section
-from compilespec.core.declare.types import Describer, without_discriminator
+from compilespec.core.declare.classes import pydantic_field
+from compilespec.core.declare.fields import setting
+from compilespec.core.declare.forms import CONFIG, IS_DESCRIBING, REQUIRED, Field, Form, Section, describing
+from compilespec.core.declare.types import Describer, section_of
+from compilespec.core.declare.unions import without_discriminator
 from compilespec.core.diagnostics import Diagnostic, SpecError, raise_or_warn, warning
 from compilespec.core.frozen_map import FrozenMap
 from compilespec.core.keypath import KeyPath, entries, parse_path, value_at
@@ -25,11 +27,15 @@ from compilespec.core.load import building
 from compilespec.core.load.document import Document
 from compilespec.core.load.migration import check_declaration
 from compilespec.core.load.origins import Origin, Source
+from compilespec.core.load.provenance import source_of
+from compilespec.core.load.validation import IS_PREPARED, validated
+
+_NO_SOURCE = Source(())
 
 
 # `setting` is no field specifier: checkers would see a default only where it is passed by keyword.
 @dataclass_transform(frozen_default=True, kw_only_default=True)
-class Settings(Section):
+class Settings:
     """Subclass this, and annotate fields. The subclass becomes a frozen, keyword-only pydantic dataclass."""
 
     bc_version: ClassVar[int | None] = None
@@ -43,9 +49,8 @@ class Settings(Section):
     shorthand: ClassVar[str | None] = None
     """The field that plain text sets, when it stands in place of this section's mapping."""
 
-    _fields: ClassVar[Mapping[Any, Field]] = {}
-    _hashed: ClassVar[Mapping[Any, Field]] = {}
-    _source = Source(())
+    _section: ClassVar[Section]
+    _source = _NO_SOURCE
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -55,18 +60,18 @@ class Settings(Section):
             raise TypeError(f"{cls.__name__} uses {fault.name}, which must be defined before it") from None
         except TypeError as fault:
             raise TypeError(f"{cls.__name__}: {fault}") from fault.__cause__
-        check_declaration(cls)
+        check_declaration(cls._section)
 
     @classmethod
     def from_dynamic(cls, data: Any) -> Self:
         """Settings from any mapping of this or an older version. Checks types and ranges, not rules."""
-        settings, diagnostics = building.build_from_data(cls, data)
+        settings, diagnostics = building.build_from_data(cls._section, data)
         raise_or_warn(diagnostics)
         return typing.cast(Self, settings)
 
     def to_dynamic(self) -> dict[str, Any]:
         """Every setting, as plain data. Secrets are masked."""
-        return dynamic.every_setting(self)
+        return dict(dynamic.masked(dynamic.every_setting(self)))
 
     def fingerprint(self) -> str:
         """A digest of the meaning, the same in every process."""
@@ -81,7 +86,7 @@ class Settings(Section):
         """The JSON Schema (draft 2020-12) of a file of the current version."""
         from compilespec.core.declare.schema import schema_of
 
-        return schema_of(cls)
+        return schema_of(cls._section)
 
     def check(self) -> Iterable[Diagnostic]:
         """Override this to add rules across settings. Paths are relative to this object."""
@@ -101,20 +106,61 @@ class Settings(Section):
         """Read a class of `bc_version` 0, which marks another tool's wire format."""
         raise NotImplementedError
 
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
+        """In a user's pydantic class, settings are read by `from_dynamic` and written as by `to_dynamic`."""
+        if IS_DESCRIBING.get() or not vars(cls).get("__pydantic_complete__"):
+            return handler(source)
+        # Asking `handler` would register the plain schema, which the class's next use would then get.
+        fields = vars(cls)["__pydantic_core_schema__"]
+        return core_schema.no_info_plain_validator_function(
+            functools.partial(_from_pydantic, cls),
+            serialization=core_schema.plain_serializer_function_ser_schema(_for_pydantic, info_arg=True),
+            metadata={"pydantic_js_functions": [lambda _, to_json_schema: to_json_schema(fields)]},
+        )
+
     def __getstate__(self) -> dict[str, Any]:
-        return {field.attribute: getattr(self, field.attribute) for field in self._hashed.values()}
+        return {field.attribute: getattr(self, field.attribute) for field in self._section.hashed.values()}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         """A pickle may be older than some of the fields."""
-        for field in self._hashed.values():
+        for field in self._section.hashed.values():
             if field.attribute not in state and field.default is not REQUIRED:
                 vars(self)[field.attribute] = copy.deepcopy(field.default)
         vars(self).update(state)
 
 
-def locate(settings: Settings, diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
+def _from_pydantic(cls: type[Settings], data: Any) -> Any:
+    if isinstance(data, str) and cls.shorthand:
+        data = {cls.shorthand: data}
+    if not isinstance(data, Mapping) or (
+        IS_PREPARED.get() and "bc_version" not in data and cls.bc_version != 0
+    ):
+        return vars(cls)["__pydantic_validator__"].validate_python(data)
+    return cls.from_dynamic(data)
+
+
+def _for_pydantic(settings: Any, info: Any) -> Any:
+    """As pydantic has it, a secret is masked only in JSON."""
+    if not isinstance(settings, Settings):  # A union asks each of its members.
+        raise PydanticSerializationUnexpectedValue("expected settings")
+    return (
+        settings.to_dynamic()
+        if info.mode_is_json() or settings.bc_version == 0
+        else dynamic.every_setting(settings)
+    )
+
+
+def json_schema(cls: type) -> dict[str, Any]:
+    """The JSON Schema (draft 2020-12) of a file for any settings class, at its current version."""
+    from compilespec.core.declare.schema import schema_of
+
+    return cls.json_schema() if issubclass(cls, Settings) else schema_of(section_of(cls))
+
+
+def locate(settings: Any, diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
     """The diagnostics, each with the file, line and column that `settings` got its value from."""
-    return settings._source.locate(diagnostics)
+    return source_of(settings).locate(diagnostics)
 
 
 @contextlib.contextmanager
@@ -133,9 +179,12 @@ def _make_dataclass(cls: Any) -> None:
     declared = {
         name: each for name, each in annotations.items() if ClassVar not in (each, typing.get_origin(each))
     }
-    forms = {}
+    forms: dict[str, Form] = {}
+    section = cls._section = Section(cls, "settings", False, lambda section: _fields(section, forms))
+    section.derives = hasattr(cls, "__post_init__")
+    section.has_rules = cls.check is not Settings.check
     for name, annotation in declared.items():
-        if name == "extends" or hasattr(Settings, name):
+        if name == "extends" or hasattr(Settings, name) or name == "_section":
             raise TypeError(
                 f"a field cannot be called {name!r}: assign it without an annotation "
                 "if it is the class attribute of that name, and rename it otherwise"
@@ -146,37 +195,38 @@ def _make_dataclass(cls: Any) -> None:
         elif isinstance(default, FieldInfo):
             tag, (default,) = without_discriminator((default,))
             setattr(cls, name, default)
-        forms[name] = Describer(names, tag=tag).form(annotation)
+        forms[name] = Describer(section, names, tag=tag if isinstance(tag, str) else None).form(annotation)
     inherited = {field.attribute: field for base in cls.__mro__[:0:-1] for field in _own_fields(base)}
     if unannotated := (vars(cls).keys() & inherited.keys()) - declared.keys():
         raise TypeError(f"{min(unannotated)} needs an annotation to change the field's default")
 
-    cls._form = Form("section", cls, section=cls)
     cls.__annotations__ = {name: form.annotation for name, form in forms.items()}
-    pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=True, config=CONFIG)
-    fields = {}
-    for field in dataclasses.fields(cls):
-        name, info = field.name, cls.__pydantic_fields__[field.name]
-        if name in forms:
-            described = _describe(field, info, forms[name], Describer(names, exact=True), declared[name])
-        else:  # It comes from a base, which may be a plain dataclass.
-            described = inherited.get(name) or _describe(field, info, Form("scalar", info.annotation))
-        fields[_key(name, info)] = described
-    cls._hashed = fields
-    cls._fields = {key: each for key, each in fields.items() if cls.__dataclass_fields__[each.attribute].init}
+    describing(pydantic.dataclasses.dataclass, cls, frozen=True, kw_only=True, config=CONFIG)
     for variants in (part.variants for form in forms.values() for part in form.parts() if part.variants):
-        variants.tag  # noqa: B018  Refuses a union that could not be saved.
-    cls.__init__ = _raising_spec_errors(cls, cls.__init__)
+        if variants.tag is None and all(each.is_own for each in variants.sections):  # It could not be saved.
+            members = " | ".join(each.cls.__name__ for each in variants.sections)
+            raise TypeError(f"the members of {members} need a Literal field whose values tell them apart")
+    cls.__init__ = _raising_spec_errors(section, cls.__init__)
+
+
+def _fields(section: Section, forms: Mapping[str, Form]) -> list[Field]:
+    cls = section.cls
+    inherited = {field.attribute: field.form for base in cls.__mro__[:0:-1] for field in _own_fields(base)}
+
+    def of_plain_base(name: str) -> Form:
+        form = Describer(section, {}, is_frozen=False).form(cls.__pydantic_fields__[name].annotation)
+        return dataclasses.replace(form, marks=form.marks | {"lax"})
+
+    names = (field.name for field in dataclasses.fields(cls))
+    return [
+        pydantic_field(section, name, forms.get(name) or inherited.get(name) or of_plain_base(name))
+        for name in names
+    ]
 
 
 def _own_fields(base: type) -> Iterable[Field]:
-    fields: Mapping[str, Field] = vars(base).get("_hashed", {}) if issubclass(base, Settings) else {}
-    return fields.values()
-
-
-def _key(name: str, info: FieldInfo) -> str:
-    aliases = getattr(info.validation_alias, "choices", [info.validation_alias])
-    return next((alias for alias in aliases if isinstance(alias, str)), name)
+    section: Section | None = vars(base).get("_section")
+    return section.hashed.values() if section else ()
 
 
 def _caller_names() -> dict[str, Any]:
@@ -187,34 +237,11 @@ def _caller_names() -> dict[str, Any]:
     return dict(frame.f_locals)
 
 
-def _describe(
-    field: dataclasses.Field[Any],
-    info: FieldInfo,
-    form: Form,
-    exact: Describer | None = None,
-    declared: Any = Any,
-) -> Field:
-    return Field(
-        attribute=field.name,
-        form=form,
-        exact=exact.form(declared) if exact and form.is_or_lists("lax") else None,
-        default=REQUIRED if info.is_required() else info.get_default(call_default_factory=True),
-        varies=not is_constant(info.default_factory),
-        in_fingerprint=field.metadata.get("fingerprint", True),
-        ordered=field.metadata.get("ordered", True),
-    )
-
-
-def _raising_spec_errors(cls: type[Settings], initialise: Callable[..., None]) -> Callable[..., None]:
+def _raising_spec_errors(section: Section, initialise: Callable[..., Any]) -> Callable[..., None]:
     @functools.wraps(initialise)
     def __init__(self: Settings, **values: Any) -> None:
-        try:
-            initialise(self, **values)
-        except pydantic.ValidationError as failure:
-            from compilespec.core.load.type_faults import explain
-
-            raise SpecError(explain(failure, cls._form, values, Source(()))) from None
-        raise_or_warn([*building.lenient_readings(cls, values, Source(())), *_lost_entries(self, values)])
+        found = validated(section.form, values, _NO_SOURCE, lambda data: initialise(self, **data) or self)
+        raise_or_warn([*found.diagnostics, *(_lost_entries(self, values) if found.value is self else ())])
 
     return __init__
 
@@ -234,5 +261,5 @@ def _lost_entries(settings: Settings, given: Mapping[str, Any]) -> Iterator[Diag
                     yield from lost(entry, value_at(after, (step,)), (*path, step))
 
     for key, value in given.items():
-        if key in settings._fields:
-            yield from lost(value, getattr(settings, settings._fields[key].attribute), (key,))
+        if key in settings._section.fields:
+            yield from lost(value, getattr(settings, settings._section.fields[key].attribute), (key,))

@@ -6,8 +6,8 @@ from typing import Any, Self
 from compilespec.core.declare.forms import Form, Section
 from compilespec.core.diagnostics import Diagnostic, at, error, has_errors, quoted, warning
 from compilespec.core.keypath import KeyPath, parse_path
-from compilespec.core.load.building import validate_types
 from compilespec.core.load.origins import Source
+from compilespec.core.load.validation import validated
 from compilespec.core.settings import Settings
 from compilespec.core.suggest import did_you_mean
 
@@ -19,7 +19,7 @@ class GlowDocument(Settings):
 
     def to_dynamic(self) -> dict[str, Any]:
         """The document as Glow writes it."""
-        values = ((name, getattr(self, name)) for name in self._fields)
+        values = ((name, getattr(self, name)) for name in self._section.fields)
         return {
             "_bc_version": 0,
             "_object": {name: _wire(value) for name, value in values if value is not None},
@@ -35,8 +35,8 @@ class GlowDocument(Settings):
     @classmethod
     def _decode(cls, data: Any) -> tuple[Self | None, list[Diagnostic]]:
         reader = _Unwrapper()
-        bare = reader.unwrap(data, cls._form, ())
-        document, faults = validate_types(cls, bare, Source(()))
+        bare = reader.unwrap(data, cls._section.form, ())
+        document, faults, _ = validated(cls._section.form, bare, Source(()))
         for fault in faults:
             path = wire_path(parse_path(fault.path))
             if not any(path[:length] in reader.refused for length in range(len(path) + 1)):
@@ -64,16 +64,16 @@ class _Unwrapper:
             return [self.unwrap(entry, form.item, (*path, index)) for index, entry in enumerate(value)]
         return value
 
-    def _object(self, envelope: Any, cls: type[Section], path: KeyPath) -> Any:
+    def _object(self, envelope: Any, section: Section, path: KeyPath) -> Any:
         fault = _envelope_fault(envelope, path)
         if fault is not None:
             self._refuse(path, fault)
             return None
         self._warn_of_unknown(envelope, _ENVELOPE_KEYS, path)
         content, path = envelope["_object"], (*path, "_object")
-        self._warn_of_unknown(content, tuple(cls._fields), path)
-        known = (key for key in content if key in cls._fields)
-        return {key: self.unwrap(content[key], cls._fields[key].form, (*path, key)) for key in known}
+        self._warn_of_unknown(content, tuple(section.fields), path)
+        known = (key for key in content if key in section.fields)
+        return {key: self.unwrap(content[key], section.fields[key].form, (*path, key)) for key in known}
 
     def _warn_of_unknown(self, mapping: Mapping[Any, Any], keys: tuple[str, ...], path: KeyPath) -> None:
         for key in (str(key) for key in mapping if key not in keys):

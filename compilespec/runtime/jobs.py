@@ -35,7 +35,9 @@ class Reads:
         for *sections, name in self.paths:
             section = functools.reduce(getattr, sections, spec)
             value = plain(getattr(section, name))
-            found[".".join((*sections, name))] = value if section._fields[name].ordered else unordered(value)
+            found[".".join((*sections, name))] = (
+                value if section._section.fields[name].ordered else unordered(value)
+            )
         return found
 
     def unfinished(self, spec: CompileSpec, profile: int | None) -> Iterator[Outcome]:

@@ -6,6 +6,7 @@ from compilespec.core.diagnostics import SpecError, error
 from compilespec.core.files import StrPath
 
 MANIFEST, PARTS = "manifest.json", "parts"  # in a build's folder
+SPEC_SUFFIXES = (".yaml", ".yml", ".json")
 EMBEDDED = " (embedded spec)"  # after a dump's name
 
 
@@ -28,3 +29,15 @@ def require_spec_name(path: StrPath) -> None:
         raise SpecError(
             error("cannot-write", "a spec cannot take a model's name", hint=hint, file=os.fspath(path))
         )
+
+
+def require_format_name(path: StrPath) -> None:
+    """A new file's suffix must not promise another format."""
+    require_spec_name(path)
+    suffix = os.path.splitext(path)[1]  # noqa: PTH122
+    if suffix.lower() not in ("", *SPEC_SUFFIXES):
+        message, hint = (
+            f"settings are written as YAML or JSON, and not as {suffix}",
+            "end the name in .yaml or .json",
+        )
+        raise SpecError(error("cannot-write", message, hint=hint, file=os.fspath(path)))

@@ -89,5 +89,5 @@ class GlowSettings(Settings):
 
     def changed(self) -> dict[str, Any]:
         """The settings that differ from their defaults."""
-        values = ((name, getattr(self, name), field.default) for name, field in self._fields.items())
+        values = ((name, getattr(self, name), field.default) for name, field in self._section.fields.items())
         return {name: value for name, value, default in values if value != default}

@@ -9,7 +9,7 @@ from compilespec.core.keypath import KeyPath
 from compilespec.core.save.rewriting import write_edited
 from compilespec.graphs.statistics import Kind
 from compilespec.spec.compile_spec import CompileSpec
-from compilespec.spec.file_names import require_spec_name
+from compilespec.spec.file_names import require_format_name
 from compilespec.spec.selectors import Selector
 
 
@@ -23,7 +23,7 @@ class EditedSpec:
 
     def save(self, path: StrPath) -> None:
         """Write the file that was given, with each change under its reason."""
-        require_spec_name(path)
+        require_format_name(path)
         require_unread(path, files_read(self.given, in_place=True))
         write_edited(self.spec, self.given, self.reasons, path)
 

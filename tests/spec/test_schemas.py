@@ -37,7 +37,7 @@ def test_every_example_passes_the_schema(path):
         ({"bc_version": 2}, False),
         ({"replica": 1}, False),
         ({"replicas": 0}, False),
-        ({"replicas": "1"}, False),
+        ({"replicas": "one"}, False),
         ({"replicas": True}, False),
         ({"lazy": 1}, False),
         ({"devices": "cpu"}, False),

@@ -117,7 +117,7 @@ specs = some(
 def any_glow(cls):
     """Every field of one of Glow's flat documents, set at random or left out."""
     fields = {}
-    for name, field in cls._fields.items():
+    for name, field in cls._section.fields.items():
         if name in ("opBlocklistStrVec", "op_blacklist"):
             fields[name] = st.lists(ops, max_size=3)
         elif field.form.kind in ("map", "list", "text"):

@@ -22,9 +22,9 @@ from compilespec.cli.terminal import print_json, print_lines, stages
 )
 @click.option("--plot", metavar="OUT.png", help="Draw latency against error: .png, .svg or .pdf.")
 @options.format_option
-@options.set_option
+@options.load_options
 def command(
-    spec_paths: Any, model: Any, inputs: Any, plot: Any, output_format: str, overrides: Any, **others: Any
+    spec_paths: Any, model: Any, inputs: Any, plot: Any, output_format: str, loading: Any, **others: Any
 ) -> None:
     """Measure specs, or builds, side by side: latency, throughput, error, size and memory.
 
@@ -34,7 +34,7 @@ def command(
     from compilespec.cli.bench_text import print_measurements
     from compilespec.tuning.bench import bench
 
-    named = [(path, *options.spec_and_model(path, overrides, model)) for path in spec_paths]
+    named = [(path, *options.spec_and_model(path, loading, model)) for path in spec_paths]
     for _, spec, source in named:
         plots.require_drawable(plot, spec, source, *inputs)
     with stages(quiet=()):

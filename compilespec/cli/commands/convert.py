@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from compilespec.cli.options import cls_option, load_spec, set_option
+from compilespec.cli.options import cls_option, load_options, load_spec
 
 
 @click.command()
@@ -11,23 +11,23 @@ from compilespec.cli.options import cls_option, load_spec, set_option
     "--to", "target", type=click.Choice(["yaml", "json", "glow-loader", "glow-spec"]), required=True
 )
 @click.option("-o", "--output", metavar="OUT", default="-", help="Write here, and not to standard output.")
-@set_option
+@load_options
 @cls_option
-def command(spec: str, target: str, output: str, overrides: tuple[str, ...], cls: Any) -> None:
+def command(spec: str, target: str, output: str, loading: Any, cls: Any) -> None:
     """Migrate SPEC, merge its layers, and write it in another format."""
     from compilespec.api.settings import to_glow
     from compilespec.core.save.saving import saved_data
     from compilespec.core.text.text_file import is_json_name
     from compilespec.core.text.writing import to_json, to_yaml, write_text
     from compilespec.glow import CompilationSpec, LoaderSettings
-    from compilespec.spec.file_names import require_spec_name
+    from compilespec.spec.file_names import require_format_name
 
     if target == "yaml" and is_json_name(output):
         raise click.UsageError("YAML in a .json file could not be read back")
     if cls is not None and target.startswith("glow"):
         raise click.UsageError("only a spec can be written as Glow's documents")
-    require_spec_name(output)
-    loaded = load_spec(spec, overrides, cls)
+    require_format_name(output)
+    loaded = load_spec(spec, loading, cls)
     if target == "glow-loader":
         text = to_json(to_glow(loaded, LoaderSettings).to_dynamic(), sort_keys=True)
     elif target == "glow-spec":

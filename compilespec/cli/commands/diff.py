@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from compilespec.cli.options import cls_option, format_option, load_spec, set_option
+from compilespec.cli.options import cls_option, format_option, load_options, load_spec
 from compilespec.cli.terminal import print_json, print_table
 
 
@@ -12,11 +12,9 @@ from compilespec.cli.terminal import print_json, print_table
 @click.argument("new", metavar="B")
 @format_option
 @click.option("--exit-code", is_flag=True, help="Exit with 1 when they differ.")
-@set_option
+@load_options
 @cls_option
-def command(
-    old: str, new: str, output_format: str, exit_code: bool, overrides: tuple[str, ...], cls: Any
-) -> None:
+def command(old: str, new: str, output_format: str, exit_code: bool, loading: Any, cls: Any) -> None:
     """List what differs in meaning between two specs.
 
     They may be of any format and version, or builds. --set applies to both.
@@ -24,7 +22,7 @@ def command(
     from compilespec.core.effective import diff
     from compilespec.core.text.writing import flow_yaml
 
-    differences = diff(load_spec(old, overrides, cls), load_spec(new, overrides, cls))
+    differences = diff(load_spec(old, loading, cls), load_spec(new, loading, cls))
     if output_format == "json":
         print_json([dataclasses.asdict(each) for each in differences])
     elif differences:

@@ -10,5 +10,6 @@ from compilespec.cli.options import class_or_spec, cls_option
 def command(cls: Any) -> None:
     """Print a Markdown reference of every setting."""
     from compilespec.core.reference import markdown
+    from compilespec.core.settings import json_schema
 
-    click.echo(markdown(class_or_spec(cls).json_schema()).encode(), nl=False)
+    click.echo(markdown(json_schema(class_or_spec(cls))).encode(), nl=False)

@@ -11,7 +11,7 @@ from compilespec.cli.terminal import print_json
 @cls_option
 def command(name: str, cls: Any) -> None:
     """Print the JSON Schema of a spec, of one of Glow's documents, of a build's manifest, or of a class."""
-    from compilespec.core.settings import Settings
+    from compilespec.core.settings import json_schema
     from compilespec.glow import CompilationSpec, LoaderSettings
     from compilespec.spec.compile_spec import CompileSpec
 
@@ -22,9 +22,9 @@ def command(name: str, cls: Any) -> None:
 
         print_json(manifest_schema())
         return
-    classes: dict[str, type[Settings]] = {
+    classes: dict[str, type] = {
         "spec": cls or CompileSpec,
         "glow-loader": LoaderSettings,
         "glow-spec": CompilationSpec,
     }
-    print_json(classes[name].json_schema())
+    print_json(json_schema(classes[name]))

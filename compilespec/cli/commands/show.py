@@ -3,16 +3,16 @@ from typing import Any
 
 import click
 
-from compilespec.cli.options import cls_option, format_option, load_spec, set_option
+from compilespec.cli.options import cls_option, format_option, load_options, load_spec
 from compilespec.cli.terminal import print_json, print_table
 
 
 @click.command()
 @click.argument("spec")
 @format_option
-@set_option
+@load_options
 @cls_option
-def command(spec: str, output_format: str, overrides: tuple[str, ...], cls: Any) -> None:
+def command(spec: str, output_format: str, loading: Any, cls: Any) -> None:
     """List every setting in force, and where it came from.
 
     SPEC may be a build, or a model that `dump` wrote.
@@ -20,7 +20,7 @@ def command(spec: str, output_format: str, overrides: tuple[str, ...], cls: Any)
     from compilespec.core.effective import show
     from compilespec.core.text.writing import flow_yaml
 
-    rows = show(load_spec(spec, overrides, cls))
+    rows = show(load_spec(spec, loading, cls))
     if output_format == "json":
         print_json([dataclasses.asdict(row) for row in rows])
         return

@@ -20,7 +20,7 @@ from compilespec.core.diagnostics import Diagnostic, as_errors, has_errors, prin
 @options.strict_option
 @options.ignore_option
 @options.formats_option(type=click.Choice(["text", "json", "github"]))
-@options.set_option
+@options.load_options
 @options.cls_option
 def command(
     specs: tuple[str, ...],
@@ -30,7 +30,7 @@ def command(
     strict: bool,
     ignore: tuple[str, ...],
     output_format: str,
-    overrides: tuple[str, ...],
+    loading: Any,
     cls: Any,
 ) -> None:
     """Report every fault in a spec, or in a folder of them.
@@ -43,10 +43,10 @@ def command(
 
     repository = Repository(options.class_or_spec(cls))
     if changed:
-        repository.add_changed(specs, overrides, model)
+        repository.add_changed(specs, loading, model)
     else:
         repository.add(specs)
-    validator = Validator(model, host, overrides, options.class_or_spec(cls), ignore)
+    validator = Validator(model, host, options.class_or_spec(cls), ignore, **loading)
     reported: dict[Diagnostic, None] = {}  # Specs that share a base or a model share its faults.
     checked = 0
     for name, found, through in repository.verdicts(validator.check_file):

@@ -137,7 +137,7 @@ def _write_parts(spec: CompileSpec, source: CachedBuild, given: Sequence[Batch],
         jobs.append(StoredJob(*stored, steps, names, origin, job.notes[1:], dict(job.loses_nan)))
     if state := source.state():
         write_arrays(str(draft / STATE), numeric(state))
-    keys = ("bc_version", *CompileSpec._fields)
+    keys = ("bc_version", *CompileSpec._section.fields)
     own = {key: value for key, value in carried_settings(spec).items() if key in keys}
     (draft / SPEC).write_text(to_yaml(own | {"model": "."}), "utf-8")
     model_format = source.program.model.format

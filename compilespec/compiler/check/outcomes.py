@@ -19,7 +19,7 @@ from compilespec.spec.rules.scopes import input_set_places, launched_scopes
 from compilespec.spec.sections import Fusion
 from compilespec.spec.selectors import matcher
 
-PLAN = Reads(*(f"fusion.{key}" for key in Fusion._fields))
+PLAN = Reads(*(f"fusion.{key}" for key in Fusion._section.fields))
 STAGES = (PLAN, LOWER, int8.QUANTIZE, COMPILE, SERVE)
 
 
@@ -48,7 +48,7 @@ def labels(spec: CompileSpec, profiles: Iterable[int | None]) -> Iterator[Outcom
 def unread_defaults(spec: CompileSpec, evidence: Evidence | None) -> Iterator[Outcome]:
     """A key that no stage reads, and that is left at its default, is one row however many settings it has."""
     read = {"model", "profiles", *(path[0] for stage in STAGES for path in stage.paths)}
-    for name, field in spec._fields.items():
+    for name, field in spec._section.fields.items():
         if name not in read and getattr(spec, name) == field.default:
             yield Outcome((name,), None, evidence, request=(plain(field.default, "changed"),))
 

@@ -4,14 +4,15 @@ from collections.abc import Mapping
 
 from compilespec.core.compat.changes import Change, Comparison
 from compilespec.core.declare.schema_reading import Schema
+from compilespec.core.declare.types import section_of
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.core.files import StrPath
-from compilespec.core.settings import Settings
+from compilespec.core.settings import json_schema
 from compilespec.core.text.text_file import TextFile
 
 __all__ = ["Change", "compare"]
 
-Format = type[Settings] | Mapping[str, object] | StrPath
+Format = type | Mapping[str, object] | StrPath
 
 
 def compare(old: Format, new: Format) -> list[Change]:
@@ -22,16 +23,16 @@ def compare(old: Format, new: Format) -> list[Change]:
     except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as fault:
         message = f"these are not two schemas as compilespec generates them ({fault!r})"
         raise SpecError(error("bad-schema", message)) from None
-    if not isinstance(new, type) or new.bc_version == 0:
+    if not isinstance(new, type) or section_of(new).bc_version == 0:
         return list(dict.fromkeys(change for change, _ in found))
     from compilespec.core.compat.trials import Trials
 
-    return list(dict.fromkeys(Trials(new, before, after).judged(found)))
+    return list(dict.fromkeys(Trials(section_of(new), before, after).judged(found)))
 
 
 def _read_schema(source: Format) -> Schema:
     if isinstance(source, type):
-        return source.json_schema()
+        return json_schema(source)
     schema, name = (
         (dict(source), None)
         if isinstance(source, Mapping)

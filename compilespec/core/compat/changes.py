@@ -7,7 +7,14 @@ from typing import Any, NamedTuple
 
 from compilespec.core.compat.values import Verdict, listed_values, ranges, readings
 from compilespec.core.declare.dynamic import same, unordered
-from compilespec.core.declare.schema_reading import Schema, alternatives, replacement, required_keys, tags_of
+from compilespec.core.declare.schema_reading import (
+    Schema,
+    alternatives,
+    properties_of,
+    replacement,
+    required_keys,
+    tags_of,
+)
 from compilespec.core.keypath import format_path, parse_path, value_at
 
 NO_DEFAULT: Any = object()
@@ -126,7 +133,7 @@ class Comparison:
         self._open.pop()
 
     def _keys(self, old: Schema, new: Schema, section: Spot) -> Iterator[Found]:
-        before, after = old.get("properties", {}), new.get("properties", {})
+        before, after = properties_of(old), properties_of(new)
         of_variant = "".join(f" ({old['x-tag']}: {tag})" for tag in tags_of(old, self._old_root)[:1])
         was_required, is_required = required_keys(old), required_keys(new)
         added = [key for key in after if key not in before]

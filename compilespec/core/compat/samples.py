@@ -7,7 +7,13 @@ from typing import Any
 
 from compilespec.core.compat.changes import Spot
 from compilespec.core.compat.values import BOUNDS, amount, takes
-from compilespec.core.declare.schema_reading import Schema, alternatives, replacement, required_keys
+from compilespec.core.declare.schema_reading import (
+    Schema,
+    alternatives,
+    properties_of,
+    replacement,
+    required_keys,
+)
 from compilespec.core.keypath import GONE, edited, format_path
 
 _NUMBERS = (1, 2, 3, 7, 0, -1, 64, 10**6, 10**12, -(10**6), 0.5, 1.25, -0.5)
@@ -46,13 +52,13 @@ class Samples:
     def places(self, place: Spot, outer: tuple[int, ...] = ()) -> Iterator[Spot]:
         """Every setting below this one."""
         for each in alternatives(place.old, self._root):
-            inner = [
-                (key, format_path((key,)), setting) for key, setting in each.get("properties", {}).items()
+            inner: list[tuple[Any, str, Any]] = [
+                (key, format_path((key,)), setting) for key, setting in properties_of(each).items()
             ]
             inner += [(0, "[]", each["items"])] if "items" in each else []
             inner += [("*", "*", each["additionalProperties"])] if each.get("additionalProperties") else []
             for step, spelt, setting in inner:
-                if step not in ("bc_version", "extends") and id(setting) not in outer:
+                if step != "bc_version" and id(setting) not in outer:
                     yield (below := place.inside(each, step, spelt, setting, {}))
                     yield from self.places(below, (*outer, id(setting)))
 
@@ -92,8 +98,8 @@ class Samples:
             return
         least = self._least(schema, depth)
         yield least
-        for key, setting in schema["properties"].items() if depth < _DEEPEST else ():
-            if key not in ("bc_version", "extends", schema.get("x-tag")) and not replacement(setting):
+        for key, setting in properties_of(schema).items() if depth < _DEEPEST else ():
+            if key not in ("bc_version", schema.get("x-tag")) and not replacement(setting):
                 others = (each for each in self.of(setting, depth + 1) if each != setting.get("default"))
                 yield from ({**least, key: value} for value, _ in zip(others, range(2), strict=False))
 

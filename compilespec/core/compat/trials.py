@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 from compilespec.core.compat.changes import Change, Found, Spot, is_nullable
 from compilespec.core.compat.samples import Samples
 from compilespec.core.compat.values import takes
-from compilespec.core.declare.dynamic import canonical, changed_settings, plain, same
+from compilespec.core.declare.dynamic import canonical, plain, same
+from compilespec.core.declare.forms import Section
 from compilespec.core.declare.schema_reading import Schema, alternatives, replacement, required_keys
 from compilespec.core.declare.spellings import boolean_word
 from compilespec.core.diagnostics import SpecError
@@ -23,7 +24,7 @@ from compilespec.core.keypath import GONE, edited, entries, parse_path, value_at
 from compilespec.core.load.building import build_from_data
 from compilespec.core.load.document import Document
 from compilespec.core.load.migration import migrated
-from compilespec.core.settings import Settings
+from compilespec.core.save.saving import given_settings
 
 _MOST_SAMPLES = 60
 _Twins = tuple[dict[str, Any], dict[str, Any]]  # two old files that meant the same
@@ -31,7 +32,7 @@ _Twins = tuple[dict[str, Any], dict[str, Any]]  # two old files that meant the s
 
 @dataclasses.dataclass
 class _Outcome:
-    settings: Settings | None
+    settings: Any
     fault: str | None = None  # With neither, a validator that no schema shows has refused the sample.
     has_warning: bool = False
 
@@ -43,7 +44,7 @@ class _Outcome:
     def differs_from(self, other: "_Outcome") -> bool:
         if self.settings is None or other.settings is None:
             return False
-        saved = {canonical(changed_settings(each)) for each in (self.settings, other.settings)}
+        saved = {canonical(given_settings(each)) for each in (self.settings, other.settings)}
         return len(saved) > 1 and self.meaning != other.meaning
 
 
@@ -53,8 +54,8 @@ class _Failure(NamedTuple):
 
 
 class Trials:
-    def __init__(self, cls: type[Settings], old_root: Schema, new_root: Schema) -> None:
-        self._cls, self._old_root, self._new_root = cls, old_root, new_root
+    def __init__(self, section: Section, old_root: Schema, new_root: Schema) -> None:
+        self._section, self._old_root, self._new_root = section, old_root, new_root
         self._samples = Samples(old_root)
 
     def judged(self, found: list[Found]) -> Iterator[Change]:
@@ -76,7 +77,8 @@ class Trials:
             files = (self._samples.file_with(place, value) for value in values)
             faults = (_Failure(file, fault) for file in files if (fault := self._outcome(file).fault))
             twins = itertools.chain(self._default_spellings(place), self._converted_spellings(place))
-            failure = next(itertools.chain(faults, self._unlike(twins)), None)
+            touched = (pair for pair in twins if any(map(self._is_rewritten, pair)))
+            failure = next(itertools.chain(faults, self._unlike(touched)), None)
             if failure is not None and failure.reason not in reasons:
                 told.append(place.path)
                 reasons.add(failure.reason)
@@ -131,7 +133,10 @@ class Trials:
         """Leaving a setting out, resetting it and giving its default all meant the same."""
         if "default" not in place.old or place.old.get("writeOnly") or self._has_other_default(place):
             return
-        explicit = self._samples.file_with(place, place.old["default"])
+        default, choices = place.old["default"], alternatives(place.old, self._old_root)
+        if not isinstance(default, dict | list) and not any(takes(each, default) for each in choices):
+            return  # An adopted class does not check its defaults, as with `size: int = None`.
+        explicit = self._samples.file_with(place, default)
         yield self._samples.file_with(place, GONE), explicit
         if not is_nullable(place.old, self._old_root) and place.route[-1][1] != place.route[-1][0].get(
             "x-tag"
@@ -193,7 +198,7 @@ class Trials:
 
     def _outcome(self, file: dict[str, Any]) -> _Outcome:
         try:
-            settings, found = build_from_data(self._cls, file)
+            settings, found = build_from_data(self._section, file)
         except SpecError as refused:
             settings, found = None, refused.diagnostics
         if settings is not None:
@@ -209,13 +214,13 @@ class Trials:
 
     def _migrated(self, file: dict[str, Any]) -> Document | None:
         try:
-            return migrated(self._cls, file)
+            return migrated(self._section, file)
         except SpecError:
             return None
 
     def _is_valid_by_schema(self, file: dict[str, Any]) -> bool:
         try:
-            return self._fits(self._new_root, plain(migrated(self._cls, file).data))
+            return self._fits(self._new_root, plain(migrated(self._section, file).data))
         except SpecError:
             return False
 

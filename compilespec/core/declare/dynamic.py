@@ -4,19 +4,24 @@ import contextlib
 import enum
 import json
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 from pydantic_core import to_jsonable_python
 
-from compilespec.core.declare.forms import FREE, REQUIRED, Form, Section
+from compilespec.core.declare.classes import kind_of
+from compilespec.core.declare.forms import ANY, FREE, REQUIRED, Form, Section
+from compilespec.core.declare.objects import PythonObject
 from compilespec.core.declare.spellings import written
-from compilespec.core.diagnostics import MASK, SpecError, error, quoted
+from compilespec.core.declare.types import section_of
+from compilespec.core.diagnostics import MASK
+from compilespec.core.keypath import GONE, KeyPath, edited, entries
 
-# "declared" is "changed", less what differs between processes.
-_Extent = Literal["all", "changed", "declared", "meaning"]
+# "declared" is "changed", less what differs between processes. "state" is "all", with unexpected classes.
+_Extent = Literal["all", "state", "changed", "declared", "meaning"]
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _UNKNOWN: Any = object()  # The default of the process that will read the file.
+_CLASS = "<class>"
 
 
 def plain(value: Any, extent: _Extent = "all", form: Form = FREE) -> Any:
@@ -24,11 +29,11 @@ def plain(value: Any, extent: _Extent = "all", form: Form = FREE) -> Any:
 
 
 def unmasked(value: Any, extent: _Extent, form: Form, default: Any = REQUIRED) -> Any:
-    """Plain data in which secrets are still the objects that hide them."""
+    """Plain data in which secrets are still the objects that hide them, and other objects are wrapped."""
     if "custom" in form.marks and value is not None:
         return _as_pydantic_writes(value, extent, form, default)
     if type(value) in _SCALARS:
-        return value
+        return float(value) if extent == "meaning" and type(value) is int and "float" in form.marks else value
     member = form.of(value)
     if member is not form and "custom" in member.marks:
         return _as_pydantic_writes(value, extent, member, default)
@@ -40,7 +45,26 @@ def masked(data: Any) -> Any:
         return {key: masked(item) for key, item in data.items()}
     if isinstance(data, list):
         return [masked(item) for item in data]
-    return data if type(data) in _SCALARS or not _is_secret(data) else MASK
+    if type(data) in _SCALARS:
+        return data
+    return MASK if _is_secret(data) else str(data) if isinstance(data, PythonObject) else data
+
+
+def unwrapped(data: Any) -> Any:
+    """The data with its Python objects, as a class takes it."""
+    if isinstance(data, dict):
+        return {key: unwrapped(item) for key, item in data.items() if key != _CLASS}
+    if isinstance(data, list):
+        return [unwrapped(item) for item in data]
+    return data.value if isinstance(data, PythonObject) else data
+
+
+def object_keys(data: Any, path: KeyPath = ()) -> list[KeyPath]:
+    """The keys whose values are, or list, Python objects."""
+    if isinstance(data, PythonObject):
+        return [path[: max((n + 1 for n, step in enumerate(path) if isinstance(step, str)), default=0)]]
+    inner = ((step, entry) for step, entry in entries(data) if type(entry) not in _SCALARS)
+    return [key for step, entry in inner for key in object_keys(entry, (*path, step))]
 
 
 def revealed(data: Any) -> Any:
@@ -48,28 +72,59 @@ def revealed(data: Any) -> Any:
 
 
 def _secret_value(secret: Any) -> Any:
-    return plain(secret.get_secret_value())
+    return secret.digest() if isinstance(secret, PythonObject) else plain(secret.get_secret_value())
 
 
 def _is_secret(value: Any) -> bool:
     return hasattr(value, "get_secret_value")
 
 
-def every_setting(settings: Section) -> dict[str, Any]:
-    data = _section(settings, "all")
-    return dict(masked(data)) if settings._form.holds("secret") else data
+def section_for(value: Any, form: Form = FREE) -> Section | None:
+    """The description of this object's class, if it is a section where it stands."""
+    cls, expected = type(value), form.section
+    if expected is not None and expected.cls is cls:
+        return expected
+    kind = None if cls in _SCALARS or "object" in form.marks else kind_of(cls)
+    if kind is None or (form is ANY and kind != "settings"):
+        return None
+    return section_of(cls, expected is not None and expected.is_lax)
 
 
-def changed_settings(settings: Section) -> dict[str, Any]:
+def parts_of(value: Any, form: Form) -> dict[Any, tuple[Any, Form]]:
+    """Each value that a section or a container holds, with its form, by its step in a path."""
+    form = form.of(value)
+    if section := section_for(value, form):
+        stored = ((key, field) for key, field in section.fields.items() if field.is_stored)
+        parts = {key: (getattr(value, field.attribute, None), field.form) for key, field in stored}
+        return parts | {key: (entry, ANY) for key, entry in _extras(value, section).items()}
+    if isinstance(value, Mapping):
+        return {key_text(key): (entry, form.child(key_text(key)) or FREE) for key, entry in value.items()}
+    items = value if isinstance(value, tuple | list | deque) else ()
+    return {index: (entry, form.child(index) or FREE) for index, entry in enumerate(items)}
+
+
+def every_setting(settings: Any) -> dict[str, Any]:
+    """All but the Python objects. Secrets are still objects."""
+    section = section_of(type(settings))
+    data = _section(settings, section, "all")
+    places = section.form.places(data, "object")
+    unset = (path for path, form, _ in places if "object" in form.marks and isinstance(path[-1], str))
+    return dict(edited(data, dict.fromkeys([*object_keys(data), *unset], GONE)))
+
+
+def changed_settings(settings: Any) -> dict[str, Any]:
     """`bc_version`, and what differs from the defaults. Another tool's format is always written whole."""
-    return settings.to_dynamic() if settings.bc_version == 0 else _section(settings, "changed")
+    section = section_of(type(settings))
+    return settings.to_dynamic() if section.bc_version == 0 else _section(settings, section, "changed")
 
 
-def fingerprint(settings: Section) -> str:
+def fingerprint(value: Any) -> str:
+    """A digest of the meaning of any settings object, the same in every process."""
     import hashlib
 
     # Defaults are left out, so that a new optional field changes nothing. The version pins what they are.
-    return hashlib.sha256(canonical(_section(settings, "meaning")).encode()).hexdigest()
+    meaning = _section(value, section_of(type(value)), "meaning")
+    return hashlib.sha256(canonical(meaning).encode()).hexdigest()
 
 
 def canonical(data: Any) -> str:
@@ -83,7 +138,24 @@ def same(one: Any, other: Any) -> bool:
         return one.keys() == other.keys() and all(same(one[key], other[key]) for key in one)
     if isinstance(one, list) and isinstance(other, list):
         return len(one) == len(other) and all(map(same, one, other))
-    return bool(one == other) and isinstance(one, bool) == isinstance(other, bool)
+    is_equal = bool(one == other) or (one != one and other != other)  # The second is for NaN.
+    return is_equal and isinstance(one, bool) == isinstance(other, bool)
+
+
+def differences(one: Any, other: Any, path: KeyPath = ()) -> Iterator[KeyPath]:
+    """The deepest paths at which two lots of data differ. A list of scalars counts as one value."""
+    if same(one, other):
+        return
+    if isinstance(one, dict) and isinstance(other, dict) and one.get(_CLASS) == other.get(_CLASS):
+        for key in one | other:
+            yield from differences(one.get(key, GONE), other.get(key, GONE), (*path, key))
+    elif (
+        isinstance(one, list) and isinstance(other, list) and len(one) == len(other) and type(one[0]) is dict
+    ):
+        for index, (mine, theirs) in enumerate(zip(one, other, strict=True)):
+            yield from differences(mine, theirs, (*path, index))
+    else:
+        yield path
 
 
 def unordered(items: list[Any]) -> list[Any]:
@@ -96,15 +168,13 @@ def key_text(key: Any) -> str:
 
 
 def _by_its_class(value: Any, extent: _Extent, form: Form, default: Any) -> Any:
-    if isinstance(value, Section):
-        tag = form.variants.tag if form.variants else None
-        if not value.shorthand:
-            return _section(value, extent, default, tag)
-        data = _section(value, "changed" if extent == "all" else extent, default, tag)
-        is_short = data.keys() == {value.shorthand} and isinstance(data[value.shorthand], str)
-        return data[value.shorthand] if is_short and tag in (None, value.shorthand) else data
+    if section := section_for(value, form):
+        return _in_its_place(value, section, extent, form, default)
+    if "object" in form.marks:
+        return PythonObject(value)
     if isinstance(value, Mapping):
-        return {key_text(key): unmasked(item, extent, form.item or FREE) for key, item in value.items()}
+        inside = form.item or (ANY if form is ANY else FREE)
+        return {key_text(key): unmasked(item, extent, inside) for key, item in value.items()}
     if isinstance(value, tuple | list | deque | set | frozenset) and not isinstance(value, enum.Enum):
         items = [unmasked(item, extent, form.item or form.child(i) or FREE) for i, item in enumerate(value)]
         return unordered(items) if isinstance(value, set | frozenset) else items
@@ -114,20 +184,33 @@ def _by_its_class(value: Any, extent: _Extent, form: Form, default: Any) -> Any:
         return unmasked(value.model_dump(by_alias=True), extent, FREE)
     if isinstance(value, enum.Enum) and (extent != "meaning" or not isinstance(value.value, tuple)):
         value = written(value)
-    try:
-        return to_jsonable_python(value)
-    except ValueError:
-        if isinstance(value, enum.Enum):
-            return value.name
-        raise SpecError(error("cannot-write", f"{quoted(value)} cannot be written as data")) from None
+    if not isinstance(value, Iterator) and not kind_of(type(value)):  # Writing would use an iterator up.
+        with contextlib.suppress(ValueError):
+            return to_jsonable_python(value)
+    return value.name if isinstance(value, enum.Enum) else PythonObject(value)
+
+
+def _in_its_place(value: Any, section: Section, extent: _Extent, form: Form, default: Any) -> Any:
+    tag = form.variants.tag if form.variants else None
+    if section.shorthand:
+        data = _section(value, section, "changed" if extent in ("all", "state") else extent, default, tag)
+        is_short = data.keys() == {section.shorthand} and isinstance(data[section.shorthand], str)
+        return data[section.shorthand] if is_short and tag in (None, section.shorthand) else data
+    is_untagged = form.variants is not None and tag is None  # Only its keys say which it is.
+    data = _section(value, section, "all" if is_untagged and extent == "changed" else extent, default, tag)
+    is_unexpected = is_untagged or (form.section is not None and form.section.cls is not section.cls)
+    if is_unexpected and (extent == "state" or (extent == "meaning" and not section.is_own)):
+        data[_CLASS] = section.cls.__qualname__
+    return data
 
 
 def _as_pydantic_writes(value: Any, extent: _Extent, form: Form, default: Any) -> Any:
     """A serializer is followed only if its result reads back, and a fingerprint does not depend on one."""
     if extent == "meaning" or form.holds("secret"):
-        with contextlib.suppress(SpecError):
-            return _by_its_class(value, extent, form.of(value), default)
-    with contextlib.suppress(ValueError, TypeError):
+        data = _by_its_class(value, extent, form.of(value), default)
+        if not object_keys(data):
+            return data
+    with contextlib.suppress(ValueError, TypeError, RuntimeError):  # The last, from comparing tensors.
         [data] = form.adapter.dump_python(
             (value,), mode="json", by_alias=True, round_trip=True, warnings=False
         )
@@ -137,27 +220,48 @@ def _as_pydantic_writes(value: Any, extent: _Extent, form: Form, default: Any) -
 
 
 def _section(
-    settings: Section, extent: _Extent, default: Any = REQUIRED, tag: str | None = None
+    settings: Any, section: Section, extent: _Extent, default: Any = REQUIRED, tag: str | None = None
 ) -> dict[str, Any]:
-    data = {} if settings.bc_version is None else {"bc_version": settings.bc_version}
-    for key, field in (settings._hashed if extent == "meaning" else settings._fields).items():
-        value, form = getattr(settings, field.attribute), field.form
-        if extent == "all":
+    data: dict[str, Any] = {} if section.bc_version is None else {"bc_version": section.bc_version}
+    # A default object lends its values, except under pydantic's rules. An adopted one may have derived some.
+    lends = section.is_own or not (section.is_lax or extent == "meaning" or section.is_blank(default))
+    lends = lends and isinstance(default, section.cls)
+    for key, field in (section.hashed if extent == "meaning" else section.fields).items():
+        value, form = getattr(settings, field.attribute, REQUIRED), field.form
+        if value is REQUIRED or not field.is_stored:
+            continue
+        if extent in ("all", "state"):
             data[key] = unmasked(value, extent, form)
             continue
         if (extent == "meaning" and not field.in_fingerprint) or (extent == "declared" and field.varies):
             continue
-        baseline = getattr(default, field.attribute) if isinstance(default, type(settings)) else field.default
+        baseline = field.default_in(default) if lends else field.default
         if field.varies or default is _UNKNOWN or key == tag:
             baseline = _UNKNOWN
         is_pinned = extent != "declared" and form.holds("varying")
+        is_pinned |= extent == "meaning" and form.holds("adopted") and form.holds("derives")
         if value is baseline and not is_pinned:
             continue
-        entry = unmasked(value, extent, form, baseline)
+        lent = REQUIRED if section.is_lax and baseline is not _UNKNOWN else baseline
+        entry = unmasked(value, extent, form, lent)
+        if not field.is_argument and object_keys(entry):
+            continue  # The class made it from the other fields.
         is_unknown = baseline is REQUIRED or baseline is _UNKNOWN or (is_pinned and entry)
-        usual = REQUIRED if is_unknown else unmasked(baseline, extent, form, baseline)
+        usual = REQUIRED if is_unknown else unmasked(baseline, extent, form, lent)
         if extent == "meaning" and not field.ordered:
             entry, usual = (unordered(each) if isinstance(each, list) else each for each in (entry, usual))
         if not same(entry, usual):
             data[field.attribute if extent == "meaning" else key] = entry
+    if section.is_open:
+        data |= unmasked(_extras(settings, section), extent, ANY)
     return data
+
+
+def _extras(settings: Any, section: Section) -> dict[str, Any]:
+    """What a pydantic class with `extra="allow"` was given beside its fields."""
+    if not section.is_open:
+        return {}
+    if hasattr(settings, "model_extra"):
+        return settings.model_extra or {}
+    declared = {field.attribute for field in section.hashed.values()}
+    return {key: value for key, value in vars(settings).items() if key not in declared and key[0] != "_"}

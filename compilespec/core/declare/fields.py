@@ -10,7 +10,7 @@ import types
 from collections.abc import Hashable, Mapping
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
-from compilespec.core.declare.forms import REQUIRED, Section
+from compilespec.core.declare.forms import REQUIRED
 
 T = TypeVar("T")
 _CONSTANT_CALLS = (dict, list, set, frozenset, tuple, range, sorted, copy.copy, copy.deepcopy)
@@ -44,6 +44,9 @@ class _Constraints(TypedDict, total=False):
     pattern: Any
 
 
+CONSTRAINTS = _Constraints.__optional_keys__
+
+
 @overload
 def setting(
     default: T,
@@ -75,7 +78,7 @@ def setting(
     and `ordered=False` marks a list whose order and repeats carry no meaning. `constraints` are pydantic's:
     `ge`, `gt`, `le`, `lt`, `multiple_of`, `min_length`, `max_length` and `pattern`.
     """
-    if unknown := constraints.keys() - _Constraints.__optional_keys__:
+    if unknown := constraints.keys() - CONSTRAINTS:
         raise TypeError(f"setting() does not take {', '.join(sorted(unknown))}")
     metadata = {"description": doc, "fingerprint": fingerprint, "ordered": ordered, **constraints}
     if isinstance(default, Mapping) or not isinstance(default, Hashable):
@@ -114,12 +117,15 @@ def is_constant(factory: Any, callers: tuple[Any, ...] = ()) -> bool:
     if isinstance(factory, types.BuiltinMethodType) and factory.__name__ in _CONSTANT_ATTRIBUTES:
         return is_constant(factory.__self__, callers)
     if isinstance(factory, type):
-        if hasattr(factory, "__pydantic_fields__"):  # A section's own varying defaults are marked on it.
-            factories = (info.default_factory for info in factory.__pydantic_fields__.values())
-            return issubclass(factory, Section) or all(is_constant(each, callers) for each in factories)
-        return issubclass(factory, enum.Enum) or factory.__module__.partition(".")[0] in _CONSTANT_MODULES
-    data = (str, bytes, int, float, tuple, list, dict, set, frozenset, enum.Enum, os.PathLike, Section, _Copy)
-    return factory is None or isinstance(factory, data) or any(factory is each for each in _CONSTANT_CALLS)
+        is_plain = issubclass(factory, enum.Enum) or factory.__module__.partition(".")[0] in _CONSTANT_MODULES
+        return is_plain or _has_fields(factory)  # A section's own varying defaults are marked on it.
+    data = (str, bytes, int, float, tuple, list, dict, set, frozenset, enum.Enum, os.PathLike, _Copy)
+    is_data = factory is None or isinstance(factory, data) or _has_fields(type(factory))
+    return is_data or any(factory is each for each in _CONSTANT_CALLS)
+
+
+def _has_fields(cls: type) -> bool:
+    return dataclasses.is_dataclass(cls) or hasattr(cls, "__pydantic_fields__")
 
 
 def attribute_docstrings(cls: type) -> dict[str, str]:
@@ -130,7 +136,7 @@ def attribute_docstrings(cls: type) -> dict[str, str]:
     import tokenize
 
     found = {}
-    for base in (each for each in reversed(cls.__mro__) if dataclasses.is_dataclass(each)):
+    for base in (each for each in reversed(cls.__mro__) if _has_fields(each)):
         try:
             source = textwrap.indent(inspect.getsource(base), " ")
             first = ast.parse(f"if True:\n{source}").body[0].body[0]  # type: ignore[attr-defined]

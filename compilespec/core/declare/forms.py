@@ -2,34 +2,59 @@
 
 import dataclasses
 import functools
+import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar, cast
+from contextvars import ContextVar
+from typing import Any, Literal, TypeVar
 
 import pydantic
 
-from compilespec.core.diagnostics import Diagnostic
 from compilespec.core.keypath import KeyPath, entries, value_at
 
+T = TypeVar("T")
 REQUIRED: Any = dataclasses.MISSING
 CONFIG = pydantic.ConfigDict(
-    extra="forbid", allow_inf_nan=False, validate_default=True, hide_input_in_errors=True
+    extra="forbid",
+    allow_inf_nan=False,
+    validate_default=True,
+    hide_input_in_errors=True,
+    arbitrary_types_allowed=True,
 )
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+# Whether pydantic is making a schema for us, and not for a user's model that holds `Settings`.
+IS_DESCRIBING: ContextVar[bool] = ContextVar("is_describing", default=False)
 
+Kind = Literal["settings", "dataclass", "pydantic"]
 Mark = Literal[
     "boolean",
     "custom",  # pydantic knows how it is written
+    "float",
     "keyed",  # a map whose keys are not text
-    "lax",  # it takes values that it should refuse, as a release did
+    "lax",  # pydantic's own rules check it, and they overlook some faults
     "nulls",  # a map in which null is a value
+    "number",
+    "object",  # only Python can give it
     "path",
     "secret",
+    "spelt",  # we read it in another way than pydantic does
     # Of sections:
+    "adopted",  # its class is not a `Settings`
+    "aliased",  # a key has other names
+    "derives",  # its class may work values out for itself
+    "migrates",  # it has had several versions
     "outdated",  # it has a version or deprecated keys
     "rules",
     "varying",  # a default may differ between processes
     "versioned",
 ]
+
+
+def describing(function: Callable[..., T], *arguments: Any, **options: Any) -> T:
+    """Calls a function of pydantic's that makes a schema of our annotations."""
+    token = IS_DESCRIBING.set(True)
+    try:
+        return function(*arguments, **options)
+    finally:
+        IS_DESCRIBING.reset(token)
 
 
 @dataclasses.dataclass(eq=False, repr=False)  # Freezing would slow down every start.
@@ -40,8 +65,9 @@ class Form:
     marks: frozenset[Mark] = frozenset()
     choices: tuple[Any, ...] = ()  # of a literal or an enum, as a file spells them
     names: tuple[str, ...] = ()  # of an enum's members
-    section: "type[Section] | None" = None
+    section: "Section | None" = None
     variants: "Variants | None" = None
+    key: "Form | None" = None  # of a map
     item: "Form | None" = None
     items: "tuple[Form, ...]" = ()  # of a tuple of fixed length
     members: "tuple[Form, ...]" = ()  # of a union: each container, and last the scalars as one
@@ -50,8 +76,9 @@ class Form:
         """The member of a union that this data or object belongs to."""
         if self.members:
             is_list = isinstance(value, list | tuple | set | frozenset)
-            if not is_list and not isinstance(value, Mapping | Section):
-                return self.members[-1] if value is not None else self
+            if not is_list and not isinstance(value, Mapping):
+                holders = (member for member in self.members if member.has_instance(value))
+                return next(holders, self.members[-1]).of(value) if value is not None else self
             kinds = ("list",) if is_list else ("section", "map")
             fitting = [member for member in self.members if member.kind in kinds]
             return fitting[0].of(value, default) if len(fitting) == 1 else self
@@ -59,12 +86,17 @@ class Form:
             return self
         section = self.variants.named_by(value) or self.variants.named_by(default)
         section = section or self.variants.likeliest(value)
-        return Form("section", nullable=self.nullable, section=section, variants=self.variants)
+        return self._variant(section)
+
+    @functools.cache  # noqa: B019  A form lives as long as its class.
+    def _variant(self, section: "Section | None") -> "Form":
+        return Form("section", self.annotation, self.nullable, section=section, variants=self.variants)
 
     def child(self, step: str | int) -> "Form | None":
         if self.kind == "section":
-            field = self.field(step)
-            return field.form if field else None
+            if field := self.field(step):
+                return field.form
+            return ANY if self.section and self.section.is_open and isinstance(step, str) else None
         if self.kind == "free":
             return self
         if self.kind == "list" and not isinstance(step, int):
@@ -74,7 +106,21 @@ class Form:
         return next(filter(None, (member.child(step) for member in self.members)), None)
 
     def field(self, key: str | int) -> "Field | None":
-        return next((cls._fields[key] for cls in self.sections if key in cls._fields), None)
+        return next((each.fields[key] for each in self.sections if key in each.fields), None)
+
+    def key_for(self, step: str | int) -> str | int:
+        """The setting's own key, for an alias or a spelling with hyphens. Any other step stays as it is."""
+        if (
+            not isinstance(step, str)
+            or self.field(step)
+            or any(step in each.deprecated for each in self.sections)
+        ):
+            return step
+        known = (each.spellings.get(step.replace("-", "_")) for each in self.sections)
+        return next(filter(None, known), step)
+
+    def has_instance(self, value: Any) -> bool:
+        return any(isinstance(value, each.cls) for each in self.sections)
 
     def along(self, path: KeyPath, data: Any) -> "list[Form | None]":
         """This form, and the one after each step of `path`. `data` decides between members."""
@@ -91,9 +137,7 @@ class Form:
         field = self.field(step)
         if field is None:
             return value_at(own_default, (step,))
-        return (
-            getattr(own_default, field.attribute) if isinstance(own_default, self.sections) else field.default
-        )
+        return field.default_in(own_default) if self.has_instance(own_default) else field.default
 
     def places(self, data: Any, mark: Mark, path: KeyPath = ()) -> "Iterator[tuple[KeyPath, Form, Any]]":
         """The values in `data` whose types have the mark somewhere inside, outermost first."""
@@ -117,124 +161,198 @@ class Form:
             yield from part.parts()
 
     @property
-    def sections(self) -> "tuple[type[Section], ...]":
-        return (self.section,) if self.section else self.variants.classes if self.variants else ()
+    def sections(self) -> "tuple[Section, ...]":
+        return (self.section,) if self.section else self.variants.sections if self.variants else ()
 
     @functools.cached_property
     def adapter(self) -> pydantic.TypeAdapter[Any]:
         """For one value in a tuple, since a model by itself would refuse our configuration."""
-        return pydantic.TypeAdapter(tuple[self.annotation], config=CONFIG)  # type: ignore[name-defined]
+        return describing(pydantic.TypeAdapter, types.GenericAlias(tuple, self.annotation), config=CONFIG)
 
     @functools.cached_property
     def _marks_inside(self) -> frozenset[Mark]:
         found: set[Mark] = set()
-        seen: set[type[Section]] = set()
+        seen: set[Section] = set()
         pending = [self]
         for part in (part for form in pending for part in form.parts()):
             found |= part.marks
-            for cls in (each for each in part.sections if each not in seen):
-                seen.add(cls)
-                found |= marks_of(cls)
-                pending += (field.form for field in cls._fields.values())
+            for section in (each for each in part.sections if each not in seen):
+                seen.add(section)
+                found |= section.marks
+                pending += (field.form for field in section.fields.values())
         return frozenset(found)
 
 
 FREE = Form("free")
+ANY = Form("free", nullable=True)  # as an adopted class declares it: it may hold any Python object
 
 
-@dataclasses.dataclass(eq=False, repr=False)
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class Field:
     """A declared setting, as the rest of the core sees it."""
 
-    attribute: str  # Its key in a file is the same, unless it has an alias.
+    attribute: str
+    keys: tuple[str, ...]  # that the class takes; a saved file has the first
     form: Form
-    exact: Form | None  # Where the form is lax, its twin that is not.
-    default: Any
-    varies: bool  # The default is only what this process got.
-    in_fingerprint: bool
-    ordered: bool
+    constant: Any = REQUIRED
+    factory: Callable[[], Any] | None = None
+    is_required: bool = False
+    varies: bool = False  # The default is only what this process got.
+    is_argument: bool = True  # No file can give an `init=False` field.
+    is_stored: bool = True  # No object holds an `InitVar`.
+    metadata: Mapping[str, Any]
+
+    @functools.cached_property
+    def default(self) -> Any:
+        """REQUIRED where there is none to be had. A factory may be slow, so it is called late."""
+        plain = next((each for each in self.form.sections if each.cls is self.factory), None)
+        try:
+            return plain.blank if plain else self.factory() if self.factory else self.constant
+        except Exception:  # It needs other fields or another machine. The class calls it when it must.
+            return REQUIRED
+
+    def default_in(self, holder: Any) -> Any:
+        """The default, where that of the whole section is the object `holder`."""
+        return getattr(holder, self.attribute, self.default)
+
+    @functools.cached_property
+    def in_fingerprint(self) -> bool:
+        return bool(self.metadata.get("fingerprint", True))
+
+    @functools.cached_property
+    def ordered(self) -> bool:
+        return bool(self.metadata.get("ordered", True))
+
+
+class Section:
+    """A class of settings, of any kind. Its fields are described late, as they may lead back to it."""
+
+    def __init__(
+        self, cls: Any, kind: Kind, is_lax: bool, describe: "Callable[[Section], list[Field]]"
+    ) -> None:
+        self.cls, self.kind, self.is_lax, self._describe = cls, kind, is_lax, describe
+        self.is_own = kind == "settings"
+        self.form = Form("section", cls, section=self)
+        self.bc_version: int | None = self.member("bc_version", object)
+        self.migrations: Mapping[int, Callable[[Any], Any]] = self.member("migrations", Mapping) or {}
+        self.deprecated: Mapping[str, str] = self.member("deprecated", Mapping) or {}
+        self.known_as: Mapping[str, str] = self.member("known_as", Mapping) or {}
+        self.shorthand: str | None = cls.shorthand if self.is_own else None
+        self.config = getattr(cls, "model_config", None) or getattr(cls, "__pydantic_config__", {})
+        self.is_open = kind == "pydantic" and self.config.get("extra") == "allow"
+        # `describe` sets these.
+        self.has_reader = False  # A validator of the class sees values before their types are checked.
+        self.reads_keys = False  # It may also take keys that are no fields.
+        self.derives = False
+        self.has_rules = False
+
+    def member(self, name: str, kind: Any) -> Any:
+        """An adopted class may have a field or a member of that name for ends of its own."""
+        fields = (
+            dataclasses.fields(self.cls) if dataclasses.is_dataclass(self.cls) and not self.is_own else ()
+        )
+        found = None if any(each.name == name for each in fields) else getattr(self.cls, name, None)
+        return found if isinstance(found, kind) else None
+
+    def version_of(self, data: Mapping[str, Any]) -> Any:
+        own = self.member("version_of", Callable)
+        return own(data) if own else data.get("bc_version", 1)
+
+    def is_blank(self, value: Any) -> bool:
+        return value is vars(self).get("blank", REQUIRED) is not REQUIRED
+
+    @functools.cached_property
+    def blank(self) -> Any:
+        """What the class gives with no arguments. Never hand it out, as it may be mutable."""
+        return self.cls()
+
+    @functools.cached_property
+    def hashed(self) -> dict[Any, Field]:
+        """By key: the fields, and those with `init=False`."""
+        return {field.keys[0]: field for field in self._describe(self)}
+
+    @functools.cached_property
+    def fields(self) -> dict[Any, Field]:
+        return {key: field for key, field in self.hashed.items() if field.is_argument}
+
+    @functools.cached_property
+    def spellings(self) -> dict[str, str]:
+        """Each key, by all of its names, with underscores."""
+        names = {name: key for key, field in self.fields.items() for name in field.keys}
+        names |= {key: key for key in self.deprecated}
+        return {name.replace("-", "_"): key for name, key in names.items()}
+
+    @functools.cached_property
+    def marks(self) -> frozenset[Mark]:
+        fields = self.fields.values()
+        has: dict[Mark, object] = {
+            "adopted": not self.is_own,
+            "aliased": any(field.keys[1:] or "-" in field.keys[0] for field in fields),
+            "derives": self.derives,
+            "lax": self.is_lax,
+            "rules": self.has_rules,
+            "versioned": self.bc_version is not None,
+            "migrates": (self.bc_version or 0) > 1,
+            "outdated": self.bc_version is not None or self.deprecated,
+            "varying": any(field.varies for field in fields),
+        }
+        return frozenset(mark for mark, is_so in has.items() if is_so)
 
 
 class Variants:
     """The sections of a union. One of them may still be being defined, so they are looked at late."""
 
-    def __init__(self, classes: "Iterable[type[Section]]", tag: str | None) -> None:
-        self.classes = tuple(classes)
+    def __init__(self, sections: Iterable[Section], tag: str | None) -> None:
+        self.sections = tuple(sections)
         self._given_tag = tag
 
     @functools.cached_property
-    def tag(self) -> str:
-        for key, first in self.classes[0]._fields.items():
+    def tag(self) -> str | None:
+        """The key of the Literal field that tells them apart. Adopted classes need not have one."""
+        for key, first in self.sections[0].fields.items():
             if self._given_tag in (None, first.attribute):
                 choices = [
-                    cls._fields[key].form.choices if key in cls._fields else () for cls in self.classes
+                    each.fields[key].form.choices if key in each.fields else () for each in self.sections
                 ]
                 if all(choices) and sum(map(len, choices)) == len({c for each in choices for c in each}):
                     return str(key)
-        names = " | ".join(cls.__name__ for cls in self.classes)
-        raise TypeError(f"the members of {names} need a Literal field whose values tell them apart")
+        return None
 
     @functools.cached_property
-    def by_tag(self) -> "dict[Any, type[Section]]":
-        return {choice: cls for cls in self.classes for choice in cls._fields[self.tag].form.choices}
+    def by_tag(self) -> dict[Any, Section]:
+        tagged = self.sections if self.tag else ()
+        return {choice: each for each in tagged for choice in each.fields[self.tag].form.choices}
 
     def tag_in(self, data: Any) -> Any:
-        is_short = isinstance(data, str) and any(cls.shorthand == self.tag for cls in self.classes)
-        return data if is_short else value_at(data, (self.tag,))
+        is_short = isinstance(data, str) and any(each.shorthand == self.tag for each in self.sections)
+        return None if self.tag is None else data if is_short else value_at(data, (self.tag,))
 
-    def named_by(self, value: Any) -> "type[Section] | None":
-        if isinstance(value, Section):
-            return next((cls for cls in type(value).__mro__ if cls in self.classes), None)
+    def named_by(self, value: Any) -> Section | None:
+        if type(value) not in (dict, str):
+            classes = (each for cls in type(value).__mro__ for each in self.sections if each.cls is cls)
+            if found := next(classes, None):
+                return found
         tag = self.tag_in(value)
         tag = getattr(tag, "value", tag)
         if isinstance(tag, str) and tag not in self.by_tag:
-            return next((cls for name, cls in self.by_tag.items() if str(name).lower() == tag.lower()), None)
+            return next(
+                (each for name, each in self.by_tag.items() if str(name).lower() == tag.lower()), None
+            )
         return self.by_tag.get(tag) if isinstance(tag, str | int) else None
 
-    def likeliest(self, data: Any) -> "type[Section] | None":
-        """For one layer of several, which need not repeat the tag."""
-        if not isinstance(data, Mapping) or not data:
-            return None
-        return max(self.classes, key=lambda cls: len(data.keys() & {*cls._fields, *cls.deprecated}))
+    def likeliest(self, data: Any) -> Section | None:
+        """For data with no tag, such as one layer of several."""
+        return self.by_likelihood(data)[0] if isinstance(data, Mapping) and (data or not self.tag) else None
+
+    def by_likelihood(self, data: Mapping[Any, Any]) -> list[Section]:
+        def misfit(section: Section) -> tuple[int, bool]:
+            known = sum(str(key).replace("-", "_") in section.spellings for key in data)
+            is_short = any(field.is_required and key not in data for key, field in section.fields.items())
+            return -known, is_short and not self.tag
+
+        return sorted(self.sections, key=misfit)
 
 
-class Section:
-    """The base of `Settings`: what the modules below that class may ask of one."""
-
-    if TYPE_CHECKING:
-        bc_version: ClassVar[int | None]
-        migrations: ClassVar[Mapping[int, Callable[[Any], Any]]]
-        deprecated: ClassVar[Mapping[str, str]]
-        known_as: ClassVar[Mapping[str, str]]
-        shorthand: ClassVar[str | None]
-        _fields: ClassVar[Mapping[Any, Field]]  # by key
-        _hashed: ClassVar[Mapping[Any, Field]]  # those, and the `init=False` fields, which no file can give
-        _form: ClassVar[Form]
-
-        def check(self) -> Iterable[Diagnostic]: ...
-        def to_dynamic(self) -> dict[str, Any]: ...
-        @classmethod
-        def version_of(cls, data: Mapping[str, Any]) -> Any: ...
-        @classmethod
-        def _decode(cls, data: Any) -> tuple[Self | None, list[Diagnostic]]: ...
-
-
-def per_class(function: _Function) -> _Function:
-    """`functools.cache`, whose own signature makes mypy think that a class is not hashable."""
-    return cast(_Function, functools.cache(function))
-
-
-@per_class
-def marks_of(cls: type[Section]) -> frozenset[Mark]:
-    has: dict[Mark, object] = {
-        "rules": sum("check" in vars(base) for base in cls.__mro__) > 1,
-        "versioned": cls.bc_version is not None,
-        "outdated": cls.bc_version is not None or cls.deprecated,
-        "varying": any(field.varies for field in cls._fields.values()),
-    }
-    return frozenset(mark for mark, is_so in has.items() if is_so)
-
-
-@per_class
-def fields_holding(cls: type[Section], mark: Mark) -> dict[str, Field]:
-    return {key: field for key, field in cls._fields.items() if field.form.holds(mark)}
+@functools.cache
+def fields_holding(section: Section, mark: Mark) -> dict[str, Field]:
+    return {key: field for key, field in section.fields.items() if field.form.holds(mark)}

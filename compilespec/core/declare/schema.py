@@ -6,38 +6,34 @@ They are for the compatibility gate.
 
 import copy
 import inspect
+import math
 from typing import Any
 
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 
-from compilespec.core.declare.dynamic import key_text, plain
+from compilespec.core.declare.classes import kind_of
+from compilespec.core.declare.dynamic import key_text, masked, object_keys, plain, unmasked
 from compilespec.core.declare.fields import attribute_docstrings
-from compilespec.core.declare.forms import REQUIRED, Field, Section
-from compilespec.core.declare.schema_reading import Schema
+from compilespec.core.declare.forms import REQUIRED, Field, Section, describing
+from compilespec.core.declare.schema_reading import EXTENDS, Schema
 from compilespec.core.declare.spellings import written
-from compilespec.core.diagnostics import SpecError
-from compilespec.core.keypath import parse_path
+from compilespec.core.declare.types import section_of
+from compilespec.core.keypath import GONE, edited, entries, parse_path
 
 # `null` in a list of types stands for a reset. A value that really is None has an alternative of its own.
 _RESET = {"type": ["null"]}
 _OF_THE_FIELD = ("description", "default", "x-varies", "x-unordered")
 
 
-def schema_of(cls: type[Section]) -> Schema:
+def schema_of(section: Section) -> Schema:
+    adapter = describing(pydantic.TypeAdapter, section.form.annotation)
     # A copy, as pydantic hands out the very schemas that annotations hold.
-    schema = copy.deepcopy(pydantic.TypeAdapter(cls).json_schema(schema_generator=_Generator))
+    schema = copy.deepcopy(adapter.json_schema(schema_generator=_Generator))
     if "$ref" in schema:  # The class contains itself.
         schema.update(copy.deepcopy(schema["$defs"][schema.pop("$ref").rpartition("/")[2]]))
-    if cls.bc_version != 0 and "properties" in schema:
+    if section.bc_version != 0 and "properties" in schema:
         schema["x-compilespec"] = 1
-        schema["properties"]["extends"] = {
-            "description": "Files to start from, relative to this one. Later ones win.",
-            "type": ["string", "array", "null"],
-            "items": {"type": "string"},
-        }
-        if "required" in schema:  # A base may supply them.
-            schema.update({"if": {"required": ["extends"]}, "else": {"required": schema.pop("required")}})
     definitions = {"$defs": schema.pop("$defs")} if "$defs" in schema else {}
     return {"$schema": GenerateJsonSchema.schema_dialect, **schema, **definitions}
 
@@ -50,10 +46,10 @@ class _Generator(GenerateJsonSchema):
         return value
 
     def encode_default(self, dft: Any) -> Any:
-        try:
-            return plain(dft, "declared")
-        except SpecError:  # `_describe` knows the field's form, and how it is written.
-            return None
+        return plain(dft, "declared")
+
+    def handle_invalid_for_json_schema(self, schema: Any, error_info: str) -> Schema:
+        return {}  # A validator decides.
 
     def generate_inner(self, schema: Any) -> Schema:
         result = super().generate_inner(schema)
@@ -90,35 +86,50 @@ class _Generator(GenerateJsonSchema):
 
     def dataclass_schema(self, schema: Any) -> Schema:
         result, cls = super().dataclass_schema(schema), schema["cls"]
-        if not issubclass(cls, Section):
-            return result
+        return self._section(result, section_of(cls)) if kind_of(cls) == "settings" else result
+
+    def typed_dict_schema(self, schema: Any) -> Schema:
+        result, section = super().typed_dict_schema(schema), getattr(schema.get("cls"), "section", None)
+        return self._section(result, section) if isinstance(section, Section) else result
+
+    def _section(self, result: Schema, section: Section) -> Schema:
+        cls = section.cls
         result.pop("description", None)
         if cls.__doc__ and not cls.__doc__.startswith(f"{cls.__name__}("):  # Dataclasses make one up.
             result["description"] = inspect.cleandoc(cls.__doc__)
         properties, docstrings = result["properties"], attribute_docstrings(cls)
-        for key, field in cls._fields.items():
-            # pydantic drops a description that repeats the section's own.
-            given = cls.__dataclass_fields__[field.attribute].metadata.get("description")
+        for key, field in section.fields.items():
+            if "object" in field.form.marks:
+                properties.pop(key, None)
             if key in properties:
+                # pydantic drops a description that repeats the section's own.
+                given = field.metadata.get("description") or field.metadata.get("help")
                 if doc := given or docstrings.get(field.attribute):
                     properties[key]["description"] = doc
-                _describe(properties[key], field, can_reset=cls.bc_version != 0)
+                _describe(properties[key], field, section)
             if field.form.is_or_lists("secret") and key in result.get("required", ()):
                 result["required"].remove(key)  # It is never saved, and may come from a variable.
                 properties[key]["x-required"] = True
-        for old, new in cls.deprecated.items():
+        for old, new in section.deprecated.items():
             properties[old] = {
                 **self._property(result, new),
                 "deprecated": True,
                 "description": f"Use {new}.",
             }
-        if cls.bc_version:
-            version = {"description": "The version of the format. Absent means 1.", "const": cls.bc_version}
-            result["properties"] = {"bc_version": version, **properties}
-        if cls.shorthand:
+        if section.bc_version:
+            description = "The version of the format. Absent means 1."
+            result["properties"] = {
+                "bc_version": {"description": description, "const": section.bc_version},
+                **properties,
+            }
+        if section.bc_version != 0 and "extends" not in section.fields:
+            result["properties"]["extends"] = dict(EXTENDS)
+            if "required" in result:  # A base may supply them.
+                result.update({"if": {"required": ["extends"]}, "else": {"required": result.pop("required")}})
+        if section.shorthand:
             return {
                 "anyOf": [
-                    {"type": "string", "x-reads": f"short for {cls.shorthand}"},
+                    {"type": "string", "x-reads": f"short for {section.shorthand}"},
                     {**result, "minProperties": 1},
                 ]
             }
@@ -135,19 +146,21 @@ def _has_keys(schema: Schema) -> bool:
     return "$ref" in schema or "properties" in schema
 
 
-def _describe(schema: Schema, field: Field, can_reset: bool) -> None:
-    form = field.form
+def _describe(schema: Schema, field: Field, holder: Section) -> None:
+    form, can_reset = field.form, holder.bc_version != 0
     if field.varies:
         schema.pop("default", None)
         schema["x-varies"] = True
-    elif field.default is not REQUIRED:
-        schema["default"] = plain(field.default, "declared", form)
-    if form.variants and (usual := form.variants.named_by(field.default)):
-        tagged = [each for each in schema["anyOf"] if "x-tag" in each]
-        del tagged[form.variants.classes.index(usual)]["required"]  # The default supplies its own tag.
+    elif field.default is not REQUIRED and (default := _default(field)) is not GONE:
+        schema["default"] = default
+    usual = form.variants.named_by(field.default) if form.variants and not holder.is_lax else None
+    if form.variants and usual:
+        tagged = [each for each in schema.get("anyOf", ()) if "x-tag" in each]
+        for each in tagged[form.variants.sections.index(usual) :][:1]:
+            del each["required"]  # The default supplies its own tag.
     if not field.ordered:
         schema["x-unordered"] = True
-    if field.default is not REQUIRED and can_reset and not form.nullable:
+    if not field.is_required and can_reset and not form.nullable:
         _allow_reset(schema)
     if (
         form.kind == "map"
@@ -155,6 +168,21 @@ def _describe(schema: Schema, field: Field, can_reset: bool) -> None:
         and "nulls" not in form.marks
     ):
         _allow_reset(schema["additionalProperties"])
+
+
+def _default(field: Field) -> Any:
+    section = field.form.section
+    if section and not section.is_own and section.is_blank(field.default):
+        return {}  # What it derives from nothing may depend on the machine.
+    data = {"default": unmasked(field.default, "declared", field.form)}
+    return _finite(masked(edited(data, dict.fromkeys(object_keys(data), GONE)))).get("default", GONE)
+
+
+def _finite(data: Any) -> Any:
+    """JSON has no infinity, so it goes as the text that a file may give for it."""
+    if isinstance(data, float) and not math.isfinite(data):
+        return str(data).replace("inf", ".inf").replace("nan", ".nan")
+    return edited(data, {(step,): _finite(entry) for step, entry in entries(data)})
 
 
 def _allow_reset(schema: Schema) -> None:

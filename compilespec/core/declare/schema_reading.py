@@ -3,6 +3,17 @@
 from typing import Any
 
 Schema = dict[str, Any]
+EXTENDS = {
+    "description": "Files to start from, relative to this one. Later ones win.",
+    "type": ["string", "array", "null"],
+    "items": {"type": "string"},
+}
+
+
+def properties_of(section: Schema) -> Schema:
+    """Its keys, less the `extends` that every section has."""
+    found = section.get("properties", {}).items()
+    return {key: each for key, each in found if key != "extends" or each.get("type") != EXTENDS["type"]}
 
 
 def alternatives(schema: Any, root: Schema) -> list[Schema]:

@@ -40,7 +40,7 @@ def written(member: Any) -> Any:
     return member.value if isinstance(member.value, str | int | float) else member.name
 
 
-def one_of(values: Mapping[Any, Any], names: Mapping[str, Any], is_strict: bool) -> Callable[[Any], Any]:
+def one_of(values: Mapping[Any, Any], names: Mapping[str, Any]) -> Callable[[Any], Any]:
     """`values` and `names` map spellings to what they stand for. A value wins, in any letter case."""
     by_rank = [
         {text: each for text, each in side.items() if isinstance(text, str)} for side in (values, names)
@@ -54,7 +54,7 @@ def one_of(values: Mapping[Any, Any], names: Mapping[str, Any], is_strict: bool)
                 if value in exact or value.lower() in loose:
                     return exact[value] if value in exact else loose[value.lower()]
         elif type(value) in (bool, int, float) and value in values:
-            if is_strict and type(value) not in kinds:
+            if type(value) not in kinds:
                 raise ValueError(f"expected one of {', '.join(map(quoted, values))}, got {quoted(value)}")
             return values[value]
         return value
@@ -104,3 +104,9 @@ def scalar_in(key: Any) -> Any:
     from compilespec.core.text.yaml_reader import plain_scalar
 
     return plain_scalar(key) if type(key) is str else key
+
+
+def number_in(text: Any) -> int | float | None:
+    """The number that this is the text of, if any."""
+    number = scalar_in(text.strip()) if type(text) is str else None
+    return number if type(number) in (int, float) else None

@@ -4,10 +4,10 @@ pydantic's own strict mode will not do, as it also refuses a list for a tuple an
 """
 
 import collections
-import copy
 import dataclasses
 import datetime
 import enum
+import functools
 import os
 import sys
 import types
@@ -17,12 +17,15 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import AfterValidator, BeforeValidator, Discriminator, Strict, Tag, WrapValidator
-from pydantic.fields import FieldInfo
+from pydantic import AfterValidator, BeforeValidator, Discriminator, PlainValidator, Strict, WrapValidator
 from pydantic.json_schema import SkipJsonSchema
+from typing_extensions import TypedDict
 
 from compilespec.core.declare import spellings
-from compilespec.core.declare.forms import FREE, Form, Mark, Section, Variants
+from compilespec.core.declare.classes import Unresolved, adopted_fields, kind_of
+from compilespec.core.declare.forms import ANY, FREE, Form, Mark, Section, describing
+from compilespec.core.declare.objects import object_form
+from compilespec.core.declare.unions import either, section_form, variants_form, without_discriminator
 from compilespec.core.frozen_map import FrozenList, FrozenMap, freeze
 
 # Each abstract container, and what holds its values.
@@ -35,9 +38,13 @@ _MAPS: dict[Any, Any] = {
     **dict.fromkeys((dict, abc.Mapping, abc.MutableMapping, collections.Counter), dict),
     **{each: each for each in (collections.OrderedDict, collections.defaultdict)},
 }
-_ALWAYS_STRICT = (tuple, list, set, frozenset, dict, abc.Mapping, abc.Collection)
+_PLAIN_CONTAINERS = (tuple, list, set, frozenset, dict, abc.Mapping, abc.Collection)
 _NOT_IN_SCHEMA: Any = SkipJsonSchema()  # type: ignore[type-arg]
 _VALIDATORS = (BeforeValidator, AfterValidator, WrapValidator)
+_READERS = (BeforeValidator, PlainValidator, WrapValidator)
+_LEFT_TO_THE_CLASS: Any = (*_READERS, AfterValidator, Strict, pydantic.SkipValidation)
+_OWN_SCHEMA = "__get_pydantic_core_schema__"
+_BOOLEAN: Any = Annotated[bool, Strict(), BeforeValidator(spellings.boolean_word)]
 
 
 class _Reads:
@@ -55,12 +62,48 @@ RelativePath = Annotated[Path, AfterValidator(spellings.absolute), _FROM_ITS_FIL
 """A path that is relative to the file that gives it. In Python it is an absolute `Path`."""
 
 
+def section_of(cls: Any, is_lax: bool = False) -> Section:
+    """The description of a class. `is_lax` says that a pydantic class holds it, and so checks it."""
+    kind = kind_of(cls)
+    if kind is None:
+        name = getattr(cls, "__name__", repr(cls))
+        raise TypeError(f"{name} is no dataclass, pydantic model or subclass of compilespec.Settings")
+    section: Section = cls._section if kind == "settings" else _adopted(cls, is_lax or kind == "pydantic")
+    return section
+
+
+@functools.cache
+def _adopted(cls: Any, is_lax: bool) -> Section:
+    from compilespec.core.declare.constructing import Constructed
+
+    def describe(annotation: Any, names: abc.Mapping[str, Any]) -> Form:
+        return Describer(section, names, is_frozen=False).form(annotation)
+
+    kind = kind_of(cls) or "dataclass"
+    section = Section(cls, kind, is_lax, functools.partial(adopted_fields, describe=describe))
+    section.form.annotation = Annotated[Any, Constructed(section)]
+    return section
+
+
+@functools.cache
+def scalar_form(kind: type, is_finite: bool = False) -> Form:
+    """An adopted class may hold infinity, which is a usual default for a limit."""
+    if kind is bool:
+        return Form("scalar", _BOOLEAN, marks=frozenset({"boolean", "spelt"}))
+    if kind is str:
+        return Form("text", Annotated[str, Strict()])
+    if kind is int:
+        return Form("scalar", Annotated[int, Strict()], marks=frozenset({"number"}))
+    infinite = [] if is_finite else [pydantic.AllowInfNan()]
+    return Form("scalar", Annotated[float, Strict(), *infinite], marks=frozenset({"number", "float"}))
+
+
 @dataclasses.dataclass(eq=False, repr=False)
 class Describer:
+    holder: Section  # whose field this is
     names: abc.Mapping[str, Any]  # what a quoted annotation may refer to
-    # Inside some types, a release let pydantic coerce. They still do, and an exact twin finds out where.
-    lax: bool = False
-    exact: bool = False
+    # `Settings` freezes free-form data and drops a map's nulls, but not inside an alias or a rarer container.
+    is_frozen: bool = True
     tag: str | None = None
     aliases: tuple[Any, ...] = ()  # being expanded
 
@@ -68,23 +111,27 @@ class Describer:
         origin, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
         if isinstance(annotation, str | typing.ForwardRef):
             return self._quoted(annotation)
+        if isinstance(annotation, Unresolved):
+            return object_form(None, f"{annotation.__name__}, a name that is not defined at run time")
+        if isinstance(annotation, dataclasses.InitVar):
+            form = self.form(annotation.type)
+            return dataclasses.replace(form, annotation=annotation) if self.holder.is_own else form
         if annotation in (bool, int, float, str):
-            return self._scalar(annotation)
-        if annotation is Any:
-            return FREE if self.lax else Form("free", Annotated[Any, AfterValidator(freeze)])
+            return scalar_form(annotation, is_finite=self.holder.is_own)
+        if annotation is Any and self.is_frozen:
+            return Form("free", Annotated[Any, AfterValidator(freeze)])
+        if annotation is Any or annotation is object:
+            return self._free
         if origin is Annotated:
             return self._annotated(arguments[0], arguments[1:])
         if origin in (typing.Union, types.UnionType):
             return self._union(arguments)
         if origin is Literal or isinstance(annotation, enum.EnumType):
             return self._choice(annotation)
-        if isinstance(annotation, type) and issubclass(annotation, Section):
-            if not annotation.shorthand:
-                return Form("section", annotation, section=annotation)
-            short = BeforeValidator(spellings.longhand(annotation.shorthand))
-            return Form("section", Annotated[annotation, short], section=annotation)
+        if (kind := kind_of(origin)) and (kind != "dataclass" or not hasattr(origin, _OWN_SCHEMA)):
+            return section_form(section_of(origin, self.holder.is_lax))
         if origin in _LISTS or origin in _MAPS:
-            inside = self if origin in _ALWAYS_STRICT else dataclasses.replace(self, lax=True)
+            inside = self if origin in _PLAIN_CONTAINERS else dataclasses.replace(self, is_frozen=False)
             return (Describer._list if origin in _LISTS else Describer._map)(inside, origin, arguments)
         if (
             origin is typing.Final
@@ -95,31 +142,22 @@ class Describer:
         return self._other(annotation, origin)
 
     @property
-    def _is_strict(self) -> bool:
-        return self.exact or not self.lax
-
-    def _marks(self, *marks: Mark) -> frozenset[Mark]:
-        return frozenset((*marks, "lax") if self.lax else marks)
+    def _free(self) -> Form:
+        return FREE if self.holder.is_own else ANY
 
     def _quoted(self, annotation: Any) -> Form:
+        text = getattr(annotation, "__forward_arg__", annotation)
         try:
-            return self.form(eval(getattr(annotation, "__forward_arg__", annotation), dict(self.names)))
-        except NameError:  # pydantic looks it up when it is first needed.
-            return Form("scalar", annotation)
-
-    def _scalar(self, kind: Any) -> Form:
-        if not self._is_strict:
-            annotation = kind
-        elif kind is bool:
-            annotation = Annotated[bool, Strict(), BeforeValidator(spellings.boolean_word)]
-        else:
-            annotation = Annotated[kind, Strict()]
-        marks = self._marks("boolean") if kind is bool else self._marks()
-        return Form("text" if kind is str else "scalar", annotation, marks=marks)
+            found = eval(text, {}, self.names)
+        except (NameError, TypeError, AttributeError):
+            if self.holder.is_own:  # pydantic looks it up when it is first needed.
+                return Form("scalar", annotation)
+            found = Unresolved(text, (), {})
+        return self.form(found)
 
     def _wrapped(self, annotation: Any, origin: Any, arguments: tuple[Any, ...]) -> Form:
         """`Final`, a `NewType` or an alias."""
-        inside = dataclasses.replace(self, lax=True, aliases=(*self.aliases, origin))
+        inside = dataclasses.replace(self, is_frozen=False, aliases=(*self.aliases, origin))
         if origin is typing.Final:
             form = inside.form(arguments[0] if arguments else Any)
             return dataclasses.replace(form, marks=form.marks - {"nulls"})
@@ -127,23 +165,35 @@ class Describer:
             return inside.form(annotation.__supertype__)
         if isinstance(origin, type) or not hasattr(origin, "__value__") or origin in self.aliases:
             return self._other(annotation, origin)
-        inside = dataclasses.replace(inside, names={**vars(sys.modules[origin.__module__]), **self.names})
+        module = vars(sys.modules[origin.__module__])
+        inside = dataclasses.replace(inside, names=collections.ChainMap(module, self.names))  # type: ignore[arg-type]
         form = inside.form(origin.__value__[arguments] if arguments else origin.__value__)
         is_recursive = any(part.annotation is annotation for part in form.parts())
         return self._other(annotation, origin) if is_recursive else form
 
     def _annotated(self, inner: Any, extras: tuple[Any, ...]) -> Form:
-        tag, extras = without_discriminator(extras)
+        chooser, extras = without_discriminator(extras)
         if any(isinstance(extra, pydantic.ImportString) for extra in extras):
             return Form("text", Annotated[inner, *extras, _Reads("import")], marks=frozenset({"custom"}))
-        form = (dataclasses.replace(self, tag=tag) if tag else self).form(inner)
+        form = (dataclasses.replace(self, tag=chooser) if isinstance(chooser, str) else self).form(inner)
+        if isinstance(chooser, Discriminator) and not all(each.is_own for each in form.sections):
+            members = (self.form(each).annotation for each in typing.get_args(inner))
+            form = dataclasses.replace(form, annotation=Annotated[either(*members), chooser])
+        is_read = any(isinstance(each, _READERS) for each in extras)
+        if "object" in form.marks and is_read:  # The validator may make one of what a file gives.
+            return Form("scalar", Annotated[inner, *extras], form.nullable, frozenset({"custom"}))
+        if self.holder.is_lax:  # The class runs them, and once only.
+            rest = tuple(each for each in extras if not isinstance(each, _LEFT_TO_THE_CLASS))
+            self.holder.has_reader |= is_read
+            self.holder.derives |= len(rest) < len(extras)
+            extras = rest
         if not extras:
             return form
         is_strict = any(isinstance(extra, Strict) for extra in extras)
         # A literal with a validator of its own has chosen its spellings.
         is_spelt = typing.get_origin(inner) is Literal and isinstance(extras[0], BeforeValidator)
         marks = set(form.marks)
-        if any(hasattr(e, "__get_pydantic_core_schema__") and not isinstance(e, _VALIDATORS) for e in extras):
+        if any(hasattr(e, _OWN_SCHEMA) and not isinstance(e, _VALIDATORS) for e in extras):
             marks.add("custom")
         if any(extra is _FROM_ITS_FILE for extra in extras):
             marks.add("path")
@@ -156,22 +206,31 @@ class Describer:
         nothing = [None] if types.NoneType in arguments or any(each.nullable for each in members) else []
         sections = [member for member in members if member.kind == "section"]
         if len(sections) > 1:
-            members = [self._tagged(sections), *(each for each in members if each.kind != "section")]
+            members = [
+                variants_form(sections, self.tag),
+                *(each for each in members if each.kind != "section"),
+            ]
         if len(members) == 1:
-            annotation = _either(members[0].annotation, *nothing)
+            annotation = either(members[0].annotation, *nothing)
             return dataclasses.replace(members[0], annotation=annotation, nullable=bool(nothing))
 
         containers = [member for member in members if member.kind not in ("text", "scalar")]
         for kinds in (("section", "map", "free"), ("list", "free")):
             alike = [member for member in containers if member.kind in kinds]
-            if len(alike) > 1 and any(part.sections for member in alike for part in member.parts()):
+            inside = [each for member in alike for part in member.parts() for each in part.sections]
+            if len(alike) > 1 and self.holder.is_own and any(each.is_own for each in inside):
                 # A saved file leaves defaults out, and with them whatever told the members apart.
                 raise TypeError(
                     "a union cannot hold a section beside a like container: give each its own field"
                 )
-        annotation = _either(*self._words_last(members), *nothing)
+        annotation = either(*self._words_last(members), *nothing)
         scalars = [member for member in members if member not in containers]
-        marks = frozenset(mark for member in scalars for mark in member.marks if mark != "boolean")
+        of_one_type = (
+            "boolean",
+            "float",
+            *(("object",) * any("object" not in each.marks for each in members)),
+        )
+        marks = frozenset(mark for member in scalars for mark in member.marks if mark not in of_one_type)
         if not containers:
             return Form("scalar", annotation, bool(nothing), marks)
         rest = Form("scalar", annotation, bool(nothing), marks)
@@ -182,28 +241,11 @@ class Describer:
 
     def _words_last(self, members: list[Form]) -> abc.Iterator[Any]:
         """`on` is a boolean only if no other member takes it."""
-        is_boolean = [self._is_strict and m.annotation == self._scalar(bool).annotation for m in members]
+        is_boolean = [member.annotation == _BOOLEAN for member in members]
         for member, is_so in zip(members, is_boolean, strict=True):
             yield Annotated[bool, Strict()] if is_so else member.annotation
         if any(is_boolean):
             yield Annotated[bool, BeforeValidator(spellings.boolean_word_as_number), _NOT_IN_SCHEMA]
-
-    def _tagged(self, sections: list[Form]) -> Form:
-        variants = Variants((cls for form in sections for cls in form.sections), self.tag)
-
-        def label(value: Any) -> str | None:
-            cls = variants.named_by(value)
-            if cls is None:
-                return None if variants.tag_in(value) is None else "unknown"
-            return f"<{variants.classes.index(cls)}>"
-
-        given = {form.section: form.annotation for form in sections}
-        labelled = (
-            Annotated[given.get(cls) or self.form(cls).annotation, Tag(f"<{index}>")]
-            for index, cls in enumerate(variants.classes)
-        )
-        annotation = Annotated[_either(*labelled), Discriminator(label), _TaggedBy(variants)]  # type: ignore[valid-type]
-        return Form("section", annotation, variants=variants)
 
     def _choice(self, annotation: Any) -> Form:
         members: abc.Mapping[str, enum.Enum] = getattr(annotation, "__members__", {})
@@ -215,37 +257,41 @@ class Describer:
             values = {each: each for each in names.values() if isinstance(each, str | int | float)}
         else:
             values = dict(zip(choices, typing.get_args(annotation), strict=True))
-        spelt = BeforeValidator(spellings.one_of(values, names, self._is_strict))
-        return Form(
-            "scalar", Annotated[annotation, spelt], marks=self._marks(), choices=choices, names=tuple(names)
-        )
+        spelt = BeforeValidator(spellings.one_of(values, names))
+        has_numbers = any(type(each) in (int, float) for each in choices)
+        marks = frozenset[Mark]({"spelt", "number"} if has_numbers else {"spelt"})
+        return Form("scalar", Annotated[annotation, spelt], marks=marks, choices=choices, names=tuple(names))
 
     def _list(self, origin: Any, arguments: tuple[Any, ...]) -> Form:
         holder = _LISTS[origin]
         if not arguments and origin is abc.Sequence:  # Text is one too.
-            return Form("list", origin, item=FREE)
+            return Form("list", origin, item=self._free)
         if origin is tuple and arguments and arguments[-1] is not ...:
             items = tuple(map(self.form, arguments))
             return Form(
                 "list", types.GenericAlias(tuple, tuple(each.annotation for each in items)), items=items
             )
-        item = self.form(arguments[0]) if arguments else FREE
+        item = self.form(arguments[0]) if arguments else self._free
         annotation: Any = types.GenericAlias(
             holder, (item.annotation, ...) if origin is tuple else item.annotation
         )
-        if origin in (abc.Sequence, abc.Collection):
+        if origin in (abc.Sequence, abc.Collection) and self.holder.is_own:
             annotation = Annotated[annotation, AfterValidator(FrozenList)]
         return Form("list", annotation, item=item)
 
     def _map(self, origin: Any, arguments: tuple[Any, ...]) -> Form:
-        marks: set[Mark] = {"nulls"} if self.lax else set()
+        marks: set[Mark] = set() if self.is_frozen else {"nulls"}
         if origin is collections.defaultdict and arguments:  # pydantic makes its factory of the plain type.
-            return Form("map", origin[arguments], marks=frozenset(marks), item=self.form(arguments[1]))
+            return Form(
+                "map", origin[arguments], marks=frozenset({*marks, "lax"}), item=self.form(arguments[1])
+            )
         if not arguments and origin is not collections.Counter:
-            return Form("map", origin, marks=frozenset(marks), item=FREE)
+            return Form("map", origin, marks=frozenset(marks), item=self._free)
         if origin is collections.Counter:
             arguments = (*(arguments or (str,)), int)
         key, item = map(self.form, arguments)
+        if not self.holder.is_own and not item.nullable:
+            marks.clear()
         is_text = key.kind in ("text", "free") or (
             key.choices and all(isinstance(c, str) for c in key.choices)
         )
@@ -253,15 +299,15 @@ class Describer:
         read: Any = key.annotation
         if not is_text:
             marks.add("keyed")
-            read = _either(read, Annotated[read, BeforeValidator(spellings.scalar_in), _NOT_IN_SCHEMA])
+            read = either(read, Annotated[read, BeforeValidator(spellings.scalar_in), _NOT_IN_SCHEMA])
         annotation: Any = types.GenericAlias(_MAPS[origin], (read, item.annotation))
         if key.kind not in ("text", "free"):
             annotation = Annotated[annotation, WrapValidator(spellings.typed_keys)]
         if origin is collections.Counter:
             annotation = Annotated[annotation, AfterValidator(collections.Counter)]
-        elif origin is abc.Mapping and not self.lax:
+        elif origin is abc.Mapping and self.is_frozen:
             annotation = Annotated[annotation, AfterValidator(FrozenMap)]
-        return Form("map", annotation, marks=frozenset(marks), item=item)
+        return Form("map", annotation, marks=frozenset(marks), key=key, item=item)
 
     def _other(self, annotation: Any, origin: Any) -> Form:
         """A type that pydantic reads and writes."""
@@ -272,45 +318,36 @@ class Describer:
             return Form("text", Annotated[annotation, _Reads("import")], marks=frozenset({"custom"}))
         marks: frozenset[Mark] = frozenset({"custom"})
         if annotation in (datetime.timedelta, pydantic.ByteSize):
-            extras: list[Any] = [BeforeValidator(spellings.no_boolean)] if self.exact else []
+            extras: list[Any] = [BeforeValidator(spellings.no_boolean)]
             if annotation is datetime.timedelta:
                 extras += BeforeValidator(spellings.duration), _Reads("duration")
             else:
                 extras += (_Reads("size"),)
-            return Form("scalar", Annotated[annotation, *extras], marks=marks | {"lax"})
-        if hasattr(origin, "model_fields"):
-            return Form(
-                "scalar",
-                annotation,
-                marks=marks | ({"lax", "secret"} if _has_secret(origin, set()) else {"lax"}),
-            )
-        is_text = isinstance(origin, type) and issubclass(origin, os.PathLike)
-        return Form("text" if is_text else "scalar", annotation, marks=marks)
+            return Form("scalar", Annotated[annotation, *extras], marks=marks | {"spelt", "number"})
+        if isinstance(origin, type) and issubclass(origin, os.PathLike):
+            return Form("text", annotation, marks=marks)
+        annotation = _for_pydantic(annotation)
+        if not _can_be_data(annotation):
+            is_checkable = isinstance(origin, type) and not getattr(origin, "_is_protocol", False)
+            return object_form(origin if is_checkable else None, getattr(origin, "__name__", str(origin)))
+        marks |= frozenset[Mark]({"lax", "secret"} if _has_secret(annotation, set()) else {"lax"})
+        return Form("scalar", annotation, marks=marks)
 
 
-class _TaggedBy:
-    def __init__(self, variants: Variants) -> None:
-        self._variants = variants
+def _for_pydantic(annotation: Any) -> Any:
+    """Before Python 3.12, it takes only the backport of TypedDict."""
+    if not typing.is_typeddict(annotation):
+        return annotation
+    hints = typing.get_type_hints(annotation, include_extras=True)
+    return TypedDict(annotation.__name__, hints, total=annotation.__total__)  # type: ignore[operator]
 
-    def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> dict[str, Any]:
-        tag = self._variants.tag
-        return {"anyOf": [{**each, "required": [tag], "x-tag": tag} for each in handler(schema)["oneOf"]]}
 
-
-def without_discriminator(extras: tuple[Any, ...]) -> tuple[str | None, tuple[Any, ...]]:
-    """The tag that pydantic's way of naming one gives, and the rest. Our own reads any letter case."""
-    tag, rest = None, []
-    for extra in extras:
-        if isinstance(extra, Discriminator | FieldInfo) and extra.discriminator is not None:
-            named = getattr(extra.discriminator, "discriminator", extra.discriminator)
-            tag = named if isinstance(named, str) else None
-            if isinstance(extra, Discriminator):
-                continue
-            extra = copy.copy(extra)
-            extra.discriminator = None
-            extra._attributes_set = {k: v for k, v in extra._attributes_set.items() if k != "discriminator"}
-        rest.append(extra)
-    return tag, tuple(rest)
+def _can_be_data(annotation: Any) -> bool:
+    try:
+        schema = describing(pydantic.TypeAdapter, annotation).core_schema
+    except pydantic.PydanticUserError:
+        return False
+    return not isinstance(schema, dict) or schema["type"] not in ("is-instance", "is-subclass", "callable")
 
 
 def _has_secret(annotation: Any, seen: set[int]) -> bool:
@@ -318,7 +355,3 @@ def _has_secret(annotation: Any, seen: set[int]) -> bool:
     fields = [info.annotation for info in getattr(annotation, "model_fields", {}).values()]
     inner = (each for each in (*typing.get_args(annotation), *fields) if id(each) not in seen)
     return hasattr(annotation, "get_secret_value") or any(_has_secret(each, seen) for each in inner)
-
-
-def _either(*annotations: Any) -> Any:
-    return typing.Union[annotations]  # noqa: UP007

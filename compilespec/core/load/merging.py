@@ -1,26 +1,39 @@
 """Laying documents and single assignments over each other."""
 
 from collections.abc import Iterable
+from itertools import zip_longest
 from typing import Any
 
-from compilespec.core.declare.dynamic import unmasked
+from compilespec.core.declare.dynamic import unmasked, unwrapped
 from compilespec.core.declare.forms import REQUIRED, Form, Section
 from compilespec.core.diagnostics import Diagnostic, SpecError, error
 from compilespec.core.keypath import GONE, KeyPath, edited, entries, format_path, has_step, value_at
+from compilespec.core.load.defaults import own_values, without_versions
 from compilespec.core.load.origins import DEFAULTS, Layer, Source, writer_of
-from compilespec.core.text.parsed import BLANK
+from compilespec.core.text.parsed import BLANK, MISSING
 
 
 class Merger:
     """Mappings merge, and everything else replaces. Nulls stay in the data until it is built."""
 
-    def __init__(self, cls: type[Section]) -> None:
-        self._root = cls._form
+    def __init__(self, section: Section, interpolate: bool = False) -> None:
+        self._root, self._interpolate = section.form, interpolate
         self._layers: list[Layer] = []
         self._writers: dict[KeyPath, Layer] = {}
+        self._open_lists: set[KeyPath] = set()  # These hold only the bases of some entries, as yet.
         self.data: dict[str, Any] = {}
 
     def add(self, layer: Layer) -> None:
+        mount = layer.mount.path if layer.mount else ()
+        lists = [mount[:depth] for depth, step in enumerate(mount) if isinstance(step, int)]
+        replaced = next((each for each in lists if each not in self._open_lists), None)
+        if replaced and (below := value_at(self.data, replaced)) is not None:
+            self._forget(below, replaced)
+            self.data = edited(self.data, {replaced: GONE})
+        self._lay(layer)
+        self._open_lists.update(lists)
+
+    def _lay(self, layer: Layer) -> None:
         if not self._layers:
             self._layers.append(layer)
             self.data = dict(layer.document.data)
@@ -100,6 +113,16 @@ class Merger:
                 for key, entry in above.items()
             }
             return below | laid
+        if path in self._open_lists and isinstance(below, list) and isinstance(above, list):
+            self._open_lists.remove(path)
+            self._claim(below, path, layer)
+            form, pairs = form and form.of(above), enumerate(zip_longest(below, above, fillvalue=BLANK))
+            return [
+                self._merged(*pair, (*path, index), layer, form and form.child(index))
+                for index, pair in pairs
+            ]
+        if self._interpolate and isinstance(above, str) and above == MISSING and below is not BLANK:
+            return below
         is_reset_section = (
             below is None and isinstance(above, dict) and form and form.section and not form.nullable
         )
@@ -117,17 +140,16 @@ class Merger:
         if not was or not now or was is now:
             return below
         writers = Source(tuple(self._layers), self._writers)
-        kept = {
-            key: entry for key, entry in below.items() if writers._writer((*path, key)) not in self._layers
-        }
+        lower = (*self._layers, DEFAULTS)
+        kept = {key: entry for key, entry in below.items() if writers._writer((*path, key)) not in lower}
         for key in below.keys() - kept.keys():
             self._forget(below[key], (*path, key))
         return kept
 
-    def _claim(self, mapping: dict[str, Any], path: KeyPath, layer: Layer) -> None:
+    def _claim(self, mapping: Any, path: KeyPath, layer: Layer) -> None:
         """A mapping is the highest layer's that gives any of it, and each entry stays its own writer's."""
         if (earlier := writer_of(path, self._writers)) is not None:
-            for key in mapping:
+            for key, _ in entries(mapping):
                 self._writers.setdefault((*path, key), earlier)
         self._writers[path] = layer
 
@@ -169,14 +191,22 @@ class Merger:
         return default
 
     def _default_at(self, path: KeyPath) -> Any:
-        """The default list or map that an assignment at or below `path` starts from."""
-        form, default = self._root.along(path, self.data)[-1], self._default_object(path)
-        if form is None or form.kind not in ("list", "map") or default is None or default is REQUIRED:
+        """The default that an assignment at or below `path` starts from."""
+        (*_, holder, form), default = self._root.along(path, self.data), self._default_object(path)
+        if form is None or default is None or default is REQUIRED:
             return BLANK
-        data = unmasked(default, "all", form)
+        if form.kind in ("list", "map"):
+            data = without_versions(form, unwrapped(unmasked(default, "all", form)))
+        elif (
+            form.kind == "section" and holder and any(each.is_lax for each in holder.sections + form.sections)
+        ):
+            # No default lends its values later, by pydantic's rules.
+            data = own_values(holder.child(path[-1]) or form, default)
+        else:
+            return BLANK
         if isinstance(data, dict):
             self._writers.update({(*path, key): DEFAULTS for key in data})
-        return _without_versions(form, data)
+        return data
 
 
 def _is_mapping(value: Any) -> bool:
@@ -187,13 +217,3 @@ def _is_old_default(layer: Layer | None, path: KeyPath) -> bool:
     if layer is None:
         return False
     return layer.document._origin(path) is None and path in layer.document._noted("supplied")
-
-
-def _without_versions(form: Form, data: Any) -> Any:
-    """Layers have lost theirs by the time that they are merged."""
-    sections = (
-        path
-        for path, each, value in form.places(data, "versioned")
-        if each.section and isinstance(value, dict)
-    )
-    return edited(data, {(*path, "bc_version"): GONE for path in sections})

@@ -5,39 +5,64 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from compilespec.core import limits
 from compilespec.core.declare.forms import Form, Section, fields_holding
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, under, warning
 from compilespec.core.keypath import GONE, KeyPath, edited, entries, format_path, parse_path, value_at
 from compilespec.core.load.document import Document, Note, is_free, misdirected, null_above
+from compilespec.core.load.respelling import respellings, respelt
 from compilespec.core.text.parsed import BLANK
 
 
-def migrated(cls: type[Section], data: dict[str, Any]) -> Document:
-    """The data in the current version. Faults carry the paths of the data as given."""
-    document = _stepped(cls, data)
-    if nulls := _nulls_for_old_defaults(cls._form, document):
+def migrated(section: Section, data: dict[str, Any], may_respell: bool = True) -> Document:
+    """The data in the current version, with the settings' own keys. Faults carry the paths as given.
+
+    A migration sees the keys as they are typed, as a former key may have had hyphens. If that leaves keys
+    that are spelt another way, they are put right in the data, and it runs again.
+    """
+    check_declaration(section)
+    typed, guess = Document(data), limits.MAX_DEPTH * section.form.holds("migrates")
+    while True:
+        try:
+            document = _migrated(section, typed.data)
+        except SpecError as refused:
+            if not (keys := dict(respellings(section.form, typed.data, min(guess, 1)))):
+                raise SpecError(map(typed._as_written, refused.diagnostics)) from refused.__cause__
+        else:
+            found = respellings(section.form, document.data, guess) if may_respell else ()
+            origins = ((document._origin(path), path, key) for path, key in found)
+            if not (keys := {old: key for old, path, key in origins if old and old[-1] == path[-1]}):
+                break
+        typed = respelt(typed, keys)
+    warnings = (*typed._warnings, *map(typed._as_written, document._warnings))
+    return Document(document.data, typed._history + document._history, warnings, document._notes)
+
+
+def _migrated(section: Section, data: dict[str, Any]) -> Document:
+    document = _stepped(section, data)
+    if nulls := _nulls_for_old_defaults(section.form, document):
         # Without them, the old defaults go through the later steps as any value does.
         notes = [
             *(note for note in document._notes if note.kind == "cleared"),
             *(Note("cleared", n) for n in nulls),
         ]
         written = filter(None, map(document._origin, nulls))
-        document = _stepped(cls, edited(data, dict.fromkeys(written, GONE)))._step(None, {}, (), notes)
+        document = _stepped(section, edited(data, dict.fromkeys(written, GONE)))._step(None, {}, (), notes)
     if document._notes:
-        document = _settled(cls._form, document)
-    if fields_holding(cls, "outdated"):
-        document = _apply(functools.partial(_with_children_migrated, cls._form), document)
+        document = _settled(section.form, document)
+    if fields_holding(section, "outdated"):
+        document = _apply(functools.partial(_with_children_migrated, section.form), document)
     return document
 
 
-def _stepped(cls: type[Section], data: dict[str, Any]) -> Document:
+def _stepped(section: Section, data: dict[str, Any]) -> Document:
     document = Document(data)
-    if cls.bc_version is not None:
-        version = _readable_version(cls, data)
+    if section.bc_version is not None:
+        version = _readable_version(section, data)
         document = Document({key: value for key, value in data.items() if key != "bc_version"})
-        for step in range(version, cls.bc_version):
-            document = _apply(cls.migrations[step], document)
-    for old, new in cls.deprecated.items():
+        for step in range(version, section.bc_version):
+            document = _apply(section.migrations[step], document)
+    for old, new in section.deprecated.items():
         if old in document.data:
             document = document.replace(document.data, {}, [deprecation((old,), new)])
             document = _apply(functools.partial(_move, old=old, new=new), document)
@@ -54,31 +79,32 @@ def deprecation(path: KeyPath, replacement: str) -> Diagnostic:
     return warning("deprecated-key", f"this key is deprecated: write {new} instead", path)
 
 
-def check_declaration(cls: type[Section]) -> None:
-    """Fail when a class is defined, and not when an old file first meets it."""
-    version, steps = cls.bc_version, set(cls.migrations)
-    if version is not None and (type(version) is not int or version < (0 if _is_foreign(cls) else 1)):
-        raise TypeError(f"{cls.__name__}.bc_version must be an integer from 1")
+@functools.cache
+def check_declaration(section: Section) -> None:
+    """Fail when a class is defined or first used, and not when an old file first meets it."""
+    version, steps = section.bc_version, set(section.migrations)
+    if version is not None and (type(version) is not int or version < (0 if _is_foreign(section) else 1)):
+        raise TypeError(f"{section.cls.__name__}.bc_version must be an integer from 1")
     needed = set(range(min([1, *steps]), version or 0))
     if needed - steps:
         gap = min(needed - steps)
-        raise TypeError(f"{cls.__name__}.migrations has no step from bc_version {gap} to {gap + 1}")
+        raise TypeError(f"{section.cls.__name__}.migrations has no step from bc_version {gap} to {gap + 1}")
     if steps - needed:
-        raise TypeError(f"{cls.__name__} migrates from {max(steps)}, but its bc_version is {version}")
-    for old, new in cls.deprecated.items():
-        if old in cls._fields or cls._form.along(parse_path(new), None)[-1] is None:
+        raise TypeError(f"{section.cls.__name__} migrates from {max(steps)}, but its bc_version is {version}")
+    for old, new in section.deprecated.items():
+        if old in section.fields or section.form.along(parse_path(new), None)[-1] is None:
             raise TypeError(
-                f"{cls.__name__}.deprecated must map a former key to a setting, not {old} to {new}"
+                f"{section.cls.__name__}.deprecated must map a former key to a setting, not {old} to {new}"
             )
 
 
-def _is_foreign(cls: type[Section]) -> bool:
-    return sum("_decode" in vars(base) for base in cls.__mro__) > 1
+def _is_foreign(section: Section) -> bool:
+    return sum("_decode" in vars(base) for base in section.cls.__mro__) > 1
 
 
-def _readable_version(cls: type[Section], data: dict[str, Any]) -> int:
-    version, current = cls.version_of(data), cls.bc_version or 0
-    oldest = min(cls.migrations, default=current)
+def _readable_version(section: Section, data: dict[str, Any]) -> int:
+    version, current = section.version_of(data), section.bc_version or 0
+    oldest = min(section.migrations, default=current)
     hint = None
     if type(version) is not int:
         message = f"expected an integer, got {'nothing' if version is BLANK else quoted(version)}"
@@ -158,11 +184,14 @@ def _with_children_migrated(root: Form, document: Document) -> Document:
             if form is None or not form.holds("outdated") or value is BLANK:
                 continue
             form = form.of(value, holder.default_at(step, None))
+            if value_at(value, ("extends",)) and len(value) == 1 and not form.field("extends"):
+                continue  # It is what its base is, whichever version that has.
             if form.section is None or not isinstance(value, dict):
                 pending.append((path, form, value))
                 continue
             try:
-                inner = migrated(form.section, value)
+                check_declaration(form.section)
+                inner = _migrated(form.section, value)
             except SpecError as refused:
                 faults += (under(path, fault) for fault in refused.diagnostics)
                 continue

@@ -2,17 +2,28 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from compilespec.core.diagnostics import Diagnostic
-from compilespec.core.keypath import KeyPath, parse_path, value_at
+from compilespec.core.keypath import KeyPath, is_within, parse_path, value_at
 from compilespec.core.load.document import Document
 from compilespec.core.text.parsed import BLANK, Position
 
 if TYPE_CHECKING:
     from compilespec.core.text.text_file import TextFile
 
-_ABOUT_THE_KEY = frozenset({"unknown-key", "deprecated-key", "removed-key"})
+_ABOUT_THE_KEY = frozenset({"unknown-key", "deprecated-key", "removed-key", "duplicate-key"})
+
+
+class Mount(NamedTuple):
+    """The section in which a file is laid, when it is a section that extends it."""
+
+    path: KeyPath
+    written: KeyPath  # that path in `around`
+    around: Any  # the extender's data, as it was written
+    # For a section with no version of its own, the path to the nearest that has one: now, and as written.
+    versioned: tuple[KeyPath, KeyPath] | None
+    supplied: Mapping[KeyPath, Any]  # the old defaults that the extender has
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -23,11 +34,19 @@ class Layer:
     document: Document = dataclasses.field(default_factory=lambda: Document({}))
     file: "TextFile | None" = None
     bc_version: int | None = None
+    mount: Mount | None = None
+    bases: Mapping[KeyPath, Any] = dataclasses.field(default_factory=dict)  # each `extends`, by its section
+
+    def in_file(self, written_path: KeyPath) -> KeyPath:
+        """A mounted file lacks the keys that lead to its section."""
+        prefix = self.mount.written if self.mount else ()
+        return written_path[len(prefix) :] if is_within(written_path, prefix) else written_path[-1:]
 
     def place(self, diagnostic: Diagnostic, written_path: KeyPath) -> Diagnostic:
         if self.file is None:
             return dataclasses.replace(diagnostic, file=self.name)
-        return self.file.place(diagnostic, self.file.find(written_path, diagnostic.code in _ABOUT_THE_KEY))
+        position = self.file.find(self.in_file(written_path), diagnostic.code in _ABOUT_THE_KEY)
+        return self.file.place(diagnostic, position)
 
     def place_all(self, diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
         """Place diagnostics whose paths are those of this layer as it was written."""
@@ -66,7 +85,7 @@ class Origin:
         return ":".join(str(part) for part in (self.name or "data", self.line) if part)
 
     def _position(self) -> Position | None:
-        return self._layer.file.find(self._path) if self._layer.file else None
+        return self._layer.file.find(self._layer.in_file(self._path)) if self._layer.file else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +96,8 @@ class Source:
     data: Mapping[str, object] = dataclasses.field(default_factory=dict)
     warnings: tuple[Diagnostic, ...] = ()
     prefix: KeyPath = ()
+    given: Any = None  # what the object was made from
+    state: Any = None  # of an object that can change, as it was made
 
     def origin(self, path: KeyPath) -> Origin | None:
         layer, path = self.giver(path), self.prefix + path

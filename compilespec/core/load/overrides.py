@@ -8,12 +8,15 @@ from typing import Any
 
 from compilespec.core.declare.dynamic import key_text
 from compilespec.core.declare.forms import Form, Section
-from compilespec.core.diagnostics import MASK, Diagnostic, SpecError, error, quoted, warning
+from compilespec.core.diagnostics import MASK, Diagnostic, SpecError, error, quoted, under, warning
 from compilespec.core.keypath import KeyPath, format_path, parse_path
 from compilespec.core.load.building import as_data
+from compilespec.core.load.defaults import without_versions
+from compilespec.core.load.document import Document
 from compilespec.core.load.merging import Merger
 from compilespec.core.load.migration import deprecation
 from compilespec.core.load.origins import Layer
+from compilespec.core.load.respelling import respellings, respelt
 from compilespec.core.load.type_faults import setting_paths, unknown_key
 from compilespec.core.suggest import nearest
 from compilespec.core.text.parsed import BLANK
@@ -23,45 +26,45 @@ _ASSIGNMENT = re.compile(r'((?:"(?:[^"\\]|\\.)*"|[^="+])+?)\s*(\+?=)(.*)', re.DO
 
 
 def apply_overrides(
-    merger: Merger, cls: type[Section], overrides: Iterable[str] | Mapping[str, Any]
+    merger: Merger, section: Section, overrides: Iterable[str] | Mapping[str, Any]
 ) -> Iterator[Diagnostic]:
     if not isinstance(overrides, Mapping):
         for text in overrides:
-            yield from _apply_flag(merger, cls, text)
+            yield from _apply_flag(merger, section, text)
         return
     try:
         for key, value in as_data(overrides).items():
-            if (key, value) != ("bc_version", cls.bc_version):
-                yield from _apply_data(merger, cls, _path_or_none(str(key)) or (str(key),), value)
+            if key != "bc_version" or value != section.bc_version:
+                yield from _apply_data(merger, section, _path_or_none(str(key)) or (str(key),), value)
     except SpecError as refused:
         yield from refused.diagnostics
 
 
-def _apply_flag(merger: Merger, cls: type[Section], text: str) -> list[Diagnostic]:
+def _apply_flag(merger: Merger, section: Section, text: str) -> list[Diagnostic]:
     match = _ASSIGNMENT.fullmatch(text.strip())
     path = _path_or_none(match[1]) if match else None
-    if cls._form.holds("secret"):
-        form = cls._form.along(path, merger.data)[-1] if path else None
+    if section.form.holds("secret"):
+        form = section.form.along(path, merger.data)[-1] if path else None
         if form is None or form.holds("secret"):
             text = f"{match[1]}{match[2]}{MASK}" if match and path else MASK
     layer = Layer(f"--set {text}")
     if match is None or path is None:
         hint = 'as in section.key=1, list[0].key=text, list+=item or map["dotted.key"]=null'
         return [error("bad-override", "expected KEY=VALUE", hint=hint, file=layer.name)]
-    return _apply(merger, cls, layer, path, functools.partial(_value, match[3].strip()), match[2] == "+=")
+    return _apply(merger, section, layer, path, functools.partial(_value, match[3].strip()), match[2] == "+=")
 
 
-def _apply_data(merger: Merger, cls: type[Section], path: KeyPath, value: Any) -> Iterator[Diagnostic]:
-    form = cls._form.along(path, merger.data)[-1]
+def _apply_data(merger: Merger, section: Section, path: KeyPath, value: Any) -> Iterator[Diagnostic]:
+    form = section.form.along(path, merger.data)[-1]
     if form is not None and form.holds("keyed"):
         value = _with_text_keys(value)
     if form is None or form.kind != "section" or not isinstance(value, dict) or not value:
-        yield from _apply(merger, cls, Layer(f"overrides[{format_path(path)!r}]"), path, lambda *_: value)
+        yield from _apply(merger, section, Layer(f"overrides[{format_path(path)!r}]"), path, lambda *_: value)
         return
     tag = form.variants and form.variants.tag
     for key in sorted(value, key=lambda key: key != tag):
-        if (key, value[key]) != ("bc_version", form.section and form.section.bc_version):
-            yield from _apply_data(merger, cls, (*path, key), value[key])
+        if key != "bc_version" or value[key] != (form.section and form.section.bc_version):
+            yield from _apply_data(merger, section, (*path, key), value[key])
 
 
 def _with_text_keys(value: Any) -> Any:
@@ -78,22 +81,24 @@ def _path_or_none(text: str) -> KeyPath | None:
 
 
 def apply_environment(
-    merger: Merger, cls: type[Section], prefix: str, environment: Mapping[str, str]
+    merger: Merger, section: Section, prefix: str, environment: Mapping[str, str]
 ) -> Iterator[Diagnostic]:
     """`APP_PRECISION__COMPUTE` sets `precision.compute`; one underscore will do where it is unambiguous."""
     prefix = prefix.removesuffix("_") + "_"
-    names = {"__".join(map(str, path)).upper(): path for path in setting_paths(cls._form)}
+    names = {
+        "__".join(map(str, path)).upper().replace("-", "_"): path for path in setting_paths(section.form)
+    }
     setters: dict[KeyPath, str] = {}
     for variable, text in sorted(environment.items()):
         if not variable.upper().startswith(prefix.upper()) or not text.strip():
             continue
         layer = Layer(f"${variable}")
         name = variable[len(prefix) :]
-        path = _variable_path(cls, name, names)
+        path = _variable_path(section, name, names)
         if path is not None and setters.setdefault(path, variable) != variable:
             yield error("duplicate-key", f"${setters[path]} sets this too", path, file=layer.name)
         elif path is not None:
-            yield from _apply(merger, cls, layer, path, functools.partial(_variable_value, text.strip()))
+            yield from _apply(merger, section, layer, path, functools.partial(_variable_value, text.strip()))
         elif meant := nearest(name, names, cutoff=0.8):
             yield error(
                 "unknown-key", "this is no setting", hint=f"did you mean {prefix}{meant}?", file=layer.name
@@ -103,17 +108,17 @@ def apply_environment(
             yield warning("unknown-key", "this variable names no setting, and is ignored", file=layer.name)
 
 
-def _variable_path(cls: type[Section], name: str, names: Mapping[str, KeyPath]) -> KeyPath | None:
+def _variable_path(section: Section, name: str, names: Mapping[str, KeyPath]) -> KeyPath | None:
     flat = [path for known, path in names.items() if known.replace("__", "_") == name.upper()]
     if name.upper() not in names and len(flat) == 1:
         return flat[0]
-    form: Form | None = cls._form
+    form: Form | None = section.form
     path: list[str | int] = []
     for part in name.split("__"):
         if form is None:
             return None
         if form.kind == "section":
-            keys = {key.upper(): key for each in form.sections for key in (*each._fields, *each.deprecated)}
+            keys = {name.upper(): key for each in form.sections for name, key in each.spellings.items()}
             if part.upper() not in keys:
                 return None
             path.append(keys[part.upper()])
@@ -125,7 +130,7 @@ def _variable_path(cls: type[Section], name: str, names: Mapping[str, KeyPath]) 
 
 def _apply(
     merger: Merger,
-    cls: type[Section],
+    section: Section,
     layer: Layer,
     path: KeyPath,
     read: Callable[[Form, KeyPath], Any],
@@ -133,8 +138,12 @@ def _apply(
 ) -> list[Diagnostic]:
     found: list[Diagnostic] = []
     try:
-        path, form = _resolve(cls._form, merger.data, path, found)
-        value = read(form, path)
+        path, form = _resolve(section.form, merger.data, path, found)
+        given = read(form, path)
+        entry = form.item if append and form.item and not isinstance(given, list) else form
+        typed = respelt(Document(given), dict(respellings(entry, given)))
+        value = without_versions(entry, typed.data)
+        found += (under(path, each) for each in typed._warnings)
         if not append:
             merger.assign(layer, path, value)
         elif form.kind in ("list", "free"):
@@ -151,7 +160,7 @@ def _resolve(root: Form, data: Any, path: KeyPath, warnings: list[Diagnostic]) -
     form = root
     done: KeyPath = ()
     while path:
-        step, path = key_text(path[0]) if form.kind == "map" else path[0], path[1:]
+        step, path = key_text(path[0]) if form.kind == "map" else form.key_for(path[0]), path[1:]
         chosen = root.along(done, data)[-1] or form
         if replacement := next(
             (each.deprecated[str(step)] for each in chosen.sections if step in each.deprecated), None

@@ -1,33 +1,34 @@
 """Which words of a file are certainly no secret."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
-from compilespec.core.declare.forms import Form, Section, per_class
+from compilespec.core.declare.forms import Form, Section
 from compilespec.core.keypath import entries
 from compilespec.core.text.masking import words_in
 
 
-def public_words(cls: type[Section], current: Any = None, as_written: Any = None) -> set[str]:
+def public_words(section: Section, current: Any = None, as_written: Any = None) -> set[str]:
     """The names of settings, and if the file could be read, its keys and the values of harmless settings."""
-    public = {"bc_version", "extends", *_setting_names(cls), *_keys(as_written)}
+    public = {"bc_version", "extends", *_setting_names(section), *_keys(as_written)}
     words: dict[bool, set[str]] = {True: set(), False: set()}
-    for text, is_harmless in _values(cls._form, current):
+    for text, is_harmless in _values(section.form, current):
         words[is_harmless].update(words_in(text))
-    version = cls.version_of(as_written) if as_written and cls.bc_version else ""
+    version = section.version_of(as_written) if as_written and section.bc_version else ""
     return (public | words[True] | {str(version)}) - words[False]
 
 
-@per_class
-def _setting_names(cls: type[Section]) -> frozenset[str]:
-    return frozenset(_names(cls._form, set()))
+@functools.cache
+def _setting_names(section: Section) -> frozenset[str]:
+    return frozenset(_names(section.form, set()))
 
 
-def _names(form: Form, seen: set[type[Section]]) -> Iterator[str]:
-    for cls in (cls for part in form.parts() for cls in part.sections if cls not in seen):
-        seen.add(cls)
-        yield from (*cls._fields, *cls.deprecated)
-        for field in cls._fields.values():
+def _names(form: Form, seen: set[Section]) -> Iterator[str]:
+    for section in (section for part in form.parts() for section in part.sections if section not in seen):
+        seen.add(section)
+        yield from (*section.fields, *section.deprecated)
+        for field in section.fields.values():
             yield from _names(field.form, seen)
 
 

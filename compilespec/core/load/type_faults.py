@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import pydantic
 from pydantic_core import ErrorDetails
@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 from compilespec.core import limits
 from compilespec.core.declare.forms import FREE, Form, Section, Variants
 from compilespec.core.diagnostics import MASK, Diagnostic, SpecError, error, quoted, under
-from compilespec.core.keypath import KeyPath, format_path, has_step
+from compilespec.core.keypath import KeyPath, format_path, has_step, parse_path
 from compilespec.core.load.origins import Source
 from compilespec.core.suggest import did_you_mean, nearest
 
@@ -19,6 +19,11 @@ _EXPECTED_TYPE = {
     "int_type": "an integer",
     "float_type": "a number",
     "string_type": "text",
+    # A pydantic class tries to convert first.
+    "bool_parsing": "true or false",
+    **dict.fromkeys(("int_parsing", "int_from_float"), "an integer"),
+    "float_parsing": "a number",
+    "model_attributes_type": "a mapping",
     "dataclass_type": "a mapping",
     "dict_type": "a mapping",
     "model_type": "a mapping",
@@ -40,6 +45,8 @@ _EXPECTED_VALUE = {
     "string_too_long": "text of length {max_length} or less",
 }
 _UNKNOWN_KEY = ("unexpected_keyword_argument", "invalid_key", "extra_forbidden")
+_OF_KEYS = ("missing", *_UNKNOWN_KEY)
+_OF_OBJECTS = ("python_object", "is_instance_of", "is_subclass_of", "callable_type")
 _MOST_CHOICES_LISTED = 8
 
 
@@ -51,14 +58,16 @@ def explain(
     by_path: dict[KeyPath, list[ErrorDetails]] = {}
     for details in failure.errors(include_url=False):
         details["loc"] = details["loc"][skipped_steps:]
-        by_path.setdefault(_path_in(root, data, details), []).append(details)
+        if (
+            details["type"] != "default_factory_not_called"
+            and (path := _path_in(root, data, details)) is not None
+        ):
+            by_path.setdefault(path, []).append(details)
         if len(by_path) > limits.MAX_DIAGNOSTICS:
             break
     parents = {path[:length] for path in by_path for length in range(len(path))}
     meant = {
-        (*path[:-1], _nearest_key(_forms(root, data, path), path))
-        for path, found in by_path.items()
-        if found[0]["type"] in _UNKNOWN_KEY
+        meant_key(root, data, path) for path, found in by_path.items() if found[0]["type"] in _UNKNOWN_KEY
     }
     # A list with a bad entry is not also too short, and a misspelt key is not also missing.
     return [
@@ -69,24 +78,53 @@ def explain(
     ]
 
 
+def refused_values(
+    failure: pydantic.ValidationError, root: Form, data: Any, skipped_steps: int
+) -> Iterator[tuple[KeyPath, Literal["key", "value", "by a validator"]]]:
+    """Where each fault is, and what is refused there."""
+    errors = failure.errors(include_url=False) if failure.error_count() <= limits.MAX_FAULTS_EXPLAINED else []
+    for details in errors:
+        if not isinstance(details["input"], str | dict | list | tuple) or details["type"] in _OF_KEYS:
+            continue
+        details["loc"] = details["loc"][skipped_steps:]
+        if (path := _path_in(root, data, details)) is None:
+            continue
+        raised = details.get("ctx", {}).get("error")
+        if isinstance(raised, SpecError):
+            yield from ((path + parse_path(each.path), "by a validator") for each in raised.diagnostics)
+        elif details["type"] == "union_tag_invalid":
+            variants = _forms(root, data, path)[-1].variants
+            yield (*path, variants.tag) if variants and variants.tag else path, "value"
+        elif details["type"] in ("value_error", "assertion_error"):
+            yield path, "by a validator"
+        else:
+            yield path, "key" if details["loc"][-1:] == ("[key]",) else "value"
+
+
+def meant_key(root: Form, data: Any, path: KeyPath) -> KeyPath:
+    """The setting that an unknown key most likely stands for."""
+    section = _forms(root, data, path)[-2].section
+    return (*path[:-1], (section and nearest(str(path[-1]), section.fields)) or "")
+
+
 def unknown_key(root: Form, data: Any, path: KeyPath) -> Diagnostic:
     return _unknown_key(_forms(root, data, path), path)
 
 
-def setting_paths(form: Form, outer: tuple[type[Section], ...] = ()) -> Iterator[KeyPath]:
+def setting_paths(form: Form, outer: tuple[Section, ...] = ()) -> Iterator[KeyPath]:
     """Every field's path, through sections but not through lists or maps."""
-    for cls in (each for each in form.sections if each not in outer):
-        for key, field in cls._fields.items():
+    for section in (each for each in form.sections if each not in outer):
+        for key, field in section.fields.items():
             yield (key,)
-            yield from ((key, *inner) for inner in setting_paths(field.form, (*outer, cls)))
+            yield from ((key, *inner) for inner in setting_paths(field.form, (*outer, section)))
 
 
 def _unknown_key(forms: list[Form], path: KeyPath) -> Diagnostic:
     return error("unknown-key", "there is no such setting", path, hint=_key_hint(forms[:-1], path))
 
 
-def _path_in(root: Form, data: Any, details: ErrorDetails) -> KeyPath:
-    """The error's location, less the names of union branches that pydantic puts in it."""
+def _path_in(root: Form, data: Any, details: ErrorDetails) -> KeyPath | None:
+    """The error's location, less the names of union branches. None in a branch that was not meant."""
     path: list[str | int] = []
     value = data
     for depth, step in enumerate(details["loc"], start=1):
@@ -96,10 +134,22 @@ def _path_in(root: Form, data: Any, details: ErrorDetails) -> KeyPath:
             value = value[step]
         elif isinstance(value, dict) and _forms(root, data, tuple(path))[-1].field(step):
             value = None  # It is absent, or its default is at fault.
-        elif depth < len(details["loc"]) or details["type"] not in ("missing", *_UNKNOWN_KEY):
+        elif depth < len(details["loc"]) or details["type"] not in _OF_KEYS:
+            if isinstance(value, dict) and _is_other_variant(_forms(root, data, tuple(path))[-1], str(step)):
+                return None
             continue
         path.append(step)
     return tuple(path)
+
+
+def _is_other_variant(form: Form, branch: str) -> bool:
+    """With no discriminator, pydantic lists the faults of every member of a union."""
+    if form.variants is None or form.section is None:
+        return False
+    words = set(re.findall(r"\w+", branch))
+    return form.section.cls.__name__ not in words and any(
+        each.cls.__name__ in words for each in form.variants.sections
+    )
 
 
 def _diagnostics(
@@ -110,6 +160,12 @@ def _diagnostics(
         if each["type"] == "union_tag_not_found" and not isinstance(each["input"], dict):
             each["type"] = "dict_type"
     # A union gives one error for each branch. The one that got past the type says the most.
+    of_objects = [each for each in found if each["type"] in _OF_OBJECTS]
+    if len(of_objects) == len(found):
+        context = found[0].get("ctx", {})
+        message = f"expected a Python object ({context.get('name') or context.get('class') or 'Callable'})"
+        return [error("wrong-type", message, path, hint="no file can give this: pass it from Python")]
+    found = [each for each in found if each["type"] not in _OF_OBJECTS]
     details = next((each for each in found if each["type"] not in _EXPECTED_TYPE), None)
     if details is None:
         return [_wrong_type(form, path, found, source)]
@@ -119,8 +175,8 @@ def _diagnostics(
         return [_unknown_key(forms, path)]
     if kind == "missing":
         return [error("missing-key", "this required setting is missing", path)]
-    if form.variants and kind.startswith("union_tag"):
-        return [_bad_tag(form.variants, value, path)]
+    if form.variants and form.variants.tag and kind.startswith("union_tag"):
+        return [_bad_tag(form.variants, form.variants.tag, value, path)]
     if isinstance(context.get("error"), SpecError):
         return [under(path, inner) for inner in context["error"].diagnostics]
     hint = None
@@ -136,16 +192,16 @@ def _diagnostics(
     elif kind == "too_short" and isinstance(value, list | tuple):
         message = f"expected a list of {context['min_length']} or more, got {context['actual_length']}"
     else:
-        message = str(context.get("error", details["msg"]))
+        message = str(context.get("error", "")) or details["msg"]
     return [error("bad-value", message, path, hint=hint)]
 
 
-def _bad_tag(variants: Variants, data: Any, path: KeyPath) -> Diagnostic:
+def _bad_tag(variants: Variants, key: str, data: Any, path: KeyPath) -> Diagnostic:
     tag, listed = variants.tag_in(data), " or ".join(map(quoted, variants.by_tag))
     if tag is None or tag == {}:
-        return error("missing-key", f"this says which it is: {listed}", (*path, variants.tag))
+        return error("missing-key", f"this says which it is: {listed}", (*path, key))
     hint = did_you_mean(tag, map(str, variants.by_tag)) if isinstance(tag, str) else None
-    where = path if isinstance(data, str) else (*path, variants.tag)
+    where = path if isinstance(data, str) else (*path, key)
     return error("bad-value", f"expected {listed}, got {quoted(tag)}", where, hint=hint)
 
 
@@ -161,6 +217,10 @@ def _wrong_type(form: Form, path: KeyPath, found: list[ErrorDetails], source: So
     if form.holds("secret") and isinstance(value, str | int | float):
         typed = shown = MASK
     message = f"expected {' or '.join(expected)}, got {shown}"
+    if form.sections and isinstance(value, str) and value.lower().endswith((".yaml", ".yml", ".json")):
+        return error(
+            "wrong-type", message, path, hint=f"to take it from that file, write {{extends: {shown}}}"
+        )
     return error("wrong-type", message, path, hint=_type_hint(expected, value, typed))
 
 
@@ -176,7 +236,7 @@ def _type_hint(expected: list[str], value: Any, typed: str) -> str | None:
     if "true or false" in expected and value.strip().lower() in ("true", "false"):
         return f"write {value.strip().lower()}, without quotes"
     if expected[0] in ("an integer", "a number") and re.fullmatch(r"\s*[-+]?[0-9.][-+0-9._,eE\s]*", value):
-        return "write a number without quotes or separators, and with '.' for the decimal point"
+        return "write a number without separators, and with '.' for the decimal point"
     return None
 
 
@@ -184,26 +244,27 @@ def _forms(root: Form, data: Any, path: KeyPath) -> list[Form]:
     return [form or FREE for form in root.along(path, data)]
 
 
-def _nearest_key(forms: list[Form], path: KeyPath) -> str:
-    section = forms[-2].section
-    return (section and nearest(str(path[-1]), section._fields)) or ""
-
-
 def _key_hint(holders: list[Form], path: KeyPath) -> str | None:
     key, section, variants = str(path[-1]), holders[-1].section, holders[-1].variants
     if section is None:
         return None
     own = [
-        *section._fields,
+        *section.fields,
         *(["bc_version"] if section.bc_version else []),
         *([] if path[1:] else ["extends"]),
     ]
-    if key in ("bc_version", "extends"):
-        return f"{key} is read only at the top of a file"
+    if key == "extends":
+        return "only a file can extend another"
+    if key == "bc_version" and not section.bc_version:
+        return "this class has no version" if not path[1:] else "this section has no version of its own"
+    if aliased := [name for name, field in section.fields.items() if field.attribute == key != name]:
+        return f"its key is {aliased[0]!r}"
+    if key == "bc_version":
+        return f"flags and variables are always of the current version, {section.bc_version}"
     if match := nearest(key, own, cutoff=1):
         return f"did you mean {match!r}?"
 
-    if variants and (tags := [tag for tag, cls in variants.by_tag.items() if key in cls._fields]):
+    if variants and (tags := [tag for tag, each in variants.by_tag.items() if key in each.fields]):
         return f"that is a setting for {variants.tag}: {tags[0]}"
 
     elsewhere: dict[str, KeyPath | str] = {}

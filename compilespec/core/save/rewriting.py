@@ -6,18 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from compilespec.core.declare.dynamic import same
-from compilespec.core.declare.forms import Section
+from compilespec.core.declare.forms import Form
 from compilespec.core.diagnostics import SpecError, error, raise_or_warn, warning
 from compilespec.core.files import StrPath
 from compilespec.core.keypath import KeyPath, edited, value_at
-from compilespec.core.load.layers import base_entries, base_path, read_settings
+from compilespec.core.load.document import Document
+from compilespec.core.load.extending import base_entries, base_path, section_bases
+from compilespec.core.load.layers import read_settings
+from compilespec.core.load.respelling import as_typed, respellings, respelt, typed_path
 from compilespec.core.save.saving import saved_data, seen_from
+from compilespec.core.settings import Settings
 from compilespec.core.text.text_file import TextFile, is_json_name
 from compilespec.core.text.writing import to_json, to_yaml, write_text
 
 
 def write_edited(
-    changed: Section, given: Any, comments: Mapping[KeyPath, Sequence[str]], path: StrPath
+    changed: Settings, given: Any, comments: Mapping[KeyPath, Sequence[str]], path: StrPath
 ) -> None:
     """`comments` has the lines to put above each new entry."""
     from compilespec.core.text.editing import with_data
@@ -32,16 +36,16 @@ def write_edited(
         and file.is_json == is_json_name(path)
         and (written := _read(type(changed), file))
     ):
-        data = _rebased(_with_changes(file.parse()[0], written, changed, whole), file, path)
-        text = with_data(file, data, comments=comments)
+        root, typed = changed._section.form, file.parse()[0]
+        own = respelt(Document(typed), dict(respellings(root, typed))).data
+        data = as_typed(root, _rebased(root, _with_changes(own, written, changed, whole), file, path), typed)
+        text = with_data(
+            file, data, comments={typed_path(root, data, each): comments[each] for each in comments}
+        )
         if text is not None and _read(type(changed), TextFile(name, text)) == changed:
             write_text(path, text)
             return
-    if (
-        file
-        and os.path.realpath(file.name) == os.path.realpath(name)
-        and "extends" in file.parse(any_keys=True)[0]
-    ):
+    if file and os.path.realpath(file.name) == os.path.realpath(name) and layer.bases:
         message = "this file cannot be edited as it is written, and would lose its `extends`"
         raise SpecError(error("cannot-write", message, hint="upgrade it, or choose another name", file=name))
     if is_json_name(path):
@@ -59,12 +63,12 @@ def _own_layer(spec: Any) -> Any:
     return next((layer for layer in reversed(spec._source.layers) if layer.file), None)
 
 
-def _read(cls: type[Section], file: TextFile) -> Section | None:
+def _read(cls: type[Settings], file: TextFile) -> Settings | None:
     """Without what flags and variables added."""
     return read_settings(cls, file, defer_rules=True)[0]
 
 
-def _with_changes(data: Any, written: Section, changed: Section, whole: Any) -> Any:
+def _with_changes(data: Any, written: Settings, changed: Settings, whole: Any) -> Any:
     old, new, changes = written.to_dynamic(), changed.to_dynamic(), {}
     for path in _differences(old, new, ()):
         # A list replaces a base's, so one that the file does not have is written whole.
@@ -80,16 +84,16 @@ def _with_changes(data: Any, written: Section, changed: Section, whole: Any) -> 
     return edited(data, changes)
 
 
-def _rebased(data: Any, file: TextFile, path: StrPath) -> Any:
+def _rebased(root: Form, data: Any, file: TextFile, path: StrPath) -> Any:
     """`extends` is relative to the file that says it."""
     folder = Path(path).parent.resolve()
     if folder == Path(file.name).parent.resolve():
         return data
     moved = {}
-    for here, base in base_entries(data.get("extends")):
-        if not Path(base).is_absolute():
+    for section, _, bases in section_bases(root, data):
+        for steps, base in (each for each in base_entries(bases) if not Path(each[1]).is_absolute()):
             target = base_path(file.name, base)
-            moved[here] = seen_from(folder, target.parent.resolve() / target.name)
+            moved[section + steps] = seen_from(folder, target.parent.resolve() / target.name)
     return edited(data, moved)
 
 

@@ -4,44 +4,127 @@ import os
 from pathlib import Path
 from typing import Any
 
-from compilespec.core.declare.dynamic import changed_settings
-from compilespec.core.declare.forms import Section
+from compilespec.core.declare.dynamic import (
+    changed_settings,
+    differences,
+    object_keys,
+    same,
+    unmasked,
+    unwrapped,
+)
+from compilespec.core.declare.forms import Form
+from compilespec.core.declare.types import section_of
 from compilespec.core.diagnostics import SpecError, error, raise_or_warn, warning
 from compilespec.core.files import StrPath
-from compilespec.core.keypath import GONE, KeyPath, edited
+from compilespec.core.keypath import GONE, KeyPath, edited, is_within, value_at
 from compilespec.core.load.building import build_from_data, reads_as_path
+from compilespec.core.load.defaults import state_from, without_derived
+from compilespec.core.load.provenance import assigned, derived, source_of
 
 
-def saved_data(settings: Section, path: StrPath) -> dict[str, Any]:
-    """The data for a file at `path`. Refuses what would not load back, and warns of each secret left out."""
-    data, root, name = changed_settings(settings), settings._form, os.fspath(path)
-    twin, faults = build_from_data(type(settings), data)
-    if (
-        twin != settings
-    ):  # As with a subclass in a section's place, or a validator that changes its own result.
+def saved_data(settings: Any, path: StrPath) -> dict[str, Any]:
+    """The data for a file at `path`. Refuses what would not load back, and warns of each value left out."""
+    section, name = section_of(type(settings)), os.fspath(path)
+    data, root = given_settings(settings), section.form
+    twin, faults = build_from_data(section, unwrapped(data))
+    # As with a subclass in a section's place, or a validator that changes its own result.
+    if _lost(settings, data) if root.holds("adopted") or root.holds("derives") else twin != settings:
         raise SpecError(
             [error("cannot-write", "these settings would not load back equal", file=name), *faults]
         )
     secrets = [
         (*here, key)
-        for here, form, section in root.places(data, "secret")
-        if form.section and isinstance(section, dict)
-        for key, field in form.section._fields.items()
-        if section.get(key) not in (None, [], {}) and field.form.is_or_lists("secret")
+        for here, form, values in root.places(data, "secret")
+        if form.section and isinstance(values, dict)
+        for key, field in form.section.fields.items()
+        if values.get(key) not in (None, [], {}) and field.form.is_or_lists("secret")
     ]
-    hint = "give it again when you load the file, as with a variable"
+    objects = list(dict.fromkeys(object_keys(data)))
+    again = "give it again when you load the file"
     raise_or_warn(
-        warning("secret-not-saved", "a secret is never written", each, hint=hint, file=name)
-        for each in secrets
+        [
+            *(
+                warning(
+                    "secret-not-saved",
+                    "a secret is never written",
+                    each,
+                    hint=f"{again}, as with a variable",
+                    file=name,
+                )
+                for each in secrets
+            ),
+            *(
+                warning(
+                    "object-not-saved",
+                    "no file can hold this Python object",
+                    each,
+                    hint=f"{again}, in `overrides`",
+                    file=name,
+                )
+                for each in objects
+            ),
+        ]
     )
-    return dict(edited(data, {**_relative_paths(settings, data, path), **dict.fromkeys(secrets, GONE)}))
+    return dict(
+        edited(data, {**_relative_paths(root, data, path), **dict.fromkeys([*secrets, *objects], GONE)})
+    )
 
 
-def _relative_paths(settings: Section, data: Any, path: StrPath) -> dict[KeyPath, str]:
+def given_settings(settings: Any) -> dict[str, Any]:
+    """What differs from the defaults, less what the class derived."""
+    root, changed = section_of(type(settings)).form, changed_settings(settings)
+    if not root.holds("adopted") and not root.holds("derives"):
+        return changed
+    data, mine, given = changed, assigned(settings), source_of(settings).given
+    for path, value in derived(settings).items():
+        is_there = value is not GONE or value_at(data, path, GONE) is not GONE
+        data = edited(data, {path: value}) if is_there and not _touches(path, mine) else data
+    state = unmasked(settings, "state", root)
+    # A derived value is needed after all, if the program has since changed what it came from.
+    for path in _lost(settings, data):
+        heads = (path[:depth] for depth in range(1, len(path)))
+        path = next((each for each in heads if value_at(data, each) is None), path)
+        data = edited(data, {path: value_at(unmasked(settings, "all", root), path, GONE)}) if path else data
+
+    def is_set(path: KeyPath) -> bool:
+        return _touches(path, mine) or value_at(given, path, GONE) is not GONE
+
+    return dict(_without_hollows(root, without_derived(root, data, state, is_set), changed))
+
+
+def _without_hollows(root: Form, data: Any, changed: Any, path: KeyPath = ()) -> Any:
+    """A section that held only derived values need not be named, unless that switches it on."""
+    for key, entry in list(value_at(data, path).items()):
+        if isinstance(entry, dict):
+            data = _without_hollows(root, data, changed, here := (*path, key))
+            if value_at(data, here) == {} != value_at(changed, here):
+                fewer = edited(data, {here: GONE})
+                is_needless = same(state_from(root, fewer), state_from(root, data))
+                data = fewer if is_needless else data
+    return data
+
+
+def _lost(settings: Any, data: Any) -> list[KeyPath]:
+    """Where the data gives something else. A derived value that is new each time does not count."""
+    root = section_of(type(settings)).form
+    twin = state_from(root, data)
+    if lost := list(differences(twin, unmasked(settings, "state", root))):
+        mine, made = assigned(settings), list(derived(settings))
+        new = (each for each in differences(twin, state_from(root, data)) if _touches(each, made))
+        excused = [each for each in new if not _touches(each, mine)]
+        return [each for each in lost if each not in excused]
+    return []
+
+
+def _touches(path: KeyPath, others: list[KeyPath]) -> bool:
+    return any(is_within(path, each) or is_within(each, path) for each in others)
+
+
+def _relative_paths(root: Form, data: Any, path: StrPath) -> dict[KeyPath, str]:
     folder = Path(path).parent.resolve()
     return {
         here: seen_from(folder, Path(value))
-        for here, form, value in settings._form.places(data, "path")
+        for here, form, value in root.places(data, "path")
         if isinstance(value, str) and reads_as_path(form, value)
     }
 

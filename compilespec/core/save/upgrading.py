@@ -1,20 +1,33 @@
 """Rewrites files at the current version, each layer by itself, if the merged meaning is kept."""
 
 import contextlib
+import functools
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from compilespec.core.declare.dynamic import key_text, revealed, same, unmasked
 from compilespec.core.declare.forms import FREE, Form, Section
+from compilespec.core.declare.types import section_of
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, has_errors, raise_or_warn, warning
 from compilespec.core.files import StrPath, require_one_name, write_atomic
-from compilespec.core.keypath import GONE, KeyPath, edited, entries, format_path, is_within, value_at
+from compilespec.core.keypath import (
+    GONE,
+    KeyPath,
+    edited,
+    entries,
+    format_path,
+    is_within,
+    parse_path,
+    value_at,
+)
 from compilespec.core.load.building import build, resolved
-from compilespec.core.load.layers import Files
-from compilespec.core.load.origins import Layer, Source
+from compilespec.core.load.extending import Files, as_written
+from compilespec.core.load.interpolation import is_template
+from compilespec.core.load.origins import Layer, Mount, Source
+from compilespec.core.load.respelling import as_typed, own_path
 from compilespec.core.text.parsed import BLANK
 from compilespec.core.text.text_file import STANDARD_INPUT, TextFile
 
@@ -22,9 +35,13 @@ from compilespec.core.text.text_file import STANDARD_INPUT, TextFile
 class _Stack(NamedTuple):
     """A file on top of its bases."""
 
+    section: Section
     file: TextFile
     layer: Layer
     source: Source
+
+    def again(self, texts: dict[str, TextFile]) -> "_Stack":
+        return _stack(self.section, self.file.name, texts, self.layer.mount)
 
 
 class _Use(NamedTuple):
@@ -36,35 +53,51 @@ class _Use(NamedTuple):
 
 
 def upgrade_files(
-    cls: type[Section], paths: Iterable[StrPath], check: bool, extenders: Iterable[StrPath] = ()
+    cls: type, paths: Iterable[StrPath], check: bool, extenders: Iterable[StrPath] = ()
 ) -> list[Path]:
     """`extenders` are not rewritten, but must keep their meaning too."""
-    stacks, found = _read_all(cls, paths)
+    section = section_of(cls)
+    readable = functools.cache(lambda: _readable(section, extenders))
+    stacks, found = _read_all(section, list(paths), readable)
     texts: dict[str, TextFile] = {}
-    if not has_errors(found) and any(_versions(cls, stack)[1] for stack in stacks.values()):
-        others = _readable(cls, (each for each in extenders if os.path.realpath(each) not in stacks))
+    if not has_errors(found) and any(_versions(stack)[1] for stack in stacks.values()):
+        others = [each for each in readable() if os.path.realpath(each.file.name) not in stacks]
         uses = _uses([*stacks.values(), *others])
         # Bases come first, so that a run that is cut short leaves every file with its meaning.
         for real, stack in sorted(stacks.items(), key=lambda each: len(each[1].source.layers)):
-            now = _stack(cls, stack.file.name, texts)
+            now = stack.again(texts)
             beaten = {path: use.stack.file.name for use in uses[real] for path in _beaten_defaults(use)}
             withheld = {path: name for path, name in beaten.items() if now.source.giver(path) is now.layer}
             found += _withholding(stack.file, withheld)
             try:
-                if (upgraded := _upgraded(cls, now, withheld, uses[real])) is not None:
+                if (upgraded := _upgraded(now, withheld, uses[real])) is not None:
                     require_one_name(stack.file.name)
                     texts[real] = upgraded
-                found += () if withheld else _changed_meaning(cls, stack, texts)
+                found += () if withheld else _changed_meaning(stack, texts)
             except SpecError as refused:
                 found += refused.diagnostics
-        found += (each for stack in others for each in _changed_meaning(cls, stack, texts))
+        found += (each for stack in others for each in _changed_meaning(stack, texts))
     raise_or_warn(dict.fromkeys(found))
     for real, file in () if check else texts.items():
         _replace(stacks[real].file, file)
     return [Path(stack.file.name) for real, stack in stacks.items() if real in texts]
 
 
-def _read_all(cls: type[Section], paths: Iterable[StrPath]) -> tuple[dict[str, _Stack], list[Diagnostic]]:
+def _read_all(
+    section: Section, paths: list[StrPath], extenders: Callable[[], list[_Stack]]
+) -> tuple[dict[str, _Stack], list[Diagnostic]]:
+    whole = {os.path.realpath(stack.file.name): stack for stack in _readable(section, paths)}
+    # Looking for extenders is slow, and a file that is current and of this class needs none.
+    is_plain = len(whole) == len(paths) and not any(
+        _versions(stack)[1] or stack.layer.document.data.keys() - section.fields.keys()
+        for stack in whole.values()
+    )
+    mounted = {
+        os.path.realpath(layer.name or ""): (stack, layer.mount)
+        for stack in (*whole.values(), *([] if is_plain else extenders()))
+        for layer in stack.source.layers
+        if layer.mount
+    }
     stacks: dict[str, _Stack] = {}
     found: list[Diagnostic] = []
     for path in paths:
@@ -73,7 +106,9 @@ def _read_all(cls: type[Section], paths: Iterable[StrPath]) -> tuple[dict[str, _
                 raise SpecError(
                     error("cannot-write", "name a file: it is rewritten in place", file="<stdin>")
                 )
-            stack = stacks[os.path.realpath(path)] = _stack(cls, path, {})
+            real = os.path.realpath(path)
+            stack = _of_section(path, *mounted[real]) if real in mounted else whole.get(real)
+            stack = stacks[real] = stack or _stack(section, path, {})
         except SpecError as refused:
             found += refused.diagnostics
             continue
@@ -82,7 +117,7 @@ def _read_all(cls: type[Section], paths: Iterable[StrPath]) -> tuple[dict[str, _
             message = "this is Glow's document, and is left as it is"
             hint = "`compilespec convert` writes it as a spec"
             found.append(warning("not-upgraded", message, hint=hint, file=stack.file.name))
-    outdated = {real for real, stack in stacks.items() if _versions(cls, stack)[1]}
+    outdated = {real for real, stack in stacks.items() if _versions(stack)[1]}
     layers = {
         real: [os.path.realpath(each.name or "") for each in stack.source.layers]
         for real, stack in stacks.items()
@@ -90,24 +125,34 @@ def _read_all(cls: type[Section], paths: Iterable[StrPath]) -> tuple[dict[str, _
     bases = {base for names in layers.values() for base in names[:-1]}
     for real in (each for each in stacks if each not in bases and outdated.intersection(layers[each])):
         # A base is judged through what extends it. A key that is missing may come from a variable.
-        found += (each for each in build(cls, stacks[real].source)[1] if each.code != "missing-key")
+        source = stacks[real].source
+        faults = (each for each in build(stacks[real].section, source)[1] if each.code != "missing-key")
+        found += (each for each in faults if not is_template(value_at(source.data, parse_path(each.path))))
     return stacks, [each for each in found if each.code not in ("deprecated-key", "assumed-version")]
 
 
-def _readable(cls: type[Section], paths: Iterable[StrPath]) -> list[_Stack]:
+def _of_section(path: StrPath, extender: _Stack, mount: Mount) -> _Stack:
+    """A section's base stands by itself, unless its version is that of a class further out."""
+    form = extender.section.form.along(mount.path, extender.source.data)[-1]
+    if mount.versioned is None and form and form.section:
+        return _stack(form.section, path, {})
+    return _stack(extender.section, path, {}, mount)
+
+
+def _readable(section: Section, paths: Iterable[StrPath]) -> list[_Stack]:
     """A file that cannot be read has no meaning to lose."""
     stacks = []
-    for path in paths:
+    for path in (each for each in paths if each != STANDARD_INPUT):
         with contextlib.suppress(SpecError):
-            stacks.append(_stack(cls, path, {}))
+            stacks.append(_stack(section, path, {}))
     return stacks
 
 
-def _stack(cls: type[Section], path: StrPath, texts: dict[str, TextFile]) -> _Stack:
-    files = Files(cls, texts)
+def _stack(section: Section, path: StrPath, texts: dict[str, TextFile], mount: Mount | None = None) -> _Stack:
+    files = Files(section, texts)
     file = files.read(path)
-    layer = files.add(file)
-    return _Stack(file, layer, files.merger.source(files.diagnostics))
+    layer = files.add(file, mount)
+    return _Stack(section, file, layer, files.merger.source(files.diagnostics))
 
 
 def _uses(stacks: Iterable[_Stack]) -> defaultdict[str, list[_Use]]:
@@ -141,23 +186,31 @@ def _withholding(file: TextFile, withheld: dict[KeyPath, str]) -> Iterator[Diagn
         yield warning("default-withheld", message, path, hint=hint, file=file.name)
 
 
-def _upgraded(
-    cls: type[Section], stack: _Stack, withheld: Iterable[KeyPath], uses: list[_Use]
-) -> TextFile | None:
-    versions, is_outdated = _versions(cls, stack)
+def _upgraded(stack: _Stack, withheld: Iterable[KeyPath], uses: list[_Use]) -> TextFile | None:
+    versions, is_outdated = _versions(stack)
     if not is_outdated:
         return None
     from compilespec.core.text.editing import with_data
 
-    file, written = stack.file, stack.file.parse(any_keys=True)[0]
+    file, layer, root = stack.file, stack.layer, stack.section.form
     data = _without_unused_defaults(stack, withheld)
     data = edited(
         data, {path: value for path, value in versions.items() if value_at(data, path[:-1]) is not None}
     )
     below = [*stack.source.layers[:-1], *(layer for use in uses for layer in use.below)]
     data = edited(data, dict(_resets(stack.layer, below, data)))
-    data.update({"extends": written["extends"]} if "extends" in written else {})
-    text = with_data(file, _as_written(data, cls._form), stack.layer.document._written_at)
+    data = edited(data, {(*path, "extends"): bases for path, bases in layer.bases.items()})
+    data = _as_written(data, root)
+    top = layer.mount.path if layer.mount else ()
+    own = value_at(data, top) or {}
+    if layer.mount and layer.mount.versioned and (*layer.mount.versioned[0], "bc_version") in versions:
+        own = {**own, "bc_version": versions[*layer.mount.versioned[0], "bc_version"]}
+
+    def origin(path: KeyPath) -> KeyPath | None:
+        written = layer.document._written_at(own_path(root, data, top + path))
+        return None if written is None else layer.in_file(written)
+
+    text = with_data(file, as_typed(root.along(top, data)[-1], own, file.parse(any_keys=True)[0]), origin)
     if text is None:
         raise SpecError(
             error("cannot-write", "this file's YAML cannot be edited as it is written", file=file.name)
@@ -173,17 +226,21 @@ def _replace(old: TextFile, new: TextFile) -> None:
         raise SpecError(error("cannot-write", "this file changed meanwhile; run again", file=old.name))
 
 
-def _versions(cls: type[Section], stack: _Stack) -> tuple[dict[KeyPath, Any], bool]:
+def _versions(stack: _Stack) -> tuple[dict[KeyPath, Any], bool]:
     """The version to write at each level, and whether any is new. Glow's documents stay as they are."""
-    document, written = stack.layer.document, stack.file.parse(any_keys=True)[0]
+    document, written = stack.layer.document, as_written(stack.layer)
+    mount = stack.layer.mount
+    outermost = mount.versioned[0] if mount and mount.versioned else ()
     changes: dict[KeyPath, Any] = {}
     is_outdated = False
-    for path, form, value in cls._form.places(document.data, "versioned"):
+    for path, form, value in stack.section.form.places(document.data, "versioned"):
         if (
             form.section is None
             or form.section.bc_version is None
             or not isinstance(value, dict)
             or value is BLANK
+            or not is_within(path, outermost)
+            or (path and path in stack.layer.bases and not value)
         ):
             continue
         origin, current = document._origin(path), form.section.bc_version
@@ -241,15 +298,19 @@ def _as_written(value: Any, form: Form) -> Any:
     return value if is_plain else revealed(unmasked(value, "changed", form))
 
 
-def _changed_meaning(cls: type[Section], before: _Stack, texts: dict[str, TextFile]) -> list[Diagnostic]:
-    after = _stack(cls, before.file.name, texts)
-    old, new = (resolved(cls, each.source) for each in (before, after))
+def _changed_meaning(before: _Stack, texts: dict[str, TextFile]) -> list[Diagnostic]:
+    section, after = before.section, before.again(texts)
+    old, new = (resolved(section, each.source) for each in (before, after))
     if same(old, new):
         return []
-    was, now = (build(cls, each.source)[0] for each in (before, after))
-    old, new = (_as_written(each, cls._form) for each in (old, new))
+    was, now = (build(section, each.source)[0] for each in (before, after))
+    old, new = (_as_written(each, section.form) for each in (old, new))
     # A fragment makes no settings by itself, so its data has to do.
-    if same(old, new) if was is None else was == now:
+    if (
+        same(old, new)
+        if was is None
+        else same(*(unmasked(each, "state", section.form) for each in (was, now)))
+    ):
         return []
     message = "upgrading would change what this file means here, so no file is written"
     hint = "write the value that you mean into this file, and run again"

@@ -12,6 +12,7 @@ class Blank(dict[str, Any]):
 
 
 BLANK = Blank()
+MISSING = "???"  # OmegaConf's mark for a value that must be given
 
 
 class Position(NamedTuple):

@@ -85,6 +85,11 @@ class TextFile:
             raise SpecError(self.place(dataclasses.replace(problem, hint=hint), self.find(())))
         return data, [self._duplicate_error(duplicate) for duplicate in duplicates]
 
+    @property
+    def has_hyphenated_key(self) -> bool:
+        """Whether it may have one. This is far quicker than looking through the data."""
+        return re.search(r"""-(?<=\w-)[\w-]*["']?\s*:""", self.text) is not None
+
     def find(self, path: KeyPath, at_key: bool = False) -> Position:
         return self._positions.find(path, at_key)
 

@@ -13,7 +13,7 @@ from compilespec.runtime.report import Evidence, Outcome
 from compilespec.runtime.steps import KINDS, list_kinds
 from compilespec.spec.sections import Quantization
 
-QUANTIZE = Reads(*(f"quantization.{name}" for name in Quantization._fields))
+QUANTIZE = Reads(*(f"quantization.{name}" for name in Quantization._section.fields))
 WEIGHTS, ACTIVATIONS, REDUCE_RANGE, CALIBRATION, KEEP_FLOAT = QUANTIZE.paths
 MATMUL, CONVOLUTION, EMBEDDING = KINDS
 KIND_OF_OP = {"MatMul": MATMUL, "Gemm": MATMUL, "Conv": CONVOLUTION, "Gather": EMBEDDING}

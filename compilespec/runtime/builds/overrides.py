@@ -50,7 +50,7 @@ class OverrideCheck:
         self.diagnostics = [
             self._needs_new_build(path, f"the build has {show(change.old)}")
             for path, change in changes.items()
-            if _key_of(path) not in (*_AT_RUN_TIME, "model") and path[0] in CompileSpec._fields
+            if _key_of(path) not in (*_AT_RUN_TIME, "model") and path[0] in CompileSpec._section.fields
         ]
         compared = [each for path in calibrations for each in self._other_calibration(path)]
         self.diagnostics += (each for each in compared if each.severity == "error")

@@ -124,7 +124,7 @@ def _is_glows_default(spec: Spec, path: KeyPath, value: Any) -> bool:
         return False
     from compilespec.glow import CompilationSpecSettings
 
-    field = CompilationSpecSettings._fields.get(str(path[-1]))
+    field = CompilationSpecSettings._section.fields.get(str(path[-1]))
     return field is not None and bool(value == field.default)
 
 

@@ -1,5 +1,7 @@
 """What holds for any class. The classes are drawn at random, as well as their values."""
 
+import contextlib
+import dataclasses
 import enum
 import tempfile
 import warnings
@@ -11,12 +13,12 @@ from typing import Annotated, Any, Literal, NamedTuple
 import jsonschema
 import pytest
 from hypothesis import assume, strategies as st
-from pydantic import ByteSize, Field
+from pydantic import BaseModel, ByteSize, Field, TypeAdapter, ValidationError
 
 import compilespec
-from compilespec import Settings, SpecError, setting
+from compilespec import SpecError
 from compilespec.core.text.text_file import TextFile
-from support.formats import format_with, section_with
+from support.formats import KINDS, REQUIRED, class_with
 from support.sweeps import given_samples
 
 pytestmark = pytest.mark.filterwarnings("ignore::compilespec.SpecWarning")
@@ -27,6 +29,7 @@ class Type(NamedTuple):
 
     shape: str
     parts: tuple
+    kind: str = "settings"  # of a section's class
 
 
 SCALARS = {
@@ -61,11 +64,12 @@ WRAPPERS = {
     "numbered": lambda item: dict[int, item],
 }
 scalars = st.sampled_from(sorted(SCALARS)).map(lambda name: Type(name, ()))
+kinds = st.sampled_from(KINDS)
 types = st.recursive(
     scalars,
     lambda inner: (
-        st.builds(Type, st.sampled_from([*WRAPPERS, "section"]), st.tuples(inner))
-        | st.builds(Type, st.sampled_from(["pair", "tagged"]), st.tuples(inner, inner))
+        st.builds(Type, st.sampled_from([*WRAPPERS, "section", "section"]), st.tuples(inner), kinds)
+        | st.builds(Type, st.sampled_from(["pair", "tagged"]), st.tuples(inner, inner), kinds)
         | st.builds(Type, st.just("set"), st.tuples(scalars))
     ),
     max_leaves=3,
@@ -75,10 +79,10 @@ types = st.recursive(
 def annotation_of(recipe):
     parts = [annotation_of(part) for part in recipe.parts]
     if recipe.shape == "section":
-        return section_with({"x": (parts[0], setting()), "n": (int, 1)})
+        return class_with(recipe.kind, {"x": (parts[0], REQUIRED), "n": (int, 1)})
     if recipe.shape == "tagged":
         one, other = (
-            section_with({"kind": (Literal[tag], tag), "x": (part, setting())}, tag.title())
+            class_with(recipe.kind, {"kind": (Literal[tag], tag), "x": (part, REQUIRED)}, tag.title())
             for tag, part in zip(("one", "other"), parts, strict=True)
         )
         return one | other
@@ -89,15 +93,16 @@ def annotation_of(recipe):
 
 def loaded(cls, data):
     try:
-        return cls.from_dynamic(data)
+        return compilespec.from_dynamic(data, cls=cls)
     except SpecError:
         return None
 
 
 with warnings.catch_warnings(action="ignore"):
     TAKEN = {
-        name: [value for value in VALUES if loaded(format_with({"a": (annotation, setting())}), {"a": value})]
+        name: [value for value in VALUES if loaded(cls, {"a": value})]
         for name, annotation in SCALARS.items()
+        for cls in [class_with("settings", {"a": (annotation, REQUIRED)})]
     }
 
 
@@ -122,11 +127,11 @@ def data_of(recipe):
     return st.sampled_from(TAKEN[recipe.shape])
 
 
-def class_of(recipe, default_data, key="a", **attributes):
+def class_of(kind, recipe, default_data, key="a", **attributes):
     annotation = annotation_of(recipe)
-    default = loaded(format_with({"a": (annotation, setting())}), {"a": default_data})
+    default = loaded(class_with(kind, {"a": (annotation, REQUIRED)}), {"a": default_data})
     assume(default is not None)
-    return format_with({key: (annotation, setting(default.a))}, **attributes)
+    return class_with(kind, {key: (annotation, default.a)}, "Format", bc_version=1, **attributes)
 
 
 def files_of(recipe):
@@ -135,7 +140,7 @@ def files_of(recipe):
 
 def seen(value):
     """What a program finds in its settings, worked out with no help from the package."""
-    if isinstance(value, Settings):
+    if dataclasses.is_dataclass(value) or isinstance(value, BaseModel):
         return [seen(each) for name, each in vars(value).items() if not name.startswith("_")]
     if isinstance(value, Mapping):
         return {key: seen(each) for key, each in value.items()}
@@ -152,20 +157,32 @@ def seen(value):
     )
 
 
-@given_samples(types, st.data(), quick=100, swept=500)
-def test_what_loads_is_saved_whole_and_hashed_by_its_meaning(recipe, data):
-    cls = class_of(recipe, data.draw(data_of(recipe)))
+@given_samples(kinds, types, st.data(), quick=200, swept=2000)
+def test_what_loads_is_saved_whole_and_hashed_by_its_meaning(kind, recipe, data):
+    cls = class_of(kind, recipe, data.draw(data_of(recipe)))
     one, other = (loaded(cls, data.draw(files_of(recipe))) for _ in range(2))
     assume(one is not None and other is not None)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, data.draw(st.sampled_from(["a.yaml", "a.json"])))
         compilespec.save(one, path)
         again = compilespec.load(path, cls=cls)
-        jsonschema.validate(TextFile.read(path).parse()[0], cls.json_schema())
-    assert seen(again) == seen(one) == seen(cls.from_dynamic(one.to_dynamic()))
-    assert again.fingerprint() == one.fingerprint()
-    assert one.fingerprint() != other.fingerprint() or seen(one) == seen(other)
+        jsonschema.validate(TextFile.read(path).parse()[0], compilespec.json_schema(cls))
+    assert seen(again) == seen(one) == seen(loaded(cls, compilespec.to_dynamic(one)))
+    assert compilespec.fingerprint(again) == compilespec.fingerprint(one)
+    assert compilespec.fingerprint(one) != compilespec.fingerprint(other) or seen(one) == seen(other)
+    assert bool(compilespec.diff(one, other)) <= (
+        compilespec.fingerprint(one) != compilespec.fingerprint(other)
+    )
     assert compilespec.compat(cls, cls) == []
+
+
+@given_samples(st.sampled_from(KINDS[2:]), types, st.data(), quick=150, swept=2000)
+def test_a_pydantic_class_gets_what_pydantic_gives_it(kind, recipe, data):
+    cls, file = class_with(kind, {"a": (annotation_of(recipe), REQUIRED)}), {"a": data.draw(data_of(recipe))}
+    ours = loaded(cls, file)
+    assume(ours is not None and "None" not in repr(file))  # Our null resets, and removes an entry.
+    with contextlib.suppress(ValidationError):  # We take more spellings.
+        assert seen(ours) == seen(TypeAdapter(cls).validate_python(file))
 
 
 @st.composite
@@ -177,16 +194,16 @@ def changed(draw, recipe):
     return draw(scalars | st.sampled_from([recipe, Type("optional", (recipe,))]))
 
 
-@given_samples(types, st.data(), quick=150, swept=1000)
-def test_when_the_gate_says_safe_every_old_file_means_the_same(recipe, data):
+@given_samples(kinds, types, st.data(), quick=200, swept=2000)
+def test_when_the_gate_says_safe_every_old_file_means_the_same(kind, recipe, data):
     default = data.draw(data_of(recipe))
-    old, renamed = class_of(recipe, default), {"key": "b", "deprecated": {"a": "b"}}
+    old, renamed = class_of(kind, recipe, default), {"key": "b", "deprecated": {"a": "b"}}
     new_default = data.draw(st.just(default) | data_of(recipe))
-    new = class_of(data.draw(changed(recipe)), new_default, **data.draw(st.sampled_from([{}, renamed])))
-    if any(change.breaking for change in compilespec.compat(old.json_schema(), new.json_schema())):
+    new = class_of(kind, data.draw(changed(recipe)), new_default, **data.draw(st.sampled_from([{}, renamed])))
+    if any(change.breaking for change in compilespec.compat(old, new)):
         return
     for file in data.draw(st.lists(files_of(recipe), min_size=8, max_size=8)):
         with warnings.catch_warnings(record=True, action="always") as caught:
             before = loaded(old, file)
         if before is not None and not caught:  # The gate does not vouch for a value that was warned of.
-            assert seen(new.from_dynamic(file)) == seen(before)
+            assert seen(compilespec.from_dynamic(file, cls=new)) == seen(before)

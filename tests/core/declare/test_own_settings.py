@@ -47,7 +47,7 @@ class App(Settings):
 def test_plain_annotations_are_strict_but_take_peoples_spellings(write):
     app = compilespec.load(write("verbose: on\ncolour: Blue\nfolder: a/b\ntimeout: 2"), cls=App)
     assert app == App(verbose=True, colour=Colour.BLUE, folder=Path("a/b"), timeout=2.0)
-    found = faults(write("verbose: 1\nlevel: true\npool: {size: '2'}\nlimits: {a: 1.0}\ncolour: bleu"), App)
+    found = faults(write("verbose: 1\nlevel: true\npool: {size: '2x'}\nlimits: {a: 1.0}\ncolour: bleu"), App)
     assert sorted(each.line for each in found) == [1, 2, 3, 4, 5]
 
 

@@ -68,11 +68,6 @@ class Sum(Settings):
     terms: "tuple[Leaf | Sum, ...]" = ()
 
 
-class Model(pydantic.BaseModel):
-    rate: float = 1.0
-    inner: list["Model"] = []
-
-
 Hex = Annotated[
     int,
     pydantic.BeforeValidator(lambda v: int(v, 16) if isinstance(v, str) else v),
@@ -167,23 +162,38 @@ Count = NewType("Count", int)
 
 @pytest.mark.parametrize(
     "annotation",
-    [Sequence[int], list[Count], Final[list[int]], TypeAliasType("Counts", list[int]), Sequence[int] | None],
+    [
+        list[int],
+        Sequence[int],
+        list[Count],
+        Final[list[int]],
+        TypeAliasType("Counts", list[int]),
+        list[int] | None,
+    ],
 )
-def test_where_a_release_coerced_the_value_stays_with_a_warning_for_each(write, annotation):
+def test_one_rule_for_numbers_holds_in_every_container(write, annotation):
     cls, path = holding(annotation, []), write("a:\n- '2'\n- true\n- 3")
     assert [(each.severity, each.path, each.line) for each in faults(path, cls)] == [
         ("warning", "a[0]", 2),
-        ("warning", "a[1]", 3),
+        ("error", "a[1]", 3),
     ]
     with pytest.warns(SpecWarning) as caught:
-        assert cls(a=["2", True, 3]).a == compilespec.load(path, cls=cls).a == [2, 1, 3]
-    assert len(caught) == 4
+        assert cls(a=["2", 3]).a == compilespec.load(write("a: ['2', 3]"), cls=cls).a == [2, 3]
+    assert len(caught) == 2
+
+
+def test_text_stays_text_where_a_type_or_a_validator_takes_it(write):
+    cls = format_with({"a": (int | str, 0), "b": (Hex, 0), "c": (int, 0)})
+    with pytest.warns(SpecWarning, match="c: expected a number"):
+        assert repr(cls(a="1", b="10", c="10")) == "Format(a='1', b=16, c=10)"
+
+
+def test_glows_classes_take_no_text_for_a_number():
+    assert brief(refusal(compilespec.glow.LoaderSettings, minFusionGroupSize="2"))[0][0] == "wrong-type"
 
 
 def test_a_boolean_is_no_amount(write):
-    assert [(each.severity, each.path) for each in faults(write("a: true"), holding(timedelta, 0))] == [
-        ("warning", "a")
-    ]
+    assert brief(faults(write("a: true"), holding(timedelta, 0))) == [("bad-value", "a")]
 
 
 def test_a_sequence_keeps_settings_hashable():
@@ -195,16 +205,6 @@ def test_a_sequence_keeps_settings_hashable():
 def test_rules_run_in_every_container(write, annotation):
     text = "a: [{kind: convert, opset: 1}" + (", 1]" if annotation == tuple[Convert, int] else "]")
     assert brief(faults(write(text), holding(annotation | None, None))) == [("old-opset", "a[0].opset")]
-
-
-def test_a_key_that_a_pydantic_model_drops_is_a_warning(write):
-    [found] = faults(write("a:\n  inner:\n  - rtae: 2"), holding(Model, Model()))
-    assert (found.severity, found.path, found.line, found.hint) == (
-        "warning",
-        "a.inner[0].rtae",
-        3,
-        "did you mean 'rate'?",
-    )
 
 
 def test_a_constructor_warns_of_an_entry_that_a_map_cannot_hold():

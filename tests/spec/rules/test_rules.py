@@ -186,7 +186,7 @@ def test_each_rule_reports_its_fault_alone(found, text, expected):
         ("dtype: bool, shape: [0]", "warning bad-shape .shape"),
         *(
             (f"dtype: bool, shape: [1, {size}]", "error bad-shape .shape[1]")
-            for size in ("-1", "~", "true", "2.0", "'3'")
+            for size in ("-1", "~", "true", "2.0", "'3x'")
         ),
     ],
 )

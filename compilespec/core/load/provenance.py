@@ -1,0 +1,101 @@
+"""What a loaded object remembers: its layers, and so which of its values a class or a program set."""
+
+import collections
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import pydantic
+
+from compilespec.core.declare.dynamic import differences, same, unmasked
+from compilespec.core.declare.forms import REQUIRED, Field, Form
+from compilespec.core.declare.types import section_of
+from compilespec.core.keypath import GONE, KeyPath, entries, value_at
+from compilespec.core.load.origins import Source
+
+_MOST_HELD = 256
+# By `id`, as an attribute would show in an adopted object's `vars`, equality and pickle.
+_sources: dict[int, Source] = {}
+_held: collections.deque[Any] = collections.deque()  # Those with slots, which no weak reference can watch.
+
+
+def remember(settings: Any, source: Source, given: Any) -> None:
+    """`given` is the data that it was made from."""
+    section = section_of(type(settings))
+    state = unmasked(settings, "state", section.form) if section.form.holds("adopted") else None
+    source = dataclasses.replace(source, given=given, state=state)
+    if section.is_own:
+        object.__setattr__(settings, "_source", source)
+        return
+    _sources[id(settings)] = source
+    try:
+        weakref.finalize(settings, _sources.pop, id(settings), None)
+    except TypeError:
+        _held.append(settings)
+        if len(_held) > _MOST_HELD:
+            _sources.pop(id(_held.popleft()), None)
+
+
+def source_of(settings: Any) -> Source:
+    """It has no layers for an object that was not loaded, such as a copy."""
+    source: Source | None = (
+        settings._source if section_of(type(settings)).is_own else _sources.get(id(settings))
+    )
+    return source or Source(())
+
+
+def assigned(settings: Any) -> list[KeyPath]:
+    """The values that the program has changed since they were loaded."""
+    loaded = source_of(settings).state
+    form = section_of(type(settings)).form
+    return [] if loaded is None else list(differences(loaded, unmasked(settings, "state", form)))
+
+
+def derived(settings: Any) -> dict[KeyPath, Any]:
+    """The values that the class made something else of: what was given for each, or GONE."""
+    source, form = source_of(settings), section_of(type(settings)).form
+    if source.given is None or not (form.holds("derives") or form.holds("adopted")):
+        return {}
+    return dict(_derived(form, source.state or unmasked(settings, "state", form), source.given, REQUIRED, ()))
+
+
+def _derived(
+    form: Form, made: Any, given: Any, default: Any, path: KeyPath, may_derive: bool = False
+) -> Iterator[tuple[KeyPath, Any]]:
+    if not (may_derive or form.holds("derives") or form.holds("adopted")):
+        return
+    member = form.of(made)
+    section = member.section
+    if section and isinstance(made, dict) and (isinstance(given, dict) or member.holds("varying")):
+        for key, field in section.fields.items():
+            usual = member.default_at(key, default if given is GONE else REQUIRED)
+            if _is_judged(field, entry := value_at(given, (key,), GONE), given):
+                inner = made.get(key, GONE), entry, usual, (*path, key)
+                yield from _derived(field.form, *inner, may_derive or section.derives)
+    elif _has_sections(member) and [*dict(entries(made))] == [*dict(entries(given))] != []:
+        for step, entry in entries(made):
+            inner = entry, given[step], REQUIRED, (*path, step)
+            yield from _derived(member.child(step) or member, *inner, may_derive)
+    elif given is GONE:
+        if made is not GONE and (default is REQUIRED or not same(made, unmasked(default, "state", form))):
+            yield path, GONE
+    elif not same(made, unmasked(typed := _typed(form, given), "state", form)):
+        is_usual = default is not REQUIRED and same(*(unmasked(e, "state", form) for e in (typed, default)))
+        yield path, GONE if is_usual else unmasked(typed, "changed", form)
+
+
+def _is_judged(field: Field, entry: Any, given: Any) -> bool:
+    """Nothing says what a factory gave, nor what an object from Python was given."""
+    return entry is not GONE or (not field.varies and (given is GONE or isinstance(given, dict)))
+
+
+def _has_sections(form: Form) -> bool:
+    return form.kind in ("list", "map") and any(part.sections for part in form.parts())
+
+
+def _typed(form: Form, given: Any) -> Any:
+    with contextlib.suppress(pydantic.ValidationError):  # Only a validator of the class can read it.
+        return form.adapter.validate_python([given])[0]
+    return given
