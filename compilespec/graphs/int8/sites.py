@@ -14,6 +14,20 @@ _INTEGER_FORMS = {
     "QLinearMatMul": (MATMUL, "static"),
     "QLinearConv": (CONVOLUTION, "static"),
 }
+_KEEP_SCALE = (
+    *(
+        "Reshape",
+        "Flatten",
+        "Squeeze",
+        "Unsqueeze",
+        "Transpose",
+        "Slice",
+        "Expand",
+        "DepthToSpace",
+        "MaxPool",
+    ),
+    *("Identity", "Dropout", "Cast"),  # It may remove these first.
+)
 _SMALLEST_TABLE = 1024  # values; a smaller one saves nothing
 _LARGEST_WEIGHT = 1e4  # beyond it, a constant is a mask, and int8 would leave nothing of its other values
 
@@ -119,5 +133,13 @@ def integer_results(graph: ir.Graph, sites: Iterable[Site]) -> list[ir.Value]:
             readers = result.consumers()
             if len(readers) == 1 and readers[0].op_type in ("Relu", "Clip") and not result.is_graph_output():
                 result = readers[0].outputs[0]
-            held[result] = None
+            held.update({} if _reaches_branch(result) else {result: None})
     return list(filter(None, held))
+
+
+def _reaches_branch(value: ir.Value) -> bool:
+    """ONNX Runtime carries a rounding on past these operators, and aborts if a branch reads the result."""
+    onward = (node.outputs[0] for node in value.consumers() if node.op_type in _KEEP_SCALE)
+    return any(node.graph is not value.graph for node in value.consumers()) or any(
+        map(_reaches_branch, onward)
+    )

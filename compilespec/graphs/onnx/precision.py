@@ -18,6 +18,7 @@ from compilespec.graphs.onnx.graph import (
     FLOAT_NAMES,
     FLOAT_TYPES,
     cast,
+    fix_names,
     float_weights,
     is_float32,
     operator_of,
@@ -53,6 +54,7 @@ def apply_precision(
     rewriter.cast_weights()
     rewriter.rewrite(graph, io_type)
     remove_unused(graph)
+    fix_names(model)  # A new value is named after its source, which several may share.
     return changes
 
 

@@ -8,8 +8,11 @@ import pytest
 
 from support.random_graphs import judge
 
+# One mask that is applied twice, and an integer convolution that a branch reads.
+RARE = (272, 817)
 
-@pytest.mark.parametrize("seed", range(36))
+
+@pytest.mark.parametrize("seed", [*range(36), *RARE])
 def test_a_random_graph_is_right(seed):
     assert judge(seed) == ("right", "")
 
