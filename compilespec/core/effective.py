@@ -13,6 +13,7 @@ from compilespec.core.declare.dynamic import (
     section_for,
     unmasked,
     unordered,
+    unrooted,
 )
 from compilespec.core.declare.forms import REQUIRED, Field, Form
 from compilespec.core.declare.types import section_of
@@ -101,7 +102,8 @@ def diff(old: Any, new: Any) -> list[Difference]:
         is_echo = path not in givers and any(
             meanings == [_meaning(before.get(giver)), _meaning(after.get(giver))] for giver in givers
         )
-        if meanings[0] != meanings[1] and not is_echo:
+        is_emptied = len({leaf.unmasked is None for leaf in pair if leaf}) > 1 and path in givers
+        if (meanings[0] != meanings[1] or is_emptied) and not is_echo:
             found[path] = [leaf and leaf.value for leaf in pair]
     return [Difference(path=format_path(path), old=was, new=now) for path, (was, now) in found.items()]
 
@@ -150,6 +152,7 @@ def _leaves(
     varies: bool = False,
 ) -> Iterator[tuple[KeyPath, Leaf]]:
     written_at, (value, default) = inherited.get(path, (written_at, (value, default)))
+    value, default = unrooted(value), unrooted(default)
     section, varies = section_for(value, form.of(value)), varies or bool(field and field.varies)
     if section and not section.shorthand:
         heirs = value.inherited() if section.is_own else {}

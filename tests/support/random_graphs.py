@@ -110,8 +110,10 @@ class Graph:
 
     def step_norm(self, x):
         gain, bias = self.weight(1 + self.floats(WIDTH) / 4), self.weight(self.floats(WIDTH))
-        op = "Sub" if f"{x} = Neg(x)" in self.lines else "Add"  # The norm of x - x is all rounding error.
-        return self.add(f"LayerNormalization({self.add(f'{op}({x}, x)')}, {gain}, {bias})")
+        skip = self.add(
+            "Sigmoid(x)"
+        )  # With x itself, the sum could be x - x, whose norm is all rounding error.
+        return self.add(f"LayerNormalization({self.add(f'Add({x}, {skip})')}, {gain}, {bias})")
 
     def step_softmax(self, x):
         return self.add(f"Add({self.add(f'Softmax({x})')}, {self.pick()})")

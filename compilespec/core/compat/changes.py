@@ -200,6 +200,10 @@ class Comparison:
             if rivals or ("." in heirs[key] and _follow(old, heirs[key], self._old_root) is not None):
                 verdicts.append(Verdict("changed-meaning", True, f"was a setting apart from {heirs[key]}"))
             place = place._replace(new=_follow(new, heirs[key], self._new_root) or {})
+        if lost := [
+            each for each in place.old.get("x-names", ()) if each not in place.new.get("x-names", ())
+        ]:
+            verdicts.append(Verdict("changed-meaning", True, f"can no longer be written as {lost[0]}"))
         yield from _at(place, [*verdicts, *self._default(place)])
         yield from self._values(place)
 

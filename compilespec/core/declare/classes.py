@@ -21,13 +21,17 @@ Describe = Callable[[Any, Mapping[str, Any]], Form]
 
 def kind_of(cls: Any) -> Kind | None:
     """None for anything but a class of settings."""
-    if not isinstance(cls, type) or getattr(cls, "__pydantic_root_model__", False):
+    if not isinstance(cls, type) or is_root_model(cls):
         return None
     if isinstance(vars(cls).get("_section"), Section):
         return "settings"
     if hasattr(cls, "__pydantic_fields__"):
         return "pydantic"
     return "dataclass" if dataclasses.is_dataclass(cls) else None
+
+
+def is_root_model(cls: Any) -> bool:
+    return getattr(cls, "__pydantic_root_model__", None) is True
 
 
 def adopted_fields(section: Section, describe: Describe) -> list[Field]:
@@ -44,6 +48,8 @@ def adopted_fields(section: Section, describe: Describe) -> list[Field]:
     of_values = [*found.field_validators.values(), *found.validators.values()]
     section.reads_keys = any(each.info.mode != "after" for each in of_keys)
     section.has_reader = section.reads_keys or any(each.info.mode != "after" for each in of_values)
+    aliases = (each for info in cls.__pydantic_fields__.values() for each in _aliases(info))
+    section.nested_aliases = {each.path[0] for each in aliases if isinstance(each, pydantic.AliasPath)}
     section.derives |= bool(
         of_keys
         or of_values
@@ -52,7 +58,7 @@ def adopted_fields(section: Section, describe: Describe) -> list[Field]:
         or any(info.default_factory_takes_validated_data for info in cls.__pydantic_fields__.values())
     )
     return [
-        pydantic_field(section, name, describe(_with_metadata(info), {}))
+        pydantic_field(section, name, describe(with_metadata(info), {}))
         for name, info in cls.__pydantic_fields__.items()
     ]
 
@@ -83,13 +89,7 @@ def adapter_of(cls: Any) -> pydantic.TypeAdapter[Any]:
     return pydantic.TypeAdapter(cls)
 
 
-def nested_aliases(section: Section) -> set[str | int]:
-    """The keys under which an `AliasPath` looks for a field."""
-    infos = getattr(section.cls, "__pydantic_fields__", {}).values()
-    return {each.path[0] for info in infos for each in _aliases(info) if isinstance(each, pydantic.AliasPath)}
-
-
-def _with_metadata(info: FieldInfo) -> Any:
+def with_metadata(info: FieldInfo) -> Any:
     extras = [*info.metadata, *([pydantic.Field(examples=info.examples)] if info.examples else [])]
     extras += [pydantic.Field(discriminator=info.discriminator)] if info.discriminator else []
     return Annotated[info.annotation, *extras] if extras else info.annotation
@@ -119,7 +119,7 @@ def _dataclass_fields(cls: Any, describe: Describe) -> Iterator[Field]:
         yield Field(
             attribute=field.name,
             keys=(field.name,),
-            form=describe(annotation, _names(owner)),
+            form=describe(annotation, names_for(owner)),
             constant=field.default,
             factory=factory,
             is_required=field.default is REQUIRED and factory is None,
@@ -156,12 +156,11 @@ class _Names(collections.ChainMap[str, Any]):
         return Unresolved(name, (), {})
 
 
-def _names(cls: type) -> Mapping[str, Any]:
-    """What the quoted annotations of a dataclass can refer to."""
+def names_for(cls: type) -> Mapping[str, Any]:
+    """What the quoted annotations of a class can refer to."""
     # Its function may have returned, and then the defaults are all that is left of the classes beside it.
-    seen = (
-        each for field in dataclasses.fields(cls) for each in (field.default_factory, type(field.default))
-    )
+    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+    seen = (each for field in fields for each in (field.default_factory, type(field.default)))
     by_name = {each.__name__: each for each in seen if isinstance(each, type)}
     inner = {name: each for name, each in vars(cls).items() if isinstance(each, type)}
     module = getattr(sys.modules.get(cls.__module__), "__dict__", {})

@@ -42,6 +42,8 @@ def construct(
         return data
     try:
         if section.kind == "pydantic":
+            # A file has no tuples or paths for a strict class, and our own rule is applied afterwards.
+            options |= {"strict": False, "by_name": section.form.holds("nested aliases") or None}
             return adapter_of(section.cls).validate_python(_copied(data), **options)
         return section.cls(**check_fields(_copied(data)))
     except ValueError:

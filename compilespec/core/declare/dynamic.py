@@ -4,24 +4,26 @@ import contextlib
 import enum
 import json
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
+import pydantic
 from pydantic_core import to_jsonable_python
 
-from compilespec.core.declare.classes import kind_of
+from compilespec.core.declare.classes import is_root_model, kind_of
 from compilespec.core.declare.forms import ANY, FREE, REQUIRED, Form, Section
 from compilespec.core.declare.objects import PythonObject
 from compilespec.core.declare.spellings import written
 from compilespec.core.declare.types import section_of
 from compilespec.core.diagnostics import MASK
 from compilespec.core.keypath import GONE, KeyPath, edited, entries
+from compilespec.core.text.parsed import NumberKey
 
 # "declared" is "changed", less what differs between processes. "state" is "all", with unexpected classes.
 _Extent = Literal["all", "state", "changed", "declared", "meaning"]
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _UNKNOWN: Any = object()  # The default of the process that will read the file.
-_CLASS = "<class>"
+CLASS_KEY = "<class>"
 
 
 def plain(value: Any, extent: _Extent = "all", form: Form = FREE) -> Any:
@@ -30,14 +32,23 @@ def plain(value: Any, extent: _Extent = "all", form: Form = FREE) -> Any:
 
 def unmasked(value: Any, extent: _Extent, form: Form, default: Any = REQUIRED) -> Any:
     """Plain data in which secrets are still the objects that hide them, and other objects are wrapped."""
+    if type(value) not in _SCALARS:
+        value = unrooted(value)
     if "custom" in form.marks and value is not None:
         return _as_pydantic_writes(value, extent, form, default)
     if type(value) in _SCALARS:
+        if "secret" in form.marks and form.kind == "text" and type(value) is str:
+            return pydantic.SecretStr(value)  # An adopted class need not check a default or an assignment.
         return float(value) if extent == "meaning" and type(value) is int and "float" in form.marks else value
     member = form.of(value)
     if member is not form and "custom" in member.marks:
         return _as_pydantic_writes(value, extent, member, default)
     return _by_its_class(value, extent, member, default)
+
+
+def unrooted(value: Any) -> Any:
+    """What a `RootModel` wraps, or else the value itself."""
+    return unrooted(value.root) if is_root_model(type(value)) else value
 
 
 def masked(data: Any) -> Any:
@@ -53,18 +64,29 @@ def masked(data: Any) -> Any:
 def unwrapped(data: Any) -> Any:
     """The data with its Python objects, as a class takes it."""
     if isinstance(data, dict):
-        return {key: unwrapped(item) for key, item in data.items() if key != _CLASS}
+        return {key: unwrapped(item) for key, item in data.items() if key != CLASS_KEY}
     if isinstance(data, list):
         return [unwrapped(item) for item in data]
     return data.value if isinstance(data, PythonObject) else data
 
 
-def object_keys(data: Any, path: KeyPath = ()) -> list[KeyPath]:
+def object_keys(data: Any) -> list[KeyPath]:
     """The keys whose values are, or list, Python objects."""
-    if isinstance(data, PythonObject):
-        return [path[: max((n + 1 for n, step in enumerate(path) if isinstance(step, str)), default=0)]]
+    return [key for key, _ in _found(data, lambda value: isinstance(value, PythonObject))]
+
+
+def secrets_in(data: Any) -> list[tuple[KeyPath, Any]]:
+    """Each secret, and the key whose value is or lists it."""
+    return _found(data, _is_secret)
+
+
+def _found(data: Any, is_wanted: Callable[[Any], bool], path: KeyPath = ()) -> list[tuple[KeyPath, Any]]:
+    if is_wanted(data):
+        return [
+            (path[: max((n + 1 for n, step in enumerate(path) if isinstance(step, str)), default=0)], data)
+        ]
     inner = ((step, entry) for step, entry in entries(data) if type(entry) not in _SCALARS)
-    return [key for step, entry in inner for key in object_keys(entry, (*path, step))]
+    return [each for step, entry in inner for each in _found(entry, is_wanted, (*path, step))]
 
 
 def revealed(data: Any) -> Any:
@@ -92,7 +114,7 @@ def section_for(value: Any, form: Form = FREE) -> Section | None:
 
 def parts_of(value: Any, form: Form) -> dict[Any, tuple[Any, Form]]:
     """Each value that a section or a container holds, with its form, by its step in a path."""
-    form = form.of(value)
+    form = form.of(value := unrooted(value))
     if section := section_for(value, form):
         stored = ((key, field) for key, field in section.fields.items() if field.is_stored)
         parts = {key: (getattr(value, field.attribute, None), field.form) for key, field in stored}
@@ -146,7 +168,7 @@ def differences(one: Any, other: Any, path: KeyPath = ()) -> Iterator[KeyPath]:
     """The deepest paths at which two lots of data differ. A list of scalars counts as one value."""
     if same(one, other):
         return
-    if isinstance(one, dict) and isinstance(other, dict) and one.get(_CLASS) == other.get(_CLASS):
+    if isinstance(one, dict) and isinstance(other, dict) and one.get(CLASS_KEY) == other.get(CLASS_KEY):
         for key in one | other:
             yield from differences(one.get(key, GONE), other.get(key, GONE), (*path, key))
     elif (
@@ -164,7 +186,7 @@ def unordered(items: list[Any]) -> list[Any]:
 
 
 def key_text(key: Any) -> str:
-    return key if type(key) is str else str(plain(key))
+    return key if type(key) in (str, NumberKey) else str(plain(key))
 
 
 def _by_its_class(value: Any, extent: _Extent, form: Form, default: Any) -> Any:
@@ -173,8 +195,9 @@ def _by_its_class(value: Any, extent: _Extent, form: Form, default: Any) -> Any:
     if "object" in form.marks:
         return PythonObject(value)
     if isinstance(value, Mapping):
-        inside = form.item or (ANY if form is ANY else FREE)
-        return {key_text(key): unmasked(item, extent, inside) for key, item in value.items()}
+        keys = map(_free_key if (form.item is ANY and form.key is None) or form is ANY else key_text, value)
+        pairs = zip(keys, value.values(), strict=True)
+        return {key: unmasked(item, extent, form.item or form.child(key) or FREE) for key, item in pairs}
     if isinstance(value, tuple | list | deque | set | frozenset) and not isinstance(value, enum.Enum):
         items = [unmasked(item, extent, form.item or form.child(i) or FREE) for i, item in enumerate(value)]
         return unordered(items) if isinstance(value, set | frozenset) else items
@@ -190,6 +213,10 @@ def _by_its_class(value: Any, extent: _Extent, form: Form, default: Any) -> Any:
     return value.name if isinstance(value, enum.Enum) else PythonObject(value)
 
 
+def _free_key(key: Any) -> str:
+    return NumberKey(key) if type(key) is int else key_text(key)
+
+
 def _in_its_place(value: Any, section: Section, extent: _Extent, form: Form, default: Any) -> Any:
     tag = form.variants.tag if form.variants else None
     if section.shorthand:
@@ -200,7 +227,7 @@ def _in_its_place(value: Any, section: Section, extent: _Extent, form: Form, def
     data = _section(value, section, "all" if is_untagged and extent == "changed" else extent, default, tag)
     is_unexpected = is_untagged or (form.section is not None and form.section.cls is not section.cls)
     if is_unexpected and (extent == "state" or (extent == "meaning" and not section.is_own)):
-        data[_CLASS] = section.cls.__qualname__
+        data[CLASS_KEY] = section.cls.__qualname__
     return data
 
 
@@ -252,6 +279,12 @@ def _section(
             entry, usual = (unordered(each) if isinstance(each, list) else each for each in (entry, usual))
         if not same(entry, usual):
             data[field.attribute if extent == "meaning" else key] = entry
+    if extent == "meaning" and not all(field.is_stored for field in section.fields.values()):
+        attributes = {field.attribute for field in section.hashed.values() if field.is_stored}
+        made = {
+            name: each for name, each in getattr(settings, "__dict__", {}).items() if name not in attributes
+        }
+        data |= unmasked(made, extent, ANY)  # They are all that is left of an InitVar.
     if section.is_open:
         data |= unmasked(_extras(settings, section), extent, ANY)
     return data

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar
 import pydantic
 
 from compilespec.core.keypath import KeyPath, entries, value_at
+from compilespec.core.text.parsed import is_template
 
 T = TypeVar("T")
 REQUIRED: Any = dataclasses.MISSING
@@ -35,14 +36,17 @@ Mark = Literal[
     "object",  # only Python can give it
     "path",
     "secret",
+    "text",
     "spelt",  # we read it in another way than pydantic does
     # Of sections:
     "adopted",  # its class is not a `Settings`
     "aliased",  # a key has other names
     "derives",  # its class may work values out for itself
     "migrates",  # it has had several versions
+    "nested aliases",  # pydantic finds a field by an `AliasPath`
     "outdated",  # it has a version or deprecated keys
     "rules",
+    "templates",  # a default is OmegaConf's `???` or `${...}`
     "varying",  # a default may differ between processes
     "versioned",
 ]
@@ -70,6 +74,7 @@ class Form:
     key: "Form | None" = None  # of a map
     item: "Form | None" = None
     items: "tuple[Form, ...]" = ()  # of a tuple of fixed length
+    entries: "Mapping[Any, Form] | None" = None  # of a TypedDict
     members: "tuple[Form, ...]" = ()  # of a union: each container, and last the scalars as one
 
     def of(self, value: Any, default: Any = None) -> "Form":
@@ -81,6 +86,8 @@ class Form:
                 return next(holders, self.members[-1]).of(value) if value is not None else self
             kinds = ("list",) if is_list else ("section", "map")
             fitting = [member for member in self.members if member.kind in kinds]
+            if len(fitting) > 1 and not is_list and value:  # A section beside a map takes its own keys.
+                fitting = [member for member in fitting if member.has_keys(value)][:1]
             return fitting[0].of(value, default) if len(fitting) == 1 else self
         if self.variants is None:
             return self
@@ -101,6 +108,8 @@ class Form:
             return self
         if self.kind == "list" and not isinstance(step, int):
             return None
+        if self.entries is not None:
+            return self.entries.get(step)
         if self.item or self.items:
             return self.item or value_at(self.items, (step,))
         return next(filter(None, (member.child(step) for member in self.members)), None)
@@ -116,8 +125,17 @@ class Form:
             or any(step in each.deprecated for each in self.sections)
         ):
             return step
-        known = (each.spellings.get(step.replace("-", "_")) for each in self.sections)
+        known = (each.spellings.get(step.replace("-", "_")) for each in self.sections_here)
         return next(filter(None, known), step)
+
+    def has_keys(self, data: Mapping[Any, Any]) -> bool:
+        keys = {str(key).replace("-", "_") for key in data} - {"extends", "bc_version"}
+        return any(keys <= each.spellings.keys() for each in self.sections)
+
+    @property
+    def sections_here(self) -> "tuple[Section, ...]":
+        """Its own, or those of the members of its union."""
+        return self.sections or tuple(each for member in self.members for each in member.sections)
 
     def has_instance(self, value: Any) -> bool:
         return any(isinstance(value, each.cls) for each in self.sections)
@@ -152,12 +170,13 @@ class Form:
         return mark in self._marks_inside
 
     def is_or_lists(self, mark: Mark) -> bool:
-        """As `holds`, but not looking into sections."""
-        return any(mark in part.marks for part in self.parts())
+        """As `holds`, but not looking into sections or a TypedDict."""
+        inner = (*self.members, *self.items, *filter(None, [self.item]))
+        return mark in self.marks or any(part.is_or_lists(mark) for part in inner)
 
     def parts(self) -> "Iterator[Form]":
         yield self
-        for part in (*self.members, *self.items, *([self.item] if self.item else [])):
+        for part in (*self.members, *self.items, *(self.entries or {}).values(), *filter(None, [self.item])):
             yield from part.parts()
 
     @property
@@ -184,7 +203,8 @@ class Form:
 
 
 FREE = Form("free")
-ANY = Form("free", nullable=True)  # as an adopted class declares it: it may hold any Python object
+# As an adopted class declares it: it may hold any Python object.
+ANY = Form("free", nullable=True, marks=frozenset({"keyed"}))
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
@@ -243,6 +263,7 @@ class Section:
         # `describe` sets these.
         self.has_reader = False  # A validator of the class sees values before their types are checked.
         self.reads_keys = False  # It may also take keys that are no fields.
+        self.nested_aliases: set[str | int] = set()  # the keys under which an `AliasPath` looks
         self.derives = False
         self.has_rules = False
 
@@ -290,6 +311,8 @@ class Section:
             "aliased": any(field.keys[1:] or "-" in field.keys[0] for field in fields),
             "derives": self.derives,
             "lax": self.is_lax,
+            "nested aliases": self.nested_aliases,
+            "templates": any(is_template(field.constant) for field in fields),
             "rules": self.has_rules,
             "versioned": self.bc_version is not None,
             "migrates": (self.bc_version or 0) > 1,

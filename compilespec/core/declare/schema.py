@@ -23,7 +23,7 @@ from compilespec.core.keypath import GONE, edited, entries, parse_path
 
 # `null` in a list of types stands for a reset. A value that really is None has an alternative of its own.
 _RESET = {"type": ["null"]}
-_OF_THE_FIELD = ("description", "default", "x-varies", "x-unordered")
+_OF_THE_FIELD = ("description", "default", "x-varies", "x-unordered", "x-names")
 
 
 def schema_of(section: Section) -> Schema:
@@ -158,6 +158,8 @@ def _describe(schema: Schema, field: Field, holder: Section) -> None:
         tagged = [each for each in schema.get("anyOf", ()) if "x-tag" in each]
         for each in tagged[form.variants.sections.index(usual) :][:1]:
             del each["required"]  # The default supplies its own tag.
+    if field.keys[1:]:
+        schema["x-names"] = list(field.keys[1:])
     if not field.ordered:
         schema["x-unordered"] = True
     if not field.is_required and can_reset and not form.nullable:

@@ -14,6 +14,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from compilespec.core.diagnostics import MASK, quoted
+from compilespec.core.text.parsed import NumberKey
 
 _BOOLEAN_WORDS = {"yes": True, "on": True, "no": False, "off": False}
 _SECONDS = {"w": 604800, "d": 86400, "h": 3600, "ms": 1e-3, "m": 60, "s": 1, "us": 1e-6}
@@ -103,10 +104,10 @@ def typed_keys(entries: Any, validate: Callable[[Any], Any]) -> Any:
 def scalar_in(key: Any) -> Any:
     from compilespec.core.text.yaml_reader import plain_scalar
 
-    return plain_scalar(key) if type(key) is str else key
+    return plain_scalar(str(key)) if type(key) in (str, NumberKey) else key
 
 
 def number_in(text: Any) -> int | float | None:
     """The number that this is the text of, if any."""
-    number = scalar_in(text.strip()) if type(text) is str else None
+    number = scalar_in(text.strip()) if type(text) in (str, NumberKey) else None
     return number if type(number) in (int, float) else None

@@ -19,10 +19,17 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Discriminator, PlainValidator, Strict, WrapValidator
 from pydantic.json_schema import SkipJsonSchema
-from typing_extensions import TypedDict
+from typing_extensions import ReadOnly, TypedDict, is_typeddict
 
 from compilespec.core.declare import spellings
-from compilespec.core.declare.classes import Unresolved, adopted_fields, kind_of
+from compilespec.core.declare.classes import (
+    Unresolved,
+    adopted_fields,
+    is_root_model,
+    kind_of,
+    names_for,
+    with_metadata,
+)
 from compilespec.core.declare.forms import ANY, FREE, Form, Mark, Section, describing
 from compilespec.core.declare.objects import object_form
 from compilespec.core.declare.unions import either, section_form, variants_form, without_discriminator
@@ -91,7 +98,7 @@ def scalar_form(kind: type, is_finite: bool = False) -> Form:
     if kind is bool:
         return Form("scalar", _BOOLEAN, marks=frozenset({"boolean", "spelt"}))
     if kind is str:
-        return Form("text", Annotated[str, Strict()])
+        return Form("text", Annotated[str, Strict()], marks=frozenset({"text"}))
     if kind is int:
         return Form("scalar", Annotated[int, Strict()], marks=frozenset({"number"}))
     infinite = [] if is_finite else [pydantic.AllowInfNan()]
@@ -130,6 +137,12 @@ class Describer:
             return self._choice(annotation)
         if (kind := kind_of(origin)) and (kind != "dataclass" or not hasattr(origin, _OWN_SCHEMA)):
             return section_form(section_of(origin, self.holder.is_lax))
+        if origin in (typing.Required, typing.NotRequired, ReadOnly):
+            return self.form(arguments[0])
+        if origin not in self.aliases and is_root_model(origin):
+            return self._root_model(origin)
+        if origin not in self.aliases and is_typeddict(origin) and not hasattr(origin, "__pydantic_config__"):
+            return self._typed_dict(origin)
         if origin in _LISTS or origin in _MAPS:
             inside = self if origin in _PLAIN_CONTAINERS else dataclasses.replace(self, is_frozen=False)
             return (Describer._list if origin in _LISTS else Describer._map)(inside, origin, arguments)
@@ -170,6 +183,25 @@ class Describer:
         form = inside.form(origin.__value__[arguments] if arguments else origin.__value__)
         is_recursive = any(part.annotation is annotation for part in form.parts())
         return self._other(annotation, origin) if is_recursive else form
+
+    def _root_model(self, cls: Any) -> Form:
+        """A file gives what it wraps."""
+        holder = Section(cls, "pydantic", True, lambda _: [])
+        inside = Describer(holder, {}, is_frozen=False, aliases=(*self.aliases, cls))
+        form = inside.form(with_metadata(cls.model_fields["root"]))
+        check = PlainValidator(lambda data: cls.model_validate(data), json_schema_input_type=form.annotation)
+        return dataclasses.replace(form, annotation=Annotated[Any, check], marks=form.marks | {"lax"})
+
+    def _typed_dict(self, cls: Any) -> Form:
+        inside = Describer(self.holder, names_for(cls), is_frozen=False, aliases=(*self.aliases, cls))
+        entries = {key: inside.form(each) for key, each in cls.__annotations__.items()}
+        # A quoted annotation hides its qualifier from the class.
+        needed = {key for key in cls.__required_keys__ if "NotRequired[" not in str(cls.__annotations__[key])}
+        fields = {
+            key: form.annotation if key in needed else typing.NotRequired[form.annotation]
+            for key, form in entries.items()
+        }
+        return Form("map", typing.cast(Any, TypedDict)(cls.__name__, fields), entries=entries)
 
     def _annotated(self, inner: Any, extras: tuple[Any, ...]) -> Form:
         chooser, extras = without_discriminator(extras)
@@ -258,9 +290,10 @@ class Describer:
         else:
             values = dict(zip(choices, typing.get_args(annotation), strict=True))
         spelt = BeforeValidator(spellings.one_of(values, names))
+        is_nullable = None in choices and not self.holder.is_own  # In `Settings`, this null resets.
         has_numbers = any(type(each) in (int, float) for each in choices)
         marks = frozenset[Mark]({"spelt", "number"} if has_numbers else {"spelt"})
-        return Form("scalar", Annotated[annotation, spelt], marks=marks, choices=choices, names=tuple(names))
+        return Form("scalar", Annotated[annotation, spelt], is_nullable, marks, choices, tuple(names))
 
     def _list(self, origin: Any, arguments: tuple[Any, ...]) -> Form:
         holder = _LISTS[origin]
@@ -325,21 +358,20 @@ class Describer:
                 extras += (_Reads("size"),)
             return Form("scalar", Annotated[annotation, *extras], marks=marks | {"spelt", "number"})
         if isinstance(origin, type) and issubclass(origin, os.PathLike):
-            return Form("text", annotation, marks=marks)
-        annotation = _for_pydantic(annotation)
+            return Form("text", annotation, marks=marks | {"text"})
         if not _can_be_data(annotation):
             is_checkable = isinstance(origin, type) and not getattr(origin, "_is_protocol", False)
             return object_form(origin if is_checkable else None, getattr(origin, "__name__", str(origin)))
         marks |= frozenset[Mark]({"lax", "secret"} if _has_secret(annotation, set()) else {"lax"})
+        if hasattr(origin, "_field_defaults") and origin not in self.aliases:  # a NamedTuple
+            inside = Describer(self.holder, names_for(origin), False, aliases=(*self.aliases, origin))
+            return Form(
+                "list",
+                annotation,
+                marks=marks,
+                items=tuple(map(inside.form, origin.__annotations__.values())),
+            )
         return Form("scalar", annotation, marks=marks)
-
-
-def _for_pydantic(annotation: Any) -> Any:
-    """Before Python 3.12, it takes only the backport of TypedDict."""
-    if not typing.is_typeddict(annotation):
-        return annotation
-    hints = typing.get_type_hints(annotation, include_extras=True)
-    return TypedDict(annotation.__name__, hints, total=annotation.__total__)  # type: ignore[operator]
 
 
 def _can_be_data(annotation: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pydantic
 
 from compilespec.core import limits
-from compilespec.core.declare.dynamic import parts_of, section_for
+from compilespec.core.declare.dynamic import parts_of, section_for, unrooted
 from compilespec.core.declare.forms import Form, Mark, Section, fields_holding
 from compilespec.core.declare.types import section_of
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, under
@@ -94,6 +94,10 @@ def build(
         worst_first = sorted(faults, key=lambda fault: fault.severity)
         more = dataclasses.replace(limits.MORE_FAULTS, severity=worst_first[limits.MAX_DIAGNOSTICS].severity)
         faults = [*worst_first[: limits.MAX_DIAGNOSTICS], more]
+    if faults and section.form.holds("secret"):
+        from compilespec.core.load.secrecy import without_secrets
+
+        faults = without_secrets(faults, section.form, source.data)
     return settings, source.locate(faults)
 
 
@@ -183,6 +187,7 @@ def _remember(settings: Any, source: Source, data: Any) -> None:
 
 def sections(value: Any, form: Form, mark: Mark, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     """The root, and the sections in it that have the mark."""
+    value = unrooted(value)
     if section := section_for(value, form.of(value)):
         if mark in section.marks or not path:
             yield path, value

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from compilespec.core.declare.dynamic import same, unmasked, unwrapped
-from compilespec.core.declare.forms import REQUIRED, Field, Form, Section
+from compilespec.core.declare.forms import ANY, FREE, REQUIRED, Field, Form, Section
+from compilespec.core.declare.spellings import scalar_in
 from compilespec.core.keypath import GONE, KeyPath, edited, entries, value_at
 from compilespec.core.load.origins import Source
 from compilespec.core.load.validation import validated
-from compilespec.core.text.parsed import BLANK
+from compilespec.core.text.parsed import BLANK, NumberKey
 
 
 def with_defaults(value: Any, form: Form, default: Any = REQUIRED) -> Any:
@@ -18,6 +19,8 @@ def with_defaults(value: Any, form: Form, default: Any = REQUIRED) -> Any:
     if form.members or form.variants:
         form = form.of(value, default)
     section, item = form.section, form.item
+    if form is ANY or (item is ANY and form.kind == "map" and form.key is None):
+        value = _with_number_keys(value)
     if section is not None and isinstance(value, dict):
         baseline = _lent(section, form, default) if isinstance(default, section.cls) else {}
         result = baseline | value
@@ -40,11 +43,25 @@ def with_defaults(value: Any, form: Form, default: Any = REQUIRED) -> Any:
             if entry is not BLANK and (entry is not None or keeps_nulls)
         )
         return {key: with_defaults(entry, item) for key, entry in given}
+    if form.entries and isinstance(value, dict):
+        return {
+            key: with_defaults(entry, form.child(key) or FREE)
+            for key, entry in value.items()
+            if entry is not BLANK
+        }
     if form.kind == "list" and isinstance(value, list | tuple):
         if item is not None:
             return [with_defaults(entry, item) for entry in value]
         return [*map(with_defaults, value, form.items), *value[len(form.items) :]]
     return value
+
+
+def _with_number_keys(value: Any) -> Any:
+    if type(value) is list:
+        return list(map(_with_number_keys, value))
+    if type(value) is not dict:
+        return value
+    return {scalar_in(k) if type(k) is NumberKey else k: _with_number_keys(each) for k, each in value.items()}
 
 
 def _lent(section: Section, form: Form, default: Any) -> dict[str, Any]:

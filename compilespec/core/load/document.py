@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from compilespec.core.declare.spellings import number_in
 from compilespec.core.diagnostics import Diagnostic, SpecError, at, error, quoted, warning
 from compilespec.core.keypath import (
     GONE,
@@ -16,7 +17,7 @@ from compilespec.core.keypath import (
     parse_path,
     value_at,
 )
-from compilespec.core.text.parsed import BLANK
+from compilespec.core.text.parsed import BLANK, is_template
 
 _ABSENT: Any = object()
 _WILDCARD = re.compile(r"""\["(?:[^"\\]|\\.)*"\]|(?P<map>(?:^|\.)\*)|(?P<list>\[(?:([\w-]+)=([^\]]*))?\])""")
@@ -30,6 +31,7 @@ class Note(NamedTuple):
     kind: Literal[
         "supplied",  # an old default
         "fallback",  # the old default, which a null here or above stood for
+        "template",  # converted from text that OmegaConf would have resolved
         "cleared",  # what lower layers give here was reset
         "partial",  # joined from values of which this layer gave only some
         "vacated",  # a mapping that is or has become empty, or a null in place of one
@@ -50,6 +52,10 @@ class Document:
     _history: tuple[Moves, ...] = ()
     _warnings: tuple[Diagnostic, ...] = ()
     _notes: tuple[Note, ...] = ()
+    # From a setting's path to that of the data, where the class has several names for a key.
+    _spelt: Callable[[Any, KeyPath], KeyPath] = dataclasses.field(
+        default=lambda data, path: path, compare=False
+    )
 
     def move(self, old: str, new: str, convert: Callable[[Any], Any] | None = None) -> "Document":
         """Rename or move a value, if it is there. `convert` maps it, and may raise ValueError."""
@@ -110,6 +116,7 @@ class Document:
         taken: list[tuple[KeyPath, KeyPath]] = []
         arrivals: dict[KeyPath, tuple[KeyPath, Any]] = {}
         notes: list[Note] = []
+        warnings: list[Diagnostic] = []
         onward: dict[KeyPath, list[KeyPath]] = {}
         for entry, paths in self._expanded([*old, *new]):
             sources, targets = paths[: len(old)], paths[len(old) :]
@@ -133,9 +140,10 @@ class Document:
                     raise SpecError(error("cannot-migrate", message, present[0]))
                 notes += [Note("partial", targets[0])] if 0 < len(given) < len(sources) else []
             taken += ((entry, source) for source in present)
-            results = _converted(
-                convert, [self._at(present[0])] if _ABSENT in values else values, present[0], new
-            )
+            values = [self._at(present[0])] if _ABSENT in values else values
+            results = _converted_as_meant(convert, values, present[0], new, warnings)
+            if any(map(is_template, values)) and list(results) != values:
+                notes += (Note("template", target) for target in targets)
             arrivals.update(
                 {each: ((given or present)[0], value) for each, value in zip(targets, results, strict=True)}
             )
@@ -163,7 +171,7 @@ class Document:
         data = edited(rest, {target: value for target, (_, value) in arrivals.items()})
         earlier = [note for note in self._notes if note.kind != "fallback" or note.path not in onward]
         moved = dataclasses.replace(self, _notes=tuple(earlier))
-        return moved._step(data, moves, self._misdirected(onward), [*notes, *vacated], onward)
+        return moved._step(data, moves, [*warnings, *self._misdirected(onward)], [*notes, *vacated], onward)
 
     def _supplied(self, values: Mapping[KeyPath, Any]) -> "Document":
         kept = self._noted("vacated")
@@ -192,6 +200,7 @@ class Document:
             (*self._history, moves) if moves else self._history,
             (*self._warnings, *map(self._as_written, warnings)),
             (*(each for note in self._notes for each in followed(note)), *notes),
+            self._spelt,
         )
 
     def _expanded(self, patterns: Sequence[str]) -> Iterator[tuple[KeyPath, list[KeyPath]]]:
@@ -207,8 +216,10 @@ class Document:
         paths: list[KeyPath] = [()]
         for found in (each for each in _WILDCARD.finditer(head) if each.lastgroup):
             steps, start = parse_path(head[start : found.start()]), found.end()
-            paths = [each for path in paths for each in self._matching(path + steps, found)]
-        return ((path, [path + tail for tail in tails]) for path in paths)
+            paths = [
+                each for path in paths for each in self._matching(self._spelt(self.data, path + steps), found)
+            ]
+        return ((path, [self._spelt(self.data, path + tail) for tail in tails]) for path in paths)
 
     def _matching(self, path: KeyPath, wildcard: re.Match[str]) -> Iterator[KeyPath]:
         held, (key, wanted) = self._at(path), wildcard.group(3, 4)
@@ -290,6 +301,33 @@ def _hollow_above(data: Any, path: KeyPath) -> list[Note]:
 def _first_made(data: Any, path: KeyPath, kept: set[KeyPath]) -> KeyPath:
     heads = (path[:depth] for depth in range(1, len(path)))
     return next((head for head in heads if value_at(data, head, BLANK) is BLANK and head not in kept), path)
+
+
+def _converted_as_meant(
+    convert: Callable[..., Sequence[Any]],
+    values: list[Any],
+    source: KeyPath,
+    new: Sequence[str],
+    warnings: list[Diagnostic],
+) -> Sequence[Any]:
+    """Text that spells a number is one where the conversion needs one: `"4" * 2` is "44"."""
+    numbers = [each if (number := number_in(each)) is None else number for each in values]
+    outcomes: list[Any] = []
+    for given in (values, numbers) if numbers != values else ():
+        try:
+            outcomes.append(_converted(convert, given, source, new))
+        except SpecError:
+            outcomes.append(None)
+    of_text, of_numbers = outcomes or (None, None)
+    if of_numbers is None or of_text in (of_numbers, values):
+        return _converted(convert, values, source, new)
+    is_number = of_text is None or any(
+        isinstance(text, str) and text not in values and isinstance(number, int | float)
+        for text, number in zip(of_text, of_numbers, strict=True)
+    )
+    message = f"this text spells a number, and is migrated as {'a number' if is_number else 'text'}"
+    warnings.append(warning("wrong-type", message, source, hint="write a number without quotes"))
+    return list(of_text if of_text and not is_number else of_numbers)
 
 
 def _converted(

@@ -130,8 +130,13 @@ class Files:
 def section_bases(form: Form, data: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Form, Any]]:
     """Each section that has `extends`, outermost first: its path, its form and what it names."""
     member = form.of(data)
-    if form.kind == "section" and isinstance(data, dict) and "extends" in data and not form.field("extends"):
-        yield path, form, data["extends"]
+    if (
+        member.kind == "section"
+        and isinstance(data, dict)
+        and "extends" in data
+        and not member.field("extends")
+    ):
+        yield path, form if form.kind == "section" else member, data["extends"]
     for step, entry in entries(data):
         child = member.child(member.key_for(step)) if type(entry) in (dict, list) else None
         if child and any(part.sections for part in child.parts()):

@@ -4,57 +4,89 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import pydantic
 
 from compilespec.core import limits
-from compilespec.core.declare.dynamic import plain
+from compilespec.core.declare.dynamic import plain, same
 from compilespec.core.declare.forms import FREE, REQUIRED, Form
 from compilespec.core.declare.spellings import scalar_in
 from compilespec.core.diagnostics import Diagnostic, error, quoted, warning
-from compilespec.core.keypath import GONE, KeyPath, edited, entries, value_at
+from compilespec.core.keypath import GONE, KeyPath, edited, entries, format_path, is_within, value_at
 from compilespec.core.load.origins import Source
-from compilespec.core.text.parsed import BLANK, MISSING
+from compilespec.core.text.parsed import BLANK, MISSING, is_template
 
 _REFERENCE = re.compile(r"\$\{\s*(\.*)([\w.\[\]-]+)\s*\}")
 _ENV_RESOLVER = "compilespec.env"
 _variables: ContextVar[Mapping[str, str]] = ContextVar("variables")
 
 
-def is_template(value: Any) -> bool:
-    return type(value) is str and (value == MISSING or ("${" in value and "}" in value.partition("${")[2]))
+class Interpolation(NamedTuple):
+    source: Source
+    faults: Sequence[Diagnostic] = ()
+    defaults: Sequence[tuple[KeyPath, KeyPath, Any]] = ()  # where one is referred to, its path, and its value
+
+    def outdated(self, root: Form, settings: Any) -> list[Diagnostic]:
+        """The references to a default that the class then replaced."""
+        in_force = plain(settings, "all", root) if self.defaults else None
+        hint = "give that setting a value"
+        return self.source.locate(
+            error(
+                "bad-interpolation",
+                f"{format_path(target)} is not known until the class has made it",
+                path,
+                hint=hint,
+            )
+            for path, target, value in self.defaults
+            if not same(value_at(in_force, target, value), value)
+        )
 
 
-def left_as_text(source: Source) -> list[Diagnostic]:
+def left_as_text(root: Form, source: Source) -> list[Diagnostic]:
     hint = "to resolve it as OmegaConf does, pass interpolate=True to load, or --interpolate to the command"
-    in_files = ((path, text) for path, text in _texts(source.data) if (by := source.giver(path)) and by.file)
+    data = _with_every_default(root, source.data, REQUIRED) if root.holds("templates") else source.data
     found = (
         warning(
             "not-interpolated", f"{'???' if text == MISSING else '${...}'} is read as text", path, hint=hint
         )
-        for path, text in in_files
-        if is_template(text)
+        for path, text in _texts(data)
+        if is_template(text) and ((layer := source.giver(path)) is None or layer.file)
     )
     return source.locate(itertools.islice(found, limits.MAX_DIAGNOSTICS))
 
 
-def interpolated(
-    root: Form, source: Source, variables: Mapping[str, str] | None
-) -> tuple[Source, list[Diagnostic]]:
+def converted_templates(source: Source) -> list[Diagnostic]:
+    """A migration that converts a value gets the template, and not what it stands for."""
+    message, hint = (
+        "a migration converts this value, so it cannot be interpolated",
+        "write it for the current version",
+    )
+    paths = (
+        path
+        for layer in source.layers
+        for path in layer.document._noted("template")
+        if source.giver(path) is layer
+    )
+    return source.locate(error("cannot-migrate", message, path, hint=hint) for path in paths)
+
+
+def interpolated(root: Form, source: Source, variables: Mapping[str, str] | None) -> Interpolation:
     """A reference may be to a default. In a section's base, it is first looked for in that section."""
     try:
         from omegaconf.errors import OmegaConfBaseException
     except ImportError:
         hint = "pip install 'compilespec[omegaconf]'"
-        return source, [error("missing-package", "interpolation needs omegaconf", hint=hint)]
+        return Interpolation(source, [error("missing-package", "interpolation needs omegaconf", hint=hint)])
+    if refused := converted_templates(source):
+        return Interpolation(source, refused)
 
     whole = _with_every_default(root, source.data, REQUIRED)
     texts = {path: text for path, text in _texts(whole) if text == MISSING or "${" in text}
     if not texts:
-        return source, []
+        return Interpolation(source)
     templates = {
         path: _for_omegaconf(root, whole, source, path, text, variables) for path, text in texts.items()
     }
@@ -62,7 +94,7 @@ def interpolated(
         message = (
             f"with its references resolved, this is over {limits.MAX_INTERPOLATED:,} characters or values"
         )
-        return source, source.locate([error("over-limit", message, path)])
+        return Interpolation(source, source.locate([error("over-limit", message, path)]))
     config, values, faults = _config(whole, templates), {}, {}
     token = _variables.set(variables or {})
     for step in ("parse", "resolve"):
@@ -83,8 +115,16 @@ def interpolated(
         for path, each in faults.items()
         if not faults.keys() & set(_references(templates[path])) - {path}
     ]
+    defaults = [
+        (path, target, value_at(whole, target))
+        for path in values
+        for target in _references(templates[path])
+        if source.giver(target) is None and not any(is_within(each, target) for each in templates)
+    ]
     source = dataclasses.replace(source, data=edited(source.data, values))
-    return source, source.locate((told or list(faults.values()))[: limits.MAX_DIAGNOSTICS])
+    return Interpolation(
+        source, source.locate((told or [*faults.values()])[: limits.MAX_DIAGNOSTICS]), defaults
+    )
 
 
 def _fault(path: KeyPath, text: str, fault: Exception) -> Diagnostic:
@@ -105,6 +145,7 @@ def _with_every_default(form: Form, data: Any, default: Any) -> Any:
     steps = dict(entries(data))
     if form.section and isinstance(data, dict):
         steps = dict.fromkeys(form.section.fields, BLANK) | steps
+        default = REQUIRED if form.section.is_lax or form.section.is_blank(default) else default
     usual = {step: form.default_at(step, default) if form.field(step) else REQUIRED for step in steps}
     inner: dict[KeyPath, Any] = {
         (step,): _with_every_default(form.child(step) or FREE, steps[step], usual[step]) for step in steps

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import pydantic
 
-from compilespec.core.declare.classes import nested_aliases
 from compilespec.core.declare.constructing import construct
-from compilespec.core.declare.dynamic import parts_of, same, unmasked
+from compilespec.core.declare.dynamic import parts_of, same, unmasked, unrooted
 from compilespec.core.declare.forms import FREE, REQUIRED, Form, Section
 from compilespec.core.declare.spellings import boolean_word, scalar_in
 from compilespec.core.declare.types import scalar_form
@@ -31,7 +30,9 @@ class _Reader(NamedTuple):
     depth: int
 
     def ignores(self, path: KeyPath, holder: Section) -> bool:
-        inside = path[self.depth :]
+        inside, by_name = path[self.depth :], self.section.form.holds("nested aliases")
+        if by_name and any(field.attribute == path[-1] for field in holder.fields.values()):
+            return True  # Only `construct` has the class take this name.
         try:
             made = construct(self.section, self.data, extra="forbid")
         except pydantic.ValidationError as failure:
@@ -55,12 +56,14 @@ def slips(
     """`made` is what became of `given`, or REQUIRED if that is not known."""
     if not is_lax and not form.holds("lax"):
         return
-    form = form.of(given if made is REQUIRED else made)
+    form = form.of(given if made is REQUIRED else (made := unrooted(made)))
     section = form.section
     if section is None:
         is_lax |= "lax" in form.marks
     elif not (is_lax := section.is_lax):
         reader = None
+    elif not isinstance(made, section.cls) and made is not REQUIRED:  # A union chose a map.
+        return
     elif section.fields and section.has_reader and reader is None and isinstance(given, dict):
         reader = _Reader(section, given, len(path))
     if type(given) in (bool, int, float, str):
@@ -71,9 +74,11 @@ def slips(
     for step, entry in entries(given):
         key, here = form.key_for(step), (*path, step)
         child, field = form.child(key), form.field(key)
-        if section is None or (step in field.keys if field else child is not None):
+        if is_lax and form.entries is not None and child is None and reader is None:
+            yield Slip(here)
+        elif section is None or (step in field.keys if field else child is not None):
             yield from slips(child or FREE, entry, parts.get(key, [REQUIRED])[0], here, is_lax, reader)
-        elif is_lax and step not in nested_aliases(section) and (not reader or reader.ignores(here, section)):
+        elif is_lax and step not in section.nested_aliases and (not reader or reader.ignores(here, section)):
             yield Slip(here)
 
 

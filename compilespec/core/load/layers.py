@@ -67,18 +67,22 @@ def read_settings(
                 merger, section, env_prefix, os.environ if variables is None else variables
             )
         found += apply_overrides(merger, section, overrides)
-    source, unresolved = merger.source(), list[Diagnostic]()
+    source, resolving = merger.source(), None
     texts = (layer.file.text for layer in source.layers if layer.file)
-    if interpolate or any("${" in text or MISSING in text for text in texts):
+    if (
+        interpolate
+        or section.form.holds("templates")
+        or any("${" in text or MISSING in text for text in texts)
+    ):
         from compilespec.core.load.interpolation import interpolated, left_as_text
 
-        if interpolate:
-            source, unresolved = interpolated(section.form, source, variables)
-        found += unresolved if interpolate else left_as_text(source)
-    source = dataclasses.replace(source, warnings=tuple(found))
+        resolving = interpolated(section.form, source, variables) if interpolate else None
+        found += resolving.faults if resolving else left_as_text(section.form, source)
+    source = dataclasses.replace(resolving.source if resolving else source, warnings=tuple(found))
     settings, faults = build(section, source, rules, defer_rules and not has_errors(found))
+    found += resolving.outdated(section.form, settings) if resolving and settings is not None else ()
     if has_errors(found):
-        told = {each.path for each in unresolved}
+        told = {each.path for each in resolving.faults} if resolving else set()
         return None, found + [each for each in faults if each.severity == "error" and each.path not in told]
     return settings, found + faults
 

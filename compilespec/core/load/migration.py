@@ -10,7 +10,7 @@ from compilespec.core.declare.forms import Form, Section, fields_holding
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, under, warning
 from compilespec.core.keypath import GONE, KeyPath, edited, entries, format_path, parse_path, value_at
 from compilespec.core.load.document import Document, Note, is_free, misdirected, null_above
-from compilespec.core.load.respelling import respellings, respelt
+from compilespec.core.load.respelling import own_path, respellings, respelt, typed_path
 from compilespec.core.text.parsed import BLANK
 
 
@@ -56,10 +56,15 @@ def _migrated(section: Section, data: dict[str, Any]) -> Document:
 
 
 def _stepped(section: Section, data: dict[str, Any]) -> Document:
+    root = section.form
     document = Document(data)
+    if root.holds("aliased"):
+        document = Document(
+            data, _spelt=lambda data, path: typed_path(root, data, own_path(root, data, path))
+        )
     if section.bc_version is not None:
         version = _readable_version(section, data)
-        document = Document({key: value for key, value in data.items() if key != "bc_version"})
+        document = dataclasses.replace(document, data=edited(data, {("bc_version",): GONE}))
         for step in range(version, section.bc_version):
             document = _apply(section.migrations[step], document)
     for old, new in section.deprecated.items():

@@ -1,13 +1,16 @@
 """Single settings from `--set KEY=VALUE` flags, mappings and environment variables."""
 
+import contextlib
 import dataclasses
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import pydantic
+
 from compilespec.core.declare.dynamic import key_text
-from compilespec.core.declare.forms import Form, Section
+from compilespec.core.declare.forms import FREE, Form, Section
 from compilespec.core.diagnostics import MASK, Diagnostic, SpecError, error, quoted, under, warning
 from compilespec.core.keypath import KeyPath, format_path, parse_path
 from compilespec.core.load.building import as_data
@@ -20,7 +23,7 @@ from compilespec.core.load.respelling import respellings, respelt
 from compilespec.core.load.type_faults import setting_paths, unknown_key
 from compilespec.core.suggest import nearest
 from compilespec.core.text.parsed import BLANK
-from compilespec.core.text.yaml_reader import parse_yaml
+from compilespec.core.text.yaml_reader import parse_yaml, plain_scalar
 
 _ASSIGNMENT = re.compile(r'((?:"(?:[^"\\]|\\.)*"|[^="+])+?)\s*(\+?=)(.*)', re.DOTALL)
 
@@ -117,8 +120,9 @@ def _variable_path(section: Section, name: str, names: Mapping[str, KeyPath]) ->
     for part in name.split("__"):
         if form is None:
             return None
-        if form.kind == "section":
-            keys = {name.upper(): key for each in form.sections for name, key in each.spellings.items()}
+        is_known = any(part.upper() == name.upper() for each in form.sections_here for name in each.spellings)
+        if form.kind == "section" or is_known:
+            keys = {name.upper(): key for each in form.sections_here for name, key in each.spellings.items()}
             if part.upper() not in keys:
                 return None
             path.append(keys[part.upper()])
@@ -157,7 +161,7 @@ def _apply(
 
 def _resolve(root: Form, data: Any, path: KeyPath, warnings: list[Diagnostic]) -> tuple[KeyPath, Form]:
     """The path with deprecated keys replaced, and the type that it leads to."""
-    form = root
+    form, has_reader = root, False
     done: KeyPath = ()
     while path:
         step, path = key_text(path[0]) if form.kind == "map" else form.key_for(path[0]), path[1:]
@@ -169,6 +173,8 @@ def _resolve(root: Form, data: Any, path: KeyPath, warnings: list[Diagnostic]) -
             path = parse_path(replacement) + path
             continue
         child = chosen.child(step) or form.child(step)  # A later flag may choose another variant.
+        has_reader |= any(each.has_reader for each in form.sections)
+        child = child or (FREE if has_reader and form.kind == "section" else None)  # Validation decides.
         if child is None and form.kind == "section":
             raise SpecError(unknown_key(root, data, (*done, step)))
         if child is None:
@@ -182,6 +188,13 @@ def _variable_value(text: str, form: Form, path: KeyPath) -> Any:
     return text == "1" if "boolean" in form.marks and text in ("0", "1") else _value(text, form, path)
 
 
+def _scalar_or_text(text: str, union: Form) -> Any:
+    with contextlib.suppress(pydantic.ValidationError):
+        union.adapter.validate_python([scalar := plain_scalar(text)])
+        return scalar
+    return text
+
+
 def _value(text: str, form: Form, path: KeyPath) -> Any:
     """The value as YAML, except that text needs no quotes and a list no brackets."""
     if re.search("[\ud800-\udfff]", text):
@@ -190,6 +203,9 @@ def _value(text: str, form: Form, path: KeyPath) -> Any:
         return None
     if form.kind == "text" and not text.startswith(("'", '"')):
         return text
+    is_one = text[:1] not in ("[", "{", "'", '"', "") and not (form.kind == "list" and "," in text)
+    if is_one and "text" in form.of(text).marks:
+        return _scalar_or_text(text, form)
     if form.kind == "list" and text and not text.startswith("["):
         if form.item is not None and form.item.kind == "text" and not re.search("['\"]", text):
             return [item.strip() for item in text.split(",")]

@@ -9,7 +9,7 @@ from typing import Any
 
 import pydantic
 
-from compilespec.core.declare.dynamic import differences, same, unmasked
+from compilespec.core.declare.dynamic import CLASS_KEY, differences, same, unmasked
 from compilespec.core.declare.forms import REQUIRED, Field, Form
 from compilespec.core.declare.types import section_of
 from compilespec.core.keypath import GONE, KeyPath, entries, value_at
@@ -68,6 +68,8 @@ def _derived(
         return
     member = form.of(made)
     section = member.section
+    if section and value_at(made, (CLASS_KEY,)) not in (None, section.cls.__qualname__):
+        section = None  # A validator chose a subclass.
     if section and isinstance(made, dict) and (isinstance(given, dict) or member.holds("varying")):
         for key, field in section.fields.items():
             usual = member.default_at(key, default if given is GONE else REQUIRED)
@@ -82,6 +84,7 @@ def _derived(
         if made is not GONE and (default is REQUIRED or not same(made, unmasked(default, "state", form))):
             yield path, GONE
     elif not same(made, unmasked(typed := _typed(form, given), "state", form)):
+        typed = given if member.sections else typed
         is_usual = default is not REQUIRED and same(*(unmasked(e, "state", form) for e in (typed, default)))
         yield path, GONE if is_usual else unmasked(typed, "changed", form)
 

@@ -1,10 +1,13 @@
 """Which words of a file are certainly no secret."""
 
+import dataclasses
 import functools
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from compilespec.core.declare.forms import Form, Section
+from compilespec.core.diagnostics import MASK, Diagnostic
 from compilespec.core.keypath import entries
 from compilespec.core.text.masking import words_in
 
@@ -17,6 +20,20 @@ def public_words(section: Section, current: Any = None, as_written: Any = None) 
         words[is_harmless].update(words_in(text))
     version = section.version_of(as_written) if as_written and section.bc_version else ""
     return (public | words[True] | {str(version)}) - words[False]
+
+
+def without_secrets(diagnostics: list[Diagnostic], root: Form, data: Any) -> list[Diagnostic]:
+    """A validator or a rule may quote one, and an interpolation may copy one."""
+    given = (value for _, _, value in root.places(data, "secret") if type(value) is str and value.strip())
+    pattern = "|".join(map(re.escape, sorted(set(given), key=len, reverse=True)))
+
+    def hidden(text: Any) -> Any:
+        return re.sub(rf"(?<!\w)(?:{pattern})(?!\w)", MASK, text) if text and pattern else text
+
+    return [
+        dataclasses.replace(each, message=hidden(each.message), hint=hidden(each.hint))
+        for each in diagnostics
+    ]
 
 
 @functools.cache

@@ -247,7 +247,7 @@ def _forms(root: Form, data: Any, path: KeyPath) -> list[Form]:
 def _key_hint(holders: list[Form], path: KeyPath) -> str | None:
     key, section, variants = str(path[-1]), holders[-1].section, holders[-1].variants
     if section is None:
-        return None
+        return did_you_mean(key, holders[-1].entries or ())
     own = [
         *section.fields,
         *(["bc_version"] if section.bc_version else []),

@@ -9,6 +9,7 @@ from compilespec.core.declare.dynamic import (
     differences,
     object_keys,
     same,
+    secrets_in,
     unmasked,
     unwrapped,
 )
@@ -16,10 +17,12 @@ from compilespec.core.declare.forms import Form
 from compilespec.core.declare.types import section_of
 from compilespec.core.diagnostics import SpecError, error, raise_or_warn, warning
 from compilespec.core.files import StrPath
-from compilespec.core.keypath import GONE, KeyPath, edited, is_within, value_at
+from compilespec.core.keypath import GONE, KeyPath, edited, entries, is_within, value_at
 from compilespec.core.load.building import build_from_data, reads_as_path
 from compilespec.core.load.defaults import state_from, without_derived
 from compilespec.core.load.provenance import assigned, derived, source_of
+from compilespec.core.text.parsed import NumberKey
+from compilespec.core.text.text_file import is_json_name
 
 
 def saved_data(settings: Any, path: StrPath) -> dict[str, Any]:
@@ -32,13 +35,20 @@ def saved_data(settings: Any, path: StrPath) -> dict[str, Any]:
         raise SpecError(
             [error("cannot-write", "these settings would not load back equal", file=name), *faults]
         )
-    secrets = [
+    if is_json_name(path) and _has_number_key(data):
+        raise SpecError(
+            error("cannot-write", "JSON cannot have a number for a key", hint="save YAML", file=name)
+        )
+    declared = [
         (*here, key)
         for here, form, values in root.places(data, "secret")
         if form.section and isinstance(values, dict)
         for key, field in form.section.fields.items()
-        if values.get(key) not in (None, [], {}) and field.form.is_or_lists("secret")
+        if field.form.is_or_lists("secret") and secrets_in(values.get(key))
     ]
+    secrets = list(
+        dict.fromkeys([*declared, *(key for key, _ in secrets_in(data) if not _touches(key, declared))])
+    )
     objects = list(dict.fromkeys(object_keys(data)))
     again = "give it again when you load the file"
     raise_or_warn(
@@ -76,10 +86,15 @@ def given_settings(settings: Any) -> dict[str, Any]:
     if not root.holds("adopted") and not root.holds("derives"):
         return changed
     data, mine, given = changed, assigned(settings), source_of(settings).given
+    state = unmasked(settings, "state", root)
+    secrets = [str(secret.get_secret_value()) for _, secret in secrets_in(state)]
     for path, value in derived(settings).items():
+        if any(
+            _quotes(value, secret) for secret in filter(None, secrets)
+        ):  # A validator made a secret of it.
+            continue
         is_there = value is not GONE or value_at(data, path, GONE) is not GONE
         data = edited(data, {path: value}) if is_there and not _touches(path, mine) else data
-    state = unmasked(settings, "state", root)
     # A derived value is needed after all, if the program has since changed what it came from.
     for path in _lost(settings, data):
         heads = (path[:depth] for depth in range(1, len(path)))
@@ -114,6 +129,16 @@ def _lost(settings: Any, data: Any) -> list[KeyPath]:
         excused = [each for each in new if not _touches(each, mine)]
         return [each for each in lost if each not in excused]
     return []
+
+
+def _quotes(data: Any, text: str) -> bool:
+    if type(data) in (str, int, float):
+        return text in str(data)
+    return any(_quotes(entry, text) for _, entry in entries(data))
+
+
+def _has_number_key(data: Any) -> bool:
+    return any(type(step) is NumberKey or _has_number_key(entry) for step, entry in entries(data))
 
 
 def _touches(path: KeyPath, others: list[KeyPath]) -> bool:

@@ -25,10 +25,10 @@ from compilespec.core.keypath import (
 )
 from compilespec.core.load.building import build, resolved
 from compilespec.core.load.extending import Files, as_written
-from compilespec.core.load.interpolation import is_template
+from compilespec.core.load.interpolation import converted_templates
 from compilespec.core.load.origins import Layer, Mount, Source
 from compilespec.core.load.respelling import as_typed, own_path
-from compilespec.core.text.parsed import BLANK
+from compilespec.core.text.parsed import BLANK, is_template
 from compilespec.core.text.text_file import STANDARD_INPUT, TextFile
 
 
@@ -112,7 +112,7 @@ def _read_all(
         except SpecError as refused:
             found += refused.diagnostics
             continue
-        found += stack.source.warnings
+        found += (*stack.source.warnings, *converted_templates(stack.source))
         if stack.layer.bc_version == 0:
             message = "this is Glow's document, and is left as it is"
             hint = "`compilespec convert` writes it as a spec"
@@ -300,6 +300,10 @@ def _as_written(value: Any, form: Form) -> Any:
 
 def _changed_meaning(before: _Stack, texts: dict[str, TextFile]) -> list[Diagnostic]:
     section, after = before.section, before.again(texts)
+    if has_errors(after.source.warnings) > has_errors(before.source.warnings):
+        return [
+            error("cannot-migrate", "this file would not load once it is upgraded", file=before.file.name)
+        ]
     old, new = (resolved(section, each.source) for each in (before, after))
     if same(old, new):
         return []

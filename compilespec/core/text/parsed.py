@@ -15,6 +15,15 @@ BLANK = Blank()
 MISSING = "???"  # OmegaConf's mark for a value that must be given
 
 
+def is_template(value: Any) -> bool:
+    """Whether OmegaConf would resolve this value."""
+    return type(value) is str and (value == MISSING or "}" in value.partition("${")[2])
+
+
+class NumberKey(str):
+    """A key that YAML has as a number. It is text in a path, as JSON has no other keys."""
+
+
 class Position(NamedTuple):
     line: int
     column: int

@@ -8,8 +8,9 @@ import yaml
 from compilespec.core import limits
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.core.files import StrPath, write_atomic
+from compilespec.core.text.parsed import NumberKey
 from compilespec.core.text.text_file import TextFile
-from compilespec.core.text.yaml_reader import NUMBER, NUMBER_STARTS
+from compilespec.core.text.yaml_reader import NUMBER, NUMBER_STARTS, plain_scalar
 
 _LONGEST_FLOW_LIST = 80
 _NEVER_WRAP = 2**30
@@ -33,6 +34,7 @@ class _Dumper(yaml.CSafeDumper if yaml.__with_libyaml__ else yaml.SafeDumper):  
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
+_Dumper.add_representer(NumberKey, lambda dumper, key: dumper.represent_data(plain_scalar(str(key))))
 _Dumper.add_representer(list, _Dumper.represent_items)
 # PyYAML knows only YAML 1.1's numbers, and would leave text such as 1e-4 or 09 unquoted.
 _Dumper.add_implicit_resolver("tag:compilespec:number", NUMBER, list(NUMBER_STARTS))
@@ -64,7 +66,7 @@ def write_text(path: StrPath, text: str) -> None:
         raise SpecError(
             error("over-limit", f"the file would be over {limits.MAX_BYTES >> 20} MiB", file=file.name)
         )
-    file.parse()
+    file.parse(any_keys=True)
     write_atomic(path, content)
 
 

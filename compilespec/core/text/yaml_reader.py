@@ -13,7 +13,7 @@ import yaml
 from compilespec.core import limits
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted
 from compilespec.core.keypath import KeyPath
-from compilespec.core.text.parsed import BLANK, Duplicate, Parsed, Position, position_of, refusal
+from compilespec.core.text.parsed import BLANK, Duplicate, NumberKey, Parsed, Position, position_of, refusal
 
 Loader = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
 
@@ -138,7 +138,7 @@ def _build(events: Iterator[Any], any_keys: bool) -> Parsed:
             if type(value) is not str and value is not _MERGE:
                 if not (any_keys and kind is scalar and isinstance(value, int | float)):
                     raise _refuse(_key_is_not_text(value), event)
-                value = event.value
+                value = NumberKey(event.value)
             if value in container and len(duplicates) < limits.MAX_DIAGNOSTICS:
                 duplicates.append(Duplicate(_path(stack, value), _position(event.start_mark)))
             key = value

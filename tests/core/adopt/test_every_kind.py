@@ -384,3 +384,46 @@ def test_a_suffix_that_promises_another_format_is_refused(tmp_path):
         refusal(compilespec.save, CompileSpec(backend="eager"), tmp_path / "x.toml")[0].code == "cannot-write"
     )
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("kind", KINDS[1:])
+def test_a_section_beside_a_map_gets_its_own_keys(kind, write):
+    part = class_with(kind, {"max_size": (int, 1)})
+    cls = class_with(
+        kind, {"a": (part | dict[str, Any] | None, None), "b": (CompileSpec | dict | None, None)}
+    )
+    write("backend: eager", "prod.yaml")
+    loaded = compilespec.load(write("a: {max-size: 3}\nb: {extends: prod.yaml}"), cls=cls)
+    assert compilespec.to_dynamic(loaded)["a"] == {"max_size": 3}
+    assert compilespec.to_dynamic(loaded)["b"]["backend"] == "eager"
+    loaded = compilespec.load(None, cls=cls, env_prefix="X", env={"X_A__MAX_SIZE": "2"})
+    assert compilespec.to_dynamic(loaded)["a"] == {"max_size": 2}
+
+
+@pytest.mark.parametrize("kind", KINDS[1:])
+def test_free_data_keeps_a_number_for_a_key(kind, write, tmp_path):
+    cls = class_with(kind, {"overrides": (dict[str, Any], {})})
+    loaded = compilespec.load(write("overrides: {id2label: {0: a, '1': b}}"), cls=cls)
+    compilespec.save(loaded, tmp_path / "out.yaml")
+    assert compilespec.load(tmp_path / "out.yaml", cls=cls).overrides == {"id2label": {0: "a", "1": "b"}}
+    assert refusal(compilespec.save, loaded, tmp_path / "out.json")[0].code == "cannot-write"
+
+
+@every_kind
+def test_text_in_a_flag_needs_no_quotes_in_a_union(kind):
+    cls = class_with(kind, {"a": (bool | str, ""), "b": (int | str, ""), "c": (str | list[str], "")})
+    for texts, values in [
+        (("12", "12", "x"), ["12", 12, "x"]),
+        (("true", "x #2", "x,y"), [True, "x #2", ["x", "y"]]),
+    ]:
+        loaded = compilespec.load(None, cls=cls, overrides=map("{}={}".format, "abc", texts))
+        assert list(compilespec.to_dynamic(loaded).values()) == values
+
+
+def test_what_is_left_of_an_argument_is_in_the_fingerprint():
+    cls = class_with(
+        "dataclass",
+        {"seed": (dataclasses.InitVar[int], 0)},
+        post_init=lambda self, seed: setattr(self, "state", seed),
+    )
+    assert compilespec.fingerprint(cls(seed=1)) != compilespec.fingerprint(cls(seed=2))

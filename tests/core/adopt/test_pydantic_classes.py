@@ -4,12 +4,14 @@ import copy
 import dataclasses
 import enum
 import json
-from typing import Annotated, Literal, NamedTuple, TypedDict
+from typing import Annotated, ClassVar, Literal, NamedTuple, NotRequired
 
 import numpy as np
 import pydantic
 import pytest
 from pydantic import AliasChoices, AliasPath, BaseModel, Field, field_validator, model_validator
+from pydantic.alias_generators import to_camel
+from typing_extensions import TypedDict
 
 import compilespec
 from compilespec import CompileSpec, Settings, SpecWarning
@@ -94,6 +96,7 @@ class Args(BaseModel, arbitrary_types_allowed=True, str_strip_whitespace=True):
         {"model": " a ", "tensor_parallel_size": 2},
         {"tp_size": 2, "tokens": 16},
         {"url": "host:80"},
+        {"world": {"rank": 3}},
         {"sizes": "1,2", "mask": "10", "dtype": "float16"},
         {"cache": {"blocks": 3, "hidden": 2}},
         {"decode": {"kind": "beam"}},
@@ -111,10 +114,7 @@ def test_what_loads_is_what_model_validate_gives_and_is_saved_whole(data, write,
     assert (compilespec.fingerprint(loaded) == compilespec.fingerprint(Args())) == (not data)
     compilespec.save(loaded, tmp_path / "out.yaml")
     assert compilespec.diff(compilespec.load(tmp_path / "out.yaml", cls=Args), expected) == []
-
-
-def test_an_alias_may_be_a_path(write):
-    assert compilespec.load(write("world: {rank: 3}"), cls=Args).rank == 3
+    assert compilespec.from_dynamic(compilespec.to_dynamic(loaded), cls=Args).rank == expected.rank
 
 
 @pytest.mark.parametrize(
@@ -248,3 +248,100 @@ def test_a_subclass_adds_a_version_to_another_packages_class():
 
     assert compilespec.from_dynamic({"spec": {"backend": "x"}}, cls=Later) == Later(CompileSpec(backend="x"))
     assert refusal(compilespec.from_dynamic, {"bc_version": 3}, cls=Later)[0].code == "unsupported-version"
+
+
+class Auth(BaseModel):
+    user: str = ""
+    key: pydantic.SecretStr | None = None
+
+
+class Login(TypedDict):
+    user: str
+    key: pydantic.SecretStr
+    mask: "NotRequired[Tensor]"  # noqa: F821
+
+
+class Client(BaseModel):
+    auth: Auth | None = None
+    token: pydantic.SecretStr = "unchecked"
+
+    @field_validator("auth", mode="before")
+    @classmethod
+    def from_text(cls, value):
+        if str(value).startswith("!"):
+            raise ValueError(f"cannot read {value} at all")
+        return dict(zip(("user", "key"), value.split(":"), strict=True)) if isinstance(value, str) else value
+
+
+def test_a_secret_that_a_validator_makes_or_quotes_stays_one(write, tmp_path):
+    holder = class_with("dataclass", {"auth": (Login | None, None)})
+    for cls, text in (Client, "auth: me:hunter2"), (holder, "auth: {user: me, key: hunter2}"):
+        with pytest.warns(SpecWarning, match="auth.key: a secret is never written"):
+            compilespec.save(compilespec.load(write(text), cls=cls), tmp_path / "out.yaml")
+        assert (tmp_path / "out.yaml").read_text() == "auth:\n  user: me\n"
+    assert "hunter2" not in str(faults(write("auth: '!hunter2'"), Client)[0])
+    assert "unchecked" not in f"{compilespec.show(Client())} {compilespec.json_schema(Client)}"
+
+
+def test_a_root_model_and_a_typed_dict_hide_nothing(write):
+    class Entry(TypedDict, total=False):
+        size: int
+
+    class Holder(BaseModel):
+        specs: pydantic.RootModel[dict[str, CompileSpec]] | None = None
+        caches: pydantic.RootModel[list[Cache]] | None = None
+        entry: Entry = {}
+
+    assert brief(faults(write("caches: [{shrae: 1}]\nentry: {sise: 1}"), Holder)) == [
+        ("unknown-key", "caches[0].shrae"),
+        ("unknown-key", "entry.sise"),
+    ]
+    path = write("specs: {a: {backend: onxruntime}}")
+    assert brief(compilespec.validate(path, cls=Holder)) == [("unknown-backend", "specs.a.backend")]
+    loaded = compilespec.load(path, cls=Holder)
+    assert compilespec.from_dynamic(compilespec.to_dynamic(loaded), cls=Holder) == loaded
+
+
+def test_a_validator_may_choose_a_subclass(write, tmp_path):
+    class Wide(Greedy):
+        beams: int = 1
+
+    class Holder(BaseModel):
+        decode: Greedy | None = None
+
+        @field_validator("decode", mode="before")
+        @classmethod
+        def choose(cls, value):
+            return Wide(**value)
+
+    loaded = compilespec.load(write("decode: {width: 2}"), cls=Holder, overrides=["decode.beams=3"])
+    compilespec.save(loaded, tmp_path / "out.yaml")
+    assert compilespec.load(tmp_path / "out.yaml", cls=Holder).decode == Wide(width=2, beams=3)
+    assert brief(faults(None, Holder, overrides=["decode.baems=3"])) == [("unknown-key", "decode.baems")]
+
+
+def test_a_strict_class_takes_what_a_file_can_give(write):
+    class Exact(BaseModel, strict=True):
+        sizes: tuple[int, ...] = ()
+        mode: Literal["a", None] = "a"
+
+    assert compilespec.load(write("sizes: [1]\nmode: null"), cls=Exact) == Exact(sizes=(1,), mode=None)
+
+
+def test_a_migration_and_the_gate_know_each_name_of_a_key(write):
+    class Old(BaseModel, alias_generator=to_camel, populate_by_name=True):
+        max_batch: int = 8
+
+    class New(Old):
+        bc_version: ClassVar = 2
+        migrations: ClassVar = {
+            1: lambda old: old.default("max_batch", 8).move("max_batch", "max_batch", lambda n: 2 * n)
+        }
+
+    class Narrow(Old, validate_by_name=False, populate_by_name=False):
+        pass
+
+    for text in "maxBatch: 2", "max_batch: 2":
+        compilespec.upgrade(path := write(text), cls=New)
+        assert compilespec.load(path, cls=New).max_batch == 4
+    assert [each.path for each in compilespec.compat(Old, Narrow) if each.breaking] == ["maxBatch"]

@@ -8,7 +8,8 @@ from omegaconf import II, MISSING, OmegaConf
 
 import compilespec
 from compilespec import CompileSpec, SpecWarning
-from support.faults import brief, faults
+from support.faults import brief, faults, refusal
+from support.formats import class_with
 
 
 @dataclasses.dataclass
@@ -99,3 +100,28 @@ def test_otherwise_it_stays_text_with_a_warning(write, cli, monkeypatch):
 def test_variables_that_nothing_would_read_are_refused():
     with pytest.raises(TypeError, match="env_prefix"):
         compilespec.load(None, env={"A": "1"})
+
+
+def test_a_default_that_is_a_template_is_warned_of_too():
+    assert brief(faults(None, App)) == [
+        ("not-interpolated", "weights"),
+        ("not-interpolated", "export.context"),
+    ]
+
+
+def test_a_reference_to_a_derived_value_is_refused(write):
+    def post_init(self):
+        self.blocks = self.blocks or 64 // self.size
+
+    cls = class_with("dataclass", {"size": (int, 1), "blocks": (int, 0), "n": (int, 0)}, post_init=post_init)
+    assert brief(faults(write("n: ${blocks}"), cls, interpolate=True)) == [("bad-interpolation", "n")]
+
+
+def test_a_migration_converts_a_quoted_number_and_no_template(write):
+    migrations = {1: lambda old: old.move("pairs", "size", lambda pairs: pairs * 2)}
+    cls = class_with("dataclass", {"size": (int, 0)}, bc_version=2, migrations=migrations)
+    with pytest.warns(SpecWarning, match="migrated as a number"):
+        assert compilespec.load(write("pairs: '4'"), cls=cls).size == 8
+    path = write("pairs: ${oc.env:PAIRS,4}")
+    assert brief(faults(path, cls, interpolate=True)) == [("cannot-migrate", "size")]
+    assert brief(refusal(compilespec.upgrade, path, cls=cls)) == [("cannot-migrate", "size")]
