@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from compilespec.api.sources import spec_file
-from compilespec.core.declare.dynamic import every_setting, masked
+from compilespec.core.declare.dynamic import masked_settings
 from compilespec.core.declare.types import section_of
 from compilespec.core.diagnostics import raise_or_warn
 from compilespec.core.files import StrPath
@@ -90,7 +90,7 @@ def from_dynamic(data: Any, *, cls: type = CompileSpec) -> Any:
 
 def to_dynamic(value: Any) -> dict[str, Any]:
     """Every setting, as plain data. Secrets are masked, and Python objects such as functions left out."""
-    return value.to_dynamic() if isinstance(value, Settings) else dict(masked(every_setting(value)))
+    return value.to_dynamic() if isinstance(value, Settings) else masked_settings(value)
 
 
 def save(settings: Any, path: StrPath) -> None:

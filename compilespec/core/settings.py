@@ -71,7 +71,7 @@ class Settings:
 
     def to_dynamic(self) -> dict[str, Any]:
         """Every setting, as plain data. Secrets are masked."""
-        return dict(dynamic.masked(dynamic.every_setting(self)))
+        return dynamic.masked_settings(self)
 
     def fingerprint(self) -> str:
         """A digest of the meaning, the same in every process."""
@@ -181,7 +181,7 @@ def _make_dataclass(cls: Any) -> None:
     }
     forms: dict[str, Form] = {}
     section = cls._section = Section(cls, "settings", False, lambda section: _fields(section, forms))
-    section.derives = hasattr(cls, "__post_init__")
+    section.derives = hasattr(cls, "__post_init__") and cls.bc_version != 0
     section.has_rules = cls.check is not Settings.check
     for name, annotation in declared.items():
         if name == "extends" or hasattr(Settings, name) or name == "_section":

@@ -4,9 +4,9 @@ import functools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from typing import Annotated, Protocol
+from typing import Annotated, Protocol, Self
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, model_validator
 
 from compilespec.core.declare.dynamic import plain
 from compilespec.core.declare.fields import setting
@@ -55,9 +55,11 @@ class Selector(Settings):
         None, doc="A node's name in the exported graph. Takes `*`.", min_length=1, max_length=_LONGEST
     )
 
-    def __post_init__(self) -> None:
+    @model_validator(mode="after")  # With `__post_init__`, each save would look for derived values.
+    def _has_a_condition(self) -> Self:
         if (self.op, self.module, self.module_class, self.node) == (None,) * 4:
             raise SpecError(error("bad-selector", "a selector needs op, module, module_class or node"))
+        return self
 
     def matches(self, operator: Operator) -> bool:
         modules = operator.modules or (("", ""),)

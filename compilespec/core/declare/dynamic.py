@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import functools
 import json
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -24,6 +25,7 @@ _Extent = Literal["all", "state", "changed", "declared", "meaning"]
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _UNKNOWN: Any = object()  # The default of the process that will read the file.
 CLASS_KEY = "<class>"
+_is_root_model, _kind_of = functools.cache(is_root_model), functools.cache(kind_of)
 
 
 def plain(value: Any, extent: _Extent = "all", form: Form = FREE) -> Any:
@@ -32,7 +34,7 @@ def plain(value: Any, extent: _Extent = "all", form: Form = FREE) -> Any:
 
 def unmasked(value: Any, extent: _Extent, form: Form, default: Any = REQUIRED) -> Any:
     """Plain data in which secrets are still the objects that hide them, and other objects are wrapped."""
-    if type(value) not in _SCALARS:
+    if type(value) not in _SCALARS and _is_root_model(type(value)):  # type: ignore[arg-type]
         value = unrooted(value)
     if "custom" in form.marks and value is not None:
         return _as_pydantic_writes(value, extent, form, default)
@@ -48,7 +50,7 @@ def unmasked(value: Any, extent: _Extent, form: Form, default: Any = REQUIRED) -
 
 def unrooted(value: Any) -> Any:
     """What a `RootModel` wraps, or else the value itself."""
-    return unrooted(value.root) if is_root_model(type(value)) else value
+    return unrooted(value.root) if _is_root_model(type(value)) else value  # type: ignore[arg-type]
 
 
 def masked(data: Any) -> Any:
@@ -106,7 +108,7 @@ def section_for(value: Any, form: Form = FREE) -> Section | None:
     cls, expected = type(value), form.section
     if expected is not None and expected.cls is cls:
         return expected
-    kind = None if cls in _SCALARS or "object" in form.marks else kind_of(cls)
+    kind = None if cls in _SCALARS or "object" in form.marks else _kind_of(cls)  # type: ignore[arg-type]
     if kind is None or (form is ANY and kind != "settings"):
         return None
     return section_of(cls, expected is not None and expected.is_lax)
@@ -129,9 +131,16 @@ def every_setting(settings: Any) -> dict[str, Any]:
     """All but the Python objects. Secrets are still objects."""
     section = section_of(type(settings))
     data = _section(settings, section, "all")
+    if not section.form.holds_any("objects", "adopted", "lax"):
+        return data
     places = section.form.places(data, "object")
     unset = (path for path, form, _ in places if "object" in form.marks and isinstance(path[-1], str))
     return dict(edited(data, dict.fromkeys([*object_keys(data), *unset], GONE)))
+
+
+def masked_settings(settings: Any) -> dict[str, Any]:
+    data, root = every_setting(settings), section_of(type(settings)).form
+    return dict(masked(data)) if root.holds_any("secret", "objects", "adopted") else data
 
 
 def changed_settings(settings: Any) -> dict[str, Any]:
@@ -190,7 +199,7 @@ def key_text(key: Any) -> str:
 
 
 def _by_its_class(value: Any, extent: _Extent, form: Form, default: Any) -> Any:
-    if section := section_for(value, form):
+    if type(value) is not tuple and (section := section_for(value, form)):
         return _in_its_place(value, section, extent, form, default)
     if "object" in form.marks:
         return PythonObject(value)
@@ -252,7 +261,7 @@ def _section(
     data: dict[str, Any] = {} if section.bc_version is None else {"bc_version": section.bc_version}
     # A default object lends its values, except under pydantic's rules. An adopted one may have derived some.
     lends = section.is_own or not (section.is_lax or extent == "meaning" or section.is_blank(default))
-    lends = lends and isinstance(default, section.cls)
+    lends, pinned = lends and isinstance(default, section.cls), _pinned(section, extent)
     for key, field in (section.hashed if extent == "meaning" else section.fields).items():
         value, form = getattr(settings, field.attribute, REQUIRED), field.form
         if value is REQUIRED or not field.is_stored:
@@ -265,8 +274,7 @@ def _section(
         baseline = field.default_in(default) if lends else field.default
         if field.varies or default is _UNKNOWN or key == tag:
             baseline = _UNKNOWN
-        is_pinned = extent != "declared" and form.holds("varying")
-        is_pinned |= extent == "meaning" and form.holds("adopted") and form.holds("derives")
+        is_pinned = key in pinned
         if value is baseline and not is_pinned:
             continue
         lent = REQUIRED if section.is_lax and baseline is not _UNKNOWN else baseline
@@ -279,7 +287,11 @@ def _section(
             entry, usual = (unordered(each) if isinstance(each, list) else each for each in (entry, usual))
         if not same(entry, usual):
             data[field.attribute if extent == "meaning" else key] = entry
-    if extent == "meaning" and not all(field.is_stored for field in section.fields.values()):
+    if (
+        extent == "meaning"
+        and not section.is_own
+        and not all(field.is_stored for field in section.fields.values())
+    ):
         attributes = {field.attribute for field in section.hashed.values() if field.is_stored}
         made = {
             name: each for name, each in getattr(settings, "__dict__", {}).items() if name not in attributes
@@ -288,6 +300,15 @@ def _section(
     if section.is_open:
         data |= unmasked(_extras(settings, section), extent, ANY)
     return data
+
+
+@functools.cache
+def _pinned(section: Section, extent: _Extent) -> set[str]:
+    """The keys of sections whose defaults may differ between processes."""
+    forms = {key: field.form for key, field in section.hashed.items()}
+    derived = (key for key, form in forms.items() if form.holds("adopted") and form.holds("derives"))
+    varying = (key for key, form in forms.items() if form.holds("varying") and extent != "declared")
+    return {*varying, *(derived if extent == "meaning" else ())}
 
 
 def _extras(settings: Any, section: Section) -> dict[str, Any]:

@@ -34,10 +34,11 @@ Mark = Literal[
     "nulls",  # a map in which null is a value
     "number",
     "object",  # only Python can give it
+    "objects",  # it may be such a value
     "path",
     "secret",
-    "text",
     "spelt",  # we read it in another way than pydantic does
+    "text",
     # Of sections:
     "adopted",  # its class is not a `Settings`
     "aliased",  # a key has other names
@@ -169,6 +170,9 @@ class Form:
     def holds(self, mark: Mark) -> bool:
         return mark in self._marks_inside
 
+    def holds_any(self, *marks: Mark) -> bool:
+        return not self._marks_inside.isdisjoint(marks)
+
     def is_or_lists(self, mark: Mark) -> bool:
         """As `holds`, but not looking into sections or a TypedDict."""
         inner = (*self.members, *self.items, *filter(None, [self.item]))
@@ -203,8 +207,9 @@ class Form:
 
 
 FREE = Form("free")
-# As an adopted class declares it: it may hold any Python object.
-ANY = Form("free", nullable=True, marks=frozenset({"keyed"}))
+# As `Settings` declares it where it is not frozen, and as an adopted class does.
+UNFROZEN = Form("free", marks=frozenset({"objects"}))
+ANY = Form("free", nullable=True, marks=frozenset({"keyed", "objects"}))
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)

@@ -18,7 +18,7 @@ _PIECE = 2**16  # elements of a tensor
 def object_form(kind: Any, name: str) -> Form:
     """`kind` is the class of its values, or None if that is not known."""
     check = PlainValidator(functools.partial(_from_python, kind, name))
-    return Form("scalar", Annotated[Any, check, SkipJsonSchema()], marks=frozenset({"object"}))  # type: ignore[type-arg]
+    return Form("scalar", Annotated[Any, check, SkipJsonSchema()], marks=frozenset({"object", "objects"}))  # type: ignore[type-arg]
 
 
 def _from_python(kind: Any, name: str, value: Any) -> Any:

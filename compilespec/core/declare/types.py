@@ -30,7 +30,7 @@ from compilespec.core.declare.classes import (
     names_for,
     with_metadata,
 )
-from compilespec.core.declare.forms import ANY, FREE, Form, Mark, Section, describing
+from compilespec.core.declare.forms import ANY, UNFROZEN, Form, Mark, Section, describing
 from compilespec.core.declare.objects import object_form
 from compilespec.core.declare.unions import either, section_form, variants_form, without_discriminator
 from compilespec.core.frozen_map import FrozenList, FrozenMap, freeze
@@ -156,7 +156,7 @@ class Describer:
 
     @property
     def _free(self) -> Form:
-        return FREE if self.holder.is_own else ANY
+        return UNFROZEN if self.holder.is_own else ANY
 
     def _quoted(self, annotation: Any) -> Form:
         text = getattr(annotation, "__forward_arg__", annotation)
@@ -213,7 +213,7 @@ class Describer:
             form = dataclasses.replace(form, annotation=Annotated[either(*members), chooser])
         is_read = any(isinstance(each, _READERS) for each in extras)
         if "object" in form.marks and is_read:  # The validator may make one of what a file gives.
-            return Form("scalar", Annotated[inner, *extras], form.nullable, frozenset({"custom"}))
+            return Form("scalar", Annotated[inner, *extras], form.nullable, frozenset({"custom", "objects"}))
         if self.holder.is_lax:  # The class runs them, and once only.
             rest = tuple(each for each in extras if not isinstance(each, _LEFT_TO_THE_CLASS))
             self.holder.has_reader |= is_read

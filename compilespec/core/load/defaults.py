@@ -69,11 +69,10 @@ def _lent(section: Section, form: Form, default: Any) -> dict[str, Any]:
 
     A pydantic class does not keep them, and so neither do we for it.
     """
-    keys: Any = section.fields
+    lent = {key: getattr(default, field.attribute, REQUIRED) for key, field in section.fields.items()}
     if not section.is_own or section.derives:
-        keys = [] if section.is_lax else list(own_values(form, default))
-        keys += [form.variants.tag] if form.variants and form.variants.tag else []
-    lent = {key: section.fields[key].default_in(default) for key in keys if key in section.fields}
+        keys = {*(() if section.is_lax else own_values(form, default)), form.variants and form.variants.tag}
+        lent = {key: value for key, value in lent.items() if key in keys}
     return {key: _copy(value) for key, value in lent.items()} if form.holds("adopted") else lent
 
 

@@ -41,7 +41,7 @@ class Files:
         file.public_words = self._public_words()
         data, duplicates = file.parse(any_keys=root.holds("keyed"))
         self.diagnostics += duplicates
-        form = root.along(top, _nested(None, top, data))[-1] or root
+        form = (mount and root.along(top, _nested(None, top, data))[-1]) or root
         bases = {top: data.pop("extends")} if "extends" in data and not form.field("extends") else {}
         own = mount and _with_own_version(mount, data, root)
         whole = _nested(own.around, own.written, data) if own else data

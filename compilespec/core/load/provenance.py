@@ -56,7 +56,7 @@ def assigned(settings: Any) -> list[KeyPath]:
 def derived(settings: Any) -> dict[KeyPath, Any]:
     """The values that the class made something else of: what was given for each, or GONE."""
     source, form = source_of(settings), section_of(type(settings)).form
-    if source.given is None or not (form.holds("derives") or form.holds("adopted")):
+    if source.given is None or not form.holds_any("derives", "adopted"):
         return {}
     return dict(_derived(form, source.state or unmasked(settings, "state", form), source.given, REQUIRED, ()))
 
@@ -64,7 +64,7 @@ def derived(settings: Any) -> dict[KeyPath, Any]:
 def _derived(
     form: Form, made: Any, given: Any, default: Any, path: KeyPath, may_derive: bool = False
 ) -> Iterator[tuple[KeyPath, Any]]:
-    if not (may_derive or form.holds("derives") or form.holds("adopted")):
+    if not (may_derive or form.holds_any("derives", "adopted")):
         return
     member = form.of(made)
     section = member.section

@@ -31,7 +31,7 @@ def saved_data(settings: Any, path: StrPath) -> dict[str, Any]:
     data, root = given_settings(settings), section.form
     twin, faults = build_from_data(section, unwrapped(data))
     # As with a subclass in a section's place, or a validator that changes its own result.
-    if _lost(settings, data) if root.holds("adopted") or root.holds("derives") else twin != settings:
+    if _lost(settings, data) if root.holds_any("adopted", "derives") else twin != settings:
         raise SpecError(
             [error("cannot-write", "these settings would not load back equal", file=name), *faults]
         )
@@ -83,7 +83,7 @@ def saved_data(settings: Any, path: StrPath) -> dict[str, Any]:
 def given_settings(settings: Any) -> dict[str, Any]:
     """What differs from the defaults, less what the class derived."""
     root, changed = section_of(type(settings)).form, changed_settings(settings)
-    if not root.holds("adopted") and not root.holds("derives"):
+    if not root.holds_any("adopted", "derives"):
         return changed
     data, mine, given = changed, assigned(settings), source_of(settings).given
     state = unmasked(settings, "state", root)

@@ -91,3 +91,12 @@ def test_a_place_that_takes_no_file_is_refused(tmp_path):
 def test_what_could_not_be_read_back_is_not_written(tmp_path, name, value):
     refusal(lambda: compilespec.save(CompileSpec(backend="x", backend_options={"a": value}), tmp_path / name))
     assert list(tmp_path.iterdir()) == []
+
+
+def test_glows_documents_are_saved_as_glow_writes_them(tmp_path):
+    spec = CompileSpec.from_dynamic(
+        {"backend": "x", "profiles": [{"input_sets": [[{"dtype": "bool", "shape": []}]]}]}
+    )
+    document = compilespec.to_glow(spec, compilespec.glow.CompilationSpec)
+    compilespec.save(document, tmp_path / "spec.json")
+    assert compilespec.load(tmp_path / "spec.json", cls=type(document)) == document
