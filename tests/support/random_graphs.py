@@ -230,7 +230,7 @@ def judge(seed):
                 "build": lambda given: served(**given).values(),
                 "dump": stock(dumped),
             }
-            for given in (graph.batch(*sizes) for sizes in ((4, 3), (1, 7), (7, 9), (7, 9))):
+            for given in (graph.batch(*sizes) for sizes in ((4, 3), (1, 7), (7, 9), (7, 9), (40, 24))):
                 for way, run in ways.items():
                     found = max(map(error_of, run(given), source(given)))
                     if found > BOUNDS[dtype]:

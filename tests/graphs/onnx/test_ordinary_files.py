@@ -254,3 +254,35 @@ def test_the_newest_types_have_names_and_the_oldest_files_a_reason(write_onnx):
     model.ir_version = 1
     del model.opset_import[:]
     assert "IR version 1" in refusal(read_model, write_onnx(model))[0].message
+
+
+BRANCH = """
+    v = If<then_branch = a () => (float[n, 16] p) { p = Tanh(x) },
+        else_branch = b () => (float[n, 16] q) { q = Neg(x) }>(flag)
+    y = Tanh(v)
+    t = Transpose(y)
+    s = MatMul(y, t)
+    o = MatMul(s, y)
+"""
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        f"{BRANCH} out = Identity(o)",
+        f"out = If<then_branch = c () => (float[n, 16] o) {{ {BRANCH} }},"
+        "else_branch = d () => (float[n, 16] w) { w = Neg(x) }>(flag)",
+    ],
+    ids=["at the top", "in another"],
+)
+def test_a_branchs_result_survives_the_first_call_at_a_larger_size(write_onnx, body):
+    file = write_onnx(f"net (float[n, 16] x, bool flag) => (float[n, 16] out) {{ {body} }}")
+    runner = compilespec.launch(compilespec.CompileSpec(backend="openvino"), file, strict=True)
+    for rows in 2, 48, 200:
+        given = {
+            "x": np.random.default_rng(0).standard_normal((rows, 16), np.float32),
+            "flag": np.array(True),
+        }
+        np.testing.assert_allclose(
+            runner(**given)["out"], onnxruntime.InferenceSession(file).run(None, given)[0], atol=1e-2
+        )

@@ -272,7 +272,9 @@ class _Request:
             for position, port in enumerate(model.inputs)
         ]
         self._messages = messages_of(model.outputs)
-        ports = model.outputs[: -1 if self._messages else None]
+        # The group's own come first. `mend` and `add_flags` may have added others.
+        names = {name for port in model.outputs for name in port.get_names() if name.startswith("output:")}
+        ports = model.outputs[: len(names)]
         self._is_bfloat16 = [port.get_element_type().get_type_name() == "bf16" for port in ports]
 
     def __call__(self, values: Sequence[Any]) -> list[Any]:
@@ -293,9 +295,10 @@ class _Request:
             feed[position] = value.view(np.float16) if value.dtype.kind == "V" else value
         self._require_exact(values)
         self._request.infer(feed, share_inputs=True, share_outputs=True)
-        outputs = [tensor.data.copy() for tensor in self._request.output_tensors]
-        if self._messages and (flags := outputs.pop()).any():
+        tensors = self._request.output_tensors
+        if self._messages and (flags := tensors[-1].data).any():
             raise ValueError(self._messages[flags.argmax()])
+        outputs = [tensor.data.copy() for tensor in tensors[: len(self._is_bfloat16)]]
         pairs = zip(outputs, self._is_bfloat16, strict=True)
         return [array.view(numpy_dtype("bfloat16")) if is_bfloat16 else array for array, is_bfloat16 in pairs]
 

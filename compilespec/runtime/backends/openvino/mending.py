@@ -12,6 +12,7 @@ def mend(model: Any) -> None:
         _keep_infinity(op)
     for op in (each for each in operators if each.get_type_name() == "Round"):
         _divide_by_the_scale(op)
+    _keep_branch_results(model)
 
 
 def fuses_int8_layers(model: Any, compiled: Any) -> bool:
@@ -27,6 +28,19 @@ def fuses_int8_layers(model: Any, compiled: Any) -> bool:
     layers = (each.get_rt_info() for each in compiled.get_runtime_model().get_ops())
     fused = (each["originalLayersNames"] for each in layers if each["layerType"].astype(str) == "Subgraph")
     return any(linear.intersection(names.astype(str).split(",")) for names in fused)
+
+
+def _keep_branch_results(model: Any) -> None:
+    """When sizes grow, it reallocates an If's result before that is read, unless it is an output."""
+    from openvino import opset13 as ops
+
+    for op in model.get_ordered_ops():
+        if op.get_type_name() in ("Loop", "TensorIterator"):
+            _keep_branch_results(op.get_function())
+        elif op.get_type_name() == "If":
+            _keep_branch_results(op.get_function(0))
+            _keep_branch_results(op.get_function(1))
+            model.add_results([ops.result(each) for each in op.outputs()])
 
 
 def _is_infinite(op: Any) -> bool:
