@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar
 
 import pydantic
 
+from compilespec.core.declare.spellings import number_in
 from compilespec.core.keypath import KeyPath, entries, value_at
 from compilespec.core.text.parsed import is_template
 
@@ -282,7 +283,8 @@ class Section:
 
     def version_of(self, data: Mapping[str, Any]) -> Any:
         own = self.member("version_of", Callable)
-        return own(data) if own else data.get("bc_version", 1)
+        version = own(data) if own else data.get("bc_version", 1)
+        return number_in(version) or version
 
     def is_blank(self, value: Any) -> bool:
         return value is vars(self).get("blank", REQUIRED) is not REQUIRED

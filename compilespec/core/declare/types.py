@@ -297,8 +297,9 @@ class Describer:
 
     def _list(self, origin: Any, arguments: tuple[Any, ...]) -> Form:
         holder = _LISTS[origin]
-        if not arguments and origin is abc.Sequence:  # Text is one too.
-            return Form("list", origin, item=self._free)
+        is_unchecked = origin is abc.Collection and self.holder.is_lax  # pydantic does not know it.
+        if is_unchecked or (not arguments and origin is abc.Sequence):  # Text is one too.
+            return Form("list", list if is_unchecked else origin, item=self._free)
         if origin is tuple and arguments and arguments[-1] is not ...:
             items = tuple(map(self.form, arguments))
             return Form(

@@ -162,7 +162,9 @@ def _with_own_version(mount: Mount, data: dict[str, Any], root: Form) -> Mount:
         return mount
     (holder, written), version = mount.versioned, data.pop("bc_version")
     form = root.along(holder, None)[-1]
-    is_current = form is not None and any(each.bc_version == version for each in form.sections)
+    is_current = form is not None and any(
+        each.bc_version == each.version_of({"bc_version": version}) for each in form.sections
+    )
     return mount._replace(
         written=written + mount.path[len(holder) :] if is_current else mount.written,
         around=edited(mount.around, {(*written, "bc_version"): version}),

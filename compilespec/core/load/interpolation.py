@@ -203,10 +203,11 @@ def _too_long(whole: Any, templates: Mapping[KeyPath, str]) -> KeyPath | None:
 
 def _config(whole: Any, templates: Mapping[KeyPath, str]) -> Any:
     """With no template as yet, as one that does not parse would spoil the whole."""
-    from omegaconf import OmegaConf
+    from omegaconf import OmegaConf, __version__
 
     if not OmegaConf.has_resolver(_ENV_RESOLVER):
-        OmegaConf.register_new_resolver(_ENV_RESOLVER, _variable, replace=True)
+        name = "register_new_resolver" if __version__.startswith("2.3") else "register_resolver"
+        getattr(OmegaConf, name)(_ENV_RESOLVER, _variable, replace=True)
     return OmegaConf.create(edited(whole, dict.fromkeys(templates, MISSING)), flags={"allow_objects": True})
 
 

@@ -11,6 +11,7 @@ from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, u
 from compilespec.core.keypath import GONE, KeyPath, edited, entries, format_path, parse_path, value_at
 from compilespec.core.load.document import Document, Note, is_free, misdirected, null_above
 from compilespec.core.load.respelling import own_path, respellings, respelt, typed_path
+from compilespec.core.load.validation import read_as_number
 from compilespec.core.text.parsed import BLANK
 
 
@@ -65,6 +66,8 @@ def _stepped(section: Section, data: dict[str, Any]) -> Document:
     if section.bc_version is not None:
         version = _readable_version(section, data)
         document = dataclasses.replace(document, data=edited(data, {("bc_version",): GONE}))
+        if isinstance(text := data.get("bc_version"), str):
+            document = document._step(None, {}, [read_as_number(("bc_version",), quoted(text))])
         for step in range(version, section.bc_version):
             document = _apply(section.migrations[step], document)
     for old, new in section.deprecated.items():

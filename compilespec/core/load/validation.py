@@ -65,6 +65,11 @@ def validated(form: Form, data: Any, source: Source, make: Callable[[Any], Any] 
     return Validated(None, [*(each for each in warnings if each.path not in at_fault), *faults], data)
 
 
+def read_as_number(path: KeyPath, shown: str) -> Diagnostic:
+    message = f"expected a number, got the text {shown}, which is read as one"
+    return warning("wrong-type", message, path, hint="write it without quotes")
+
+
 def _attempt(form: Form, data: Any, make: Any) -> tuple[Any, pydantic.ValidationError | None]:
     token = IS_PREPARED.set(True)
     try:
@@ -87,9 +92,7 @@ def _mended(data: Any, refused: dict[KeyPath, Any], is_lax: bool, warnings: list
             values[path] = read
         elif form and "number" in form.marks and (number := number_in(given)) is not None:
             values[path] = number
-            shown = MASK if form.holds("secret") else quoted(given)
-            message = f"expected a number, got the text {shown}, which is read as one"
-            warnings.append(warning("wrong-type", message, path, hint="write it without quotes"))
+            warnings.append(read_as_number(path, MASK if form.holds("secret") else quoted(given)))
     data = edited(data, values)
     for path in sorted(keys, key=len, reverse=True):
         entries = value_at(data, path)

@@ -31,7 +31,7 @@ def saved_data(settings: Any, path: StrPath) -> dict[str, Any]:
     data, root = given_settings(settings), section.form
     twin, faults = build_from_data(section, unwrapped(data))
     # As with a subclass in a section's place, or a validator that changes its own result.
-    if _lost(settings, data) if root.holds_any("adopted", "derives") else twin != settings:
+    if _lost(settings, data) if root.holds_any("adopted", "derives", "objects") else twin != settings:
         raise SpecError(
             [error("cannot-write", "these settings would not load back equal", file=name), *faults]
         )

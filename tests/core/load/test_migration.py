@@ -255,3 +255,8 @@ def test_an_empty_section_that_is_gone_is_no_fault(write, text):
 def test_an_old_default_path_is_relative_to_the_working_folder(write):
     cls = second_version({"data": (compilespec.RelativePath, "new")}, lambda old: old.default("data", "old"))
     assert compilespec.load(write("{}"), cls=cls).data == Path("old").absolute()
+
+
+def test_a_version_in_quotes_is_read_with_a_warning(write):
+    [found] = faults(write("backend: eager\nbc_version: '1'"))
+    assert (found.severity, found.path, found.line) == ("warning", "bc_version", 2)

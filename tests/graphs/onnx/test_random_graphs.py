@@ -18,8 +18,9 @@ def test_a_random_graph_is_right(seed):
 
 
 @pytest.mark.sweep
-def test_of_many_none_is_wrong_and_few_are_refused():
+def test_of_many_none_is_wrong_and_few_are_refused(monkeypatch):
     """A crash of a worker, or any exception but a refusal, fails this too."""
+    monkeypatch.setenv("COMPILESPEC_CACHE_LIMIT", "2MB")  # Each cold launch measures every entry.
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         found = list(pool.map(judge, range(2000), chunksize=10))
     print(Counter(verdict for verdict, _ in found), *filter(None, (detail for _, detail in found)), sep="\n")
