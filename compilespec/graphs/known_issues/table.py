@@ -213,7 +213,7 @@ KNOWN_ISSUES = (
     Issue(OPENVINO, "onnx::TopK", "may choose another of equal values"),
     Issue(OPENVINO, "onnx::NonMaxSuppression", "drops a box whose overlap is exactly the threshold"),
     Issue(OPENVINO, "onnx::Pad", "crashes where it crops too much",
-        when=lambda call: min(_per_axis(call, "1", call("pads", 0))) < 0),
+        when=lambda call: min(_per_axis(call, "1", call("pads", 0)), default=-1) < 0),  # or may, if computed
     Issue(OPENVINO, _ONNX_DRAWS, "repeats its random numbers"),
     Issue(("executorch",), "_assert_async _assert_scalar", "drops an assertion on values, or fails on it",
         when=_asserts_on_values),

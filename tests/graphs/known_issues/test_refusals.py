@@ -262,3 +262,19 @@ def test_a_build_with_no_real_inputs_is_refused_by_a_host_that_gets_it_wrong(
     built = build(tmp_path / "built", write_onnx(two_layers()), "openvino")
     spoil_openvino(monkeypatch, lambda group, target: True)
     assert brief(refusal(compilespec.launch, built)) == [("wrong-result", "backend")]
+
+
+@pytest.mark.filterwarnings("ignore::compilespec.SpecWarning")
+def test_openvino_gets_no_pad_whose_amounts_are_computed(write_onnx):
+    text = "net (float[1, 6] x, int64[4] pads) => (float[m, n] y) { h = Neg(x) y = Pad(h, pads) }"
+    assert launch(write_onnx(text), "openvino")(floats(1, 6), np.array([0, -2, 0, -4])).y.shape == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("x", "integers", "scale"),
+    [([0, 2, -3, -2.5, 1.34, 0.5], [153, 255, 0, 26, 221, 179], 5 / 255), ([0] * 6, [0] * 6, 1)],
+)
+def test_openvino_quantises_ties_and_zeros_as_onnx_does(write_onnx, x, integers, scale):
+    text = "net (float[6] x) => (uint8[6] y, float s, uint8 z) { y, s, z = DynamicQuantizeLinear(x) }"
+    found = launch(write_onnx(text), "openvino", strict=True)(np.array(x, np.float32))
+    assert (found.y.tolist(), found.s) == (integers, np.float32(scale))

@@ -43,7 +43,7 @@ _TYPE_NAMES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 _PRECISIONS = {short: name for name, short in _TYPE_NAMES.items()}
 _SHARES_WEIGHTS = (2026, 5)  # Before it, a blob that points into float16 weights reads them wrongly.
 _BRANCHES = (2026, 3)  # Before it, an If gives stale values when a call takes the other branch.
-_BLOB_VERSION = 3  # Raise it when what is compiled of a graph changes, as builds hold their blobs.
+_BLOB_VERSION = 4  # Raise it when what is compiled of a graph changes, as builds hold their blobs.
 _INTEL = "vendor=0x8086"
 _KINDS_OF_LAYER = {"FullyConnected": "product", "MatMul": "product", "Convolution": "convolution"}
 _NARROWED = {"int64": "int32", "float64": "float32"}

@@ -72,9 +72,17 @@ def _divide_by_the_scale(op: Any) -> None:
     from openvino import opset13 as ops
 
     divide = op.input_value(0).get_node()
-    if op.output(0).get_names() or divide.get_type_name() != "Divide":  # One with a name is the model's own.
+    if divide.get_type_name() != "Divide":
         return
     multiply, span = divide.input_value(0).get_node(), divide.input_value(1)
-    if multiply.get_type_name() == "Multiply":
+    if multiply.get_type_name() == "Multiply" and not op.output(0).get_names():  # The model's own has a name.
         value, steps = multiply.input_values()
-        op.input(0).replace_source_output(ops.divide(value, ops.divide(span, steps)).output(0))
+        users, zero = span.get_target_inputs(), ops.constant(0, span.get_element_type())
+        wide = ops.select(ops.equal(span, zero), steps, span).output(0)  # With no span, the scale is 1.
+        for user in users:
+            user.replace_source_output(wide)
+        divide = ops.divide(value, ops.divide(wide, steps))
+        op.input(0).replace_source_output(divide.output(0))
+    while divide.get_type_name() == "Divide":  # The scale is a quotient too.
+        divide.get_rt_info()["nonconvertable_divide_0"] = ""  # or it would multiply by the reciprocal
+        divide = divide.input_value(1).get_node()
