@@ -85,6 +85,15 @@ class Fusion:
     end_index: int | None = None
 
 @dataclass
+class Verify:
+    outputs: list[str] = field(default_factory=list)
+    every: int | None = None
+
+@dataclass
+class Padding:
+    mask: str | None = None
+
+@dataclass
 class Glow:
 {glow}
 
@@ -114,6 +123,8 @@ class Spec:
     lazy: bool = False
     tolerance: float | None = None
     metric: str = "relative_l2"
+    verify: Verify | None = None
+    padding: Padding | None = None
     precision: Precision | None = None
     quantization: Quantization | None = None
     fusion: Fusion | None = None

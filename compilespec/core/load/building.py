@@ -86,7 +86,8 @@ def build(
         settings, faults, data = validated(section.form, resolved(section, source), source)
     if settings is not None:
         faults = source.locate(faults[: limits.MAX_DIAGNOSTICS + 1])
-        _remember(settings, dataclasses.replace(source, warnings=(*source.warnings, *faults)), data)
+        source = dataclasses.replace(source, warnings=(*source.warnings, *faults)) if faults else source
+        _remember(settings, source, data)
         faults += limits.until_too_many(rules(settings)) if rules and not defer_rules else ()
     elif rules is not None and faults[-1].code != "over-limit" and len(faults) <= limits.MAX_DIAGNOSTICS:
         faults += independent_faults(data, _errors(faults), functools.partial(_rules_on_data, section, rules))

@@ -49,7 +49,7 @@ class Files:
         self.diagnostics += warnings
         if file.text.count("extends") > len(bases):
             bases |= {path: each for path, _, each in section_bases(root, layer.document.data) if path != top}
-        layer = _trimmed(dataclasses.replace(layer, bases=bases), form)
+        layer = _trimmed(dataclasses.replace(layer, bases=bases), form) if bases or mount else layer
         faults: list[Diagnostic] = []
         for path, named in bases.items():
             below = mount if path == top else _mount(root, layer, path, whole)

@@ -78,7 +78,8 @@ def read_settings(
 
         resolving = interpolated(section.form, source, variables) if interpolate else None
         found += resolving.faults if resolving else left_as_text(section.form, source)
-    source = dataclasses.replace(resolving.source if resolving else source, warnings=tuple(found))
+    source = resolving.source if resolving else source
+    source = dataclasses.replace(source, warnings=tuple(found)) if found else source
     settings, faults = build(section, source, rules, defer_rules and not has_errors(found))
     found += resolving.outdated(section.form, settings) if resolving and settings is not None else ()
     if has_errors(found):

@@ -65,7 +65,7 @@ def _stepped(section: Section, data: dict[str, Any]) -> Document:
         )
     if section.bc_version is not None:
         version = _readable_version(section, data)
-        document = dataclasses.replace(document, data=edited(data, {("bc_version",): GONE}))
+        document = document._step({key: value for key, value in data.items() if key != "bc_version"}, {})
         if isinstance(text := data.get("bc_version"), str):
             document = document._step(None, {}, [read_as_number(("bc_version",), quoted(text))])
         for step in range(version, section.bc_version):

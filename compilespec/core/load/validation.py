@@ -51,7 +51,8 @@ def validated(form: Form, data: Any, source: Source, make: Callable[[Any], Any] 
         if failure is None and not missed:
             return Validated(value, warnings, data)
         refused = {slip.path: (slip.form, "value") for slip in missed if slip.form}
-        for path, part in refused_values(failure, form, data, skipped) if failure else ():
+        is_hopeless = not form.holds("lax") and not _has_number_text(data)  # Listing the faults is slow.
+        for path, part in refused_values(failure, form, data, skipped) if failure and not is_hopeless else ():
             refused.setdefault(path, (form.along(path, data)[-2 if part == "key" else -1], part))  # type: ignore[arg-type]
         refused = {path: each for path, each in refused.items() if path not in tried}
         tried |= refused.keys()
@@ -78,6 +79,13 @@ def _attempt(form: Form, data: Any, make: Any) -> tuple[Any, pydantic.Validation
         return REQUIRED, failure
     finally:
         IS_PREPARED.reset(token)
+
+
+def _has_number_text(data: Any) -> bool:
+    if type(data) is str:
+        return number_in(data) is not None
+    inner = data.values() if type(data) is dict else data if type(data) in (list, tuple) else ()
+    return any(map(_has_number_text, inner))
 
 
 def _mended(data: Any, refused: dict[KeyPath, Any], is_lax: bool, warnings: list[Diagnostic]) -> Any:
