@@ -30,7 +30,7 @@ INPUT = EAGER + "profiles: [{input_sets: [[{name: %s, dtype: %s, shape: %s}]]}]"
         (EAGER + "devices: [@]", "gpu:1", r"write (\S+)"),
         (EAGER + "lazy: @", "'True'", "write (.*), without"),
         (EAGER + "profiles: [{name: @}]", "1.10", "quotes: (.*)"),
-        (EAGER + "@", "bc_version: '1'", "written `(.*)`"),
+        (EAGER + "@", "bc_version: one", "written `(.*)`"),
         (EAGER + "@", "bc_version: 0", "write `(.*)`"),
         ("backend: onnxruntime\nbackend_options: {@: 1}", "intra_op_threads", "did you mean '(.*)'"),
         (BLOCKED, "aten::gleu", r"did you mean (.*)\?"),

@@ -110,7 +110,7 @@ def test_anchors_and_merge_keys_work_and_a_fault_points_at_the_definition(write)
         ("backend_options: {<<: 1}", "syntax", 2, 18, ""),
         ("lazy: \x07", "syntax", 2, 7, ""),
         ("replicas: " + "9" * 5000, "over-limit", 2, 11, ""),
-        ("bc_version: '1'", "unsupported-version", 2, 13, "bc_version: 1"),
+        ("bc_version: one", "unsupported-version", 2, 13, "bc_version: 1"),
         ("bc_version: true", "unsupported-version", 2, 13, ""),
     ],
 )
