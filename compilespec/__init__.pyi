@@ -33,7 +33,7 @@ from .core.diagnostics import (
     warning as warning,
 )
 from .core.effective import Difference as Difference, Effective as Effective, diff as diff, show as show
-from .core.load.document import Document as Document
+from .core.load.migrating.document import Document as Document
 from .core.settings import Settings as Settings, json_schema as json_schema
 from .runtime.backends.protocol import (
     Backend as Backend,

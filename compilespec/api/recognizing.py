@@ -15,7 +15,7 @@ from compilespec.core.declare.forms import Form
 from compilespec.core.declare.types import section_of
 from compilespec.core.diagnostics import SpecError
 from compilespec.core.load.extending import base_entries, base_path, is_file_name, section_bases
-from compilespec.core.load.migration import migrated
+from compilespec.core.load.migrating.migration import migrated
 from compilespec.core.suggest import is_near_miss
 from compilespec.core.text.text_file import TextFile, is_json_name
 from compilespec.spec.compile_spec import CompileSpec

@@ -207,7 +207,7 @@ def _imported_class(context: click.Context, parameter: click.Parameter, names: t
     if (name := once(context, parameter, names)) is None:
         return None
     from compilespec.core.declare.types import section_of
-    from compilespec.core.load.migration import check_declaration
+    from compilespec.core.load.migrating.migration import check_declaration
 
     cls = _imported(name, "MODULE:CLASS, as in my_launcher.settings:App")
     try:

@@ -17,7 +17,7 @@ from compilespec.core.declare.dynamic import (
 )
 from compilespec.core.declare.forms import REQUIRED, Field, Form
 from compilespec.core.declare.types import section_of
-from compilespec.core.keypath import KeyPath, format_path, is_within, value_at
+from compilespec.core.keypath import KeyPath, format_path, overlaps, value_at
 from compilespec.core.load.origins import DEFAULTS, Source
 from compilespec.core.load.provenance import assigned, derived, source_of
 
@@ -68,7 +68,7 @@ def show(settings: Any) -> list[Effective]:
 
     def origin(leaf: Leaf) -> str:
         path = leaf.written_at
-        if any(is_within(path, each) or is_within(each, path) for each in changed):
+        if overlaps(path, changed):
             return "Python"
         written = _origin(source, leaf, unexplained)
         is_derived = any(path[:depth] in made for depth in range(len(path) + 1))
@@ -193,7 +193,7 @@ def _has_rows(value: Any, form: Form) -> bool:
 def _has_sections(value: Any, form: Form) -> bool:
     section = section_for(value, form.of(value))
     fields = section.fields.values() if section and not section.shorthand else ()
-    return any(part.sections for field in fields for part in field.form.parts())
+    return any(field.form.has_sections for field in fields)
 
 
 def _at(value: Any, form: Form, path: KeyPath) -> tuple[Any, Form, Any]:

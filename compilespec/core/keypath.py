@@ -43,6 +43,11 @@ def is_within(path: KeyPath, ancestor: KeyPath) -> bool:
     return path[: len(ancestor)] == ancestor
 
 
+def overlaps(path: KeyPath, others: Iterable[KeyPath]) -> bool:
+    """Whether the path is one of the others, lies in one, or holds one."""
+    return any(is_within(path, each) or is_within(each, path) for each in others)
+
+
 def has_step(container: Any, step: str | int) -> bool:
     if isinstance(container, Mapping):
         return step in container

@@ -24,11 +24,11 @@ from compilespec.core.diagnostics import Diagnostic, SpecError, raise_or_warn, w
 from compilespec.core.frozen_map import FrozenMap
 from compilespec.core.keypath import KeyPath, entries, parse_path, value_at
 from compilespec.core.load import building
-from compilespec.core.load.document import Document
-from compilespec.core.load.migration import check_declaration
+from compilespec.core.load.checking.validation import IS_PREPARED, validated
+from compilespec.core.load.migrating.document import Document
+from compilespec.core.load.migrating.migration import check_declaration
 from compilespec.core.load.origins import Origin, Source
 from compilespec.core.load.provenance import source_of
-from compilespec.core.load.validation import IS_PREPARED, validated
 
 _NO_SOURCE = Source(())
 

@@ -6,8 +6,8 @@ from typing import Any, Self
 from compilespec.core.declare.forms import Form, Section
 from compilespec.core.diagnostics import Diagnostic, at, error, has_errors, quoted, warning
 from compilespec.core.keypath import KeyPath, parse_path
+from compilespec.core.load.checking.validation import validated
 from compilespec.core.load.origins import Source
-from compilespec.core.load.validation import validated
 from compilespec.core.settings import Settings
 from compilespec.core.suggest import did_you_mean
 

@@ -12,7 +12,7 @@ from compilespec.core.declare.fields import setting
 from compilespec.core.declare.types import RelativePath
 from compilespec.core.diagnostics import Diagnostic
 from compilespec.core.keypath import GONE, KeyPath, edited, value_at
-from compilespec.core.load.document import Document
+from compilespec.core.load.migrating.document import Document
 from compilespec.core.settings import Settings
 from compilespec.spec.backend_names import canonical_backend
 from compilespec.spec.glow_section import GlowSettings

@@ -5,7 +5,7 @@ from typing import Any
 
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.core.keypath import KeyPath, value_at
-from compilespec.core.load.document import Document
+from compilespec.core.load.migrating.document import Document
 from compilespec.glow import CompilationGroupSettings, CompilationSpec, InputSpec, LoaderSettings
 from compilespec.glow.envelope import wire_path
 from compilespec.spec.dtypes import DTYPES

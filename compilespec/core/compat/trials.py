@@ -22,8 +22,8 @@ from compilespec.core.diagnostics import SpecError
 from compilespec.core.effective import meaning_of
 from compilespec.core.keypath import GONE, edited, entries, parse_path, value_at
 from compilespec.core.load.building import build_from_data
-from compilespec.core.load.document import Document
-from compilespec.core.load.migration import migrated
+from compilespec.core.load.migrating.document import Document
+from compilespec.core.load.migrating.migration import migrated
 from compilespec.core.save.saving import given_settings
 
 _MOST_SAMPLES = 60

@@ -118,13 +118,13 @@ def is_constant(factory: Any, callers: tuple[Any, ...] = ()) -> bool:
         return is_constant(factory.__self__, callers)
     if isinstance(factory, type):
         is_plain = issubclass(factory, enum.Enum) or factory.__module__.partition(".")[0] in _CONSTANT_MODULES
-        return is_plain or _has_fields(factory)  # A section's own varying defaults are marked on it.
+        return is_plain or has_fields(factory)  # A section's own varying defaults are marked on it.
     data = (str, bytes, int, float, tuple, list, dict, set, frozenset, enum.Enum, os.PathLike, _Copy)
-    is_data = factory is None or isinstance(factory, data) or _has_fields(type(factory))
+    is_data = factory is None or isinstance(factory, data) or has_fields(type(factory))
     return is_data or any(factory is each for each in _CONSTANT_CALLS)
 
 
-def _has_fields(cls: type) -> bool:
+def has_fields(cls: type) -> bool:
     return dataclasses.is_dataclass(cls) or hasattr(cls, "__pydantic_fields__")
 
 
@@ -136,7 +136,7 @@ def attribute_docstrings(cls: type) -> dict[str, str]:
     import tokenize
 
     found = {}
-    for base in (each for each in reversed(cls.__mro__) if _has_fields(each)):
+    for base in (each for each in reversed(cls.__mro__) if has_fields(each)):
         try:
             source = textwrap.indent(inspect.getsource(base), " ")
             first = ast.parse(f"if True:\n{source}").body[0].body[0]  # type: ignore[attr-defined]

@@ -139,6 +139,11 @@ class Form:
         """Its own, or those of the members of its union."""
         return self.sections or tuple(each for member in self.members for each in member.sections)
 
+    @functools.cached_property
+    def has_sections(self) -> bool:
+        """Whether it is a section, or a container or union that has one."""
+        return any(part.sections for part in self.parts())
+
     def has_instance(self, value: Any) -> bool:
         return any(isinstance(value, each.cls) for each in self.sections)
 
@@ -208,7 +213,7 @@ class Form:
 
 
 FREE = Form("free")
-# As `Settings` declares it where it is not frozen, and as an adopted class does.
+# `Any` as it may hold Python objects: UNFROZEN in `Settings`, and ANY in an adopted class.
 UNFROZEN = Form("free", marks=frozenset({"objects"}))
 ANY = Form("free", nullable=True, marks=frozenset({"keyed", "objects"}))
 

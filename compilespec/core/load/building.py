@@ -15,13 +15,13 @@ from compilespec.core.declare.forms import Form, Mark, Section, fields_holding
 from compilespec.core.declare.types import section_of
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, under
 from compilespec.core.keypath import KeyPath, edited, parse_path, value_at
+from compilespec.core.load.checking.salvage import independent_faults
+from compilespec.core.load.checking.validation import validated
 from compilespec.core.load.defaults import with_defaults
 from compilespec.core.load.merging import Merger
-from compilespec.core.load.migration import migrated
+from compilespec.core.load.migrating.migration import migrated
 from compilespec.core.load.origins import Layer, Mount, Source
 from compilespec.core.load.provenance import remember
-from compilespec.core.load.salvage import independent_faults
-from compilespec.core.load.validation import validated
 from compilespec.core.text.parsed import BLANK
 
 if TYPE_CHECKING:

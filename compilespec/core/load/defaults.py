@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from compilespec.core.declare.dynamic import same, unmasked, unwrapped
+from compilespec.core.declare.fields import has_fields
 from compilespec.core.declare.forms import ANY, FREE, REQUIRED, Field, Form, Section
 from compilespec.core.declare.spellings import scalar_in
 from compilespec.core.keypath import GONE, KeyPath, edited, entries, value_at
+from compilespec.core.load.checking.validation import validated
 from compilespec.core.load.origins import Source
-from compilespec.core.load.validation import validated
 from compilespec.core.text.parsed import BLANK, NumberKey
 
 
@@ -78,8 +79,7 @@ def _lent(section: Section, form: Form, default: Any) -> dict[str, Any]:
 
 def _copy(value: Any) -> Any:
     """A default's containers and sections must not be shared with the objects that are made from it."""
-    is_data = isinstance(value, list | dict | set) or hasattr(value, "__dataclass_fields__")
-    return copy.deepcopy(value) if is_data or hasattr(value, "__pydantic_fields__") else value
+    return copy.deepcopy(value) if isinstance(value, list | dict | set) or has_fields(type(value)) else value
 
 
 def own_values(form: Form, default: Any) -> dict[str, Any]:

@@ -49,7 +49,7 @@ class Files:
         self.diagnostics += warnings
         if file.text.count("extends") > len(bases):
             bases |= {path: each for path, _, each in section_bases(root, layer.document.data) if path != top}
-        layer = _trimmed(dataclasses.replace(layer, bases=bases), form) if bases or mount else layer
+        layer = _trimmed(dataclasses.replace(layer, bases=bases), form, data) if bases or mount else layer
         faults: list[Diagnostic] = []
         for path, named in bases.items():
             below = mount if path == top else _mount(root, layer, path, whole)
@@ -139,7 +139,7 @@ def section_bases(form: Form, data: Any, path: KeyPath = ()) -> Iterator[tuple[K
         yield path, form if form.kind == "section" else member, data["extends"]
     for step, entry in entries(data):
         child = member.child(member.key_for(step)) if type(entry) in (dict, list) else None
-        if child and any(part.sections for part in child.parts()):
+        if child and child.has_sections:
             yield from section_bases(child, entry, (*path, step))
 
 
@@ -187,7 +187,7 @@ def _nested(around: Any, path: KeyPath, data: Any) -> Any:
     return {**{key: each for key, each in entries(around) if key == "bc_version"}, step: inner}
 
 
-def _trimmed(layer: Layer, form: Form) -> Layer:
+def _trimmed(layer: Layer, form: Form, written: dict[str, Any]) -> Layer:
     """Without its `extends`. A mounted file leaves old defaults to its extender, where it can."""
     document, mount, version = layer.document, layer.mount, layer.bc_version
     gone = [
@@ -208,8 +208,8 @@ def _trimmed(layer: Layer, form: Form) -> Layer:
                 if not is_within(mount.path, each) and document._written_at(each) is None
             )
             gone += [each for each in made if value_at(document.data, each, GONE) is not GONE][:1]
-        if form.section and form.section.bc_version and layer.file:
-            version = form.section.version_of(layer.file.parse(any_keys=True)[0])
+        if form.section and form.section.bc_version:
+            version = form.section.version_of(written)
     data = edited(document.data, dict.fromkeys(gone, GONE))
     return dataclasses.replace(layer, document=dataclasses.replace(document, data=data), bc_version=version)
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from compilespec.core.diagnostics import Diagnostic
 from compilespec.core.keypath import KeyPath, is_within, parse_path, value_at
-from compilespec.core.load.document import Document
+from compilespec.core.load.migrating.document import Document
 from compilespec.core.text.parsed import BLANK, Position
 
 if TYPE_CHECKING:

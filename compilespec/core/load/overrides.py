@@ -14,13 +14,13 @@ from compilespec.core.declare.forms import FREE, Form, Section
 from compilespec.core.diagnostics import MASK, Diagnostic, SpecError, error, quoted, under, warning
 from compilespec.core.keypath import KeyPath, format_path, parse_path
 from compilespec.core.load.building import as_data
+from compilespec.core.load.checking.type_faults import setting_paths, unknown_key
 from compilespec.core.load.defaults import without_versions
-from compilespec.core.load.document import Document
 from compilespec.core.load.merging import Merger
-from compilespec.core.load.migration import deprecation
+from compilespec.core.load.migrating.document import Document
+from compilespec.core.load.migrating.migration import deprecation
+from compilespec.core.load.migrating.respelling import respellings, respelt
 from compilespec.core.load.origins import Layer
-from compilespec.core.load.respelling import respellings, respelt
-from compilespec.core.load.type_faults import setting_paths, unknown_key
 from compilespec.core.suggest import nearest
 from compilespec.core.text.parsed import BLANK
 from compilespec.core.text.yaml_reader import parse_yaml, plain_scalar
@@ -120,9 +120,8 @@ def _variable_path(section: Section, name: str, names: Mapping[str, KeyPath]) ->
     for part in name.split("__"):
         if form is None:
             return None
-        is_known = any(part.upper() == name.upper() for each in form.sections_here for name in each.spellings)
-        if form.kind == "section" or is_known:
-            keys = {name.upper(): key for each in form.sections_here for name, key in each.spellings.items()}
+        keys = {spelt.upper(): key for each in form.sections_here for spelt, key in each.spellings.items()}
+        if form.kind == "section" or part.upper() in keys:
             if part.upper() not in keys:
                 return None
             path.append(keys[part.upper()])

@@ -76,7 +76,7 @@ def _derived(
             if _is_judged(field, entry := value_at(given, (key,), GONE), given):
                 inner = made.get(key, GONE), entry, usual, (*path, key)
                 yield from _derived(field.form, *inner, may_derive or section.derives)
-    elif _has_sections(member) and [*dict(entries(made))] == [*dict(entries(given))] != []:
+    elif member.kind in ("list", "map") and member.has_sections and _have_same_steps(made, given):
         for step, entry in entries(made):
             inner = entry, given[step], REQUIRED, (*path, step)
             yield from _derived(member.child(step) or member, *inner, may_derive)
@@ -94,8 +94,9 @@ def _is_judged(field: Field, entry: Any, given: Any) -> bool:
     return entry is not GONE or (not field.varies and (given is GONE or isinstance(given, dict)))
 
 
-def _has_sections(form: Form) -> bool:
-    return form.kind in ("list", "map") and any(part.sections for part in form.parts())
+def _have_same_steps(one: Any, other: Any) -> bool:
+    steps = [step for step, _ in entries(one)]
+    return bool(steps) and steps == [step for step, _ in entries(other)]
 
 
 def _typed(form: Form, given: Any) -> Any:

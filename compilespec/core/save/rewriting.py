@@ -10,10 +10,10 @@ from compilespec.core.declare.forms import Form
 from compilespec.core.diagnostics import SpecError, error, raise_or_warn, warning
 from compilespec.core.files import StrPath
 from compilespec.core.keypath import KeyPath, edited, value_at
-from compilespec.core.load.document import Document
 from compilespec.core.load.extending import base_entries, base_path, section_bases
 from compilespec.core.load.layers import read_settings
-from compilespec.core.load.respelling import as_typed, respellings, respelt, typed_path
+from compilespec.core.load.migrating.document import Document
+from compilespec.core.load.migrating.respelling import as_typed, respellings, respelt, typed_path
 from compilespec.core.save.saving import saved_data, seen_from
 from compilespec.core.settings import Settings
 from compilespec.core.text.text_file import TextFile, is_json_name

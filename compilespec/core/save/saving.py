@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from compilespec.core import limits
 from compilespec.core.declare.dynamic import (
     changed_settings,
     differences,
@@ -17,7 +18,7 @@ from compilespec.core.declare.forms import Form
 from compilespec.core.declare.types import section_of
 from compilespec.core.diagnostics import SpecError, error, raise_or_warn, warning
 from compilespec.core.files import StrPath
-from compilespec.core.keypath import GONE, KeyPath, edited, entries, is_within, value_at
+from compilespec.core.keypath import GONE, KeyPath, edited, entries, overlaps, value_at
 from compilespec.core.load.building import build_from_data, reads_as_path
 from compilespec.core.load.defaults import state_from, without_derived
 from compilespec.core.load.provenance import assigned, derived, source_of
@@ -29,9 +30,9 @@ def saved_data(settings: Any, path: StrPath) -> dict[str, Any]:
     """The data for a file at `path`. Refuses what would not load back, and warns of each value left out."""
     section, name = section_of(type(settings)), os.fspath(path)
     data, root = given_settings(settings), section.form
-    twin, faults = build_from_data(section, unwrapped(data))
     # As with a subclass in a section's place, or a validator that changes its own result.
-    if _lost(settings, data) if root.holds_any("adopted", "derives", "objects") else twin != settings:
+    if not _loads_back(settings, data):
+        faults = build_from_data(section, unwrapped(data))[1]
         raise SpecError(
             [error("cannot-write", "these settings would not load back equal", file=name), *faults]
         )
@@ -47,7 +48,7 @@ def saved_data(settings: Any, path: StrPath) -> dict[str, Any]:
         if field.form.is_or_lists("secret") and secrets_in(values.get(key))
     ]
     secrets = list(
-        dict.fromkeys([*declared, *(key for key, _ in secrets_in(data) if not _touches(key, declared))])
+        dict.fromkeys([*declared, *(key for key, _ in secrets_in(data) if not overlaps(key, declared))])
     )
     objects = list(dict.fromkeys(object_keys(data)))
     again = "give it again when you load the file"
@@ -80,6 +81,14 @@ def saved_data(settings: Any, path: StrPath) -> dict[str, Any]:
     )
 
 
+def _loads_back(settings: Any, data: Any) -> bool:
+    section = section_of(type(settings))
+    if section.form.holds_any("adopted", "derives", "objects"):  # Their `==` may not compare values.
+        limits.check_size(data)
+        return not _lost(settings, data)
+    return bool(build_from_data(section, unwrapped(data))[0] == settings)
+
+
 def given_settings(settings: Any) -> dict[str, Any]:
     """What differs from the defaults, less what the class derived."""
     root, changed = section_of(type(settings)).form, changed_settings(settings)
@@ -94,7 +103,7 @@ def given_settings(settings: Any) -> dict[str, Any]:
         ):  # A validator made a secret of it.
             continue
         is_there = value is not GONE or value_at(data, path, GONE) is not GONE
-        data = edited(data, {path: value}) if is_there and not _touches(path, mine) else data
+        data = edited(data, {path: value}) if is_there and not overlaps(path, mine) else data
     # A derived value is needed after all, if the program has since changed what it came from.
     for path in _lost(settings, data):
         heads = (path[:depth] for depth in range(1, len(path)))
@@ -102,7 +111,7 @@ def given_settings(settings: Any) -> dict[str, Any]:
         data = edited(data, {path: value_at(unmasked(settings, "all", root), path, GONE)}) if path else data
 
     def is_set(path: KeyPath) -> bool:
-        return _touches(path, mine) or value_at(given, path, GONE) is not GONE
+        return overlaps(path, mine) or value_at(given, path, GONE) is not GONE
 
     return dict(_without_hollows(root, without_derived(root, data, state, is_set), changed))
 
@@ -125,8 +134,8 @@ def _lost(settings: Any, data: Any) -> list[KeyPath]:
     twin = state_from(root, data)
     if lost := list(differences(twin, unmasked(settings, "state", root))):
         mine, made = assigned(settings), list(derived(settings))
-        new = (each for each in differences(twin, state_from(root, data)) if _touches(each, made))
-        excused = [each for each in new if not _touches(each, mine)]
+        new = (each for each in differences(twin, state_from(root, data)) if overlaps(each, made))
+        excused = [each for each in new if not overlaps(each, mine)]
         return [each for each in lost if each not in excused]
     return []
 
@@ -139,10 +148,6 @@ def _quotes(data: Any, text: str) -> bool:
 
 def _has_number_key(data: Any) -> bool:
     return any(type(step) is NumberKey or _has_number_key(entry) for step, entry in entries(data))
-
-
-def _touches(path: KeyPath, others: list[KeyPath]) -> bool:
-    return any(is_within(path, each) or is_within(each, path) for each in others)
 
 
 def _relative_paths(root: Form, data: Any, path: StrPath) -> dict[KeyPath, str]:

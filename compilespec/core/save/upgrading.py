@@ -26,8 +26,8 @@ from compilespec.core.keypath import (
 from compilespec.core.load.building import build, resolved
 from compilespec.core.load.extending import Files, as_written
 from compilespec.core.load.interpolation import converted_templates
+from compilespec.core.load.migrating.respelling import as_typed, own_path
 from compilespec.core.load.origins import Layer, Mount, Source
-from compilespec.core.load.respelling import as_typed, own_path
 from compilespec.core.text.parsed import BLANK, is_template
 from compilespec.core.text.text_file import STANDARD_INPUT, TextFile
 

@@ -21,7 +21,7 @@ from compilespec.core.keypath import KeyPath, edited, format_path, value_at
 from compilespec.core.load.origins import Source
 
 if TYPE_CHECKING:
-    from compilespec.core.load.laxity import Slip
+    from compilespec.core.load.checking.laxity import Slip
 
 # Whether the data that pydantic is checking is ours, and so has been migrated and has its defaults.
 IS_PREPARED: ContextVar[bool] = ContextVar("is_prepared", default=False)
@@ -43,8 +43,8 @@ def validated(form: Form, data: Any, source: Source, make: Callable[[Any], Any] 
         value, failure = _attempt(form, data, make)
         if failure is None and not form.holds("lax"):
             return Validated(value, warnings, data)
-        from compilespec.core.load.laxity import slips
-        from compilespec.core.load.type_faults import refused_values
+        from compilespec.core.load.checking.laxity import slips
+        from compilespec.core.load.checking.type_faults import refused_values
 
         skipped = 0 if make else 1
         missed = list(itertools.islice(slips(form, data, value), limits.MAX_FAULTS_EXPLAINED))
@@ -133,7 +133,7 @@ def _faults(
     missed: "Iterable[Slip]",
     skipped_steps: int,
 ) -> list[Diagnostic]:
-    from compilespec.core.load.type_faults import explain, meant_key, unknown_key
+    from compilespec.core.load.checking.type_faults import explain, meant_key, unknown_key
 
     def explained(slip: "Slip") -> Iterator[Diagnostic]:
         if slip.form is None or slip.failure is None:

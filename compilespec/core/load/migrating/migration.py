@@ -9,9 +9,9 @@ from compilespec.core import limits
 from compilespec.core.declare.forms import Form, Section, fields_holding
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, under, warning
 from compilespec.core.keypath import GONE, KeyPath, edited, entries, format_path, parse_path, value_at
-from compilespec.core.load.document import Document, Note, is_free, misdirected, null_above
-from compilespec.core.load.respelling import own_path, respellings, respelt, typed_path
-from compilespec.core.load.validation import read_as_number
+from compilespec.core.load.checking.validation import read_as_number
+from compilespec.core.load.migrating.document import Document, Note, is_free, misdirected, null_above
+from compilespec.core.load.migrating.respelling import own_path, respellings, respelt, typed_path
 from compilespec.core.text.parsed import BLANK
 
 

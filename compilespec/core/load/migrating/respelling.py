@@ -6,7 +6,7 @@ from typing import Any
 from compilespec.core.declare.forms import Form
 from compilespec.core.diagnostics import error, quoted
 from compilespec.core.keypath import KeyPath, edited, entries, value_at
-from compilespec.core.load.document import Document
+from compilespec.core.load.migrating.document import Document
 
 
 def respellings(
@@ -32,7 +32,7 @@ def respellings(
             yield (*path, step), str(key)
         if type(entry) not in (dict, list):
             continue
-        if child and any(part.sections for part in child.parts()):
+        if child and child.has_sections:
             yield from respellings(child, entry, guess, (*path, step))
         elif (is_unknown or form is None) and guess > 1 and key == step:
             yield from respellings(None, entry, guess - 1, (*path, step))

@@ -320,7 +320,7 @@ def _converted_as_meant(
             outcomes.append(None)
     of_text, of_numbers = outcomes or (None, None)
     if of_numbers is None or of_text in (of_numbers, values):
-        return _converted(convert, values, source, new)
+        return of_text or _converted(convert, values, source, new)
     is_number = of_text is None or any(
         isinstance(text, str) and text not in values and isinstance(number, int | float)
         for text, number in zip(of_text, of_numbers, strict=True)

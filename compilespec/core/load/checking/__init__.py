@@ -1,0 +1,1 @@
+"""From plain data to typed values, and what is at fault if that fails."""
