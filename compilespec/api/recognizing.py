@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from compilespec.api.walking import has_spec_suffix
 from compilespec.core import limits
 from compilespec.core.declare.forms import Form
 from compilespec.core.declare.types import section_of
 from compilespec.core.diagnostics import SpecError
+from compilespec.core.files import has_spec_suffix
 from compilespec.core.load.extending import base_entries, base_path, is_file_name, section_bases
 from compilespec.core.load.migrating.migration import migrated
 from compilespec.core.suggest import is_near_miss

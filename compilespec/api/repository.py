@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from compilespec.api.recognizing import Recognizer
-from compilespec.api.walking import Listing, has_spec_suffix, is_repository, listing_of, walk, working_tree
+from compilespec.api.walking import Listing, is_repository, listing_of, walk, working_tree
 from compilespec.core.declare.types import section_of
 from compilespec.core.diagnostics import Diagnostic, SpecError, error
+from compilespec.core.files import has_spec_suffix
 from compilespec.core.keypath import parse_path
 from compilespec.core.load.building import resolved
 from compilespec.core.load.extending import is_file_name
@@ -81,10 +82,8 @@ class Repository:
         self._add_found(Listing([*affected, *filter(self._files.is_spec, extenders)], given.builds))
 
     def _named_by(self, name: str, options: LoadOptions) -> list[str]:
-        settings, section = (
-            read_settings(self._cls, name, defer_rules=True, **options)[0],
-            section_of(self._cls),
-        )
+        section = section_of(self._cls)
+        settings = read_settings(self._cls, name, defer_rules=True, **options)[0]
         data = None if settings is None else resolved(section, source_of(settings))
         return [value for _, _, value in section.form.places(data, "path") if is_file_name(value)]
 

@@ -11,8 +11,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from compilespec.core.diagnostics import Diagnostic, SpecError, error
-from compilespec.core.files import StrPath
-from compilespec.spec.file_names import MANIFEST, SPEC_SUFFIXES, is_build
+from compilespec.core.files import StrPath, has_spec_suffix
+from compilespec.spec.file_names import MANIFEST, is_build
 
 MAX_FILES, MAX_ENTRIES = 10_000, 200_000
 _HEAD = 2**16
@@ -24,10 +24,6 @@ class Listing:
     builds: list[str] = dataclasses.field(default_factory=list)
     skipped: dict[str, str] = dataclasses.field(default_factory=dict)  # why, by name
     faults: list[Diagnostic] = dataclasses.field(default_factory=list)
-
-
-def has_spec_suffix(name: str) -> bool:
-    return name.lower().endswith(SPEC_SUFFIXES)
 
 
 def is_repository(path: StrPath) -> bool:

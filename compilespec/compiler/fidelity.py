@@ -30,9 +30,8 @@ from compilespec.spec.compile_spec import CompileSpec
 log = logging.getLogger(__name__)
 
 _LAST_BITS = 30  # A backend's roundings add up to about so many of the inputs' last bits.
-_SATURATED = (
-    1.5  # Without VNNI, sums of int8 can saturate. That is the precision's fault, which `tune` repairs.
-)
+# Without VNNI, sums of int8 can saturate. That is the precision's fault, which `tune` repairs.
+_SATURATED = 1.5
 _MOST_PLACES = 8  # Each takes several compiles, and a backend that is wrong in more is broken.
 # Compiles with these operators left out, and quantises if it is told to.
 CompileWithout = Callable[[Iterable[str], bool], Sequence[CompiledJob]]

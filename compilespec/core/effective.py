@@ -171,17 +171,8 @@ def _leaves(
             here, usual = ((*path, step), (*written_at, step)), value_at(usuals, (step, 0), REQUIRED)
             yield from _leaves(entry, child, *here, inherited, whole_maps, None, usual, varies)
     else:
-        yield (
-            path,
-            Leaf(
-                unmasked(value, "changed", form),
-                written_at,
-                not field or field.ordered,
-                default,
-                form,
-                varies,
-            ),
-        )
+        ordered = field is None or field.ordered
+        yield path, Leaf(unmasked(value, "changed", form), written_at, ordered, default, form, varies)
 
 
 def _has_rows(value: Any, form: Form) -> bool:

@@ -11,6 +11,7 @@ from pathlib import Path
 from compilespec.core.diagnostics import SpecError, error
 
 StrPath = str | os.PathLike[str]
+SPEC_SUFFIXES = (".yaml", ".yml", ".json")
 _BLOCK_SIZE = 1 << 18
 
 
@@ -37,6 +38,10 @@ def atomic_path(path: StrPath) -> Iterator[Path]:
     except OSError as fault:
         message = f"cannot write this file: {fault.strerror or fault}"
         raise SpecError(error("cannot-write", message, file=os.fspath(path))) from fault
+
+
+def has_spec_suffix(name: str) -> bool:
+    return name.lower().endswith(SPEC_SUFFIXES)
 
 
 def _take_owner(old: Path, new: Path) -> None:

@@ -35,16 +35,15 @@ def markdown(root: Schema) -> str:
         parts.append(f"{'##' if path else '#'} {_cell(section['title'])}")
         where = f"At {_code(path)}{tag}." if path else ""
         parts += filter(None, [" ".join(filter(None, [where, _cell(section.get("description", ""))]))])
-        meanings = [(key, each.get("description")) for key, each in properties_of(section).items()]
+        settings = properties_of(section)
+        meanings = [(key, each.get("description")) for key, each in settings.items()]
         twin = tabled.setdefault(repr(meanings), section["title"])
-        if twin != section["title"] and all(
-            each.get("default", 0) is None for each in properties_of(section).values()
-        ):
+        if twin != section["title"] and all(each.get("default", 0) is None for each in settings.values()):
             parts.append(f"It has the keys of {_code(twin)}, and each is `null` by default.")
             continue
         rows = [["Key", "Type", "Default", "Meaning"], ["---"] * 4]
         for key, setting in section["properties"].items():
-            if key in properties_of(section) or not path:
+            if key in settings or not path:
                 default = "required" if key in required_keys(section) else default_text(key, setting, _code)
                 rows.append(
                     [

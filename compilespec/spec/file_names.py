@@ -3,10 +3,9 @@
 import os
 
 from compilespec.core.diagnostics import SpecError, error
-from compilespec.core.files import StrPath
+from compilespec.core.files import SPEC_SUFFIXES, StrPath
 
 MANIFEST, PARTS = "manifest.json", "parts"  # in a build's folder
-SPEC_SUFFIXES = (".yaml", ".yml", ".json")
 EMBEDDED = " (embedded spec)"  # after a dump's name
 
 
@@ -36,8 +35,6 @@ def require_format_name(path: StrPath) -> None:
     require_spec_name(path)
     suffix = os.path.splitext(path)[1]  # noqa: PTH122
     if suffix.lower() not in ("", *SPEC_SUFFIXES):
-        message, hint = (
-            f"settings are written as YAML or JSON, and not as {suffix}",
-            "end the name in .yaml or .json",
-        )
+        message = f"settings are written as YAML or JSON, and not as {suffix}"
+        hint = "end the name in .yaml or .json"
         raise SpecError(error("cannot-write", message, hint=hint, file=os.fspath(path)))

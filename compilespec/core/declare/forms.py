@@ -292,7 +292,8 @@ class Section:
         return number_in(version) or version
 
     def is_blank(self, value: Any) -> bool:
-        return value is vars(self).get("blank", REQUIRED) is not REQUIRED
+        """Whether it is the object that `blank` gave. Asking does not make one."""
+        return "blank" in vars(self) and value is self.blank
 
     @functools.cached_property
     def blank(self) -> Any:

@@ -257,15 +257,13 @@ class Describer:
                 )
         annotation = either(*self._words_last(members), *nothing)
         scalars = [member for member in members if member not in containers]
-        of_one_type = (
-            "boolean",
-            "float",
-            *(("object",) * any("object" not in each.marks for each in members)),
-        )
+        of_one_type = {"boolean", "float"}
+        if any("object" not in each.marks for each in members):
+            of_one_type.add("object")
         marks = frozenset(mark for member in scalars for mark in member.marks if mark not in of_one_type)
-        if not containers:
-            return Form("scalar", annotation, bool(nothing), marks)
         rest = Form("scalar", annotation, bool(nothing), marks)
+        if not containers:
+            return rest
         main = containers[0] if len(containers) == 1 else Form("scalar")
         return dataclasses.replace(
             main, annotation=annotation, nullable=bool(nothing), members=(*containers, rest)

@@ -83,11 +83,11 @@ class Files:
             each for each in self.merger.source().layers if (each.mount.path if each.mount else ()) == path
         )
         newest = max((each.bc_version or 0 for each in bases), default=0)
+        if newest <= 1:
+            return []
         message = f"with no bc_version this is of version 1, and has its defaults; a base is of {newest}"
         hint = f"write `bc_version: {newest}`, or 1 if you mean it"
-        return layer.place_all(
-            [warning("assumed-version", message, (*written, "extends"), hint=hint)] * (newest > 1)
-        )
+        return layer.place_all([warning("assumed-version", message, (*written, "extends"), hint=hint)])
 
     def _public_words(self) -> set[str] | None:
         if not self._section.form.holds("secret"):

@@ -1,6 +1,7 @@
 """What a saved file holds."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from compilespec.core.declare.dynamic import (
 )
 from compilespec.core.declare.forms import Form
 from compilespec.core.declare.types import section_of
-from compilespec.core.diagnostics import SpecError, error, raise_or_warn, warning
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn, warning
 from compilespec.core.files import StrPath
 from compilespec.core.keypath import GONE, KeyPath, edited, entries, overlaps, value_at
 from compilespec.core.load.building import build_from_data, reads_as_path
@@ -40,6 +41,14 @@ def saved_data(settings: Any, path: StrPath) -> dict[str, Any]:
         raise SpecError(
             error("cannot-write", "JSON cannot have a number for a key", hint="save YAML", file=name)
         )
+    secrets, objects = _secrets(root, data), list(dict.fromkeys(object_keys(data)))
+    raise_or_warn(_not_saved(secrets, objects, name))
+    gone = dict.fromkeys([*secrets, *objects], GONE)
+    return dict(edited(data, {**_relative_paths(root, data, path), **gone}))
+
+
+def _secrets(root: Form, data: Any) -> list[KeyPath]:
+    """The settings that are declared as secrets, and then any other place that has one."""
     declared = [
         (*here, key)
         for here, form, values in root.places(data, "secret")
@@ -47,38 +56,17 @@ def saved_data(settings: Any, path: StrPath) -> dict[str, Any]:
         for key, field in form.section.fields.items()
         if field.form.is_or_lists("secret") and secrets_in(values.get(key))
     ]
-    secrets = list(
-        dict.fromkeys([*declared, *(key for key, _ in secrets_in(data) if not overlaps(key, declared))])
-    )
-    objects = list(dict.fromkeys(object_keys(data)))
-    again = "give it again when you load the file"
-    raise_or_warn(
-        [
-            *(
-                warning(
-                    "secret-not-saved",
-                    "a secret is never written",
-                    each,
-                    hint=f"{again}, as with a variable",
-                    file=name,
-                )
-                for each in secrets
-            ),
-            *(
-                warning(
-                    "object-not-saved",
-                    "no file can hold this Python object",
-                    each,
-                    hint=f"{again}, in `overrides`",
-                    file=name,
-                )
-                for each in objects
-            ),
-        ]
-    )
-    return dict(
-        edited(data, {**_relative_paths(root, data, path), **dict.fromkeys([*secrets, *objects], GONE)})
-    )
+    others = (key for key, _ in secrets_in(data) if not overlaps(key, declared))
+    return list(dict.fromkeys([*declared, *others]))
+
+
+def _not_saved(secrets: list[KeyPath], objects: list[KeyPath], file: str) -> Iterator[Diagnostic]:
+    for path in secrets:
+        hint = "give it again when you load the file, as with a variable"
+        yield warning("secret-not-saved", "a secret is never written", path, hint=hint, file=file)
+    for path in objects:
+        hint = "give it again when you load the file, in `overrides`"
+        yield warning("object-not-saved", "no file can hold this Python object", path, hint=hint, file=file)
 
 
 def _loads_back(settings: Any, data: Any) -> bool:

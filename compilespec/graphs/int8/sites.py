@@ -15,18 +15,9 @@ _INTEGER_FORMS = {
     "QLinearConv": (CONVOLUTION, "static"),
 }
 _KEEP_SCALE = (
-    *(
-        "Reshape",
-        "Flatten",
-        "Squeeze",
-        "Unsqueeze",
-        "Transpose",
-        "Slice",
-        "Expand",
-        "DepthToSpace",
-        "MaxPool",
-    ),
-    *("Identity", "Dropout", "Cast"),  # It may remove these first.
+    *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"),
+    *("Slice", "Expand", "DepthToSpace", "MaxPool"),
+    *("Identity", "Dropout", "Cast"),  # ONNX Runtime may remove these first.
 )
 _SMALLEST_TABLE = 1024  # values; a smaller one saves nothing
 _LARGEST_WEIGHT = 1e4  # beyond it, a constant is a mask, and int8 would leave nothing of its other values

@@ -10,6 +10,7 @@ from pydantic_core import ErrorDetails
 from compilespec.core import limits
 from compilespec.core.declare.forms import FREE, Form, Section, Variants
 from compilespec.core.diagnostics import MASK, Diagnostic, SpecError, error, quoted, under
+from compilespec.core.files import has_spec_suffix
 from compilespec.core.keypath import KeyPath, format_path, has_step, parse_path
 from compilespec.core.load.origins import Source
 from compilespec.core.suggest import did_you_mean, nearest
@@ -217,7 +218,7 @@ def _wrong_type(form: Form, path: KeyPath, found: list[ErrorDetails], source: So
     if form.holds("secret") and isinstance(value, str | int | float):
         typed = shown = MASK
     message = f"expected {' or '.join(expected)}, got {shown}"
-    if form.sections and isinstance(value, str) and value.lower().endswith((".yaml", ".yml", ".json")):
+    if form.sections and isinstance(value, str) and has_spec_suffix(value):
         return error(
             "wrong-type", message, path, hint=f"to take it from that file, write {{extends: {shown}}}"
         )
