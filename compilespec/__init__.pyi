@@ -1,5 +1,6 @@
-from . import glow as glow
+from . import glow as glow, testing as testing
 from .accuracy.evaluation import Evaluation as Evaluation
+from .api.embedding import native_options as native_options, plan as plan, select as select
 from .api.running import (
     bench as bench,
     bisect as bisect,
@@ -34,19 +35,27 @@ from .core.diagnostics import (
 )
 from .core.effective import Difference as Difference, Effective as Effective, diff as diff, show as show
 from .core.load.migrating.document import Document as Document
+from .core.report import Report as Report
 from .core.settings import Settings as Settings, json_schema as json_schema
+from .core.tracking.tracker import Tracker as Tracker, track as track
+from .model.graph import Model as Model, Node as Node
+from .model.plan import Plan as Plan
+from .runtime.backends import register_backend as register_backend
 from .runtime.backends.protocol import (
     Backend as Backend,
     Compiled as Compiled,
+    Demand as Demand,
     Group as Group,
+    NativeOptions as NativeOptions,
     Target as Target,
 )
-from .runtime.report import Report as Report
+from .runtime.libraries import quietly as quietly
 from .runtime.runner import Runner as Runner
 from .runtime.verifier import Stats as Stats
 from .spec.compile_spec import CompileSpec as CompileSpec
 from .spec.glow_section import GlowSettings as GlowSettings
 from .spec.sections import (
+    Axis as Axis,
     Fusion as Fusion,
     GlowOverrides as GlowOverrides,
     Input as Input,

@@ -16,6 +16,7 @@ from click.testing import CliRunner
 from hypothesis import HealthCheck, settings
 
 from compilespec.cli.main import main
+from compilespec.spec.plug_ins import registered
 
 settings.register_profile(
     "quick",
@@ -29,7 +30,7 @@ settings.load_profile("quick")
 gc.set_threshold(100_000)  # At the default, passes over torch's heap take a tenth of the run.
 
 if importlib.util.find_spec("torch") is None:
-    collect_ignore = ["accuracy", "compiler", "graphs", "runtime", "tuning"]
+    collect_ignore = ["accuracy", "api", "compiler", "graphs", "runtime", "tuning"]
 
 
 def pytest_configure(config):
@@ -56,6 +57,12 @@ def cache_folder(tmp_path, monkeypatch):
     folder = tmp_path / "cache"
     monkeypatch.setenv("COMPILESPEC_CACHE_DIR", str(folder))
     return folder
+
+
+@pytest.fixture(autouse=True)
+def no_registered_backends():
+    yield
+    registered.clear()
 
 
 @pytest.fixture

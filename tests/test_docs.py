@@ -29,6 +29,8 @@ NEED_BACKENDS = {
     "fp16.md",
     "int8.md",
     "onnx.md",
+    "own-execution.md",
+    "plug-ins.md",
     "run.md",
     "speed.md",
     "start.md",

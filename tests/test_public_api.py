@@ -11,7 +11,7 @@ import compilespec
 from compilespec.accuracy.evaluation import Comparison
 from compilespec.cli.main import main
 from compilespec.core.load.origins import Origin
-from compilespec.runtime.report import Row
+from compilespec.core.report import Row
 from compilespec.tuning.bisect import Culprit
 from compilespec.tuning.result import EditedSpec, Finding, Peak
 from support.faults import ROOT
@@ -27,6 +27,12 @@ UNDOCUMENTED = {
         for name in ("origin", "is_stored", "is_excused", "is_binding", "skipped")
     ),
     *(f"Comparison.{name}" for name in ("built_in", "relative")),
+}
+# Of these, which the checks use too, only some members are public.
+ONLY = {
+    "compilespec.Node": ("name", "target", "modules"),
+    "compilespec.Model": ("graph", "inputs", "outputs", "format"),
+    "compilespec.Plan": ("groups", "left_out"),
 }
 
 
@@ -51,12 +57,16 @@ def class_surface(label, cls):
 
 
 def python_surface():
-    for module in (compilespec, compilespec.glow):
+    for module in (compilespec, compilespec.glow, compilespec.testing):
         for name in module.__all__:
             value, label = getattr(module, name), f"{module.__name__}.{name}"
             yield label
             if inspect.isfunction(value):
                 yield from parameters(label, value)
+            elif label in ONLY:
+                yield from (
+                    f"{label}.{each}" for each in ONLY[label] if each in (*dir(value), *value.__annotations__)
+                )
             elif inspect.isclass(value):
                 yield from class_surface(label, value)
     for returned in (Origin, Row, Finding, Peak, Culprit, Comparison):  # Not exported, but handed out.

@@ -43,7 +43,7 @@ def python_blocks(page):
 def test_a_checker_finds_the_mistakes_and_passes_the_manual(checker, tmp_path):
     pytest.importorskip(checker[0])
     pytest.importorskip("torch")
-    backend = re.search(r"from compilespec import Compiled\n.*", python_blocks("backends.md"), re.S)[0]
+    backend = re.search(r"from typing import ClassVar\n.*", python_blocks("plug-ins.md"), re.S)[0]
     files = {
         "mistakes.py": MISTAKES,
         "embedding.py": python_blocks("embedding.md"),

@@ -1,11 +1,11 @@
 """The calls that run a model."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from compilespec.api.sources import model_of, read_spec
-from compilespec.core.diagnostics import SpecError, error
+from compilespec.api.sources import with_model
+from compilespec.core.declare.classes import untracked
 from compilespec.core.files import StrPath
 from compilespec.core.settings import located
 from compilespec.spec.compile_spec import CompileSpec
@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
     from compilespec.accuracy.evaluation import Evaluation
     from compilespec.accuracy.own_metric import MetricFunction
+    from compilespec.core.report import Report
     from compilespec.runtime.dispatcher import Build
-    from compilespec.runtime.report import Report
     from compilespec.runtime.runner import Runner
     from compilespec.tuning.bench import Measurement
     from compilespec.tuning.bisect import Bisection
@@ -38,9 +38,11 @@ def launch(
     from compilespec.runtime.runner import Runner
     from compilespec.runtime.verifier import Verifier
 
-    spec, model = _with_model(spec, model)
-    with located(spec):
-        return Runner(Verifier(spec, open_build(spec, model, strict, cache), strict))
+    real, model = with_model(spec, model)
+    with located(real):
+        runner = Runner(Verifier(real, open_build(real, model, strict, cache), strict))
+    _report_into(spec, lambda: runner.report)
+    return runner
 
 
 def open_build(spec: CompileSpec, model: Any, strict: bool, cache: bool) -> "Build[Any]":
@@ -71,7 +73,9 @@ def build(
     """
     from compilespec.compiler.build import writing
 
-    return writing.build(*_with_model(spec, model), _needed("output", output), batches, strict, cache)
+    return _reported(
+        spec, writing.build(*with_model(spec, model), _needed("output", output), batches, strict, cache)
+    )
 
 
 def dump(
@@ -98,9 +102,9 @@ def dump(
     from compilespec.compiler.dump import writing
     from compilespec.compiler.dump.request import Request
 
-    spec, model = _with_model(spec, model)
+    real, model = with_model(spec, model)
     request = Request(
-        spec=spec,
+        spec=real,
         output=_needed("output", output),
         batches=batches,
         profile=profile,
@@ -109,7 +113,7 @@ def dump(
         output_names=output_names,
         randomize_weights=randomize_weights,
     )
-    return writing.dump(request, model, strict)
+    return _reported(spec, writing.dump(request, model, strict))
 
 
 def evaluate(
@@ -129,7 +133,7 @@ def evaluate(
     """
     from compilespec.tuning.evaluate import evaluate
 
-    return evaluate(*_with_model(spec, model), batches, metric, tolerance, cache)
+    return evaluate(*_handed("evaluate", spec, model), batches, metric, tolerance, cache)
 
 
 def tune(
@@ -147,7 +151,7 @@ def tune(
     """
     from compilespec.tuning import tune as steps
 
-    return steps.tune(*_with_model(spec, model), batches, tolerance, metric)
+    return steps.tune(*_handed("tune", spec, model), batches, tolerance, metric)
 
 
 def bisect(
@@ -160,7 +164,7 @@ def bisect(
     """
     from compilespec.tuning.bisect import bisect
 
-    return bisect(*_with_model(spec, model), batches)
+    return bisect(*_handed("bisect", spec, model), batches)
 
 
 def bench(
@@ -181,7 +185,10 @@ def bench(
 
     listed = [specs] if isinstance(specs, CompileSpec | str | os.PathLike) else list(specs)
     named = [
-        (f"specs[{index}]" if isinstance(each, CompileSpec) else os.fspath(each), *_with_model(each, model))
+        (
+            f"specs[{index}]" if isinstance(each, CompileSpec) else os.fspath(each),
+            *_handed("bench", each, model),
+        )
         for index, each in enumerate(listed)
     ]
     return comparing.bench(named, batches, vary or {}, rounds, timeout)
@@ -206,7 +213,7 @@ def search(
     from compilespec.tuning import search as searching
 
     return searching.search(
-        *_with_model(spec, model), batches, tolerance, metric, budget, vary or {}, executor
+        *_handed("search", spec, model), batches, tolerance, metric, budget, vary or {}, executor
     )
 
 
@@ -216,10 +223,21 @@ def _needed(name: str, value: T | None) -> T:
     return value
 
 
-def _with_model(given: CompileSpec | StrPath, model: Any) -> tuple[CompileSpec, Any]:
-    spec = given if isinstance(given, CompileSpec) else read_spec(given)
-    if model is None and (model := model_of(spec)) is None:
-        raise SpecError(
-            error("not-a-model", "no model was given, and the spec names none", hint="set `model`")
-        )
-    return spec, model
+def _reported(given: Any, report: "Report") -> "Report":
+    _report_into(given, lambda: report)
+    return report
+
+
+def _report_into(given: Any, report: Callable[[], "Report"]) -> None:
+    if untracked(given) is not given:
+        from compilespec.core.tracking.reads import outcomes_of, report_into
+
+        report_into(given, lambda: outcomes_of(report()))
+
+
+def _handed(function: str, given: CompileSpec | StrPath, model: Any) -> tuple[CompileSpec, Any]:
+    """For a function that gives no report, and warns by itself of a setting that has no effect."""
+    from compilespec.core.tracking.reads import hand_over
+
+    hand_over(given, function)
+    return with_model(given, model)

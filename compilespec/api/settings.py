@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from compilespec.api.sources import spec_file
+from compilespec.core.declare.classes import untracked
 from compilespec.core.declare.dynamic import masked_settings
 from compilespec.core.declare.types import section_of
 from compilespec.core.diagnostics import raise_or_warn
@@ -90,6 +91,7 @@ def from_dynamic(data: Any, *, cls: type = CompileSpec) -> Any:
 
 def to_dynamic(value: Any) -> dict[str, Any]:
     """Every setting, as plain data. Secrets are masked, and Python objects such as functions left out."""
+    value = untracked(value)
     return value.to_dynamic() if isinstance(value, Settings) else masked_settings(value)
 
 
@@ -99,19 +101,21 @@ def save(settings: Any, path: StrPath) -> None:
     from compilespec.core.text.writing import to_json, to_yaml, write_text
 
     require_format_name(path)
-    data = saved_data(settings, path)
+    data = saved_data(untracked(settings), path)
     write_text(path, to_json(data) if is_json_name(path) else to_yaml(data))
 
 
 def to_glow(spec: CompileSpec, cls: type[G]) -> G:
     """The spec as one of Glow's root documents. Raises SpecError, naming each setting that would be lost."""
+    from compilespec.core.tracking.reads import hand_over
     from compilespec.glow import CompilationSpec, LoaderSettings
     from compilespec.spec.to_glow import to_compilation_spec, to_loader_settings
 
     writers: dict[type, Any] = {LoaderSettings: to_loader_settings, CompilationSpec: to_compilation_spec}
     if cls not in writers:
         raise TypeError("cls must be glow.LoaderSettings or glow.CompilationSpec")
-    document: G = writers[cls](spec)
+    document: G = writers[cls](untracked(spec))
+    hand_over(spec, "to_glow")
     return document
 
 

@@ -1,9 +1,10 @@
 """Where a spec is read from, and which model it stands for."""
 
 import os
-from typing import Unpack
+from typing import Any, Unpack
 
-from compilespec.core.diagnostics import SpecError, raise_or_warn
+from compilespec.core.declare.classes import untracked
+from compilespec.core.diagnostics import SpecError, error, raise_or_warn
 from compilespec.core.files import StrPath
 from compilespec.core.load.layers import LoadOptions, read_settings
 from compilespec.core.text.text_file import TextFile
@@ -40,3 +41,17 @@ def model_of(spec: CompileSpec) -> StrPath | None:
     return spec.model or next(
         (each.removesuffix(EMBEDDED) for each in names if each.endswith(EMBEDDED)), None
     )
+
+
+def spec_of(given: CompileSpec | StrPath) -> CompileSpec:
+    return given if isinstance(given, CompileSpec) else read_spec(given)
+
+
+def with_model(given: CompileSpec | StrPath, model: Any) -> tuple[CompileSpec, Any]:
+    """Gives the spec, untracked, and the model that was given or else the one that it names."""
+    spec = spec_of(given)
+    if model is None and (model := spec.model or model_of(untracked(spec))) is None:
+        raise SpecError(
+            error("not-a-model", "no model was given, and the spec names none", hint="set `model`")
+        )
+    return untracked(spec), model

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeVar, Unpack
 
 from compilespec.api.sources import spec_file
+from compilespec.core.declare.classes import untracked
 from compilespec.core.diagnostics import Diagnostic, SpecError
 from compilespec.core.files import StrPath
 from compilespec.core.limits import until_too_many
@@ -39,6 +40,7 @@ def validate(
     validator = Validator(
         model, host, cls, overrides=overrides, env_prefix=env_prefix, env=env, interpolate=interpolate
     )
+    spec = untracked(spec)
     if spec is not None and not isinstance(spec, str | os.PathLike):
         if overrides or env_prefix is not None or env is not None or interpolate:
             raise TypeError("overrides, variables and interpolation apply to a file; pass them to load()")

@@ -9,9 +9,9 @@ from compilespec.cli.model_text import print_signature
 from compilespec.cli.report_text import print_report
 from compilespec.cli.terminal import print_lines, print_table
 from compilespec.core.keypath import format_path
+from compilespec.core.report import Report
 from compilespec.runtime.builds.folder import Folder
 from compilespec.runtime.builds.manifest import Manifest
-from compilespec.runtime.report import Report
 
 
 def size_of(folder: Folder) -> str:

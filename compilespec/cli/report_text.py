@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from compilespec.cli.terminal import print_json, print_lines, print_table
 
 if TYPE_CHECKING:
-    from compilespec.runtime.report import Report, Row
+    from compilespec.core.report import Report, Row
 
 _WIDEST_VALUE = 48
 
@@ -27,7 +27,7 @@ def print_report(report: "Report", output_format: str = "text", notes: Sequence[
 
 
 def _cell(value: object) -> str:
-    from compilespec.runtime.report import show
+    from compilespec.core.report import show
 
     text = show(value)
     return text if len(text) <= _WIDEST_VALUE else text[: _WIDEST_VALUE - 3] + "..."

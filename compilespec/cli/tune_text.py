@@ -8,8 +8,8 @@ import click
 from compilespec.cli.terminal import print_lines, print_table
 from compilespec.core.diagnostics import Diagnostic, error
 from compilespec.core.keypath import format_path, value_at
+from compilespec.core.report import show
 from compilespec.model.wording import count_of
-from compilespec.runtime.report import show
 from compilespec.tuning.result import Tuning
 from compilespec.tuning.tune import reduced_types
 

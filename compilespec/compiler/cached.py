@@ -27,6 +27,7 @@ from compilespec.compiler.fidelity import FidelityCheck, UnfaithfulError, unfait
 from compilespec.compiler.quantize import QuantizedCut
 from compilespec.compiler.reference import ProgramReference
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn
+from compilespec.core.report import Outcome, Report, untold
 from compilespec.core.settings import locate
 from compilespec.graphs import Program, is_module
 from compilespec.graphs.known_issues.nans import inputs_that_lose_nan
@@ -39,7 +40,6 @@ from compilespec.runtime.backends.compiling import COMPILE, CompiledJob
 from compilespec.runtime.backends.protocol import Backend
 from compilespec.runtime.cache import Cache, make_key
 from compilespec.runtime.jobs import COMPARED_BY, Reads
-from compilespec.runtime.report import Outcome, Report, untold
 from compilespec.spec.compile_spec import CompileSpec
 
 log = logging.getLogger(__name__)

@@ -11,17 +11,17 @@ from typing import Any
 
 from compilespec.compiler.check.traces import PlannedJob
 from compilespec.compiler.made_up import sample_inputs
+from compilespec.core.report import Outcome
 from compilespec.graphs import Program
 from compilespec.graphs.lowering import LOWER
-from compilespec.model.graph import Format
+from compilespec.model.graph import Format, TensorType
 from compilespec.model.plan import Plan
 from compilespec.runtime import calls
 from compilespec.runtime.backends import compiles_for
 from compilespec.runtime.backends.compiling import CompiledJob, Groups
-from compilespec.runtime.backends.protocol import Backend, Group, Target, Write
+from compilespec.runtime.backends.protocol import Backend, Group, Target, Write, target_key
 from compilespec.runtime.cache import Cache, make_key
-from compilespec.runtime.report import Outcome
-from compilespec.runtime.steps import JobSteps
+from compilespec.runtime.steps import GroupEntry, JobSteps
 from compilespec.runtime.tensors import to_torch
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,9 @@ class JobFiles:
 
     @functools.cached_property
     def key(self) -> str:
-        return make_key(key_of(self.job.program, self.cache), self.job.input_set.shapes, self.state_names)
+        input_set = self.job.input_set
+        sizes = input_set.shapes, input_set.ranges, input_set.typical
+        return make_key(key_of(self.job.program, self.cache), sizes, self.state_names)
 
     @functools.cached_property
     def backend_key(self) -> list[str]:
@@ -66,7 +68,7 @@ class JobFiles:
     @functools.cached_property
     def lowered(self) -> tuple[Program, list[Outcome]]:
         job = self.job
-        return job.program.lower(LOWER.of(job.spec).precision, job.input_set.sizes)
+        return job.program.lower(LOWER.of(job.spec).precision, job.input_set)
 
 
 class Cut:
@@ -101,7 +103,16 @@ class Cut:
         lowered, outcomes = self.files.lowered
         log.info("Cutting the graph into its groups")
         manifest, programs = lowered.cut(self.plan, self.files.state_names)
-        return dataclasses.replace(manifest, outcomes=outcomes), programs
+        groups = [dataclasses.replace(each, shapes=self._shapes(each)) for each in manifest.groups]
+        return dataclasses.replace(manifest, groups=groups, outcomes=outcomes), programs
+
+    def _shapes(self, group: GroupEntry) -> list[list[list[int]]]:
+        input_set = self.files.job.input_set
+        kinds = map(input_set.model.graph.types.get, group.inputs if input_set.bounded else ())
+        found: Any = [
+            input_set.extremes(each.shape) if isinstance(each, TensorType) else [] for each in kinds
+        ]
+        return [[] if any(None in shape for shape in each) else each for each in found]
 
     def program(self, index: int) -> Any:
         if index not in self._programs:
@@ -168,4 +179,6 @@ class _Group:
         return self._cut.onnx_file(self._index)
 
     def cached_file(self, name: str, write: Write) -> Path:
-        return self._cut.file([self._index, self._cut.files.backend_key, vars(self._target)], name, write)
+        return self._cut.file(
+            [self._index, self._cut.files.backend_key, target_key(self._target)], name, write
+        )

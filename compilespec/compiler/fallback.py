@@ -8,9 +8,11 @@ from pathlib import Path
 from compilespec.compiler.cut import Cut, JobFiles
 from compilespec.core.diagnostics import SpecError
 from compilespec.model.plan import alike_operators, each_alone
+from compilespec.runtime.backends import options_for
 from compilespec.runtime.backends.protocol import Target, optional
 from compilespec.runtime.cache import Cache, make_key
 from compilespec.runtime.libraries import reason
+from compilespec.spec.plug_ins import class_of_options
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +55,10 @@ def _refused(cut: Cut, kinds: Mapping[str, Sequence[str]]) -> dict[str, str]:
     scratch.lowered = files.lowered
     alone = Cut(scratch, each_alone(cut.plan, kinds))
     # With no option and on the CPU, so that no operator is blamed for either.
-    target = Target(device="cpu", precision="float32", options={})
+    is_typed, spec = class_of_options(files.backend), files.job.spec  # Such a class may require some.
+    options = options_for(files.backend, spec.backend_options if is_typed else {})
+    device = "cpu" if "cpu" in files.backend.devices else files.job.devices[0]
+    target = Target(device=device, precision="float32", options=options)
     for index, entry in enumerate(alone.manifest.groups):
         if entry.compiled:
             try:

@@ -12,8 +12,7 @@ from compilespec.core.diagnostics import SpecError, error
 from compilespec.graphs import Program
 from compilespec.model.graph import TensorType
 from compilespec.model.shapes.input_sets import InputSet
-from compilespec.model.shapes.signature import example_symbols, size_range
-from compilespec.model.shapes.symbols import Expression
+from compilespec.model.shapes.signature import example_symbols
 from compilespec.runtime import calls
 
 _MOST_VALUES = 2**30
@@ -51,10 +50,12 @@ def other_inputs(program: Program, input_set: InputSet) -> Iterator[list[Any]]:
     """Gives several to try: of other sizes, with lone flags turned over, and then with nothing negative."""
     first, _ = sample_inputs(program, input_set)
     usual = {
-        name: size for name, size in example_symbols(program.model).items() if name not in input_set.sizes
+        name: size
+        for name, size in (example_symbols(program.model) | input_set.typical).items()
+        if name not in input_set.sizes
     }
     resized = [
-        {name: _within(program, name, resize(size)) for name, size in usual.items()} for resize in _RESIZINGS
+        {name: input_set.nearest(name, resize(size)) for name, size in usual.items()} for resize in _RESIZINGS
     ]
     for symbols in (*(each for each in resized if each != usual), usual):
         values, _ = sample_inputs(program, input_set, False, symbols)
@@ -70,11 +71,6 @@ def other_inputs(program: Program, input_set: InputSet) -> Iterator[list[Any]]:
                 np.asarray(abs(each)) if is_array(each) and "float" in str(each.dtype) else each
                 for each in values
             ]
-
-
-def _within(program: Program, symbol: str, size: int) -> int:
-    low, high = size_range(program.model, Expression("Symbol", (symbol,)))
-    return min(max(size, low or 1), high or size)
 
 
 def _is_flag(value: Any) -> bool:

@@ -14,10 +14,10 @@ from compilespec.compiler.check.traces import PlannedJob
 from compilespec.compiler.cut import Cut
 from compilespec.core.diagnostics import SpecError
 from compilespec.core.files import sha256_of
+from compilespec.core.report import Outcome
 from compilespec.graphs import int8
 from compilespec.runtime.cache import Cache, make_key
 from compilespec.runtime.libraries import failing_as, quietly
-from compilespec.runtime.report import Outcome
 from compilespec.runtime.steps import GroupEntry, JobSteps
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.sections import Quantization

@@ -87,8 +87,10 @@ class ProgramReference(Reference):
 
 def references_of(spec: CompileSpec, model: Any, batches: Sequence[Batch]) -> list[ProgramReference]:
     """Makes one for each input set. Only the shapes count, so a fault in the other settings stops nothing."""
-    shapes = tuple(Profile(input_sets=each.input_sets) for each in spec.profiles)
-    checked = Checked(CompileSpec(backend=FALLBACK_BACKENDS[format_of(model)][0], profiles=shapes), "tune")
+    shapes = tuple(Profile(input_sets=each.input_sets, axes=each.axes) for each in spec.profiles)
+    checked = Checked(
+        CompileSpec(backend=FALLBACK_BACKENDS[format_of(model)][0], axes=spec.axes, profiles=shapes), "tune"
+    )
     checked.add_model(model, batches)
     if not checked.jobs:
         raise SpecError(locate(spec, checked.faults))

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from compilespec.core.declare.classes import untracked
 from compilespec.core.declare.dynamic import (
     canonical,
     masked,
@@ -63,6 +64,7 @@ def leaves(settings: Any, *, whole_maps: bool = False) -> Iterator[tuple[KeyPath
 
 def show(settings: Any) -> list[Effective]:
     """Every setting, with the value in force and where that came from."""
+    settings = untracked(settings)
     source, changed, made = source_of(settings), assigned(settings), derived(settings)
     unexplained = "derived" if source.given is not None else "Python"
 
@@ -82,6 +84,7 @@ def show(settings: Any) -> list[Effective]:
 
 def diff(old: Any, new: Any) -> list[Difference]:
     """The settings whose values in force differ. Format, version, spelling and layering do not count."""
+    old, new = untracked(old), untracked(new)
     before, after = dict(leaves(old)), dict(leaves(new))
     entries = [{entry for path in side for entry in _list_entries(path)} for side in (before, after)]
     found: dict[KeyPath, list[Any]] = {}

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import pydantic
+
 from compilespec.core import limits
 from compilespec.core.diagnostics import quoted
 from compilespec.core.text.parsed import BLANK
@@ -59,6 +61,8 @@ def freeze(value: Any, depth: int = 0) -> Any:
         return FrozenMap({key: freeze(item, depth + 1) for key, item in value.items()})
     if isinstance(value, list | tuple):
         return tuple(freeze(item, depth + 1) for item in value)
-    if isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
+    if isinstance(value, str | int | pydantic.SecretStr | pydantic.Secret) or (
+        isinstance(value, float) and math.isfinite(value)
+    ):
         return value
     raise ValueError(f"expected text, a finite number, a boolean, a list or a mapping, got {quoted(value)}")

@@ -43,6 +43,11 @@ def is_within(path: KeyPath, ancestor: KeyPath) -> bool:
     return path[: len(ancestor)] == ancestor
 
 
+def ancestors(path: KeyPath) -> list[KeyPath]:
+    """The paths that hold this one, outermost first, without the root."""
+    return [path[:length] for length in range(1, len(path))]
+
+
 def overlaps(path: KeyPath, others: Iterable[KeyPath]) -> bool:
     """Whether the path is one of the others, lies in one, or holds one."""
     return any(is_within(path, each) or is_within(each, path) for each in others)

@@ -97,6 +97,11 @@ class Settings:
         return {}
 
     @classmethod
+    def typed_maps(cls, data: Mapping[str, Any] | None) -> Mapping[KeyPath, type]:
+        """Override this where other values choose the settings class of a map. With no data, list any."""
+        return {}
+
+    @classmethod
     def version_of(cls, data: Mapping[str, Any]) -> Any:
         """Override this when an old format keeps its version elsewhere."""
         return data.get("bc_version", 1)
@@ -126,7 +131,11 @@ class Settings:
         """A pickle may be older than some of the fields."""
         for field in self._section.hashed.values():
             if field.attribute not in state and field.default is not REQUIRED:
-                vars(self)[field.attribute] = copy.deepcopy(field.default)
+                default = copy.deepcopy(field.default)
+                is_map = field.form.kind == "map"  # which the constructor would have frozen
+                vars(self)[field.attribute] = (
+                    field.form.adapter.validate_python([default])[0] if is_map else default
+                )
         vars(self).update(state)
 
 
@@ -182,6 +191,7 @@ def _make_dataclass(cls: Any) -> None:
     forms: dict[str, Form] = {}
     section = cls._section = Section(cls, "settings", False, lambda section: _fields(section, forms))
     section.derives = hasattr(cls, "__post_init__") and cls.bc_version != 0
+    section.has_typed_maps = any("typed_maps" in vars(base) for base in cls.__mro__ if base is not Settings)
     section.has_rules = cls.check is not Settings.check
     for name, annotation in declared.items():
         if name == "extends" or hasattr(Settings, name) or name == "_section":

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any, Protocol, Self
 from compilespec.accuracy.arrays import imported
 from compilespec.accuracy.samples import Results
 from compilespec.core.diagnostics import SpecError, error
+from compilespec.core.report import Outcome
 from compilespec.graphs.files import ModelFiles
 from compilespec.graphs.torch.program import TorchProgram
 from compilespec.model.graph import Model
 from compilespec.model.plan import Plan
 from compilespec.model.readers.opening import read_model
-from compilespec.runtime.report import Outcome
+from compilespec.model.shapes.input_sets import InputSet
 from compilespec.spec.sections import Precision
 
 if TYPE_CHECKING:  # Checking a spec has no need of these.
@@ -56,8 +57,8 @@ class Program(Protocol):
     def reference(self, inputs: Sequence[Any], state: Mapping[str, Any] | None = None) -> Results:
         """What the user's own program gives, before any rewriting. It changes nothing."""
 
-    def lower(self, precision: Precision, sizes: Mapping[str, int]) -> tuple[Self, list[Outcome]]:
-        """With the precision applied, and these of the model's symbols fixed."""
+    def lower(self, precision: Precision, input_set: InputSet | None = None) -> tuple[Self, list[Outcome]]:
+        """With the precision applied, and the sizes that the input set fixes or bounds."""
 
     def cut(self, plan: Plan, state: Collection[str]) -> tuple[JobSteps, Callable[[int], Any]]:
         """How the plan's groups are wired, and a function from a group's position to its own graph.
@@ -85,11 +86,26 @@ def is_module(model: object) -> bool:
     return isinstance(model, imported("torch.nn", "Module"))
 
 
+def is_graph_module(model: object) -> bool:
+    return isinstance(model, imported("torch.fx", "GraphModule"))
+
+
+def description_of(model: Any) -> Model:
+    """Describes any model that has a graph, with no trace of a module."""
+    if not is_graph_module(model):
+        return open_program(model).model
+    from compilespec.graphs.torch.captured import describe
+
+    return describe(model)
+
+
 def open_program(model: Any, *, own_copy: bool = False, module: Any = None) -> Program:
     """From a `.pt2` or ONNX file, or an ExportedProgram, whose weights are copied on request.
 
     `module` is the one that was exported, if that is known.
     """
+    if isinstance(model, Model):  # It can be checked and planned, and no more.
+        return TorchProgram(model, _no_program)
     if isinstance(model, str | os.PathLike):
         described = read_model(model)
         files = ModelFiles(Path(model), described.data_files.values())
@@ -105,3 +121,7 @@ def open_program(model: Any, *, own_copy: bool = False, module: Any = None) -> P
         raise SpecError(error("not-a-model", message, hint="export a module with torch.export.export"))
     message = f"a model is a path, an ExportedProgram or an nn.Module, not a {type(model).__name__}"
     raise SpecError(error("not-a-model", message))
+
+
+def _no_program() -> Any:
+    raise SpecError(error("not-a-model", "this is only the description of a model"))

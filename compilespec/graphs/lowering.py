@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
+from compilespec.core.report import Evidence, Outcome
 from compilespec.model.graph import Model, TensorType
 from compilespec.model.uses import computed_types, convertible, kept_by
 from compilespec.model.wording import count_of
 from compilespec.runtime.jobs import Reads
-from compilespec.runtime.report import Evidence, Outcome
 from compilespec.spec.sections import Precision
 
 LOWER = Reads("precision.compute", "precision.keep_io_types", "precision.clip", "precision.keep_fp32")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 GETITEM = "getitem"
+PART = "\0"  # follows the name of a node of Dynamo's, in those of the ops that it calls
 _Subject = TypeVar("_Subject", "Graph", "Model")
 _Fact = TypeVar("_Fact")
 Format: TypeAlias = Literal["torch", "onnx"]
@@ -81,6 +82,7 @@ class Node:
     source_functions: tuple[tuple[str, str], ...] = ()  # (name, target), outermost first
     torch_fn: tuple[str, ...] = ()
     custom: Mapping[str, Any] = field(default_factory=dict)
+    selected_as: str = ""  # the op that AOTAutograd decomposed into this one, and others
     # Only an ONNX node has these four.
     place: int | None = None  # among the file's nodes
     tensors: tuple[str, ...] = ()  # the names of its results
@@ -213,6 +215,18 @@ class Model:
     data_files: Mapping[str, Path] = field(default_factory=dict)  # of external weights, by the name recorded
     output_names: tuple[str, ...] = ()  # what `run` and `inspect` call them
     output_keys: tuple[str, ...] = ()  # for each, the key of the result that holds it, if the result has keys
+    # Of a graph that is not export's. From a selector's key and value, and whether it matched, to the reason
+    # why that may not mean what it means on an export.
+    why_lost: Callable[[str, str, bool], str | None] | None = field(default=None, compare=False, repr=False)
+
+
+def callers_of(operators: Iterable[Node]) -> list[Node]:
+    """Gives one operator for each node of the user's graph, which in one of Dynamo's may call several."""
+    found: dict[object, Node] = {}
+    for node in operators:
+        name, is_part, _ = node.name.partition(PART)
+        found[name if is_part else id(node)] = replace(node, name=name) if is_part else node
+    return [node for node in found.values() if node.name]
 
 
 def name_outputs(keys: Sequence[str], is_flat: bool, count: int) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from functools import cache, cached_property
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from compilespec.model.effects import find_effects, held_together, is_numeric
-from compilespec.model.graph import GETITEM, Graph, Model, Node, Ref, TensorType, flatten
+from compilespec.model.graph import GETITEM, PART, Graph, Model, Node, Ref, TensorType, callers_of, flatten
 from compilespec.spec.selectors import matcher
 
 if TYPE_CHECKING:
@@ -65,7 +65,9 @@ class Plan:
 
     @cached_property
     def groups(self) -> tuple[tuple[str, ...], ...]:
-        return tuple(step.nodes for step in self.steps if step.compiled)
+        """The names of the operators in each compiled group."""
+        steps = (step.nodes for step in self.steps if step.compiled)
+        return tuple(tuple(name for name in names if name in self._operators) for names in steps)
 
     @property
     def share(self) -> Share:
@@ -114,6 +116,21 @@ def make_plan(model: Model | Graph, fusion: Fusion, refusal: Refusal = lambda gr
     steps = (Step(tuple(names), run[0] not in left_out) for names, run in zip(members, runs, strict=True))
     reasons = {graph.operators[index].name: left_out[index] for index in sorted(left_out)}
     return Plan(graph, tuple(steps), reasons)
+
+
+def of_callers(plan: Plan) -> Plan:
+    """Gives the plan of one of Dynamo's graphs in the names of its own nodes, and any other as it is."""
+    if not any(PART in node.name for node in plan.graph.nodes[:1]):
+        return plan
+    left_out: dict[str, Reason] = {}
+    for name, why in sorted(plan.left_out.items(), key=lambda item: item[1] is _SHARED_MEMORY):
+        left_out.setdefault(name.partition(PART)[0], why)
+    graph = Graph(tuple(callers_of(plan.graph.operators)))
+    steps = (
+        Step(tuple(each.name for each in callers_of(plan.operators_in(step.nodes))), step.compiled)
+        for step in plan.steps
+    )
+    return Plan(graph, tuple(steps), {name: left_out[name] for name in graph.by_name if name in left_out})
 
 
 def alike_operators(plan: Plan) -> dict[str, list[str]]:
@@ -202,7 +219,11 @@ class _Flow:
                 self.before.append(self._indices([*node.inputs, *effects.after.get(node.name, ())]))
         returned = [leaf.name for leaf in flatten(graph.outputs) if isinstance(leaf, Ref)]
         self.results = self._indices([*returned, *effects.writers])
-        self.entangled = [self._indices(names) for names in (*effects.entangled, *held_together(graph))]
+        parts = defaultdict(list)  # One node of Dynamo's cannot be cut in two.
+        for node in (each for each in graph.operators if PART in each.name[1:]):
+            parts[node.name.partition(PART)[0]].append(node.name)
+        together = (*effects.entangled, *held_together(graph), *parts.values())
+        self.entangled = [self._indices(names) for names in together]
 
     def _indices(self, names: Sequence[str]) -> tuple[int, ...]:
         return tuple(self.index_of[name] for name in names if name in self.index_of)

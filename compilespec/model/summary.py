@@ -46,7 +46,7 @@ def summarize_plan(plan: Plan) -> dict[str, Any]:
         "operators": len(operators),
         "compiled": compiled,
         "coverage": compiled / len(operators) if operators else 0.0,
-        "groups": [[node.name for node in plan.operators_in(names)] for names in plan.groups],
+        "groups": list(map(list, plan.groups)),
         "left_out": left_out,
         "steps": [{"compiled": step.compiled, "nodes": list(step.nodes)} for step in plan.steps],
     }

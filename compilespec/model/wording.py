@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from compilespec.core.text.writing import flow_yaml
-from compilespec.model.graph import Node
+from compilespec.model.graph import PART, Node
 from compilespec.spec.ops import is_op_name
 
 _SHOWN = 3
@@ -28,7 +28,8 @@ def show_shape(sizes: Iterable[object]) -> str:
 
 
 def describe_node(node: Node) -> str:
-    return f"{node.name} ({node.op} in {node.module})" if node.module else f"{node.name} ({node.op})"
+    name = node.name.partition(PART)[0]
+    return f"{name} ({node.op} in {node.module})" if node.module else f"{name} ({node.op})"
 
 
 def list_nodes(nodes: Iterable[Node]) -> str:

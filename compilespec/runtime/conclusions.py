@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from compilespec.accuracy.evaluation import Evaluation, spelt
 from compilespec.accuracy.samples import CALIBRATION, CALL, GIVEN
 from compilespec.core.diagnostics import Diagnostic, error, warning
+from compilespec.core.report import Evidence, Outcome
 from compilespec.model.outputs import MASK, OUTPUTS
 from compilespec.model.wording import count_of, list_some
-from compilespec.runtime.report import Evidence, Outcome
 from compilespec.spec.compile_spec import CompileSpec
 
 STORED = "the build's stored inputs"

@@ -11,12 +11,12 @@ from compilespec.accuracy.batches import Batch
 from compilespec.accuracy.evaluation import Evaluation
 from compilespec.accuracy.samples import Results
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn
+from compilespec.core.report import Outcome, Report
 from compilespec.model.wording import FALLBACK_NAMES, count_of
 from compilespec.runtime import calls
 from compilespec.runtime.backends.compiling import CompiledJob
 from compilespec.runtime.jobs import SERVE, Job, as_written, job_for
 from compilespec.runtime.reference import Reference
-from compilespec.runtime.report import Outcome, Report
 from compilespec.runtime.tensors import copied
 from compilespec.spec.compile_spec import CompileSpec
 

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 from typing import Any, Self, TypeVar, cast
 
 from compilespec.core.declare.dynamic import plain, unordered
+from compilespec.core.report import Evidence, Outcome
 from compilespec.model.plan import Share
 from compilespec.model.shapes.input_sets import InputSet
 from compilespec.runtime import calls
-from compilespec.runtime.report import Evidence, Outcome
 from compilespec.spec.compile_spec import CompileSpec
 
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from compilespec.accuracy.batches import Batch
 from compilespec.accuracy.samples import CALL
+from compilespec.core.report import Report
 from compilespec.core.settings import located
 from compilespec.runtime import calls
-from compilespec.runtime.report import Report
 from compilespec.runtime.verifier import Stats, Verifier
 
 

@@ -8,10 +8,10 @@ from compilespec.accuracy.arrays import numeric
 from compilespec.accuracy.batches import Batch, gathering_faults, naming, read_batches
 from compilespec.accuracy.samples import GIVEN, MADE_UP
 from compilespec.core.diagnostics import SpecError
+from compilespec.core.report import Report
 from compilespec.model.effects import draws_random_numbers
 from compilespec.runtime.dispatcher import Build
 from compilespec.runtime.jobs import Job
-from compilespec.runtime.report import Report
 from compilespec.runtime.verifier import Verifier
 from compilespec.spec.compile_spec import CompileSpec
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from compilespec.core.declare.dynamic import plain
+from compilespec.core.report import Outcome
 from compilespec.model.graph import Format
 from compilespec.model.wording import count_of
-from compilespec.runtime.report import Outcome
 
 WEIGHTS_FILE = "weights.bin"  # beside the graphs whose weights it holds
 StoreWeight = Callable[[Any], int]  # puts these bytes into that file, and gives their offset
@@ -38,6 +38,8 @@ class GroupEntry:
     has_int8: bool = False
     activations: str | None = None  # of `quantization`, where that was applied
     integers: dict[str, int] = dataclasses.field(default_factory=dict)  # what should run so, by kind
+    # With `axes`, each input's least, typical and largest shape, or nothing where those are not all known.
+    shapes: list[list[list[int]]] = dataclasses.field(default_factory=list)
 
 
 @dataclass(frozen=True)

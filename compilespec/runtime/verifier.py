@@ -15,6 +15,7 @@ from compilespec.accuracy.evaluator import Evaluator
 from compilespec.accuracy.samples import CALL, Results
 from compilespec.core.diagnostics import Diagnostic, SpecError, has_errors, raise_or_warn
 from compilespec.core.keypath import format_path
+from compilespec.core.report import Outcome, Report
 from compilespec.core.settings import locate
 from compilespec.model.wording import count_of, list_some
 from compilespec.runtime.backends.compiling import CompiledJob, on_each
@@ -23,7 +24,6 @@ from compilespec.runtime.dispatcher import Build, Dispatcher
 from compilespec.runtime.jobs import Job
 from compilespec.runtime.libraries import tracing_lock
 from compilespec.runtime.reference import Reference, evaluator_of
-from compilespec.runtime.report import Outcome, Report
 from compilespec.runtime.tensors import as_type, copied
 from compilespec.spec.compile_spec import CompileSpec
 

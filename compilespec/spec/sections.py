@@ -118,6 +118,16 @@ class Padding(Settings):
     )
 
 
+class Axis(Settings):
+    """The sizes that a named dimension takes."""
+
+    min: _Natural | None = setting(None, doc="The least. A call with a smaller one is refused.")
+    typical: _Natural | None = setting(
+        None, doc="The usual one, which made-up inputs have and backends tune for."
+    )
+    max: _Natural | None = setting(None, doc="The largest. A call with a larger one is refused.")
+
+
 class Input(Settings):
     """One input tensor."""
 
@@ -168,6 +178,7 @@ class Profile(Settings):
     input_sets: tuple[tuple[Input, ...], ...] = setting(
         (), doc="A list of inputs for each call signature. With none, the model's own signature."
     )
+    axes: Mapping[str, Axis] = setting({}, doc="Overrides `axes`, each axis whole.")
     precision: PrecisionOverrides = setting(PrecisionOverrides(), doc="Overrides `precision`, key by key.")
     quantization: QuantizationOverrides = setting(
         QuantizationOverrides(), doc="Overrides `quantization`, key by key."
@@ -179,7 +190,10 @@ class Profile(Settings):
 
     @functools.cached_property
     def _overrides(self) -> Mapping[tuple[str, ...], Any]:
-        values = {path: functools.reduce(getattr, path, self) for path in OVERRIDABLE}
+        values: dict[tuple[str, ...], Any] = {
+            path: functools.reduce(getattr, path, self) for path in OVERRIDABLE
+        }
+        values |= {("axes", name): axis for name, axis in self.axes.items()}
         return {path: value for path, value in values.items() if value is not None}
 
 

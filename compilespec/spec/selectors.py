@@ -27,6 +27,9 @@ class Operator(Protocol):
     def target(self) -> str: ...
 
     @property
+    def selected_as(self) -> str: ...
+
+    @property
     def wrapped_target(self) -> str | None: ...
 
     @property
@@ -66,7 +69,7 @@ class Selector(Settings):
         return (
             (
                 self.op is None
-                or op_covers(self.op, operator.target)
+                or op_covers(self.op, operator.selected_as or operator.target)
                 or op_covers(self.op, operator.wrapped_target or "")
             )
             and (self.node is None or node_covers(self.node, operator.name))
@@ -104,7 +107,11 @@ def matcher(selectors: Sequence[Selector]) -> Callable[[Operator], list[int]]:
 
     def matching(operator: Operator) -> list[int]:
         names = [("", ""), ("node", operator.name)]
-        names += [("op", split_op(op)[0]) for op in (operator.target, operator.wrapped_target) if op]
+        names += [
+            ("op", split_op(op)[0])
+            for op in (operator.selected_as or operator.target, operator.wrapped_target)
+            if op
+        ]
         names += [("module", path) for path, _ in operator.modules]
         names += [("module_class", name.rpartition(".")[2]) for _, name in operator.modules[-1:]]
         candidates = {position for key, name in names if key in keys for position in filed_under(key, name)}

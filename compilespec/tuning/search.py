@@ -21,12 +21,12 @@ from compilespec.compiler.reference import random_model
 from compilespec.core.diagnostics import SpecError, error, raise_or_warn, warning
 from compilespec.core.effective import diff
 from compilespec.core.keypath import KeyPath, parse_path
+from compilespec.core.report import show
 from compilespec.core.settings import locate, located
 from compilespec.graphs import is_module
 from compilespec.model.readers.opening import format_of
 from compilespec.runtime.cache.scratch import scratch_folder
 from compilespec.runtime.libraries import reason
-from compilespec.runtime.report import show
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.file_names import is_build
 from compilespec.tuning.bench import FEWEST_ROUNDS, Measurement

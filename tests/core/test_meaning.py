@@ -17,7 +17,20 @@ FULL = {
     "fusion": {"blocklist": [{"op": "aten::add", "module": "a"}]},
     "profiles": [{"input_sets": [[{"dtype": "int64", "shape": [1]}]]}],
 }
-OTHER_VALUES = [True, False, 7, "float16", "top1", "int8", "dynamic", ["cuda:3"], ["a.npz"], [7], {"a": 1}]
+OTHER_VALUES = [
+    True,
+    False,
+    7,
+    "float16",
+    "top1",
+    "int8",
+    "dynamic",
+    ["cuda:3"],
+    ["a.npz"],
+    [7],
+    {"a": 1},
+    {"a": {"max": 1}},
+]
 
 
 def leaf_paths(settings, path=()):

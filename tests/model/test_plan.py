@@ -77,7 +77,7 @@ def test_a_side_branch_does_not_become_a_group_of_its_own():
 @pytest.mark.parametrize("path", ARCHIVES, ids=lambda path: path.stem)
 def test_with_no_settings_a_whole_model_is_one_group(path):
     graph = read_model(path).graph
-    assert plan_of(graph).groups == (tuple(node.name for node in graph.nodes),)
+    assert plan_of(graph).groups == (tuple(node.name for node in graph.operators),)
 
 
 def test_getitems_follow_their_producer_and_do_not_count():

@@ -3,18 +3,27 @@ from typing import Any
 import click
 
 from compilespec.cli.options import format_option
-from compilespec.cli.terminal import print_json, print_table
+from compilespec.cli.terminal import print_json, print_lines, print_table
 from compilespec.core.diagnostics import printable
 
 
 @click.command()
 @click.argument("name", required=False)
+@click.option("--test", "is_test", is_flag=True, help="Run the conformance suite on NAME.")
+@click.option(
+    "--set", "overrides", metavar="KEY=VALUE", multiple=True, help="With --test: a setting to test it with."
+)
 @format_option
-def command(name: str | None, output_format: str) -> None:
+def command(name: str | None, is_test: bool, overrides: tuple[str, ...], output_format: str) -> None:
     """List the backends, with their devices here and their precisions. NAME adds that backend's options."""
     from compilespec.runtime.backends import backend_names
     from compilespec.runtime.backends.describing import describe, describe_with_options
 
+    if (is_test and not name) or (overrides and not is_test):
+        raise click.UsageError("--test needs NAME, and --set needs --test")
+    if name and is_test:
+        _test(name, overrides, output_format)
+        return
     described = [describe_with_options(name)] if name else list(map(describe, backend_names()))
     if output_format == "json":
         print_json(described[0] if name else described)
@@ -24,6 +33,18 @@ def command(name: str | None, output_format: str) -> None:
         _print_options(described[0]["options"])
         if listed := described[0]["also_listed"]:
             click.echo(f"\nThe installed library also has: {printable(', '.join(listed))}")
+
+
+def _test(name: str, overrides: tuple[str, ...], output_format: str) -> None:
+    from compilespec.testing import check_backend
+
+    found = check_backend(name, overrides=overrides)
+    if output_format == "json":
+        print_json([each.to_dynamic() for each in found])
+    else:
+        print_lines(*(map(str, found) if found else [f"{name}: ok"]))
+    if found:
+        raise click.exceptions.Exit(1)
 
 
 def _row(backend: dict[str, Any]) -> list[str]:

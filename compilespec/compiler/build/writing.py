@@ -25,6 +25,7 @@ from compilespec.core.declare.dynamic import plain
 from compilespec.core.diagnostics import SpecError, error, raise_or_warn
 from compilespec.core.files import StrPath, checksum
 from compilespec.core.keypath import format_path
+from compilespec.core.report import Outcome, Report, Row
 from compilespec.core.settings import locate, located
 from compilespec.core.text.writing import to_yaml
 from compilespec.graphs import Program
@@ -46,7 +47,6 @@ from compilespec.runtime.builds.manifest import (
 from compilespec.runtime.builds.stored import StoredBuild
 from compilespec.runtime.conclusions import conclude
 from compilespec.runtime.jobs import Job
-from compilespec.runtime.report import Outcome, Report, Row
 from compilespec.runtime.steps import JobSteps
 from compilespec.runtime.verifier import Verifier
 from compilespec.spec.compile_spec import CompileSpec, carried_settings

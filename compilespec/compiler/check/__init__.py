@@ -4,13 +4,21 @@ import dataclasses
 import functools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from compilespec.accuracy.batches import Batch
 from compilespec.compiler.calibration import calibration_faults
-from compilespec.compiler.check.outcomes import PLAN, labels, planned, unread_defaults, unstarted, why_unread
+from compilespec.compiler.check.outcomes import (
+    PLAN,
+    bounded,
+    labels,
+    planned,
+    unread_defaults,
+    unstarted,
+    why_unread,
+)
 from compilespec.compiler.check.sharing import SharedModel
 from compilespec.compiler.check.traces import (
     DECLINED,
@@ -23,6 +31,7 @@ from compilespec.compiler.check.traces import (
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, has_errors
 from compilespec.core.keypath import KeyPath
 from compilespec.core.load.building import run_rules
+from compilespec.core.report import Outcome, Report, make_report, ruled_out, untold
 from compilespec.core.settings import Settings
 from compilespec.graphs import Program, int8, is_module, open_program
 from compilespec.graphs.known_issues import EXPORTER, issues_of
@@ -44,10 +53,10 @@ from compilespec.runtime.backends import (
 from compilespec.runtime.backends.compiling import COMPILE
 from compilespec.runtime.backends.devices import place_jobs
 from compilespec.runtime.backends.protocol import Backend, optional
-from compilespec.runtime.backends.rules import check_devices, fit, takes
+from compilespec.runtime.backends.rules import check_devices, fit, own_rules, takes
 from compilespec.runtime.jobs import SERVE, as_written
 from compilespec.runtime.libraries import NEEDS_ONNXRUNTIME, failing_as
-from compilespec.runtime.report import Outcome, Report, make_report, ruled_out, untold
+from compilespec.runtime.requests import requests_of
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.rules import GUESSES, RULES
 from compilespec.spec.rules.purposes import Purpose, findings
@@ -67,9 +76,19 @@ class Checked:
     """What the checks found. Bad input raises nothing, and its diagnostics have no lines yet."""
 
     def __init__(
-        self, spec: CompileSpec, purpose: Purpose, host: Format | None = None, *, asks_backend: bool = True
+        self,
+        spec: CompileSpec,
+        purpose: Purpose,
+        host: Format | None = None,
+        *,
+        asks_backend: bool = True,
+        supports: Callable[[Node], bool] | None = None,
     ) -> None:
-        """`purpose` says how each rule holds. With `host`, a model of that format is to run here."""
+        """`purpose` says how each rule holds. With `host`, a model of that format is to run here.
+
+        `supports` stands in for the backend's own, which then need not exist.
+        """
+        self._supports = supports
         self.spec, self._purpose, self._host, self._asks_backend = spec, purpose, host, asks_backend
         self.program: Program | None = None
         self.plan: Plan | None = None
@@ -86,7 +105,7 @@ class Checked:
         try:
             self.backend = find_backend(spec.backend)
         except SpecError as refusal:
-            if host or not is_glow_only(spec.backend):
+            if host or not (supports or is_glow_only(spec.backend)):
                 self._of_spec += findings([fit], purpose, spec, refusal)
             return
         lacking: list[Diagnostic] = []
@@ -145,7 +164,7 @@ class Checked:
             *fallback_warnings(plan, program.model),
         ]
         if self.backend is not None:
-            faults += findings([takes], self._purpose, self.spec, self.backend, program.model)
+            faults += findings([takes, own_rules], self._purpose, self.spec, self.backend, program.model)
         return Trace(program, plan, faults + list(self._lacking_reference(program.model, plan)))
 
     def _lacking_reference(self, model: Model, plan: Plan) -> Iterator[Diagnostic]:
@@ -161,7 +180,11 @@ class Checked:
         """What the rules say, with one fault for each value."""
         if self._of_calibration is None:
             self._of_calibration = self._calibration(())
-        return self._faults_with(self._of_calibration)
+        return self._faults_with(self._of_calibration + (self._without_model if self.program is None else []))
+
+    @functools.cached_property
+    def _without_model(self) -> list[Diagnostic]:
+        return own_rules(self.spec, self.backend, None) if self.backend else []
 
     def _faults_with(self, of_calibration: list[Diagnostic]) -> list[Diagnostic]:
         explained = set(map(_value_of, self._of_model))
@@ -179,7 +202,9 @@ class Checked:
 
     def report(self, outcomes: Iterable[Outcome]) -> tuple[Report, list[Diagnostic]]:
         """From the later stages' outcomes and those of the checks, with the warnings that no rule gave."""
-        report, warnings = make_report(self.spec, [*outcomes, *self.outcomes()], self._why_unread)
+        report, warnings = make_report(
+            requests_of(self.spec, [*outcomes, *self.outcomes()]), self._why_unread
+        )
         return report, untold(warnings, self.faults)
 
     def _why_unread(self, path: KeyPath) -> str:
@@ -228,6 +253,8 @@ class Checked:
             return None
         if issue := next((each for each in issues_of(name, graph, operator) if each.remedy == "torch"), None):
             return f"{name if name in issue.where else EXPORTER} {issue.fault}"
+        if self._supports:
+            return None if self._supports(operator) else DECLINED
         question = f"{self.spec.backend} cannot tell whether it supports {operator.target}"
         with failing_as("backend-unavailable", question, ("backend",)):
             return None if optional(self.backend, "supports")(operator) else DECLINED
@@ -261,6 +288,7 @@ class Checked:
                 self._outcomes.append(job.outcome(None, "every call that fits it goes to another input set"))
             else:
                 self.jobs.append(dataclasses.replace(job, expected=[*expected, job.outcome("unfinished")]))
+                self._outcomes += bounded(spec, input_set)
         self._outcomes += labels(spec, {job.input_set.profile for job in self.jobs})
 
 

@@ -5,14 +5,15 @@ from collections.abc import Iterable, Iterator
 
 from compilespec.core.declare.dynamic import plain
 from compilespec.core.keypath import KeyPath
+from compilespec.core.report import Evidence, Outcome
 from compilespec.graphs import int8
 from compilespec.graphs.lowering import LOWER
 from compilespec.model.graph import Model
 from compilespec.model.plan import Plan
+from compilespec.model.shapes.input_sets import InputSet
 from compilespec.model.wording import FALLBACK_NAMES, count_of
 from compilespec.runtime.backends.compiling import COMPILE
 from compilespec.runtime.jobs import SERVE, Reads, as_written
-from compilespec.runtime.report import Evidence, Outcome
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.glow_table import COUNTERPARTS
 from compilespec.spec.rules.scopes import input_set_places, launched_scopes
@@ -20,7 +21,7 @@ from compilespec.spec.sections import Fusion
 from compilespec.spec.selectors import matcher
 
 PLAN = Reads(*(f"fusion.{key}" for key in Fusion._section.fields))
-STAGES = (PLAN, LOWER, int8.QUANTIZE, COMPILE, SERVE)
+STAGES = (PLAN, Reads("axes"), LOWER, int8.QUANTIZE, COMPILE, SERVE)
 
 
 def unstarted(spec: CompileSpec) -> Iterator[Outcome]:
@@ -43,6 +44,14 @@ def labels(spec: CompileSpec, profiles: Iterable[int | None]) -> Iterator[Outcom
     for index in profiles:
         if index is not None and (name := spec.profiles[index].name):
             yield Outcome(("profiles", index, "name"), name, "handed-over", "a label")
+
+
+def bounded(spec: CompileSpec, input_set: InputSet) -> Iterator[Outcome]:
+    names = dict.fromkeys(name for _, _, name, _ in input_set.bounded)
+    found = (
+        Outcome(("axes", name), input_set.axes[name], "changed", "checked at each call") for name in names
+    )
+    return as_written(spec, input_set.profile, found if spec.axes or names else [Outcome(("axes",))])
 
 
 def unread_defaults(spec: CompileSpec, evidence: Evidence | None) -> Iterator[Outcome]:
@@ -72,7 +81,7 @@ def planned(fusion: Fusion, plan: Plan, model: Model) -> Iterator[Outcome]:
         idle if fusion.blocklist else "",
     )
 
-    sizes = [len(plan.operators_in(names)) for names in plan.groups]
+    sizes = list(map(len, plan.groups))
     compiled = [index for index, node in enumerate(plan.graph.operators) if node.name not in plan.left_out]
     has_end = (fusion.end_index or 0) <= len(plan.graph.operators)
     for key, measured in (
@@ -98,7 +107,7 @@ def why_unread(spec: CompileSpec, path: KeyPath) -> str | None:
     if setting[:1] == ("glow",):
         counterpart = COUNTERPARTS.get(setting[-1])
         return "it is Glow's, and only Glow applies it" + (f"; {counterpart}" if counterpart else "")
-    if not any(setting in stage.paths for stage in STAGES):
+    if not any(setting in stage.paths or setting[:1] in stage.paths for stage in STAGES):
         return "nothing applies it"
     if all(spec.path_in_force(index, *setting) != path for index in launched_scopes(spec)):
         return "every profile overrides it"

@@ -42,9 +42,10 @@ def traces_of(
     from compilespec.graphs.torch.tracing import trace
 
     def traced(input_sets: Mapping[KeyPath, Sequence[Input]]) -> Trace:
-        exported = trace(module, input_sets, batches)
+        exported = trace(module, input_sets, batches, axes)
         return judge(open_program(exported, own_copy=own_copy, module=module))
 
+    axes = {path: spec.value_in_force(index, "axes") for index, path, _ in input_set_places(spec)}
     given = {path: entries for _, path, entries in input_set_places(spec) if entries is not None}
     traces: dict[KeyPath, Trace] = {(): traced(given)}
     for path, entries in given.items() if len(given) > 1 else ():

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from compilespec.core.declare.dynamic import plain
 from compilespec.core.files import StrPath, atomic_path
+from compilespec.core.report import Outcome
 from compilespec.graphs import Program, open_program
+from compilespec.runtime.backends import options_for
 from compilespec.runtime.backends.compiling import describe_placement
 from compilespec.runtime.backends.protocol import Backend, Compiled, Target, Write
 from compilespec.runtime.jobs import Job
 from compilespec.runtime.libraries import failing_as
-from compilespec.runtime.report import Outcome
 from compilespec.runtime.tensors import to_torch
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ class BackendFile:
         compute, keeps, options = (
             spec.precision.compute,
             spec.precision.keep_fp32,
-            plain(spec.backend_options),
+            options_for(self._backend, spec.backend_options),
         )
         target = Target(device="cpu", precision=compute, keeps_float32=bool(keeps), options=options)
         log.info("Compiling it with %s", spec.backend)

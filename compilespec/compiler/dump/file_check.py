@@ -14,6 +14,7 @@ from compilespec.compiler.calibration import calibration_files
 from compilespec.compiler.check.traces import PlannedJob
 from compilespec.compiler.reference import ProgramReference, samples_of
 from compilespec.core.diagnostics import Diagnostic, SpecError, at, error
+from compilespec.core.report import Outcome
 from compilespec.graphs import open_program
 from compilespec.graphs.int8 import WEIGHTS
 from compilespec.graphs.names import Names
@@ -24,7 +25,6 @@ from compilespec.runtime.backends.protocol import Compiled
 from compilespec.runtime.conclusions import conclude
 from compilespec.runtime.libraries import failing_as
 from compilespec.runtime.reference import evaluator_of
-from compilespec.runtime.report import Outcome
 from compilespec.runtime.tensors import to_torch
 
 log = logging.getLogger(__name__)

@@ -12,14 +12,13 @@ from compilespec.accuracy.batches import Batch, read_batches
 from compilespec.compiler.read_files import files_read, is_among
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, warning
 from compilespec.core.files import StrPath
-from compilespec.core.suggest import did_you_mean
 from compilespec.graphs.int8 import WEIGHTS
 from compilespec.model.graph import Model
 from compilespec.model.readers.opening import format_of
 from compilespec.model.wording import count_of
 from compilespec.runtime.backends import backend_names, find_backend, is_installed, lacking_packages
 from compilespec.runtime.backends.protocol import Backend, optional
-from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.compile_spec import CompileSpec, profile_index
 
 # For a model's format and an extension: the modules that writing it takes, and the extra that brings them.
 _NEEDS = {
@@ -55,19 +54,8 @@ class Request:
         return ".pt2" if self.backend else self.suffix
 
     def profile_index(self) -> int | None:
-        """None for a spec without profiles. A name wins over a position."""
-        names = [profile.name for profile in self.spec.profiles]
-        if self.profile is None:
-            return 0 if names else None
-        if self.profile in names:
-            return names.index(str(self.profile))
-        if str(self.profile) in map(str, range(len(names))):
-            return int(self.profile)
-        choices = [name or str(index) for index, name in enumerate(names)]
-        listing = f"its profiles are {', '.join(choices)}" if choices else "it has none; leave --profile out"
-        hint = did_you_mean(str(self.profile), filter(None, names)) or listing
-        message = f"the spec has no profile {quoted(self.profile)}"
-        raise SpecError(error("no-such-input-set", message, ("profiles",), hint=hint))
+        """None for a spec without profiles."""
+        return profile_index(self.spec, 0 if self.profile is None and self.spec.profiles else self.profile)
 
 
 def _dumping(name: str, suffix: str) -> Backend | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from compilespec.compiler.check import Checked
-from compilespec.compiler.check.outcomes import why_unread
+from compilespec.compiler.check.outcomes import bounded, why_unread
 from compilespec.compiler.check.traces import PlannedJob
 from compilespec.compiler.dump.by_backend import BackendFile
 from compilespec.compiler.dump.file_check import FileCheck
@@ -33,6 +33,7 @@ from compilespec.core.diagnostics import (
     warning,
 )
 from compilespec.core.keypath import KeyPath
+from compilespec.core.report import Outcome, Report, Row, Status, untold
 from compilespec.core.settings import locate, located
 from compilespec.core.text.writing import to_yaml
 from compilespec.graphs import int8, is_module
@@ -49,7 +50,6 @@ from compilespec.model.wording import count_of, list_some
 from compilespec.runtime import calls
 from compilespec.runtime.backends.protocol import Compiled
 from compilespec.runtime.jobs import as_written
-from compilespec.runtime.report import Outcome, Report, Row, Status, untold
 from compilespec.spec.compile_spec import CompileSpec, carried_settings
 from compilespec.spec.globs import name_covers
 from compilespec.spec.sections import OVERRIDABLE
@@ -68,7 +68,11 @@ class _DumpChecked(Checked):
     def outcomes(self) -> Iterator[Outcome]:
         found = super().outcomes()
         return (
-            each for each in found if each.evidence == "ruled-out" or each.path[0] in ("model", "profiles")
+            each
+            for each in found
+            if each.evidence == "ruled-out"
+            or each.path[0] == "model"
+            or (each.path[0] == "profiles" and each.path[2:3] != ("axes",))
         )
 
     def _why_unread(self, path: KeyPath) -> str:
@@ -98,11 +102,13 @@ def dump(request: Request, model: Any, strict: bool) -> Report:
 
         # Ahead of every other pass, so that nothing is ever computed from a true weight.
         pruned, redrawn = source.pruned(request.randomize_weights)
-        program, outcomes = pruned.lower(LOWER.of(job.spec).precision, input_set.sizes)
+        program, outcomes = pruned.lower(LOWER.of(job.spec).precision, input_set)
         wishes = request.extension, request.output_names, request.prefer_traced_names
         names = choose_names(input_set, source.interface.result, *wishes)
         outcomes = [*as_written(spec, input_set.profile, outcomes), _signature(job, names, request)]
         outcomes += [*_set_aside(spec, job), *_kept_by_plan(job)]
+        if request.extension == ".pt2":  # An ONNX file has no ranges.
+            outcomes += bounded(spec, input_set)
         needs_examples = request.backend or (request.extension == ".pt2" and not redrawn)
         examples = calls.lowered(input_set, sample_inputs(source, input_set)[0]) if needs_examples else []
         own_file = request.backend and BackendFile(request.backend, job, examples)
@@ -207,7 +213,7 @@ def _set_aside(spec: CompileSpec, job: PlannedJob) -> Iterator[Outcome]:
             continue
         note = f"not in this dump; use --profile {profile.name or index}"
         yield Outcome(("profiles", index), None, "set-aside", note, request=(profile.name,))
-        for setting in OVERRIDABLE:
+        for setting in (*OVERRIDABLE, *(("axes", name) for name in spec.axes)):
             if (
                 spec.path_in_force(index, *setting)
                 == setting

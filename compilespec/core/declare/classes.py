@@ -19,6 +19,18 @@ from compilespec.core.declare.forms import REQUIRED, Field, Form, Kind, Section
 Describe = Callable[[Any, Mapping[str, Any]], Form]
 
 
+class Tracked:
+    """The base of what `track` hands out in place of a section or a container."""
+
+    __slots__ = ()
+    __wrapped__: Any
+
+
+def untracked(value: Any) -> Any:
+    """Gives the real object, whose reads nobody notes. `isinstance` would ask the real one."""
+    return value.__wrapped__ if issubclass(type(value), Tracked) else value
+
+
 def kind_of(cls: Any) -> Kind | None:
     """None for anything but a class of settings."""
     if not isinstance(cls, type) or is_root_model(cls):

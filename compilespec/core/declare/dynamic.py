@@ -11,11 +11,11 @@ from typing import Any, Literal
 import pydantic
 from pydantic_core import to_jsonable_python
 
-from compilespec.core.declare.classes import is_root_model, kind_of
+from compilespec.core.declare.classes import Tracked, is_root_model, kind_of, untracked
 from compilespec.core.declare.forms import ANY, FREE, REQUIRED, Form, Section
 from compilespec.core.declare.objects import PythonObject
 from compilespec.core.declare.spellings import written
-from compilespec.core.declare.types import section_of
+from compilespec.core.declare.types import section_of, typed_maps_in
 from compilespec.core.diagnostics import MASK
 from compilespec.core.keypath import GONE, KeyPath, edited, entries
 from compilespec.core.text.parsed import NumberKey
@@ -25,7 +25,10 @@ _Extent = Literal["all", "state", "changed", "declared", "meaning"]
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _UNKNOWN: Any = object()  # The default of the process that will read the file.
 CLASS_KEY = "<class>"
-_is_root_model, _kind_of = functools.cache(is_root_model), functools.cache(kind_of)
+_is_wrapper: Callable[[Any], bool] = functools.cache(
+    lambda cls: issubclass(cls, Tracked) or is_root_model(cls)
+)
+_kind_of = functools.cache(kind_of)
 
 
 def plain(value: Any, extent: _Extent = "all", form: Form = FREE) -> Any:
@@ -34,7 +37,7 @@ def plain(value: Any, extent: _Extent = "all", form: Form = FREE) -> Any:
 
 def unmasked(value: Any, extent: _Extent, form: Form, default: Any = REQUIRED) -> Any:
     """Plain data in which secrets are still the objects that hide them, and other objects are wrapped."""
-    if type(value) not in _SCALARS and _is_root_model(type(value)):  # type: ignore[arg-type]
+    if type(value) not in _SCALARS and _is_wrapper(type(value)):
         value = unrooted(value)
     if "custom" in form.marks and value is not None:
         return _as_pydantic_writes(value, extent, form, default)
@@ -49,8 +52,10 @@ def unmasked(value: Any, extent: _Extent, form: Form, default: Any = REQUIRED) -
 
 
 def unrooted(value: Any) -> Any:
-    """What a `RootModel` wraps, or else the value itself."""
-    return unrooted(value.root) if _is_root_model(type(value)) else value  # type: ignore[arg-type]
+    """What a `RootModel` or a tracker wraps, or else the value itself."""
+    if not _is_wrapper(type(value)):
+        return value
+    return unrooted(value.root if untracked(value) is value else untracked(value))
 
 
 def masked(data: Any) -> Any:
@@ -140,7 +145,11 @@ def every_setting(settings: Any) -> dict[str, Any]:
 
 def masked_settings(settings: Any) -> dict[str, Any]:
     data, root = every_setting(settings), section_of(type(settings)).form
-    return dict(masked(data)) if root.holds_any("secret", "objects", "adopted") else data
+    return (
+        dict(masked(data))
+        if root.holds_any("secret", "objects", "adopted") or any(typed_maps_in(root, data))
+        else data
+    )
 
 
 def changed_settings(settings: Any) -> dict[str, Any]:
@@ -154,7 +163,7 @@ def fingerprint(value: Any) -> str:
     import hashlib
 
     # Defaults are left out, so that a new optional field changes nothing. The version pins what they are.
-    meaning = _section(value, section_of(type(value)), "meaning")
+    meaning = _section(value := untracked(value), section_of(type(value)), "meaning")
     return hashlib.sha256(canonical(meaning).encode()).hexdigest()
 
 

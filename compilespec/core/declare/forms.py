@@ -49,6 +49,7 @@ Mark = Literal[
     "outdated",  # it has a version or deprecated keys
     "rules",
     "templates",  # a default is OmegaConf's `???` or `${...}`
+    "typed maps",  # other values choose the class of a map's settings
     "varying",  # a default may differ between processes
     "versioned",
 ]
@@ -199,17 +200,24 @@ class Form:
         return describing(pydantic.TypeAdapter, types.GenericAlias(tuple, self.annotation), config=CONFIG)
 
     @functools.cached_property
-    def _marks_inside(self) -> frozenset[Mark]:
-        found: set[Mark] = set()
-        seen: set[Section] = set()
+    def sections_inside(self) -> "list[Section]":
+        """Its own, and those at any depth below."""
+        found: dict[Section, None] = {}
         pending = [self]
-        for part in (part for form in pending for part in form.parts()):
-            found |= part.marks
-            for section in (each for each in part.sections if each not in seen):
-                seen.add(section)
-                found |= section.marks
+        for section in (each for form in pending for part in form.parts() for each in part.sections):
+            if section not in found:
+                found[section] = None
                 pending += (field.form for field in section.fields.values())
-        return frozenset(found)
+        return list(found)
+
+    @functools.cached_property
+    def _marks_inside(self) -> frozenset[Mark]:
+        forms = (self, *(field.form for section in self.sections_inside for field in section.fields.values()))
+        holders: tuple[Form | Section, ...] = (
+            *(part for form in forms for part in form.parts()),
+            *self.sections_inside,
+        )
+        return frozenset(mark for each in holders for mark in each.marks)
 
 
 FREE = Form("free")
@@ -277,6 +285,7 @@ class Section:
         self.nested_aliases: set[str | int] = set()  # the keys under which an `AliasPath` looks
         self.derives = False
         self.has_rules = False
+        self.has_typed_maps = False
 
     def member(self, name: str, kind: Any) -> Any:
         """An adopted class may have a field or a member of that name for ends of its own."""
@@ -327,6 +336,7 @@ class Section:
             "nested aliases": self.nested_aliases,
             "templates": any(is_template(field.constant) for field in fields),
             "rules": self.has_rules,
+            "typed maps": self.has_typed_maps,
             "versioned": self.bc_version is not None,
             "migrates": (self.bc_version or 0) > 1,
             "outdated": self.bc_version is not None or self.deprecated,

@@ -34,6 +34,7 @@ from compilespec.core.declare.forms import ANY, UNFROZEN, Form, Mark, Section, d
 from compilespec.core.declare.objects import object_form
 from compilespec.core.declare.unions import either, section_form, variants_form, without_discriminator
 from compilespec.core.frozen_map import FrozenList, FrozenMap, freeze
+from compilespec.core.keypath import KeyPath
 
 # Each abstract container, and what holds its values.
 _LISTS: dict[Any, Any] = {
@@ -77,6 +78,14 @@ def section_of(cls: Any, is_lax: bool = False) -> Section:
         raise TypeError(f"{name} is no dataclass, pydantic model or subclass of compilespec.Settings")
     section: Section = cls._section if kind == "settings" else _adopted(cls, is_lax or kind == "pydantic")
     return section
+
+
+def typed_maps_in(root: Form, data: Any) -> abc.Iterator[tuple[KeyPath, Section]]:
+    """Gives the place and the class of each map whose class other values choose."""
+    for path, form, value in root.places(data, "typed maps"):
+        if form.section and form.section.has_typed_maps and isinstance(value, dict):
+            classes = form.section.cls.typed_maps(value)
+            yield from ((path + inner, section_of(cls)) for inner, cls in classes.items())
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any
 
@@ -12,17 +12,16 @@ import pydantic
 from compilespec.core import limits
 from compilespec.core.declare.dynamic import parts_of, section_for, unrooted
 from compilespec.core.declare.forms import Form, Mark, Section, fields_holding
-from compilespec.core.declare.types import section_of
-from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, under
+from compilespec.core.declare.types import section_of, typed_maps_in
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, has_errors, quoted, under
 from compilespec.core.keypath import KeyPath, edited, parse_path, value_at
 from compilespec.core.load.checking.salvage import independent_faults
 from compilespec.core.load.checking.validation import validated
 from compilespec.core.load.defaults import with_defaults
-from compilespec.core.load.merging import Merger
+from compilespec.core.load.merging import Merger, as_data
 from compilespec.core.load.migrating.migration import migrated
 from compilespec.core.load.origins import Layer, Mount, Source
 from compilespec.core.load.provenance import remember
-from compilespec.core.text.parsed import BLANK
 
 if TYPE_CHECKING:
     from compilespec.core.text.text_file import TextFile
@@ -30,7 +29,7 @@ if TYPE_CHECKING:
 Rules = Callable[[Any], Iterable[Diagnostic]]
 
 
-def build_from_data(section: Section, data: Any) -> tuple[Any, list[Diagnostic]]:
+def build_from_data(section: Section, data: Any, rules: Rules | None = None) -> tuple[Any, list[Diagnostic]]:
     limits.check_size(data)
     if section.bc_version == 0 and section.is_own:
         return section.cls._decode(data)  # type: ignore[no-any-return]
@@ -39,20 +38,8 @@ def build_from_data(section: Section, data: Any) -> tuple[Any, list[Diagnostic]]
     layer, warnings = migrated_layer(section, as_data(data), None)
     merger = Merger(section)
     merger.add(layer)
-    settings, faults = build(section, merger.source(warnings))
+    settings, faults = build(section, merger.source(warnings), rules)
     return settings, warnings + faults
-
-
-def as_data(value: Any, depth: int = 0) -> Any:
-    """Any mapping as a dict, and another library's sequence as a list."""
-    if depth > limits.MAX_DEPTH:
-        raise SpecError(limits.TOO_DEEP)
-    if isinstance(value, Mapping) and value is not BLANK:
-        return {key: as_data(item, depth + 1) for key, item in value.items()}
-    if type(value) is tuple or (isinstance(value, Sequence) and not isinstance(value, tuple | str | bytes)):
-        items = [as_data(item, depth + 1) for item in value]
-        return tuple(items) if type(value) is tuple else items
-    return value
 
 
 def migrated_layer(
@@ -81,9 +68,14 @@ def build(
 
     With `defer_rules` the caller runs them, unless there are no settings to run them on.
     """
-    settings, faults = None, _mass_faults(section, source)
+    settings, faults, of_maps = None, _mass_faults(section, source), list[Diagnostic]()
+    if not faults and any(typed_maps_in(section.form, source.data)):
+        from compilespec.core.load.typed_maps import with_typed_maps
+
+        source, of_maps = with_typed_maps(section, source)
     if not faults:
         settings, faults, data = validated(section.form, resolved(section, source), source)
+        settings, faults = None if has_errors(of_maps) else settings, of_maps + faults
     if settings is not None:
         faults = source.locate(faults[: limits.MAX_DIAGNOSTICS + 1])
         source = dataclasses.replace(source, warnings=(*source.warnings, *faults)) if faults else source
@@ -106,6 +98,9 @@ def resolved(section: Section, source: Source) -> Any:
     """The merged data, with no key that is blank or reset, and with each relative path made whole."""
     data = with_defaults(source.data, section.form)
     whole = {}
+    for path, inner in typed_maps_in(section.form, data) if source.parts else ():
+        if path in source.parts:
+            whole[path] = resolved(inner, dataclasses.replace(source.parts[path], data=value_at(data, path)))
     for path, form, value in section.form.places(data, "path"):
         layer = source.giver(path) if source.origin(path) else None  # An old default is still a default.
         text = str(value) if isinstance(value, PurePath) else value  # A migration may have made a path of it.

@@ -11,7 +11,7 @@ from compilespec.core.diagnostics import Diagnostic, SpecError, has_errors
 from compilespec.core.files import StrPath
 from compilespec.core.load.building import Rules, build, run_rules
 from compilespec.core.load.extending import Files
-from compilespec.core.load.origins import Layer
+from compilespec.core.load.origins import Layer, Source
 from compilespec.core.text.parsed import MISSING
 from compilespec.core.text.text_file import TextFile
 
@@ -56,7 +56,7 @@ def read_settings(
         if file is not None:
             files.add(file)
     except SpecError as refused:
-        return None, files.diagnostics + refused.diagnostics
+        return None, _masked(section, None, files.diagnostics + refused.diagnostics)
 
     merger, found = files.merger, files.diagnostics
     if overrides or env_prefix is not None:
@@ -81,11 +81,20 @@ def read_settings(
     source = resolving.source if resolving else source
     source = dataclasses.replace(source, warnings=tuple(found)) if found else source
     settings, faults = build(section, source, rules, defer_rules and not has_errors(found))
+    found = _masked(section, source, found)
     found += resolving.outdated(section.form, settings) if resolving and settings is not None else ()
     if has_errors(found):
         told = {each.path for each in resolving.faults} if resolving else set()
         return None, found + [each for each in faults if each.severity == "error" and each.path not in told]
     return settings, found + faults
+
+
+def _masked(section: Section, source: Source | None, found: list[Diagnostic]) -> list[Diagnostic]:
+    if not found or not section.form.holds("typed maps"):
+        return found
+    from compilespec.core.load.typed_maps import masked_again
+
+    return masked_again(section, source, found)
 
 
 def _read_foreign(section: Section, file: TextFile | None, is_layered: bool) -> tuple[Any, list[Diagnostic]]:

@@ -1,9 +1,10 @@
 """Laying documents and single assignments over each other."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
+from compilespec.core import limits
 from compilespec.core.declare.dynamic import unmasked, unwrapped
 from compilespec.core.declare.forms import REQUIRED, Form, Section
 from compilespec.core.diagnostics import Diagnostic, SpecError, error
@@ -217,3 +218,15 @@ def _is_old_default(layer: Layer | None, path: KeyPath) -> bool:
     if layer is None:
         return False
     return layer.document._origin(path) is None and path in layer.document._noted("supplied")
+
+
+def as_data(value: Any, depth: int = 0) -> Any:
+    """Any mapping as a dict, and another library's sequence as a list."""
+    if depth > limits.MAX_DEPTH:
+        raise SpecError(limits.TOO_DEEP)
+    if isinstance(value, Mapping) and value is not BLANK:
+        return {key: as_data(item, depth + 1) for key, item in value.items()}
+    if type(value) is tuple or (isinstance(value, Sequence) and not isinstance(value, tuple | str | bytes)):
+        items = [as_data(item, depth + 1) for item in value]
+        return tuple(items) if type(value) is tuple else items
+    return value

@@ -98,8 +98,12 @@ class Source:
     prefix: KeyPath = ()
     given: Any = None  # what the object was made from
     state: Any = None  # of an object that can change, as it was made
+    # For the values at and below each of these paths, the source that knows them, as its own top.
+    parts: "Mapping[KeyPath, Source]" = dataclasses.field(default_factory=dict)
 
     def origin(self, path: KeyPath) -> Origin | None:
+        if self.parts and (part := self._part(path)):
+            return part[0].origin(part[1])
         layer, path = self.giver(path), self.prefix + path
         written_path = layer.document._written_at(path) if layer else None
         if layer is None or written_path is None:
@@ -110,16 +114,27 @@ class Source:
 
     def giver(self, path: KeyPath) -> Layer | None:
         """The layer that has a value at `path`, whether its author wrote it or a migration did."""
+        if self.parts and (part := self._part(path)):
+            return part[0].giver(part[1])
         path = self.prefix + path
         return None if value_at(self.data, path, BLANK) is BLANK else self._writer(path)
 
     def locate(self, diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
-        return [each if each.file is not None else self._locate(each) for each in diagnostics]
+        return [
+            each if each.file is not None else self._locate(each, parse_path(each.path))
+            for each in diagnostics
+        ]
 
-    def _locate(self, diagnostic: Diagnostic) -> Diagnostic:
-        path = self.prefix + parse_path(diagnostic.path)
-        layer = self._writer(path)
+    def _locate(self, diagnostic: Diagnostic, path: KeyPath) -> Diagnostic:
+        if part := self._part(path):
+            return part[0]._locate(diagnostic, part[1])
+        layer = self._writer(path := self.prefix + path)
         return layer.place(diagnostic, layer.document._written_at(path) or ()) if layer else diagnostic
+
+    def _part(self, path: KeyPath) -> "tuple[Source, KeyPath] | None":
+        path = self.prefix + path
+        depths = (depth for depth in range(len(path), -1, -1) if path[:depth] in self.parts)
+        return next(((self.parts[path[:depth]], path[depth:]) for depth in depths), None)
 
     def _writer(self, path: KeyPath) -> Layer | None:
         # Where no layer has it, it is the main file that lacks it.

@@ -13,10 +13,9 @@ from compilespec.core.declare.dynamic import key_text
 from compilespec.core.declare.forms import FREE, Form, Section
 from compilespec.core.diagnostics import MASK, Diagnostic, SpecError, error, quoted, under, warning
 from compilespec.core.keypath import KeyPath, format_path, parse_path
-from compilespec.core.load.building import as_data
 from compilespec.core.load.checking.type_faults import setting_paths, unknown_key
 from compilespec.core.load.defaults import without_versions
-from compilespec.core.load.merging import Merger
+from compilespec.core.load.merging import Merger, as_data
 from compilespec.core.load.migrating.document import Document
 from compilespec.core.load.migrating.migration import deprecation
 from compilespec.core.load.migrating.respelling import respellings, respelt
@@ -57,12 +56,18 @@ def _apply_flag(merger: Merger, section: Section, text: str) -> list[Diagnostic]
     return _apply(merger, section, layer, path, functools.partial(_value, match[3].strip()), match[2] == "+=")
 
 
+def apply_value(
+    merger: Merger, section: Section, layer: Layer, path: KeyPath, value: Any
+) -> list[Diagnostic]:
+    return _apply(merger, section, layer, path, lambda *_: value)
+
+
 def _apply_data(merger: Merger, section: Section, path: KeyPath, value: Any) -> Iterator[Diagnostic]:
     form = section.form.along(path, merger.data)[-1]
     if form is not None and form.holds("keyed"):
         value = _with_text_keys(value)
     if form is None or form.kind != "section" or not isinstance(value, dict) or not value:
-        yield from _apply(merger, section, Layer(f"overrides[{format_path(path)!r}]"), path, lambda *_: value)
+        yield from apply_value(merger, section, Layer(f"overrides[{format_path(path)!r}]"), path, value)
         return
     tag = form.variants and form.variants.tag
     for key in sorted(value, key=lambda key: key != tag):

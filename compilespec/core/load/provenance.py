@@ -4,17 +4,19 @@ import collections
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar, cast
 
 import pydantic
 
+from compilespec.core.declare.classes import untracked
 from compilespec.core.declare.dynamic import CLASS_KEY, differences, same, unmasked
 from compilespec.core.declare.forms import REQUIRED, Field, Form
 from compilespec.core.declare.types import section_of
 from compilespec.core.keypath import GONE, KeyPath, entries, value_at
 from compilespec.core.load.origins import Source
 
+S = TypeVar("S")
 _MOST_HELD = 256
 # By `id`, as an attribute would show in an adopted object's `vars`, equality and pickle.
 _sources: dict[int, Source] = {}
@@ -36,6 +38,17 @@ def remember(settings: Any, source: Source, given: Any) -> None:
         _held.append(settings)
         if len(_held) > _MOST_HELD:
             _sources.pop(id(_held.popleft()), None)
+
+
+def rearranged(settings: Any, copy: S, moves: Mapping[KeyPath, KeyPath]) -> S:
+    """Gives `copy` the origins of `settings`, and its tracker. `moves` has the path that each part had."""
+    source = source_of(untracked(settings))
+    parts = {new: dataclasses.replace(source, prefix=source.prefix + old) for new, old in moves.items()}
+    if source.layers or source.writers:
+        remember(copy, Source(source.layers, parts={(): source, **parts}), None)
+    return (
+        copy if untracked(settings) is settings else cast(S, settings.__tracked_at__.moved(moves).wrap(copy))
+    )
 
 
 def source_of(settings: Any) -> Source:

@@ -38,15 +38,9 @@ def without_secrets(diagnostics: list[Diagnostic], root: Form, data: Any) -> lis
 
 @functools.cache
 def _setting_names(section: Section) -> frozenset[str]:
-    return frozenset(_names(section.form, set()))
-
-
-def _names(form: Form, seen: set[Section]) -> Iterator[str]:
-    for section in (section for part in form.parts() for section in part.sections if section not in seen):
-        seen.add(section)
-        yield from (*section.fields, *section.deprecated)
-        for field in section.fields.values():
-            yield from _names(field.form, seen)
+    return frozenset(
+        name for each in section.form.sections_inside for name in (*each.fields, *each.deprecated)
+    )
 
 
 def _keys(data: Any) -> Iterator[str]:

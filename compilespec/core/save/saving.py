@@ -16,7 +16,7 @@ from compilespec.core.declare.dynamic import (
     unwrapped,
 )
 from compilespec.core.declare.forms import Form
-from compilespec.core.declare.types import section_of
+from compilespec.core.declare.types import section_of, typed_maps_in
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn, warning
 from compilespec.core.files import StrPath
 from compilespec.core.keypath import GONE, KeyPath, edited, entries, overlaps, value_at
@@ -140,9 +140,11 @@ def _has_number_key(data: Any) -> bool:
 
 def _relative_paths(root: Form, data: Any, path: StrPath) -> dict[KeyPath, str]:
     folder = Path(path).parent.resolve()
+    holders = [((), root), *((top, section.form) for top, section in typed_maps_in(root, data))]
     return {
-        here: seen_from(folder, Path(value))
-        for here, form, value in root.places(data, "path")
+        top + here: seen_from(folder, Path(value))
+        for top, holder in holders
+        for here, form, value in holder.places(value_at(data, top), "path")
         if isinstance(value, str) and reads_as_path(form, value)
     }
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from compilespec.core.report import Evidence, Outcome
 from compilespec.model.graph import Model
 from compilespec.model.uses import Use, kept_by, walk_uses, with_matrices
 from compilespec.model.wording import count_of
 from compilespec.runtime.jobs import Reads
-from compilespec.runtime.report import Evidence, Outcome
 from compilespec.runtime.steps import KINDS, list_kinds
 from compilespec.spec.sections import Quantization
 

@@ -11,18 +11,19 @@ from typing import TYPE_CHECKING, Any, Self
 
 from compilespec.accuracy.samples import Results
 from compilespec.core.diagnostics import SpecError
+from compilespec.core.report import Outcome
 from compilespec.graphs.files import ModelFiles
 from compilespec.graphs.lowering import Changes, outcomes_of, types_to_report
 from compilespec.graphs.weights import Redrawn
 from compilespec.model.graph import Model
 from compilespec.model.magnitudes import numpy_dtype
 from compilespec.model.plan import Plan
+from compilespec.model.shapes.input_sets import InputSet
 from compilespec.model.shapes.signature import example_symbols, tensor_inputs
 from compilespec.model.shapes.symbols import evaluate
 from compilespec.model.uses import Use, convertible, kept_by
 from compilespec.runtime.calls import Interface, default_of
 from compilespec.runtime.libraries import failing_as, quietly
-from compilespec.runtime.report import Outcome
 from compilespec.spec.sections import Precision
 
 if TYPE_CHECKING:
@@ -95,11 +96,11 @@ class OnnxProgram:
 
         return Session.of(self.graph.clone(), rounds=self.is_lowered)
 
-    def lower(self, precision: Precision, sizes: Mapping[str, int]) -> tuple[Self, list[Outcome]]:
+    def lower(self, precision: Precision, input_set: InputSet | None = None) -> tuple[Self, list[Outcome]]:
         from compilespec.graphs.onnx.loading import fix_sizes
         from compilespec.graphs.onnx.precision import apply_precision
 
-        lowered, changes = self._edited(), Changes()
+        lowered, changes, sizes = self._edited(), Changes(), input_set.sizes if input_set else {}
         with self._editing("apply the precision to", "model-not-loadable"):
             if precision.compute != "float32":
                 kept, free = kept_by(precision.keep_fp32, self._convertible), self._convertible

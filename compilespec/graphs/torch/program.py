@@ -14,14 +14,15 @@ from typing import TYPE_CHECKING, Any, Self
 from compilespec.accuracy.arrays import is_tensor
 from compilespec.accuracy.samples import Results
 from compilespec.core.diagnostics import SpecError, error, raise_or_warn
+from compilespec.core.report import Outcome
 from compilespec.graphs.files import ModelFiles
 from compilespec.graphs.lowering import outcomes_of
 from compilespec.graphs.weights import Redrawn, without_values
 from compilespec.model.graph import Model, Weight
 from compilespec.model.plan import Plan
+from compilespec.model.shapes.input_sets import InputSet
 from compilespec.model.uses import Use, convertible, kept_by
 from compilespec.runtime.libraries import failing_as, quietly
-from compilespec.runtime.report import Outcome
 from compilespec.runtime.tensors import to_torch
 from compilespec.spec.sections import Precision
 
@@ -157,7 +158,7 @@ class TorchProgram:
                 return run_as_given(given, self._module, inputs, state)
         return run_as_given(given, None, inputs, state)
 
-    def lower(self, precision: Precision, sizes: Mapping[str, int]) -> tuple[Self, list[Outcome]]:
+    def lower(self, precision: Precision, input_set: InputSet | None = None) -> tuple[Self, list[Outcome]]:
         exported = self.with_values
         from compilespec.graphs.torch.operators import float_types
         from compilespec.graphs.torch.precision.casting import apply_precision
@@ -168,7 +169,8 @@ class TorchProgram:
             kept = kept_by(precision.keep_fp32, self._convertible) if precision.keep_fp32 else {}
             lowered, changes = apply_precision(exported, precision, kept)
             types = [] if changes.lowered else float_types(all_nodes(exported.graph_module))
-            return self._edited(specialise(lowered, sizes)), list(outcomes_of(precision, changes, types))
+            lowered = specialise(lowered, input_set.sizes, input_set.ranges) if input_set else lowered
+            return self._edited(lowered), list(outcomes_of(precision, changes, types))
 
     def cut(self, plan: Plan, state: Collection[str]) -> tuple[JobSteps, Callable[[int], ExportedProgram]]:
         from compilespec.graphs.torch.partition import Partition

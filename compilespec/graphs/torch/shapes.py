@@ -9,28 +9,32 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 
+from compilespec.model.shapes.symbols import Range
 from compilespec.runtime.torch.graph import Draft, all_nodes, placeholders, value_of
 from compilespec.runtime.torch.private import FakeTensor, FakeTensorMode, pytree, set_range
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _ASSERTIONS = (torch.ops.aten._assert_scalar.default, torch.ops.aten.sym_constrain_range_for_size.default)
+_NONE: Mapping[str, Range] = {}
 _SIZE_WITHOUT_EXAMPLE = 3  # torch treats 0 and 1 specially
 
 
-def specialise(program: ExportedProgram, sizes: Mapping[str, int]) -> ExportedProgram:
-    """The program with these symbols, such as `{"s43": 2}`, made constants. It has no sample inputs.
+def specialise(
+    program: ExportedProgram, sizes: Mapping[str, int], ranges: Mapping[str, Range] = _NONE
+) -> ExportedProgram:
+    """The program with these symbols, such as `{"s43": 2}`, made constants, and others given `ranges`.
 
-    No op is run: the sizes are substituted into what tracing recorded.
+    It has no sample inputs. No op is run: the sizes are substituted into what tracing recorded.
     """
-    if not sizes:
+    if not sizes and not ranges:
         return program
     draft = Draft(program)
-    renew_sizes(draft, sizes)
+    renew_sizes(draft, sizes, ranges)
     draft.example_inputs = None
     return draft.finish()
 
 
-def renew_sizes(draft: Draft, sizes: Mapping[str, int]) -> None:
+def renew_sizes(draft: Draft, sizes: Mapping[str, int], ranges: Mapping[str, Range] = _NONE) -> None:
     """Substitute `sizes`, and give the draft a shape environment of its own.
 
     Do this before torch traces a draft again. Tracing writes what it assumes into the environment, which
@@ -41,7 +45,7 @@ def renew_sizes(draft: Draft, sizes: Mapping[str, int]) -> None:
     if not numbers:
         return
     inputs = [number for node in placeholders(draft.module.graph) for number in _symbolic_numbers(node)]
-    renewal = _Renewal(numbers[0].node.shape_env, inputs, sizes)
+    renewal = _Renewal(numbers[0].node.shape_env, inputs, sizes, ranges)
     for node in nodes:
         was_symbolic = isinstance(value_of(node), SYMBOLIC)
         if "val" in node.meta:
@@ -52,7 +56,11 @@ def renew_sizes(draft: Draft, sizes: Mapping[str, int]) -> None:
             node.graph.erase_node(node)
     used = {symbol for number in numbers for symbol in number.node.expr.free_symbols}
     kept = used - renewal.replacements.keys()
-    draft.ranges = {size: bounds for size, bounds in draft.ranges.items() if size.free_symbols <= kept}
+    draft.ranges = {
+        size: renewal.narrowed(size, bounds) if ranges else bounds
+        for size, bounds in draft.ranges.items()
+        if size.free_symbols <= kept
+    }
 
 
 def _symbolic_numbers(node: fx.Node) -> list[Any]:
@@ -76,7 +84,9 @@ def _fold(node: fx.Node) -> None:
 class _Renewal:
     """Rebuilds recorded values in a new shape environment. Symbols keep their names."""
 
-    def __init__(self, old: ShapeEnv, inputs: list[Any], sizes: Mapping[str, int]) -> None:
+    def __init__(
+        self, old: ShapeEnv, inputs: list[Any], sizes: Mapping[str, int], ranges: Mapping[str, Range]
+    ) -> None:
         self._shapes = ShapeEnv()
         self._mode = FakeTensorMode(shape_env=self._shapes, allow_non_fake_inputs=True, export=True)
         self._shapes.unbacked_symint_counter = old.unbacked_symint_counter
@@ -90,6 +100,10 @@ class _Renewal:
                 self.replacements[symbol] = sympy.Integer(sizes[symbol.name])
                 continue
             bounds = old.bound_sympy(symbol)
+            if symbol.name in ranges:
+                low, high = ranges[symbol.name]
+                high = bounds.upper if high is None else min(max(high, bounds.lower), bounds.upper)
+                bounds = type(bounds)(max(low or 0, bounds.lower), high)
             is_data_dependent = bool(free_unbacked_symbols(symbol))
             if is_data_dependent and symbol in input_symbols and symbol.is_integer:
                 # Computed before this graph, so here it is a size like any other.
@@ -97,8 +111,13 @@ class _Renewal:
                 symbol, is_data_dependent = renamed, False
             set_range(self._shapes, symbol, bounds)
             if not is_data_dependent:
-                fallback = min(max(_SIZE_WITHOUT_EXAMPLE, bounds.lower), bounds.upper)
-                self._shapes.add_backed_var_to_val(symbol, old.backed_var_to_val.get(symbol, fallback))
+                example = old.backed_var_to_val.get(symbol, _SIZE_WITHOUT_EXAMPLE)
+                self._shapes.add_backed_var_to_val(symbol, min(max(example, bounds.lower), bounds.upper))
+
+    def narrowed(self, size: sympy.Expr, bounds: Any) -> Any:
+        """torch traces as if a size were never below 2, and may yet record that it can be."""
+        now = self._shapes.bound_sympy(size)
+        return type(bounds)(bounds.lower if now.lower <= 2 else now.lower, min(now.upper, bounds.upper))
 
     def renew(self, value: Any) -> Any:
         if isinstance(value, FakeTensor):

@@ -16,8 +16,9 @@ from compilespec.core.keypath import KeyPath
 from compilespec.model.shapes.binding import bind
 from compilespec.runtime.libraries import failing_as, quietly, reason
 from compilespec.runtime.tensors import to_torch
+from compilespec.runtime.torch.graph import user_inputs, value_of
 from compilespec.runtime.torch.private import pytree
-from compilespec.spec.sections import Input
+from compilespec.spec.sections import Axis, Input
 
 log = logging.getLogger(__name__)
 
@@ -25,20 +26,23 @@ _DYNAMIC_EXAMPLE_SIZE = 4  # torch would fix a size of 0 or 1
 
 
 def trace(
-    module: torch.nn.Module, input_sets: Mapping[KeyPath, Sequence[Input]], calls: Sequence[Batch] = ()
+    module: torch.nn.Module,
+    input_sets: Mapping[KeyPath, Sequence[Input]],
+    calls: Sequence[Batch] = (),
+    axes: Mapping[KeyPath, Mapping[str, Axis]] | None = None,
 ) -> ExportedProgram:
-    """With no input sets, the axes in which the calls differ are dynamic."""
+    """With no input sets, the axes in which the calls differ are dynamic. `axes` has those of each set."""
     if input_sets or not calls:
-        return _trace_input_sets(module, input_sets)
+        return _trace_input_sets(module, input_sets, axes or {})
     # torch fixes an axis that it sees at size 1.
     example = max(calls, key=lambda call: sum(size > 1 for shape in _shapes(call).values() for size in shape))
     others = [_shapes(call) for call in calls]
     dynamic_axes = [
-        [
-            axis
+        {
+            axis: Axis()
             for axis, size in enumerate(shape)
             if any(len(other.get(key, ())) == len(shape) and other[key][axis] != size for other in others)
-        ]
+        }
         for key, shape in _shapes(example).items()
     ]
     try:
@@ -58,7 +62,7 @@ def _export(
     module: torch.nn.Module,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    dynamic_axes: Sequence[Sequence[int]] = (),
+    dynamic_axes: Sequence[Mapping[int, Axis]] = (),
 ) -> ExportedProgram:
     """`dynamic_axes` has an entry for each input, in order."""
     log.info("Tracing %s", type(module).__name__)
@@ -71,16 +75,55 @@ def _export(
     )
     dynamic: Any = torch.export.ShapesCollection()
     for tensor, axes in zip((*args, *kwargs.values()), dynamic_axes, strict=False):
-        dynamic[tensor] = dict.fromkeys(axes, Dim.AUTO)
+        dynamic[tensor] = {index: _dimension(axis) for index, axis in axes.items()}
     hint = "check the inputs, or call torch.export.export yourself and pass its result"
     with (
         failing_as("export-failed", f"torch cannot export this {type(module).__name__}", hint=hint),
         quietly(),
     ):
-        return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic if dynamic_axes else None)
+        program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic if dynamic_axes else None)
+    for node, axes in zip(user_inputs(program), dynamic_axes, strict=False):
+        for index, axis in axes.items():  # torch starts each range at 2, and runs smaller sizes all the same.
+            size = value_of(node).shape[index]
+            bounds = program.range_constraints.get(size.node.expr) if isinstance(size, torch.SymInt) else None
+            if bounds is not None and bounds.lower == 2 and axis != Axis():
+                least = 1 if axis.min is None else min(axis.min, 2)
+                program.range_constraints[size.node.expr] = type(bounds)(least, bounds.upper)
+    return program
 
 
-def _trace_input_sets(module: torch.nn.Module, given: Mapping[KeyPath, Sequence[Input]]) -> ExportedProgram:
+def _dimension(axis: Axis) -> Any:
+    least = max(axis.min or 0, 2)
+    largest = None if axis.max is None else max(axis.max, least + 1)  # or torch would fix the size
+    return Dim.AUTO(min=least, max=largest) if axis != Axis() else Dim.AUTO
+
+
+def _spanning(sizes: Sequence[int | str], named: Sequence[Mapping[str, Axis]]) -> Axis:
+    """Gives the range of an axis over several input sets, each with its size and its `axes`."""
+    axes = [
+        own.get(size, Axis()) if isinstance(size, str) else Axis(min=size, typical=size, max=size)
+        for size, own in zip(sizes, named, strict=True)
+    ]
+    if not any(size in own for size, own in zip(sizes, named, strict=True)):
+        return Axis()
+    least, largest = ([getattr(each, key) for each in axes] for key in ("min", "max"))
+    return Axis(
+        min=None if None in least else min(least),
+        typical=max((each.typical for each in axes if each.typical is not None), default=None),
+        max=None if None in largest else max(largest),
+    )
+
+
+def _example_size(sizes: Sequence[int | str], axis: Axis) -> int:
+    size = axis.typical or max(_DYNAMIC_EXAMPLE_SIZE if isinstance(each, str) else each for each in sizes)
+    return size if axis == Axis() else max(min(size, axis.max or size), axis.min or 0, 2)
+
+
+def _trace_input_sets(
+    module: torch.nn.Module,
+    given: Mapping[KeyPath, Sequence[Input]],
+    named: Mapping[KeyPath, Mapping[str, Axis]],
+) -> ExportedProgram:
     """Export for all these input sets: an axis is dynamic if it has a name, or differs among them."""
     signature = inspect.signature(module.forward).parameters.values()
     parameters = [each for each in signature if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
@@ -92,12 +135,20 @@ def _trace_input_sets(module: torch.nn.Module, given: Mapping[KeyPath, Sequence[
         raise SpecError(error("export-failed", message, ("profiles",), hint="add a profile with input_sets"))
     examples, dynamic_axes = {}, []
     for key, first in input_sets[0].items():
-        shapes = [inputs[key].shape for inputs in input_sets if key in inputs]
-        axes = list(zip(*(shape for shape in shapes if len(shape) == len(first.shape)), strict=True))
-        sizes = [[_DYNAMIC_EXAMPLE_SIZE if isinstance(size, str) else size for size in axis] for axis in axes]
-        examples[key] = _zeros([max(axis) for axis in sizes], first)
+        shapes = {
+            path: inputs[key].shape
+            for path, inputs in zip(given, input_sets, strict=True)
+            if key in inputs and len(inputs[key].shape) == len(first.shape)
+        }
+        columns = list(zip(*shapes.values(), strict=True))
+        axes = [_spanning(sizes, [named.get(path, {}) for path in shapes]) for sizes in columns]
+        examples[key] = _zeros(list(map(_example_size, columns, axes)), first)
         dynamic_axes.append(
-            [i for i, axis in enumerate(axes) if len(set(axis)) > 1 or isinstance(axis[0], str)]
+            {
+                i: axes[i]
+                for i, sizes in enumerate(columns)
+                if len(set(sizes)) > 1 or isinstance(sizes[0], str)
+            }
         )
     args = [example for key, example in examples.items() if isinstance(key, int)]
     kwargs = {key: example for key, example in examples.items() if isinstance(key, str)}

@@ -1,7 +1,7 @@
 """Rules of a spec against a model. Each takes the spec, the model and the plan, and is listed here."""
 
 from compilespec.core.diagnostics import Diagnostic
-from compilespec.model.checks import fp16, fusion, inputs, onnx_limits, selectors, tracing
+from compilespec.model.checks import axes, fp16, fusion, inputs, onnx_limits, selectors, tracing
 from compilespec.model.graph import Model
 from compilespec.model.plan import Plan, make_plan
 from compilespec.spec.compile_spec import CompileSpec
@@ -16,6 +16,7 @@ RULES = (
     inputs.signatures,
     inputs.names,
     inputs.outputs,
+    axes.sizes,
     tracing.devices,
     onnx_limits.ports,
     onnx_limits.bfloat16,

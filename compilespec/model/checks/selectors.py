@@ -26,21 +26,29 @@ _SEE_INSPECT = "`compilespec inspect MODEL` lists the model's ops and modules"
 
 
 def blocklist(spec: CompileSpec, model: Model, plan: Plan) -> Iterator[Diagnostic]:
-    return _check_selectors(spec.fusion.blocklist, model, ("fusion", "blocklist"))
+    return selector_faults(spec.fusion.blocklist, model, ("fusion", "blocklist"))
 
 
 @except_for(plan="skip")
 def kept_in_float(spec: CompileSpec, model: Model, plan: Plan) -> Iterator[Diagnostic]:
     for setting in (("precision", "keep_fp32"), ("quantization", "keep_float")):
         for path, selectors in written(spec, *setting):
-            yield from _check_selectors(selectors, model, path)
+            yield from selector_faults(selectors, model, path)
 
 
-def _check_selectors(selectors: Sequence[Selector], model: Model, path: KeyPath) -> Iterator[Diagnostic]:
+def selector_faults(selectors: Sequence[Selector], model: Model, path: KeyPath) -> Iterator[Diagnostic]:
     if not selectors:
         return
     names = Names(model)
     idle = {index: _conditions(selectors[index]) for index in _unmatched(selectors, names.operators)}
+    for index, selector in enumerate(selectors if model.why_lost else ()):
+        reasons = (model.why_lost(*each, index not in idle) for each in _conditions(selector).items())  # type: ignore[misc]
+        if why := next(filter(None, reasons), None):
+            idle.pop(index, None)
+            hint = "select by module, or in the graph that torch.export gives"
+            yield error(
+                "selector-lost", f"this graph cannot show what this selects: {why}", (*path, index), hint=hint
+            )
     singles = list({condition for conditions in idle.values() for condition in conditions.items()})
     alone = [Selector(**{key: value}) for key, value in singles]
     nowhere = {singles[index] for index in _unmatched(alone, names.operators)}

@@ -1,27 +1,30 @@
 """The spec's input sets, bound to a model: the shapes that each takes, and those that no call reaches."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from compilespec.core.keypath import KeyPath
 from compilespec.model.graph import Guard, Model, TensorType
 from compilespec.model.shapes.affine import always_holds
+from compilespec.model.shapes.axis_names import AxisNames
 from compilespec.model.shapes.binding import bind
 from compilespec.model.shapes.signature import (
     broken,
     example_symbols,
     match_shapes,
+    show_range,
     size_range,
     tensor_inputs,
 )
-from compilespec.model.shapes.symbols import Expression, Size, as_linear, evaluate, symbols_in
+from compilespec.model.shapes.symbols import Expression, Range, Size, as_linear, evaluate, symbols_in
 from compilespec.model.wording import show_shape
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.globs import is_glob
 from compilespec.spec.rules.scopes import input_set_places
-from compilespec.spec.sections import Input
+from compilespec.spec.sections import Axis, Input
 
 _SIZE_WITHOUT_EXAMPLE = 2
 Misfit = tuple[str, str]  # an input's name, and a message
@@ -35,6 +38,7 @@ class InputSet:
     entries: Mapping[str, Input]  # by traced name, with globs expanded; empty for the model's own signature
     float_type: str  # of the inputs and outputs that were traced in float32, once the precision is applied
     assumed: tuple[Guard, ...] = ()  # by the backend, beyond what the model assumes
+    axes: Mapping[str, Axis] = field(default_factory=dict)  # of its profile
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int | str, ...]]:
@@ -67,10 +71,67 @@ class InputSet:
             by_name.setdefault(name, set()).add(as_linear(traced))
         return frozenset(frozenset(sizes) for sizes in by_name.values() if len(sizes) > 1)
 
+    @cached_property
+    def bounded(self) -> list[tuple[str, int, str, Expression]]:
+        """For each axis that `axes` names: its input, its position, that name, and its traced size."""
+        inputs = tensor_inputs(self.model) if self.axes else {}
+        name_of = AxisNames(self.model).of if inputs and not self.entries else str
+        return [
+            (name, index, str(dimension), size)
+            for name, traced in inputs.items()
+            for index, (dimension, size) in enumerate(
+                zip(self.shapes.get(name, map(name_of, traced.shape)), traced.shape, strict=False)
+            )
+            if dimension in self.axes and isinstance(size, Expression)
+        ]
+
+    def _symbols_at(self, key: str) -> Iterator[tuple[str, int]]:
+        for _, _, dimension, traced in self.bounded:
+            if (size := getattr(self.axes[dimension], key)) is not None and (linear := as_linear(traced)):
+                symbol, factor, offset = linear
+                yield from [(symbol, (size - offset) // factor)] if factor > 0 else []
+
+    @cached_property
+    def ranges(self) -> dict[str, Range]:
+        """The least and the largest value that `axes` leaves to each symbol that it bounds."""
+        least, largest = dict(sorted(self._symbols_at("min"))), dict(sorted(self._symbols_at("max"))[::-1])
+        return {symbol: (least.get(symbol), largest.get(symbol)) for symbol in sorted(least | largest)}
+
+    @cached_property
+    def typical(self) -> dict[str, int]:
+        """The value of each symbol that `axes` names: its typical one, or the nearest to that of tracing."""
+        traced = example_symbols(self.model)
+        nearest = {name: self.nearest(name, traced.get(name, _SIZE_WITHOUT_EXAMPLE)) for name in self.ranges}
+        return nearest | dict(self._symbols_at("typical"))
+
+    def range_of(self, symbol: str) -> Range:
+        """The values that both the model and `axes` allow."""
+        if symbol in self.sizes:
+            return self.sizes[symbol], self.sizes[symbol]
+        own, given = (
+            size_range(self.model, Expression("Symbol", (symbol,))),
+            self.ranges.get(symbol, (None, None)),
+        )
+        return own[0] if given[0] is None else given[0], own[1] if given[1] is None else given[1]
+
+    def nearest(self, symbol: str, size: int) -> int:
+        low, high = self.range_of(symbol)
+        return min(max(size, low or 1), max(size, low or 1) if high is None else high)
+
+    def extremes(self, shape: Sequence[Size]) -> list[list[int | None]]:
+        """Gives the shape at its least, typical and largest. A size that nothing bounds is None."""
+        symbols = {symbol for size in shape for symbol in symbols_in(size)}
+        usual = example_symbols(self.model) | self.typical | self.sizes
+        least = {symbol: self.nearest(symbol, 1) for symbol in symbols & usual.keys()}
+        largest = {symbol: high for symbol in symbols if (high := self.range_of(symbol)[1]) is not None}
+        return [[evaluate(size, values) for size in shape] for values in (least, usual, largest)]
+
     @property
-    def freedom(self) -> int:
-        """How many sizes a call may choose, less a constant."""
-        return -len(self.sizes) - sum(len(tied) - 1 for tied in self.ties)
+    def freedom(self) -> tuple[int, int, int]:
+        """Orders sets by how many sizes a call may choose, and then by how many values those can have."""
+        widths = [high - (low or 0) + 1 for low, high in self.ranges.values() if high is not None]
+        free = -len(self.sizes) - sum(len(tied) - 1 for tied in self.ties)
+        return free, -len(widths) - len(self.ranges), math.prod(widths)
 
     def type_of(self, traced: TensorType) -> str:
         return self.float_type if traced.dtype == "float32" else traced.dtype
@@ -79,7 +140,7 @@ class InputSet:
         self, name: str, traced: Sequence[Size], wanted: Mapping[str, int] | None = None
     ) -> tuple[int, ...]:
         """A shape for this input that fits the set, as near as can be to `wanted`, or else to tracing."""
-        symbols = {**example_symbols(self.model), **(wanted or {}), **self.sizes}
+        symbols = {**example_symbols(self.model), **self.typical, **(wanted or {}), **self.sizes}
         if name not in self.shapes:
             sizes = (evaluate(size, symbols) for size in traced)
             return tuple(_SIZE_WITHOUT_EXAMPLE if size is None else size for size in sizes)
@@ -144,6 +205,14 @@ class InputSet:
             for size, found in pairs:
                 if isinstance(size, str) and named.setdefault(size, found) != found:
                     yield name, f"{size} is {named[size]}, but {found} in {name}"
+        for name, index, dimension, _ in self.bounded:
+            axis = self.axes[dimension]
+            for found in shapes[name][index : index + 1]:
+                if found < (axis.min or 0) or (axis.max is not None and found > axis.max):
+                    yield (
+                        name,
+                        f"{dimension} is {found}, and `axes` allows {show_range((axis.min, axis.max))}",
+                    )
 
     def __str__(self) -> str:
         """A glob stands once for all its inputs."""
@@ -163,7 +232,14 @@ def input_sets_of(spec: CompileSpec, model_for: Callable[[KeyPath], Model]) -> I
             spec.value_in_force(index, "precision", key) for key in ("compute", "keep_io_types")
         )
         by_input = bind(entries, tensor_inputs(model)).by_input if entries else {}
-        yield InputSet(model, index, path, by_input, "float32" if keeps else compute)
+        yield InputSet(
+            model,
+            index,
+            path,
+            by_input,
+            "float32" if keeps else compute,
+            axes=spec.value_in_force(index, "axes"),
+        )
 
 
 def by_precedence(input_sets: Sequence[InputSet]) -> list[InputSet]:
@@ -189,7 +265,7 @@ def unreachable(input_sets: Sequence[InputSet], model: Model) -> Iterator[InputS
 
     for each in by_precedence(input_sets):
         kinds = {
-            (dtype, each.ties, id(each.model))
+            (dtype, each.ties, id(each.model), frozenset(each.ranges.items()))
             for dtype in ("float32", each.float_type if has_floats else "float32")
         }
         if all(is_taken(kind, each.sizes) for kind in kinds):

@@ -65,6 +65,13 @@ def match_shapes(model: Model, shapes: Mapping[str, Sequence[int | str]]) -> Sha
     return matcher.result
 
 
+def size_mismatches(model: Model, name: str, axis: int, given: int, traced: Size) -> list[Mismatch]:
+    """Why one axis of an input cannot have this size, whatever the others have."""
+    matcher = _Matcher(model)
+    matcher.match(_Axis(name, axis, given, traced))
+    return [each for each in matcher.result.mismatches if not each.tolerated]
+
+
 def own_symbol(name: str, axis: int) -> str:
     return f"{name}[{axis}]"
 

@@ -1,22 +1,24 @@
 """The backends, a file each, and how one is found by name. A file imports its library only to use it."""
 
 import contextlib
+import functools
 import importlib
 import importlib.util
+import os
 import sys
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import Any
 
-from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, warning
+from compilespec.core.declare.dynamic import revealed, unmasked
+from compilespec.core.declare.forms import FREE
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, under, warning
 from compilespec.core.suggest import did_you_mean
 from compilespec.model.graph import Format
 from compilespec.runtime.backends.protocol import REQUIRED_MEMBERS, Backend, optional
 from compilespec.runtime.libraries import failing_as
 from compilespec.spec.backend_names import BUILT_IN_BACKENDS, GLOW_BACKENDS, canonical_backend
+from compilespec.spec.plug_ins import PlugIn, class_of_options, plug_ins, registered, typed_options
 
-if TYPE_CHECKING:
-    from importlib.metadata import EntryPoint
-
-ENTRY_POINT_GROUP = "compilespec.backends"
 PREPARED_WITH: dict[Format, tuple[str, ...]] = {"torch": ("torch",), "onnx": ("onnx", "onnx_ir")}
 # The backend that runs what a plan leaves out, and its options.
 FALLBACK_BACKENDS: dict[Format, tuple[str, dict[str, str]]] = {
@@ -25,19 +27,45 @@ FALLBACK_BACKENDS: dict[Format, tuple[str, dict[str, str]]] = {
 }
 
 
-def _plug_ins() -> "dict[str, EntryPoint]":
-    """By the name that a loaded spec has for each: it spells `interpreter` as Glow does."""
-    from importlib.metadata import entry_points
+def register_backend(name: str, backend: Any) -> None:
+    """Make `backend: NAME` work in this process.
 
-    return {canonical_backend(entry.name): entry for entry in entry_points(group=ENTRY_POINT_GROUP)}
+    `backend` is a class that follows `compilespec.Backend`, or whatever `torch.compile` takes as one: a
+    function of a graph module and example inputs, or the name of one of torch's.
+    """
+    if not isinstance(name, str) or not name.strip() or not (callable(backend) or isinstance(backend, str)):
+        raise TypeError("register_backend takes a name, and then a Backend class or a function")
+    if (name := canonical_backend(name)) in BUILT_IN_BACKENDS:
+        raise SpecError(error("name-taken", f"{name} is compilespec's own", hint="choose another name"))
+    origin = getattr(backend, "__qualname__", None) or repr(backend)
+    # Nothing says when a function's code has changed, so no earlier verdict on it is taken from the cache.
+    registered[name] = PlugIn(origin, functools.partial(_maker_of, backend, os.urandom(4).hex()))
+
+
+def _maker_of(backend: Any, version: str) -> Any:
+    if isinstance(backend, type):
+        return backend
+    from compilespec.runtime.backends.function import FunctionBackend
+
+    return functools.partial(FunctionBackend, backend, version)
+
+
+def options_for(backend: Backend, options: Mapping[str, Any]) -> Any:
+    """Gives a spec's `backend_options` as a `Target` has them."""
+    if (cls := class_of_options(backend)) is None:
+        return revealed(unmasked(options, "all", FREE))
+    typed, faults = typed_options(cls, options)
+    if typed is None:
+        raise SpecError(under(("backend_options",), each) for each in faults)
+    return typed
 
 
 def is_glow_only(name: str) -> bool:
-    return name in GLOW_BACKENDS and name not in _plug_ins()
+    return name in GLOW_BACKENDS and name not in plug_ins()
 
 
 def backend_names() -> list[str]:
-    return list(dict.fromkeys((*BUILT_IN_BACKENDS, *sorted(_plug_ins()))))
+    return list(dict.fromkeys((*BUILT_IN_BACKENDS, *sorted(plug_ins()))))
 
 
 def own_name(backend: object) -> str:
@@ -50,8 +78,8 @@ def find_backend(name: str) -> Backend:
     if name in BUILT_IN_BACKENDS:
         backend: Backend = importlib.import_module(f"{__name__}.{name}").Adapter()
         return backend
-    if entry := _plug_ins().get(name):
-        return _load_entry_point(name, entry)
+    if entry := plug_ins().get(name):
+        return _load(name, entry)
     names = backend_names()
     those_that_run = f"the backends that run are {', '.join(names)}"
     if name in GLOW_BACKENDS:
@@ -64,17 +92,17 @@ def find_backend(name: str) -> Backend:
 
 
 def name_clashes(name: str) -> list[Diagnostic]:
-    if name not in BUILT_IN_BACKENDS or not (entry := _plug_ins().get(name)):
+    if name not in BUILT_IN_BACKENDS or not (entry := plug_ins().get(name)):
         return []
     message = (
-        f"{name} is compilespec's own, so the plug-in {entry.value}, which has that name too, is not used"
+        f"{name} is compilespec's own, so the plug-in {entry.origin}, which has that name too, is not used"
     )
     return [warning("name-taken", message, ("backend",), hint="register the plug-in under another name")]
 
 
-def _load_entry_point(name: str, entry: "EntryPoint") -> Backend:
+def _load(name: str, entry: PlugIn) -> Backend:
     with failing_as(
-        "backend-unavailable", f"cannot load the backend {name} from {entry.value}", ("backend",)
+        "backend-unavailable", f"cannot load the backend {name} from {entry.origin}", ("backend",)
     ):
         backend: Backend = entry.load()()
         if lacking := [member for member in REQUIRED_MEMBERS if member not in dir(backend)]:

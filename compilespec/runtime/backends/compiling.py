@@ -11,17 +11,19 @@ from typing import Any, NamedTuple
 
 from compilespec.accuracy.arrays import is_array, is_tensor, to_numpy
 from compilespec.accuracy.samples import Results, Sample
-from compilespec.core.declare.dynamic import plain
-from compilespec.core.diagnostics import Diagnostic, SpecError, error
+from compilespec.core.declare.dynamic import parts_of, plain, secrets_in, unmasked
+from compilespec.core.declare.forms import FREE
+from compilespec.core.diagnostics import MASK, Diagnostic, SpecError, error
+from compilespec.core.report import Outcome
 from compilespec.model.wording import FALLBACK_NAMES, count_of, list_some
 from compilespec.runtime import calls
-from compilespec.runtime.backends import FALLBACK_BACKENDS, find_backend
+from compilespec.runtime.backends import FALLBACK_BACKENDS, find_backend, options_for
 from compilespec.runtime.backends.protocol import Backend, Compiled, Group, Target, optional
 from compilespec.runtime.jobs import Job, Reads
 from compilespec.runtime.libraries import reason
-from compilespec.runtime.report import Outcome
 from compilespec.runtime.steps import GroupEntry, JobSteps, list_kinds
 from compilespec.runtime.tensors import has_nan, to_torch
+from compilespec.spec.devices import ANY
 
 log = logging.getLogger(__name__)
 
@@ -94,6 +96,11 @@ class CompiledJob:
         self._links: list[_Link] = []
         compute = settings.precision.compute
         rest, rest_options = FALLBACK_BACKENDS[manifest.format]
+        options = (
+            options_for(backend, settings.backend_options)
+            if any(each.compiled for each in manifest.groups)
+            else {}
+        )
         rest_device = _fallback_device(backend, manifest, device)
         for index, (entry, freed) in enumerate(zip(manifest.groups, manifest.last_uses(), strict=True)):
             is_lowered = compute != "float32" and compute in entry.float_types
@@ -102,10 +109,11 @@ class CompiledJob:
                 device=device if entry.compiled else rest_device,
                 precision=compute if is_lowered else "float32",
                 keeps_float32=is_lowered and "float32" in entry.float_types,
-                options=plain(settings.backend_options) if entry.compiled else rest_options,
+                options=options if entry.compiled else rest_options,
                 shares_threads=len(manifest.groups) > 1 or not entry.compiled,
                 use_cache=use_cache,
                 activations=entry.activations,
+                shapes={f"input:{n}": each for n, each in enumerate(entry.shapes) if each},
             )
             runs_on = backend if entry.compiled else find_backend(rest)
             log.info("Compiling step %d of %d for %s", index + 1, len(manifest.groups), target.device)
@@ -130,7 +138,7 @@ class CompiledJob:
         settings = self._settings
         yield from self.manifest.outcomes
         is_readable = all(link.compiled.device for link in self._links)
-        notes = ["the best device present"] if devices != settings.devices else []
+        notes = ["the best device present"] if settings.devices == (ANY,) else []
         apart = [
             name for link in self._links if link.target.device not in devices for name in link.entry.operators
         ]
@@ -138,7 +146,12 @@ class CompiledJob:
             notes.append(
                 f"{FALLBACK_NAMES[self.manifest.format]} runs {count_of(len(apart), 'operator')} on cpu"
             )
-        yield Outcome(("devices",), devices, "measured" if is_readable else "handed-over", "; ".join(notes))
+        yield Outcome(
+            ("devices",),
+            devices if settings.devices == (ANY,) else settings.devices,
+            "measured" if is_readable else "handed-over",
+            "; ".join(notes),
+        )
 
         path, compute = ("precision", "compute"), settings.precision.compute
         for entry, target, compiled, *_ in self._links:
@@ -174,9 +187,19 @@ class CompiledJob:
             if name in compiled.idle_options:
                 yield Outcome(path, note=compiled.idle_options[name])
             elif name in compiled.options:
-                yield Outcome(path, compiled.options[name], "read-back", note)
+                yield Outcome(
+                    path, self._as_requested(name, requested, compiled.options[name]), "read-back", note
+                )
             else:
                 yield Outcome(path, None, "handed-over", note)
+
+    def _as_requested(self, name: str, requested: Any, found: Any) -> Any:
+        """A class of options may read a value into another form, and a secret is not to be shown."""
+        typed = next(link.target.options for link in self._links if link.entry.compiled)
+        asked = parts_of(typed, FREE).get(name, (requested,))[0]
+        if hasattr(asked, "get_secret_value"):
+            return MASK if found in (asked, asked.get_secret_value()) else "another value"
+        return requested if plain(found) == plain(asked) else found
 
     def _of_integers(self) -> Iterator[Outcome]:
         links = [link for link in self._links if link.entry.integers]
@@ -233,8 +256,10 @@ class CompiledJob:
                 else fault
                 for fault in exception.diagnostics
             ]
-        why, backend = reason(exception), self._describe(entry)
-        if refused := [name for name in target.options if entry.compiled and _is_identifier_in(why, name)]:
+        why, backend = self._reason(exception), self._describe(entry)
+        if refused := [
+            name for name in self._settings.backend_options if entry.compiled and _is_identifier_in(why, name)
+        ]:
             return [error("bad-option", f"{backend} refuses this: {why}", ("backend_options", refused[0]))]
         names_one = _AN_OPERATOR.search(why) or any(_is_identifier_in(why, each) for each in entry.operators)
         message = f"{backend} cannot compile {list_some(entry.operators)}: {why}"
@@ -245,7 +270,7 @@ class CompiledJob:
         ]
 
     def _call_fault(self, entry: GroupEntry, target: Target, exception: Exception) -> Diagnostic:
-        why = reason(exception)
+        why = self._reason(exception)
         lacks_kernel = target.precision != "float32" and ("Half" in why or "BFloat16" in why)
         hint = "add that operator to precision.keep_fp32" if lacks_kernel else None
         operators = entry.operators
@@ -256,6 +281,12 @@ class CompiledJob:
         )
         message = f"{self._describe(entry)} failed ({where}): {why}"
         return error("call-failed", message, ("backend",), hint=hint)
+
+    def _reason(self, exception: Exception) -> str:
+        why = reason(exception)
+        for _, secret in secrets_in(unmasked(self._settings.backend_options, "all", FREE)):
+            why = why.replace(str(secret.get_secret_value()) or MASK, MASK)
+        return why
 
     def _describe(self, entry: GroupEntry) -> str:
         return self._settings.backend if entry.compiled else FALLBACK_NAMES[self.manifest.format]

@@ -3,11 +3,13 @@
 from typing import Any
 
 from compilespec.core.diagnostics import SpecError
+from compilespec.core.settings import json_schema
 from compilespec.runtime.backends import find_backend, install_command, is_installed, needed_modules, own_name
 from compilespec.runtime.backends.options import expected
 from compilespec.runtime.backends.protocol import optional
 from compilespec.runtime.libraries import reason
 from compilespec.spec.backend_names import canonical_backend
+from compilespec.spec.plug_ins import class_of_options
 
 
 def describe(name: str) -> dict[str, Any]:
@@ -35,14 +37,20 @@ def describe(name: str) -> dict[str, Any]:
 
 def _takes(schema: dict[str, Any]) -> str:
     choices = schema.get("enum", [None])
-    return "boolean" if choices[0] is True else expected(schema).replace("'", "").replace(" or ", ", ")
+    return (
+        "boolean"
+        if choices[0] is True
+        else expected(schema).replace("'", "").replace(" or ", ", ").removesuffix(", null")
+    )
 
 
 def describe_with_options(name: str) -> dict[str, Any]:
     backend = find_backend(name := canonical_backend(name))
     found = describe(name)
     try:
-        properties = backend.options_schema.get("properties", {})
+        properties = (
+            json_schema(cls) if (cls := class_of_options(backend)) else optional(backend, "options_schema")
+        ).get("properties", {})
     except ImportError:
         return found | {"options": None, "also_listed": []}
     listed = () if found["version"] is None else optional(backend, "listed_names")()
@@ -50,6 +58,8 @@ def describe_with_options(name: str) -> dict[str, Any]:
     options = [
         {"name": name, "takes": _takes(schema), "description": schema.get("description", "")}
         for name, schema in properties.items()
-        if isinstance(schema, dict) and schema.get("not") != {}
+        if isinstance(schema, dict)
+        and schema.get("not") != {}
+        and name not in ("bc_version", "extends", "$schema")
     ]
     return found | {"options": options}

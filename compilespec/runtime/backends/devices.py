@@ -4,16 +4,16 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from compilespec.core.declare.dynamic import plain
 from compilespec.core.diagnostics import Diagnostic, error, quoted
 from compilespec.core.keypath import KeyPath
 from compilespec.model.shapes.input_sets import InputSet
-from compilespec.model.shapes.signature import size_range, tensor_inputs
+from compilespec.model.shapes.signature import tensor_inputs
 from compilespec.model.shapes.symbols import evaluate
+from compilespec.runtime.backends import options_for
 from compilespec.runtime.backends.protocol import Backend, Demand, optional
 from compilespec.runtime.jobs import Job
 from compilespec.spec.compile_spec import CompileSpec
-from compilespec.spec.devices import ANY, split_device
+from compilespec.spec.devices import ANY, split_device, with_index
 from compilespec.spec.rules.purposes import except_for
 
 _VARIABLE = "CUDA_VISIBLE_DEVICES"
@@ -28,12 +28,13 @@ class Needs(NamedTuple):
 
 
 def _dynamic_axes(input_set: InputSet) -> dict[str, int | None]:
-    model, fixed = input_set.model, input_set.sizes
     return {
-        f"axis {axis} of {name}": size_range(model, size)[1]
-        for name, traced in tensor_inputs(model).items()
-        for axis, size in enumerate(traced.shape)
-        if evaluate(size, fixed) is None
+        f"axis {axis} of {name}": largest
+        for name, traced in tensor_inputs(input_set.model).items()
+        for axis, (size, largest) in enumerate(
+            zip(traced.shape, input_set.extremes(traced.shape)[2], strict=True)
+        )
+        if evaluate(size, input_set.sizes) is None
     }
 
 
@@ -42,7 +43,11 @@ def objections(
 ) -> Iterator[Diagnostic]:
     """`any` is at fault only if no device can do it, and then for the reasons of the last."""
     for index, device in enumerate(spec.value_in_force(profile, "devices")):
-        choices = (needs.present or backend.devices) if device == ANY else [device]
+        choices = (
+            (needs.present or backend.devices)
+            if device == ANY
+            else resolve_devices([device], needs.present, ())
+        )
         found = [_objections_to(spec, backend, profile, each, needs) for each in choices]
         for setting, why in found[-1].items() if all(found) else ():
             key, _, rest = setting.partition(".")
@@ -77,7 +82,7 @@ def _objections_to(
         device=device,
         precision=setting("precision", "compute"),
         keeps_float32=bool(setting("precision", "keep_fp32")),
-        options=plain(setting("backend_options")),
+        options=options_for(backend, setting("backend_options")),
         copies=needs.copies,
         dynamic_axes=needs.dynamic_axes,
         on_host=bool(needs.present),
@@ -87,9 +92,13 @@ def _objections_to(
 
 
 def resolve_devices(devices: Sequence[str], present: Sequence[str], kinds: Sequence[str]) -> tuple[str, ...]:
-    """`any` becomes the first present device of the best kind. `kinds` has the best first."""
+    """`any` becomes the first present device of the best kind. `kinds` has the best first.
+
+    Each is spelt as the backend spells it, which may be without the index 0.
+    """
     if tuple(devices) != (ANY,):
-        return tuple(devices)
+        spellings = {with_index(each): each for each in present}
+        return tuple(spellings.get(with_index(each), each) for each in devices)
     return tuple(device for kind in kinds for device in present if split_device(device)[0] == kind)[:1]
 
 
@@ -102,7 +111,7 @@ def absent_devices(
         kind, number = split_device(device)
         if device == ANY and not resolve_devices(devices, present, kinds):
             yield error("device-absent", f"no device can be used: {found}", (*path, index))
-        elif kind in kinds and device not in present:
+        elif kind in kinds and with_index(device) not in map(with_index, present):
             visible = sum(other.startswith("cuda:") for other in present)
             hint = explain_visible_devices(number or 0, visible) if kind == "cuda" else None
             hint = optional(backend, "why_absent")(device) or hint

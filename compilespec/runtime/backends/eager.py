@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from compilespec.runtime.backends.protocol import Compiled, Group, Target
+from compilespec.runtime.backends.protocol import Compiled, Group, NativeOptions, Target
 
 
 class Adapter:
@@ -15,10 +15,6 @@ class Adapter:
     arrays: Literal["torch"] = "torch"
     devices = ("cuda", "xpu", "mps", "cpu")
     precisions = ("float32", "float16", "bfloat16")
-
-    @property
-    def options_schema(self) -> Mapping[str, Any]:
-        return {"type": "object", "additionalProperties": False}
 
     def version(self) -> str:
         import torch
@@ -37,6 +33,9 @@ class Adapter:
             *(["mps"] if torch.backends.mps.is_available() else []),
             "cpu",
         ]
+
+    def native_options(self, target: Target) -> NativeOptions:
+        return NativeOptions({"backend": "eager"})
 
     def compile(self, group: Group, target: Target) -> Compiled:
         from compilespec.runtime.torch.graph import move_to_device, weights_of

@@ -68,7 +68,7 @@ class Adapter:
     def objections(self, demand: Demand) -> dict[str, str]:
         if not (unbounded := [name for name, most in demand.dynamic_axes.items() if most is None]):
             return {}
-        cure = "export the model with Dim(max=...), or fix the size in an input set"
+        cure = "give it a max in `axes`, or fix the size in an input set"
         return {"backend": f"{_UNBOUNDED}, and {unbounded[0]} has none: {cure}"}
 
     def compile(self, group: Group, target: Target) -> Compiled:

@@ -12,7 +12,7 @@ from typing import Any
 
 from compilespec.accuracy.arrays import is_tensor
 from compilespec.runtime.backends import eager
-from compilespec.runtime.backends.protocol import Compiled, Group, Target
+from compilespec.runtime.backends.protocol import Compiled, Group, NativeOptions, Target
 from compilespec.runtime.libraries import quietly
 
 _JSON_TYPES = {
@@ -46,10 +46,7 @@ class Adapter(eager.Adapter):
         properties["mode"] = {"enum": list(modes), "description": "A preset of the other options."}
         return {"type": "object", "properties": properties, "additionalProperties": False}
 
-    def compile(self, group: Group, target: Target) -> Compiled:
-        import torch
-
-        from compilespec.runtime.torch.graph import move_to_device, user_inputs, value_of
+    def native_options(self, target: Target) -> NativeOptions:
         from compilespec.runtime.torch.private import inductor_options
 
         # torch.compile refuses a mode together with options, so the mode is expanded into options.
@@ -61,17 +58,14 @@ class Adapter(eager.Adapter):
         if target.precision != "float32":
             options.setdefault("emulate_precision_casts", True)  # or fused operators would not round
         if not target.use_cache:
-            options["force_disable_caches"] = True
+            options |= {"fx_graph_cache": False, "autotune_local_cache": False}
+        return NativeOptions({"backend": "inductor", "options": options}, idle_options=_idle_options(target))
 
-        program, examples = group.program(), group.example_inputs()
-        with quietly():
-            program = move_to_device(program, target.device)
-            module = _refusing_negative_indices(program.module(check_guards=False))
-            function = _CompiledFunction(module.forward, options, target.device)
-            function.warm_up(examples, [value_of(node) for node in user_inputs(program)])
-            if _is_switched_off():
-                raise RuntimeError("torch.compile is switched off in this process, and ran the model eagerly")
+    def compile(self, group: Group, target: Target) -> Compiled:
+        import torch
 
+        keywords, _, idle = self.native_options(target)
+        function, options = through_dynamo(group, target.device, keywords), keywords["options"]
         # Before 2.13, its C++ ignored the option.
         can_round = target.device != "cpu" or torch.__version__ >= "2.13"
         emulates = target.precision == "float32" or (options["emulate_precision_casts"] and can_round)
@@ -79,14 +73,32 @@ class Adapter(eager.Adapter):
             run=function,
             device=target.device,
             precision=target.precision if emulates else "float32",
-            idle_options=_idle_options(target),
+            idle_options=idle,
         )
 
 
+def through_dynamo(
+    group: Group, device: str, keywords: Mapping[str, Any]
+) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Gives the group to `torch.compile`, with these keyword arguments, and has it compiled now."""
+    from compilespec.runtime.torch.graph import move_to_device, user_inputs, value_of
+
+    program, examples = group.program(), group.example_inputs()
+    with quietly():
+        program = move_to_device(program, device)
+        module = _refusing_negative_indices(program.module(check_guards=False))
+        function = _CompiledFunction(module.forward, keywords, device)
+        function.warm_up(examples, [value_of(node) for node in user_inputs(program)])
+        if _is_switched_off():
+            raise RuntimeError("torch.compile is switched off in this process, and ran the model eagerly")
+    return function
+
+
 class _CompiledFunction:
-    def __init__(self, forward: Callable[..., Any], options: dict[str, Any], device: str) -> None:
+    def __init__(self, forward: Callable[..., Any], keywords: Mapping[str, Any], device: str) -> None:
         import torch
 
+        options = keywords["options"] if keywords["backend"] == "inductor" else {}
         self._options, self._device = options, device
         self._reuses_outputs = bool(options.get("triton.cudagraphs")) and device != "cpu"
         self._turn = (
@@ -95,7 +107,7 @@ class _CompiledFunction:
             else contextlib.nullcontext()
         )
         self._signatures: set[tuple[Any, ...]] = set()
-        compiled = torch.compile(_with_own_code(forward), options=options, fullgraph=True)
+        compiled = torch.compile(_with_own_code(forward), **keywords, fullgraph=True)
         self._call = eager.in_inference(compiled, device)
 
     def warm_up(self, examples: Sequence[Any], traced: Sequence[Any]) -> None:

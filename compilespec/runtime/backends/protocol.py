@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from compilespec.core.declare.dynamic import fingerprint
 
 # A backend traces inside `quietly()`: torch's tracers, and the filters of warnings, are the whole process's.
 from compilespec.runtime.libraries import quietly as quietly
@@ -20,13 +22,16 @@ REQUIRED_MEMBERS = (
     "arrays",
     "devices",
     "precisions",
-    "options_schema",
     "version",
     "find_devices",
     "compile",
 )
 OPTIONAL_MEMBERS: dict[str, Any] = {
     "supports": lambda operator: True,  # whether it takes an operator; the plan leaves out those it does not
+    "options": None,  # a settings class of any kind for `backend_options`
+    "options_schema": {"type": "object", "additionalProperties": False},  # or else their JSON Schema
+    "check": lambda spec, model: (),  # its own rules, which yield diagnostics; `model` may be None
+    "native_options": None,  # from a `Target` to its `NativeOptions`
     "formats": ("torch",),  # of the models that it takes; of an "onnx" one, a group has only its file
     "quantisations": (),  # the values of `quantization.activations` that it takes, in a group's ONNX file
     "serves_with": None,  # the modules that serving a build needs; None stands for `requires`
@@ -70,10 +75,18 @@ class Target:
     device: str  # one of those that `find_devices` returned
     precision: str  # the type of the group's operators: "float32", "float16" or "bfloat16"
     keeps_float32: bool = False  # some operators are in float32 all the same, and must not be lowered
-    options: Mapping[str, Any]  # valid under `options_schema`
+    options: Any  # an object of the backend's `options` class, or a mapping that fits its `options_schema`
     shares_threads: bool = False  # other groups, or eager operators, run between this group's calls
     use_cache: bool = False  # if not, a backend with a cache of its own should bypass it
     activations: str | None = None  # with int8 weights: "float", "dynamic" or "static"
+    # With `axes`: by its name in the ONNX file, the least, typical and largest shape of each bounded input.
+    shapes: Mapping[str, Sequence[Sequence[int]]] = field(default_factory=dict)
+
+
+def target_key(target: Target) -> dict[str, Any]:
+    """Gives plain data for the name of a compiled file. Builds hold such names, so it cannot gain a key."""
+    options = target.options if isinstance(target.options, Mapping) else fingerprint(target.options)
+    return {key: value for key, value in vars(target).items() if key != "shapes"} | {"options": options}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +96,7 @@ class Demand:
     device: str
     precision: str
     keeps_float32: bool
-    options: Mapping[str, Any]  # valid under `options_schema`
+    options: Any  # as a `Target` has them
     copies: int  # of compiled groups, that will be loaded at once
     dynamic_axes: Mapping[str, int | None]  # with the largest size of each, if it has one
     on_host: bool  # it is to run here, so the backend's library may be imported
@@ -106,10 +119,18 @@ class Compiled:
     placement: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
 
 
+class NativeOptions(NamedTuple):
+    """A `Target` as the backend's library takes it, for a launcher that calls that by itself."""
+
+    keywords: dict[str, Any]  # of the library's own entry point
+    applies: Sequence[str] = ()  # which of the target's "device", "precision" and "shapes" they carry
+    idle_options: Mapping[str, str] = {}  # those without effect here, and why
+
+
 class Backend(Protocol):
     """Register a class under the entry-point group `compilespec.backends`. It is called with no arguments.
 
-    It may also have any of `OPTIONAL_MEMBERS`.
+    `register_backend` does the same for one process. It may also have any of `OPTIONAL_MEMBERS`.
     """
 
     @property
@@ -127,10 +148,6 @@ class Backend(Protocol):
     @property
     def precisions(self) -> Sequence[str]:
         """The values of `precision.compute` that it supports."""
-
-    @property
-    def options_schema(self) -> Mapping[str, Any]:
-        """A JSON Schema of `backend_options`."""
 
     def version(self) -> str:
         """Part of the cache key."""

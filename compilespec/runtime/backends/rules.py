@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 
-from compilespec.core.declare.dynamic import plain
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, has_errors, warning
 from compilespec.model.graph import Model
-from compilespec.runtime.backends import backends_for, is_installed, own_name
+from compilespec.runtime.backends import backends_for, is_installed, options_for, own_name
 from compilespec.runtime.backends.devices import Needs, absent_devices, objections
 from compilespec.runtime.backends.protocol import Backend, optional
 from compilespec.runtime.libraries import reason
 from compilespec.spec.backend_names import BUILT_IN_BACKENDS
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.devices import ANY, KINDS, split_device
+from compilespec.spec.plug_ins import class_of_options
+from compilespec.spec.rules.options import of_their_class
 from compilespec.spec.rules.purposes import except_for
-from compilespec.spec.rules.scopes import launched_scopes, written
+from compilespec.spec.rules.scopes import launched_scopes, options_to_check, written
 
 
 @except_for(dump="warning")  # the file may be meant for another machine
@@ -27,7 +28,7 @@ def fit(spec: CompileSpec, backend: Backend | SpecError, present: Sequence[str] 
     else:
         found = [*dict.fromkeys(_unsupported(spec, backend)), *_option_faults(spec, backend, present)]
         yield from found
-        if not has_errors(found):
+        if not has_errors(found) and not has_errors(of_their_class(spec)):  # The spec's rules tell of those.
             yield from dict.fromkeys(_objections(spec, backend, present))
 
 
@@ -38,6 +39,25 @@ def takes(spec: CompileSpec, backend: Backend, model: Model) -> Iterator[Diagnos
         yield error(
             "unsupported", message, ("backend",), hint=f"use {' or '.join(backends_for(model.format))}"
         )
+
+
+def own_rules(spec: CompileSpec, backend: Backend, model: Model | None) -> list[Diagnostic]:
+    """Runs the backend's own `check`, if its options are sound."""
+    if has_errors(of_their_class(spec)):
+        return []
+    try:
+        found = optional(backend, "check")(spec, model) or ()
+        return [each for each in found if isinstance(each, Diagnostic)]
+    except SpecError as refusal:
+        return refusal.diagnostics
+    except Exception as exception:
+        return [
+            error(
+                "backend-unavailable",
+                f"the rules of {spec.backend} failed: {reason(exception)}",
+                ("backend",),
+            )
+        ]
 
 
 def check_devices(spec: CompileSpec, backend: Backend) -> tuple[Sequence[str], list[Diagnostic]]:
@@ -97,24 +117,22 @@ def _unsupported(spec: CompileSpec, backend: Backend) -> Iterator[Diagnostic]:
 
 
 def _option_faults(spec: CompileSpec, backend: Backend, present: Sequence[str]) -> Iterator[Diagnostic]:
-    places = [(path, options) for path, options in written(spec, "backend_options") if options]
-    in_force = (spec.path_in_force(index, "backend_options") for index in launched_scopes(spec))
-    bare = [path for path in dict.fromkeys(in_force) if path not in dict(places)]
+    places = options_to_check(spec)
     # Ours require no option, which spares importing jsonschema, and for some backends their library.
-    if not places and own_name(backend):
+    if class_of_options(backend) or (own_name(backend) and not any(places.values())):
         return
     from compilespec.runtime.backends.options import check_options
 
     try:
-        schema = backend.options_schema
+        schema = optional(backend, "options_schema")
     except SpecError as refusal:
         yield from refusal.diagnostics
         return
     except ImportError:
         missing = ", ".join(module for module in backend.requires if not is_installed(module))
         message = f"these options cannot be checked without {missing or spec.backend}"
-        yield from (warning("options-unchecked", message, path) for path, _ in places)
+        yield from (warning("options-unchecked", message, path) for path in places if places[path])
         return
     listed = optional(backend, "listed_names") if present else tuple
-    for path, options in [*places, *((path, None) for path in bare)]:
-        yield from check_options(spec.backend, schema, plain(options or {}), path, listed)
+    for path, options in places.items():
+        yield from check_options(spec.backend, schema, options_for(backend, options), path, listed)

@@ -11,11 +11,11 @@ import pydantic
 
 from compilespec.core.diagnostics import Diagnostic
 from compilespec.core.keypath import KeyPath
+from compilespec.core.report import Outcome, Row
 from compilespec.model.graph import Format, Graph, Guard, Model, Port, TensorType, Weight
 from compilespec.model.plan import Share
 from compilespec.model.shapes.symbols import Expression, Range
 from compilespec.runtime.calls import Interface
-from compilespec.runtime.report import Outcome, Row
 from compilespec.runtime.steps import JobSteps
 from compilespec.spec.file_names import PARTS
 

@@ -13,13 +13,13 @@ from compilespec.core.files import sha256_of
 from compilespec.core.keypath import KeyPath, parse_path
 from compilespec.core.load.building import run_rules
 from compilespec.core.load.layers import read_settings
+from compilespec.core.report import Outcome, ruled_out, show, untold
 from compilespec.model.outputs import output_faults
 from compilespec.runtime.backends import find_backend, is_installed
 from compilespec.runtime.backends.devices import resolve_devices
-from compilespec.runtime.backends.rules import check_devices, fit
+from compilespec.runtime.backends.rules import check_devices, fit, own_rules
 from compilespec.runtime.builds.folder import Folder
 from compilespec.runtime.builds.manifest import SPEC, StoredJob
-from compilespec.runtime.report import Outcome, ruled_out, show, untold
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.devices import ANY, split_device
 
@@ -110,7 +110,8 @@ class OverrideCheck:
                 each for one in self._manifest.signatures for each in output_faults(self._spec, one.model)
             )
             with contextlib.suppress(SpecError):  # Whether this host has the backend is another check.
-                found += fit(self._spec, find_backend(self._spec.backend))
+                backend = find_backend(self._spec.backend)
+                found += [*fit(self._spec, backend), *own_rules(self._spec, backend, None)]
             yield from (each for each in found if _key_of(parse_path(each.path)) in stale)
 
     def _other_kinds(self) -> Iterator[Diagnostic]:

@@ -14,12 +14,13 @@ from compilespec.accuracy.evaluator import LIKE_ROUNDING
 from compilespec.accuracy.samples import NoSamplesError, Results, Sample
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn
 from compilespec.core.keypath import format_path
+from compilespec.core.report import Outcome, Report, make_report, untold
 from compilespec.core.settings import locate
 from compilespec.model.shapes.input_sets import input_sets_of
 from compilespec.runtime import calls
 from compilespec.runtime.backends import compiles_for, find_backend
 from compilespec.runtime.backends.compiling import COMPILE, CompiledJob
-from compilespec.runtime.backends.protocol import Group, Target, Write
+from compilespec.runtime.backends.protocol import Group, Target, Write, target_key
 from compilespec.runtime.builds.folder import Folder
 from compilespec.runtime.builds.manifest import group_name, reference_of, sample_name
 from compilespec.runtime.builds.overrides import OverrideCheck
@@ -27,7 +28,7 @@ from compilespec.runtime.cache import Cache, make_key
 from compilespec.runtime.conclusions import STORED
 from compilespec.runtime.jobs import SERVE, Job, as_written
 from compilespec.runtime.reference import Reference, evaluator_of
-from compilespec.runtime.report import Outcome, Report, make_report, untold
+from compilespec.runtime.requests import requests_of
 from compilespec.runtime.steps import JobSteps
 from compilespec.runtime.tensors import as_type, to_torch
 from compilespec.spec.compile_spec import CompileSpec
@@ -132,7 +133,8 @@ class StoredBuild:
         notes = {row.path: row.note for row in self._manifest.report if row.status == "no-effect"}
         found = [*outcomes, *self._checked.outcomes()]
         report, warnings = make_report(
-            self._spec, found, lambda path: notes.get(format_path(path), "nothing in this build applies it")
+            requests_of(self._spec, found),
+            lambda path: notes.get(format_path(path), "nothing in this build applies it"),
         )
         return report, untold(warnings, self._checked.diagnostics)
 
@@ -172,7 +174,7 @@ def _as_built(folder: Folder) -> str:
 
 def compiled_name(group: str, host: Sequence[str], target: Target, name: str) -> str:
     """Where a build has a backend's own file, if it has one for this host and target."""
-    return f"{group}-{make_key(host, vars(target) | {'use_cache': None}, name)[:16]}/{name}"
+    return f"{group}-{make_key(host, target_key(target) | {'use_cache': None}, name)[:16]}/{name}"
 
 
 @dataclass(frozen=True)

@@ -28,10 +28,10 @@ def _as_tried() -> Iterator[None]:
 
 with _as_tried():
     from torch import _dynamo as dynamo, _inductor as inductor
-    from torch._C import DispatchKey, _dispatch_has_kernel_for_dispatch_key
+    from torch._C import DispatchKey, _dispatch_has_kernel, _dispatch_has_kernel_for_dispatch_key
     from torch._decomp import decomposition_table
     from torch._export.serde.serialize import SerializedArtifact, deserialize, serialize
-    from torch._guards import detect_fake_mode
+    from torch._guards import detect_fake_mode, tracing
     from torch._inductor import config as inductor_config
     from torch._ops import HigherOrderOperator, OpOverload
     from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -59,6 +59,11 @@ def inductor_options() -> tuple[dict[str, Any], dict[str, Any]]:
     return types, inductor.list_mode_options()
 
 
+def outside_dynamo() -> Any:
+    """While Dynamo calls a backend, any other trace would take its fake tensors and add to its guards."""
+    return tracing(None)
+
+
 def schema_of(op: Any) -> Any:
     return op._schema
 
@@ -68,7 +73,9 @@ def composite_of(op: Any) -> Any:
     """What an op that is made of others runs in eager torch. Tracing may use another version. Else None."""
     key = DispatchKey.CompositeImplicitAutograd
     return (
-        functools.partial(op._op_dk, key) if _dispatch_has_kernel_for_dispatch_key(op.name(), key) else None
+        functools.partial(op._op_dk, key)
+        if _dispatch_has_kernel(op.name()) and _dispatch_has_kernel_for_dispatch_key(op.name(), key)
+        else None
     )
 
 

@@ -1,6 +1,6 @@
 """The rules across settings. To add one, write a function from a spec to diagnostics, and list it here."""
 
-from compilespec.spec.rules import dependencies, devices, fusion, glow, profiles, selectors
+from compilespec.spec.rules import axes, dependencies, devices, fusion, glow, options, profiles, selectors
 
 # A model knows better what a stray name is. These speak only of the values that it has nothing on.
 GUESSES = (selectors.stray_ops,)
@@ -14,10 +14,13 @@ RULES = (
     dependencies.contradictions,
     dependencies.int8_in_16_bits,
     dependencies.overridden_everywhere,
+    options.of_their_class,
     devices.device_lists,
     devices.replica_counts,
     profiles.repeats,
     profiles.input_sets,
+    axes.order,
+    axes.names,
     glow.device_settings,
     glow.true_weights,
     glow.counted_differently,

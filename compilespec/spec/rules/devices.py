@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from compilespec.core.diagnostics import Diagnostic, error
 from compilespec.core.suggest import did_you_mean
 from compilespec.spec.backend_names import BUILT_IN_BACKENDS, GLOW_BACKENDS
-from compilespec.spec.devices import ANY, KINDS, split_device
+from compilespec.spec.devices import ANY, KINDS, TORCHS_NAMES, split_device, with_index
 from compilespec.spec.rules.scopes import Spec, written
 
 _MAX_REPLICAS = 1024
@@ -18,7 +18,7 @@ def device_lists(spec: Spec) -> Iterator[Diagnostic]:
         seen = set()
         for index, device in enumerate(devices):
             kind, here = split_device(device)[0], (*path, index)
-            if device in seen:
+            if with_index(device) in seen:
                 yield error(
                     "repeated-device", f"{device} is listed twice", here, hint="for more copies, set replicas"
                 )
@@ -27,8 +27,10 @@ def device_lists(spec: Spec) -> Iterator[Diagnostic]:
                 yield error("any-with-devices", "any must stand alone", here, hint=hint)
             elif kinds_are_known and kind not in (*KINDS, ANY):
                 hint = did_you_mean(kind, KINDS) or f"the kinds are {', '.join(KINDS)}"
+                if meant := TORCHS_NAMES.get(kind):
+                    hint = f"write {device.replace(kind, meant)}"
                 yield error("bad-device", f"there is no kind of device called {kind!r}", here, hint=hint)
-            seen.add(device)
+            seen.add(with_index(device))
 
 
 def replica_counts(spec: Spec) -> Iterator[Diagnostic]:

@@ -1,6 +1,6 @@
 """Rules for profiles and their input sets."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 from compilespec.core.diagnostics import Diagnostic, error, quoted, warning
 from compilespec.core.keypath import KeyPath
@@ -9,7 +9,7 @@ from compilespec.spec.dtypes import OFFSET_RANGES
 from compilespec.spec.folding import InputFault, folded, label_of
 from compilespec.spec.globs import is_glob
 from compilespec.spec.rules.scopes import Spec, input_set_places
-from compilespec.spec.sections import Input
+from compilespec.spec.sections import Axis, Input
 
 
 def repeats(spec: Spec) -> Iterator[Diagnostic]:
@@ -26,13 +26,14 @@ def repeats(spec: Spec) -> Iterator[Diagnostic]:
         if profile.name is not None:
             names.add(profile.name)
         if not profile.input_sets and not is_glow:
-            if None in signatures:
+            if (own := frozenset(profile.axes.items())) in signatures:
                 yield error(
                     "repeated-signature", "an earlier profile already takes the model's own signature", here
                 )
-            signatures.add(None)
+            signatures.add(own)
+        axes = spec.value_in_force(index, "axes")
         for row, inputs in enumerate(profile.input_sets):
-            signature = _signature(inputs)
+            signature = _signature(inputs, axes)
             if signature in signatures:
                 message = (
                     "an earlier input set has the same dtypes and shapes, so no call would reach this one"
@@ -80,7 +81,7 @@ def _entry_faults(inputs: Sequence[Input], path: KeyPath) -> Iterator[InputFault
             yield from ((label_of(tensor, column), each) for each in _quantisation(tensor, (*path, column)))
 
 
-def _signature(inputs: tuple[Input, ...]) -> Hashable:
+def _signature(inputs: tuple[Input, ...], axes: Mapping[str, Axis]) -> Hashable:
     """Equal for input sets that take the same calls, whatever their dimensions are called."""
     numbers: dict[str, int] = {}
     # Beside a glob, an entry's position does not say which inputs it is for.
@@ -92,7 +93,8 @@ def _signature(inputs: tuple[Input, ...]) -> Hashable:
                 numbers.setdefault(s, -1 - len(numbers)) if isinstance(s, str) else s for s in shape
             )
         signature += (tensor.dtype, tensor.scale, tensor.offset, shape)
-    return tuple(signature)
+    bounds = ((number, axes[name].min, axes[name].max) for name, number in numbers.items() if name in axes)
+    return (*signature, *(each for each in bounds if each[1:] != (None, None)))
 
 
 def _quantisation(tensor: Input, path: KeyPath) -> Iterator[Diagnostic]:

@@ -45,6 +45,14 @@ def written(spec: Spec, *path: str) -> Iterator[tuple[KeyPath, Any]]:
             yield ("profiles", index, *path), profile._overrides[path]
 
 
+def options_to_check(spec: Spec) -> dict[KeyPath, Any]:
+    """Each `backend_options` that is written or in force. An empty one may lack a required option."""
+    in_force = {spec.path_in_force(index, "backend_options") for index in launched_scopes(spec)}
+    return {
+        path: options for path, options in written(spec, "backend_options") if options or path in in_force
+    }
+
+
 def scopes_that_set(spec: Spec, *paths: tuple[str, ...]) -> list[int | None]:
     """The top, and each profile that overrides one of these settings. The others only repeat the top."""
     profiles = enumerate(spec.profiles)

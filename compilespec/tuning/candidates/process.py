@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
 from compilespec.runtime.cache.scratch import remove_abandoned
+from compilespec.spec.plug_ins import registered
 from compilespec.tuning.candidates.worker import Question
 
 _START = "from compilespec.tuning.candidates.worker import serve_requests; serve_requests()"
@@ -37,6 +38,10 @@ class Process:
             stderr=subprocess.DEVNULL,
             env={**os.environ, "PYTHONPATH": search_path},
         )
+        self._backends = {}
+        for name, plug_in in registered.items():
+            with contextlib.suppress(Exception):  # A lambda cannot be sent, and its candidates fail.
+                self._backends[name] = pickle.dumps(plug_in)
 
     def __enter__(self) -> Self:
         return self
@@ -55,6 +60,9 @@ class Process:
 
     def ask(self, method: str, *arguments: Any, answer: Callable[..., Any] | None = None) -> Any:
         """`answer` takes any `Question` that the process asks back."""
+        if backends := self._backends:
+            self._backends = {}
+            self.ask("register", backends)
         seconds, left = self._timeouts.seconds, self._timeouts.deadline - time.time()
         self._is_idle = False
         try:

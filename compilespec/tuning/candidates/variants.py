@@ -8,13 +8,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from compilespec.compiler.check import Checked
+from compilespec.core.declare.dynamic import every_setting, revealed
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, raise_or_warn
 from compilespec.core.load.layers import read_settings
+from compilespec.core.report import show
 from compilespec.core.text.text_file import TextFile
 from compilespec.core.text.writing import flow_yaml, to_json
 from compilespec.model.graph import Format
 from compilespec.runtime.backends import backends_for
-from compilespec.runtime.report import show
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.sections import Precision, Quantization
 
@@ -49,7 +50,7 @@ def varied(spec: CompileSpec, changes: Mapping[str, Any]) -> CompileSpec:
         options = {THREAD_OPTIONS[backend]: threads} if threads and backend in THREAD_OPTIONS else {}
         spec = dataclasses.replace(spec, backend_options=options)
     overrides = [f"{key}={flow_yaml(value)}" for key, value in changes.items()]
-    file = TextFile("the spec.json", to_json(spec.to_dynamic()))
+    file = TextFile("the spec.json", to_json(revealed(every_setting(spec))))
     changed, faults = read_settings(type(spec), file, overrides=overrides, defer_rules=True)
     if changed is None:
         raise SpecError(

@@ -25,6 +25,7 @@ from compilespec.runtime.runner import Runner
 from compilespec.runtime.verifier import Verifier
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.file_names import is_build
+from compilespec.spec.plug_ins import PlugIn, registered
 
 Inputs = Mapping[str, Any]  # by their traced names
 _TURN, _UNDER_LOAD = 0.05, 0.5  # seconds, at the least
@@ -41,6 +42,11 @@ class Worker:
 
     def __init__(self, ask_parent: Callable[..., Any]) -> None:
         self._ask_parent = ask_parent
+
+    def register(self, backends: Mapping[str, bytes]) -> None:
+        """Each is unpickled when it is used, so that one which cannot be imported here says so then."""
+        for name, pickled in backends.items():
+            registered[name] = PlugIn("the parent process", lambda data=pickled: pickle.loads(data).load())  # type: ignore[misc]
 
     def build(self, spec: CompileSpec, model: str, folder: str) -> None:
         from compilespec.compiler.build.writing import build

@@ -70,5 +70,5 @@ class Float16Trials:
         if self._latest is None or self._latest[0] != precision:
             self._latest = None
             self.count += 1
-            self._latest = precision, self._program.lower(precision, {})[0]
+            self._latest = precision, self._program.lower(precision)[0]
         return self._latest[1]

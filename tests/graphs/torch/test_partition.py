@@ -26,7 +26,11 @@ def test_the_backend_gets_exactly_the_groups_of_the_plan(recorder, fusion):
         tuple(node.name for node in program.graph.nodes if node.op == "call_function")
         for program, _ in recorder.groups
     ]
-    assert given_to_backend == list(make_plan(read_model(EXAMPLE), spec(fusion=fusion).fusion).groups)
+    assert given_to_backend == [
+        step.nodes
+        for step in make_plan(read_model(EXAMPLE), spec(fusion=fusion).fusion).steps
+        if step.compiled
+    ]
 
 
 _STEPS = {

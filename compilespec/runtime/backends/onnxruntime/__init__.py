@@ -3,6 +3,7 @@
 import glob
 import json
 import os
+import re
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -25,9 +26,10 @@ from compilespec.runtime.backends.onnxruntime.options import (
     is_on,
     schema,
 )
-from compilespec.runtime.backends.protocol import Compiled, Demand, Group, Target
+from compilespec.runtime.backends.protocol import Compiled, Demand, Group, NativeOptions, Target
 from compilespec.runtime.libraries import import_onnxruntime, reason
 
+_INPUT = "input:"
 _NUMBER_TYPES = {"tensor(float)": "float32", "tensor(int64)": "int64"}
 _INTEGER_KERNELS = {
     **dict.fromkeys(
@@ -83,6 +85,10 @@ class Adapter:
                 found[name] = f"there is no folder {folder}"
         return {f"backend_options.{name}": why for name, why in found.items() if why}
 
+    def native_options(self, target: Target) -> NativeOptions:
+        applies = ("device", "shapes") if providers.profile_shapes(target) else ("device",)
+        return NativeOptions(_session_arguments(target), applies, _idle_options(target))
+
     def compile(self, group: Group, target: Target) -> Compiled:
         session = _first_session(group.onnx_file(), target)
         if any(port.type == "tensor(bfloat16)" for port in (*session.get_inputs(), *session.get_outputs())):
@@ -120,7 +126,7 @@ def _runner(session: Any, file: Path, target: Target) -> Callable[[Sequence[Any]
     import numpy as np
 
     inputs = [
-        (port.name, int(port.name.partition(":")[2]), len(port.shape), _NUMBER_TYPES.get(port.type))
+        (port.name, int(port.name[len(_INPUT) :]), len(port.shape), _NUMBER_TYPES.get(port.type))
         for port in session.get_inputs()
     ]
     outputs = [port.name for port in session.get_outputs()]
@@ -132,7 +138,7 @@ def _runner(session: Any, file: Path, target: Target) -> Callable[[Sequence[Any]
 
     def own_session() -> Any:
         if os.getpid() not in sessions:
-            sessions[os.getpid()] = _open_session(file, target, _session_options(target))
+            sessions[os.getpid()] = _open_session(file, target)
         return sessions[os.getpid()]
 
     def run(values: Sequence[Any]) -> Any:
@@ -161,7 +167,6 @@ def _has_choice(target: Target) -> bool:
 
 def _session_options(target: Target) -> Any:
     options = import_onnxruntime().SessionOptions()
-    options.log_severity_level = 4  # every error is raised as well
     ours = {
         "session.force_spinning_stop": target.shares_threads,  # or its pool would starve the next group
         "session.record_ep_graph_assignment_info": _has_choice(target),
@@ -182,29 +187,39 @@ def _session_options(target: Target) -> Any:
 
 def _first_session(path: Path, target: Target) -> Any:
     try:
-        return _open_session(path, target, _session_options(target))
+        return _open_session(path, target)
     except Exception as failure:
         if "providers" not in target.options:
             raise
         without = replace(
             target, options={key: each for key, each in target.options.items() if key != "providers"}
         )
-        _open_session(path, without, _session_options(without))  # If this fails too, they are not at fault.
+        _open_session(path, without)  # If this fails too, they are not at fault.
         raise ValueError(f"one of the `providers` failed: {reason(failure)}") from None
 
 
-def _open_session(path: Path, target: Target, options: Any) -> Any:
+def _session_arguments(target: Target) -> dict[str, Any]:
     if target.device != "cpu":
         providers.load_cuda_libraries()
     # One list, as this argument overrides the config entry.
     disabled = disabled_optimisers(target.options) + (_UNDO_QUANTIZATION if target.activations else [])
-    return import_onnxruntime().InferenceSession(
-        str(path),
-        options,
-        providers=list(providers.chosen(target).items()),
-        enable_fallback=False,
-        disabled_optimizers=disabled,
-    )
+    return {
+        "sess_options": _session_options(target),
+        "providers": list(providers.chosen(target).items()),
+        "enable_fallback": False,
+        "disabled_optimizers": disabled,
+    }
+
+
+def _open_session(path: Path, target: Target) -> Any:
+    model: str | bytes = str(path)
+    options = {"log_severity_level": 4, **target.options}  # Every error is raised as well.
+    shapes = {name.replace(":", "@"): each for name, each in target.shapes.items()}
+    if providers.profile_shapes(target):  # TensorRT's provider takes a colon for the end of a name.
+        model = re.sub(rb"(?<=[\x07-\x0a]input):(?=[0-9])", b"@", path.read_bytes())
+        options["session.model_external_initializers_file_folder_path"] = str(path.parent)
+    arguments = _session_arguments(replace(target, options=options, shapes=shapes))
+    return import_onnxruntime().InferenceSession(model, **arguments)
 
 
 def _read_device(session: Any, target: Target, working: set[str]) -> str | None:
@@ -256,7 +271,7 @@ def _optimised(group: Group, target: Target, scratch: Path, **changes: Any) -> b
             "session.save_model_format": "ONNX",
         }
         probing = replace(target, options={**target.options, **changes})
-        _open_session(group.onnx_file(), probing, _session_options(probing))
+        _open_session(group.onnx_file(), probing)
         return file.read_bytes()
 
 

@@ -18,6 +18,7 @@ from compilespec.spec.devices import split_device
 
 log = logging.getLogger(__name__)
 
+_TENSORRT = {"TensorrtExecutionProvider": "trt", "NvTensorRTRTXExecutionProvider": "nv"}
 _PACKAGES = ("onnxruntime", "onnxruntime-gpu")
 
 
@@ -33,6 +34,8 @@ def _requested(options: Mapping[str, Any]) -> list[tuple[str, dict[str, Any]]]:
 def chosen(target: Target) -> dict[str, dict[str, Any]]:
     """Those that the spec lists, and then the device's own."""
     providers, (kind, index) = dict(_requested(target.options)), split_device(target.device)
+    for name, shapes in profile_shapes(target).items():
+        providers[name] = shapes | providers[name]
     if kind != "cuda":
         return providers | {CPU: providers.get(CPU, {})}
     flat = {name: value for name, value in target.options.items() if name in catalogue()[CUDA]}
@@ -43,6 +46,21 @@ def chosen(target: Target) -> dict[str, dict[str, Any]]:
         if "device_id" in catalogue().get(name, ()):
             options["device_id"] = index
     return providers
+
+
+def profile_shapes(target: Target) -> dict[str, dict[str, str]]:
+    """Gives the options that tell TensorRT the target's shapes, unless the spec gives some of its own."""
+    found = {}
+    for name, own in _requested(target.options):
+        keys = [f"{_TENSORRT.get(name)}_profile_{each}_shapes" for each in ("min", "opt", "max")]
+        if name in _TENSORRT and target.shapes and own.keys().isdisjoint(keys):
+            found[name] = {
+                key: ",".join(
+                    f"{port}:{'x'.join(map(str, shapes[n]))}" for port, shapes in target.shapes.items()
+                )
+                for n, key in enumerate(keys)
+            }
+    return found
 
 
 def replays(target: Target) -> bool:

@@ -34,7 +34,7 @@ from compilespec.runtime.backends.openvino.properties import (
     in_force,
     is_automatic,
 )
-from compilespec.runtime.backends.protocol import Compiled, Demand, Group, Target
+from compilespec.runtime.backends.protocol import Compiled, Demand, Group, NativeOptions, Target
 from compilespec.runtime.libraries import import_openvino
 from compilespec.runtime.steps import WEIGHTS_FILE
 
@@ -120,6 +120,25 @@ class Adapter:
             found[f"backend_options.{RESERVATION}"] = why
         return found
 
+    def native_options(self, target: Target) -> NativeOptions:
+        device = _present_devices()[target.device]
+        known = _core().get_property(device, "SUPPORTED_PROPERTIES")
+        idle = [name for name in target.options if name not in known and name in CATALOGUE]
+        config = {name: as_text(value) for name, value in target.options.items() if name not in idle}
+        # Left alone, a CPU with bfloat16 would use it. A 16-bit hint lowers every operator, the kept ones
+        # too, whereas "dynamic" follows the types in the graph.
+        config[PRECISION_HINT] = "dynamic" if target.keeps_float32 else _TYPE_NAMES[target.precision]
+        is_asked = target.activations in ("dynamic", "static") or (
+            not target.activations and ROUNDS_ACTIVATIONS in config
+        )
+        if ROUNDS_ACTIVATIONS in known and not is_asked:  # whoever quantised the weights
+            config[ROUNDS_ACTIVATIONS] = "0"
+        return NativeOptions(
+            {"device_name": device, "config": config},
+            ("device",) if target.keeps_float32 else ("device", "precision"),
+            dict.fromkeys(idle, f"{device} has no such property"),
+        )
+
     def compile(self, group: Group, target: Target) -> Compiled:
         if DENORMALS not in target.options:
             return self._compile(group, target)
@@ -136,22 +155,11 @@ class Adapter:
             found = any(map(makes_integers, graph.get_ops()))
             path.write_text(json.dumps({"integers": integer_steps(graph), "makes_integers": found}))
 
-        device = _present_devices()[target.device]
-        known = _core().get_property(device, "SUPPORTED_PROPERTIES")
-        idle = [name for name in target.options if name not in known and name in CATALOGUE]
-        config = {name: as_text(value) for name, value in target.options.items() if name not in idle}
-        # Left alone, a CPU with bfloat16 would use it. A 16-bit hint lowers every operator, the kept ones
-        # too, whereas "dynamic" follows the types in the graph.
         facts = json.loads(group.cached_file("facts.json", note_facts).read_text())
         keeps_float32 = target.keeps_float32 or (facts["makes_integers"] and target.precision != "float32")
-        config[PRECISION_HINT] = "dynamic" if keeps_float32 else _TYPE_NAMES[target.precision]
-        is_asked = target.activations in ("dynamic", "static") or (
-            not target.activations and ROUNDS_ACTIVATIONS in config
-        )
-        if ROUNDS_ACTIVATIONS in known and not is_asked:  # whoever quantised the weights
-            config[ROUNDS_ACTIVATIONS] = "0"
+        keywords, _, idle = self.native_options(replace(target, keeps_float32=keeps_float32))
         try:
-            model = _compile_or_import(group, device, config)
+            model = _compile_or_import(group, keywords["device_name"], keywords["config"])
         except RuntimeError as failure:
             if "No CPU resources" not in str(failure):
                 raise
@@ -168,7 +176,7 @@ class Adapter:
                 for name, value in target.options.items()
                 if name in readable and name not in idle and not is_automatic(name, value)
             },
-            idle_options=dict.fromkeys(idle, f"{device} has no such property"),
+            idle_options=idle,
             count_integers=lambda: _count_integers(model),
         )
 

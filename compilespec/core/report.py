@@ -6,17 +6,13 @@ Stages give outcomes. Only `make_report` gives a status, and with no evidence th
 from __future__ import annotations
 
 import dataclasses
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, SupportsIndex, overload
+from typing import Any, Literal, NamedTuple, SupportsIndex, overload
 
 from compilespec.core.declare.dynamic import plain
-from compilespec.core.declare.forms import REQUIRED
 from compilespec.core.diagnostics import Diagnostic, warning
-from compilespec.core.effective import Leaf, leaves
-from compilespec.core.keypath import KeyPath, format_path, parse_path
-from compilespec.spec.compile_spec import CompileSpec
+from compilespec.core.keypath import KeyPath, ancestors, format_path, parse_path
 
 Status = Literal["confirmed", "passed", "pending", "no-effect", "substituted"]
 Evidence = Literal["changed", "measured", "read-back", "handed-over", "unfinished", "set-aside", "ruled-out"]
@@ -97,17 +93,23 @@ class Report(tuple[Row, ...]):
         return "\n".join(lines)
 
 
+class Request(NamedTuple):
+    """What one row of a report is about."""
+
+    path: KeyPath
+    value: Any
+    is_default: bool
+    outcomes: Sequence[Outcome]
+
+
 def make_report(
-    spec: CompileSpec, outcomes: Iterable[Outcome], why_unread: Callable[[KeyPath], str]
+    requests: Iterable[Request], why_unread: Callable[[KeyPath], str]
 ) -> tuple[Report, list[Diagnostic]]:
-    """The spec's leaves joined to the outcomes, and a warning for each row that falls short."""
-    by_path: dict[KeyPath, list[Outcome]] = defaultdict(list)
-    for outcome in outcomes:
-        by_path[outcome.path].append(outcome)
+    """Gives a row for each request, and a warning for each row that falls short."""
     rows: dict[KeyPath, Row] = {}
     warnings: list[Diagnostic] = []
-    for path, requested, is_default, found in _requests(spec, by_path):
-        whole = next((rows[above] for above in _ancestors(path) if above in rows), None)
+    for path, requested, is_default, found in requests:
+        whole = next((rows[above] for above in ancestors(path) if above in rows), None)
         is_covered = whole is not None and whole.status == "no-effect"  # and has been warned of
         outcome = max(
             found,
@@ -130,36 +132,6 @@ def make_report(
         if not is_covered and outcome.evidence != "set-aside":
             warnings += _warnings([rows[*path, index] for index in idle] or [rows[path]])
     return Report(rows.values()), warnings
-
-
-def _requests(
-    spec: CompileSpec, by_path: dict[KeyPath, list[Outcome]]
-) -> Iterator[tuple[KeyPath, Any, bool, Sequence[Outcome]]]:
-    """Each row's path and requested value, whether that is a default, and its outcomes."""
-    written = {path: leaf for path, leaf in leaves(spec, whole_maps=True) if leaf.written_at == path}
-    parents = {path[:-1] for path in by_path}
-    shown: dict[KeyPath, Outcome] = {}
-    for path, leaf in written.items():
-        for whole in (*_ancestors(path), path):  # such as a profile that stands for the model's own signature
-            if whole not in shown and (own := [each for each in by_path.get(whole, ()) if each.request]):
-                shown[whole] = own[0]
-                yield whole, own[0].request[0], len(whole) == 1, by_path[whole]
-        if any(shown[above].evidence == "set-aside" for above in _ancestors(path) if above in shown):
-            continue
-        found = by_path.get(path, [])
-        # A profile's override is a default if it would be one at the top.
-        is_default = _is_default(leaf, written.get(path[2:], leaf) if path[0] == "profiles" else leaf)
-        if isinstance(leaf.value, dict) and leaf.value and path in parents:
-            yield from (
-                ((*path, key), each, False, found + by_path.get((*path, key), []))
-                for key, each in leaf.value.items()
-            )
-        elif path not in shown and (not is_default or any(each.evidence != "set-aside" for each in found)):
-            yield path, leaf.value, is_default, found
-
-
-def _is_default(leaf: Leaf, declared: Leaf) -> bool:
-    return declared.default is not REQUIRED and bool(leaf.value == plain(declared.default, "changed"))
 
 
 def _verdict(outcome: Outcome, requested: Any) -> str | None:
@@ -186,10 +158,6 @@ def untold(warnings: Iterable[Diagnostic], told: Iterable[Diagnostic]) -> list[D
     """A setting that has had a diagnostic needs no second one, but to say what is in force in its place."""
     said = {(each.path, each.code == "substituted") for each in told}
     return [each for each in warnings if (each.path, each.code == "substituted") not in said]
-
-
-def _ancestors(path: KeyPath) -> list[KeyPath]:
-    return [path[:length] for length in range(1, len(path))]
 
 
 def _is_below(path: str, section: str) -> bool:

@@ -1,0 +1,1 @@
+"""Notes which settings a program reads, to report those that it forgot."""

@@ -1,0 +1,287 @@
+"""Stand-ins for sections, maps and lists, which note each value that is fetched from them.
+
+None is a subclass of the user's class, which may keep a register of those. `__class__` names it instead.
+"""
+
+import copy
+import dataclasses
+import functools
+import operator
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any, Self
+
+from compilespec.core.declare.classes import Tracked, is_root_model, untracked
+from compilespec.core.declare.dynamic import key_text, parts_of, section_for
+from compilespec.core.declare.forms import FREE, Form
+from compilespec.core.keypath import GONE, KeyPath
+from compilespec.core.tracking.reads import Place
+
+# These methods check or save the settings, so they are run on the real object.
+_NO_READ = {"check", "to_dynamic", "fingerprint", "inherited", "model_dump_json", "json"}
+_GIVE_COPIES = {"model_copy", "model_dump", "copy", "dict"}  # pydantic's, whose results are tracked in turn
+_PROTOCOLS = ("call", "getitem", "setitem", "contains", "iter", "len", "bool", "enter", "exit", "fspath")
+
+
+@dataclasses.dataclass(frozen=True)
+class Spot(Place):
+    """A place, with the type that is declared for it."""
+
+    form: Form = FREE
+
+    def moved(self, moves: Mapping[KeyPath, KeyPath]) -> Self:
+        return dataclasses.replace(self, moves=(*self.moves, (self.path, moves)))
+
+    def read(self, key: Any, value: Any) -> Any:
+        """Notes that the program has fetched this entry or attribute, and gives it tracked."""
+        if (below := self._below(key)) is None:
+            return value
+        below.fetch()
+        return below.wrap(value)
+
+    def write(self, key: Any, old: Any, new: Any) -> None:
+        if (below := self._below(key)) and below.written() not in self.reads.fetched and old is not GONE:
+            self.reads.overwritten.setdefault(below.written(), untracked(new))
+
+    def wrap(self, value: Any) -> Any:
+        if value is None or type(value) in (str, int, float, bool):
+            return value
+        form = self.form.of(value := untracked(value))
+        if form.variants and form.variants.tag:  # The object's class tells the program as much.
+            self.fetch(form.variants.tag)
+        if "object" in form.marks:
+            return value
+        proxy: Any
+        if section := section_for(value, form):
+            form, proxy = section.form, object.__new__(_proxy_class(section.cls))
+        elif is_root_model(type(value)) or (proxy := _container_for(value)) is None:
+            self.fetch_all(value)
+            return value
+        object.__setattr__(proxy, "__wrapped__", value)
+        object.__setattr__(proxy, "__tracked_at__", dataclasses.replace(self, form=form))
+        return proxy
+
+    def fetch_all(self, value: Any) -> None:
+        """For a value whose further use cannot be seen."""
+        for step, (entry, form) in parts_of(value, self.form).items():
+            self.fetch(step)
+            Spot(self.reads, (*self.path, step), self.moves, form).fetch_all(entry)
+
+    def _below(self, key: Any) -> "Spot | None":
+        step: Any = key if self.form.kind != "map" and isinstance(key, int) else key_text(key)
+        if section := self.form.section:
+            named = (each for each, field in section.hashed.items() if key in (field.attribute, *field.keys))
+            step = next(named, key if section.is_open and not str(key).startswith("_") else None)
+        if step is None:
+            return None
+        return Spot(self.reads, (*self.path, step), self.moves, self.form.child(step) or FREE)
+
+
+class _Proxy(Tracked):
+    __slots__ = ()
+    __tracked_at__: Spot
+
+    def __new__(cls, *entries: Any) -> Any:
+        """`dataclasses.asdict` rebuilds a container by calling its type."""
+        return next(base for base in (list, tuple, dict) if base is dict or issubclass(cls, base))(*entries)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.__wrapped__)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+    def __str__(self) -> str:
+        return str(self.__wrapped__)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.__wrapped__ == untracked(other))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __copy__(self) -> Any:
+        return self.__tracked_at__.wrap(copy.copy(self.__wrapped__))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self.__tracked_at__.wrap(copy.deepcopy(self.__wrapped__, memo))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return operator.getitem, ((self.__wrapped__,), 0)
+
+
+class _Section(_Proxy):
+    __slots__ = ("__tracked_at__", "__weakref__", "__wrapped__")
+
+    @property
+    def __dict__(self) -> Any:  # type: ignore[override]
+        return self.__tracked_at__.wrap(vars(self.__wrapped__))
+
+    def __dir__(self) -> list[str]:
+        return dir(self.__wrapped__)
+
+    def __getattr__(self, name: str) -> Any:
+        real, spot = self.__wrapped__, self.__tracked_at__
+        if name == "__pydantic_extra__":
+            return spot.wrap(getattr(real, name))
+        # A dataclass that stands on the left of `==` fetches each field of the object on the right.
+        if name.startswith("__") or sys._getframe(1).f_code.co_name == "__eq__":
+            return getattr(real, name)
+        member = _member(type(real), name)
+        is_stored = name in getattr(real, "__dict__", ()) or isinstance(member, types.MemberDescriptorType)
+        if is_stored or not hasattr(member, "__get__"):
+            return spot.read(name, getattr(real, name))
+        if name in _NO_READ:
+            return getattr(real, name)
+        if name in _GIVE_COPIES and member.__module__.startswith("pydantic."):
+            return lambda *arguments, **options: spot.wrap(getattr(real, name)(*arguments, **options))
+        return member.__get__(self, type(real))  # so that what a method or a property reads is noted
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        old = getattr(self.__wrapped__, name, GONE)
+        setattr(self.__wrapped__, name, untracked(value))
+        self.__tracked_at__.write(name, old, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.__wrapped__, name)
+
+
+def _member(cls: type, name: str) -> Any:
+    return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
+
+
+@functools.cache
+def _proxy_class(cls: type) -> type:
+    """Python, and `dataclasses`, look for these on an object's real type."""
+    names = ("__dataclass_fields__", "__match_args__", "__doc__", *(f"__{each}__" for each in _PROTOCOLS))
+    members = {name: member for name in names if (member := _member(cls, name)) is not None}
+    return type(cls.__name__, (_Section,), {"__slots__": (), "__module__": cls.__module__, **members})
+
+
+class _Map(_Proxy):
+    """To list or count its keys is to read no value."""
+
+    keys, items, values = Mapping.keys, Mapping.items, Mapping.values
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.__tracked_at__.read(key, self.__wrapped__[key])
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.__wrapped__
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(list(self.__wrapped__))
+
+    def __len__(self) -> int:
+        return len(self.__wrapped__)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self[key] if key in self.__wrapped__ else default
+
+
+class _Dict(_Map, dict[Any, Any]):  # type: ignore[misc]
+    """A real dict, with the same entries, for the sake of code that is not Python."""
+
+    update, setdefault = MutableMapping.update, MutableMapping.setdefault
+    popitem, clear = MutableMapping.popitem, MutableMapping.clear
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.__tracked_at__.write(key, self.__wrapped__.get(key, GONE), value)
+        self.__wrapped__[key] = untracked(value)
+        dict.__setitem__(self, key, untracked(value))
+
+    def __delitem__(self, key: Any) -> None:
+        del self.__wrapped__[key]
+        dict.pop(self, key, None)
+
+    def pop(self, key: Any, *default: Any) -> Any:
+        if key not in self:
+            return self.__wrapped__.pop(key, *default)
+        value = self[key]
+        del self[key]
+        return value
+
+    def __ior__(self, other: Any) -> Self:  # type: ignore[misc]
+        self.update(other)
+        return self
+
+    def __reversed__(self) -> Any:
+        return reversed(list(self.__wrapped__))
+
+    def copy(self) -> Any:
+        return copy.copy(self)
+
+
+class _Sequence(_Proxy):
+    """If the program takes no entry by itself, it is taken to have used them all, as with `len` or `in`."""
+
+    def __getitem__(self, index: Any) -> Any:
+        real = self.__wrapped__
+        if isinstance(index, slice):
+            return type(real)(map(self.__getitem__, range(len(real))[index]))
+        value = real[index]
+        return self.__tracked_at__.read(range(len(real))[index], value)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self.__wrapped__)))
+
+    def __reversed__(self) -> Iterator[Any]:
+        return map(self.__getitem__, reversed(range(len(self.__wrapped__))))
+
+    def __len__(self) -> int:
+        return len(self.__wrapped__)
+
+    def __add__(self, other: Any) -> Any:
+        return self[:] + other[:]
+
+    def __radd__(self, other: Any) -> Any:
+        return other + self[:]
+
+
+class _Tuple(_Sequence, tuple[Any, ...]):
+    pass
+
+
+def _changing(name: str) -> Callable[..., Any]:
+    """Entries may change places, so it is no longer known which is read."""
+
+    def change(self: Any, *arguments: Any, **options: Any) -> Any:
+        real = self.__wrapped__
+        self.__tracked_at__.fetch_all(real)
+        result = getattr(real, name)(*arguments, **options)
+        list.__setitem__(self, slice(None), real)
+        return self if result is real else result
+
+    return change
+
+
+class _List(_Sequence, list[Any]):  # type: ignore[misc]
+    append, extend, insert, remove, pop = map(_changing, ("append", "extend", "insert", "remove", "pop"))
+    clear, sort, reverse, __iadd__, __imul__ = map(
+        _changing, ("clear", "sort", "reverse", "__iadd__", "__imul__")
+    )
+    __setitem__, __delitem__ = map(_changing, ("__setitem__", "__delitem__"))
+
+    def copy(self) -> Any:
+        return copy.copy(self)
+
+
+def _container_for(value: Any) -> Any:
+    proxy: Any = None
+    if type(value) is tuple:
+        proxy = tuple.__new__(_Tuple, value)
+    elif isinstance(value, list):
+        list.extend(proxy := list.__new__(_List), value)
+    elif isinstance(value, dict):
+        dict.update(proxy := dict.__new__(_Dict), value)
+    elif isinstance(value, Mapping) and not isinstance(value, MutableMapping):
+        proxy = object.__new__(_Map)
+    return proxy

@@ -1,0 +1,76 @@
+"""IREE as a backend, with typed options at their second version."""
+
+import hashlib
+from importlib.metadata import version
+from typing import ClassVar, Literal
+
+from compilespec import Compiled, RelativePath, Settings, error, setting, warning
+
+
+class Options(Settings):
+    bc_version = 2
+    # The first version had a switch where there are now levels, and compiled for any processor.
+    migrations: ClassVar = {
+        1: lambda old: old.move("optimize", "opt_level", lambda on: "O2" if on else "O0").default(
+            "target_cpu", "generic"
+        )
+    }
+
+    opt_level: Literal["O0", "O1", "O2", "O3"] = setting("O2", doc="How hard the compiler optimises.")
+    target_cpu: str = setting("host", doc="LLVM's name of the processor to compile for.", min_length=1)
+    flag_file: RelativePath | None = setting(None, doc="More flags for iree-compile, one on each line.")
+
+    def check(self):
+        if self.flag_file and not self.flag_file.is_file():
+            yield error("iree-flag-file", "there is no such file", "flag_file")
+
+
+class Iree:
+    requires = ("iree.compiler", "iree.runtime", "onnx")
+    arrays = "numpy"
+    formats = ("torch", "onnx")
+    devices = ("local-task", "local-sync", "cpu")
+    precisions = ("float32",)
+    options = Options
+
+    def version(self):
+        return version("iree-base-compiler")
+
+    def find_devices(self):
+        return list(self.devices)
+
+    def check(self, spec, model):
+        if spec.replicas > 1 and "local-task" in spec.devices:
+            message = "each replica on local-task starts a thread for every core"
+            yield warning("iree-oversubscribed", message, "replicas", hint="write devices: [local-sync]")
+
+    def compile(self, group, target):
+        import numpy as np
+        import onnx
+        from iree import compiler, runtime
+        from iree.compiler import ir
+        from iree.compiler.extras import onnx_importer
+
+        options = target.options
+        flags = [f"--iree-opt-level={options.opt_level}", f"--iree-llvmcpu-target-cpu={options.target_cpu}"]
+        flags += options.flag_file.read_text().split() if options.flag_file else []
+
+        def write(path):
+            graph = onnx.shape_inference.infer_shapes(onnx.load(group.onnx_file()), data_prop=True)
+            described = onnx_importer.ModelInfo(graph)
+            module = described.create_module(context=ir.Context()).operation
+            onnx_importer.NodeImporter.define_function(described.main_graph, module).import_all()
+            arguments = {"input_type": "onnx", "target_backends": ["llvm-cpu"], "extra_args": flags}
+            path.write_bytes(compiler.compile_str(module.get_asm(), **arguments))
+
+        # The options are part of a cached file's key, but a file's content is not.
+        file = group.cached_file(f"{hashlib.sha256(repr(flags).encode()).hexdigest()[:16]}.vmfb", write)
+        driver = "local-task" if target.device == "cpu" else target.device
+        module = runtime.load_vm_flatbuffer(file.read_bytes(), driver=driver)
+        function = module[next(name for name in module.vm_module.function_names if name.isidentifier())]
+
+        def run(inputs):
+            results = function(*map(np.asarray, inputs))
+            return [np.array(each) for each in (results if isinstance(results, tuple) else [results])]
+
+        return Compiled(run=run, device=target.device, precision="float32")
