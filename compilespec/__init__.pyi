@@ -1,6 +1,7 @@
 from . import glow as glow, testing as testing
 from .accuracy.evaluation import Evaluation as Evaluation
 from .api.embedding import native_options as native_options, plan as plan, select as select
+from .api.in_place import compile as compile, record as record, report_of as report_of
 from .api.running import (
     bench as bench,
     bisect as bisect,

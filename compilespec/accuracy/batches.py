@@ -1,6 +1,7 @@
 """Reads the batches that a user gives, one at a time."""
 
 import contextlib
+import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -14,6 +15,7 @@ from compilespec.core.limits import MAX_DIAGNOSTICS
 
 T = TypeVar("T")
 R = TypeVar("R")
+NESTING = "<arguments>"  # an entry of a recorded batch
 
 
 class Batch(NamedTuple):
@@ -83,13 +85,34 @@ def nothing_but_padding() -> SpecError:
 def _read_batch(numbered: tuple[int, Any]) -> Batch:
     name, batch = f"batches[{numbered[0]}]", numbered[1]
     if isinstance(batch, str | os.PathLike):
-        return Batch(os.fspath(batch), (), read_arrays(os.fspath(batch)), is_file=True)
+        return Batch(
+            os.fspath(batch), (), _nested(read_arrays(os.fspath(batch)), os.fspath(batch)), is_file=True
+        )
     if isinstance(batch, Mapping) and all(isinstance(key, str) for key in batch):
         return Batch(name, (), dict(batch))
     if isinstance(batch, tuple | list) or is_array(batch):
         return Batch(name, (batch,) if is_array(batch) else tuple(batch), {})
     message = f"a batch is a mapping by input name, a sequence, an .npz file or a folder, not {quoted(batch)}"
     raise SpecError(error("bad-batch", message, file=name))
+
+
+def _nested(arrays: dict[str, Any], file: str) -> dict[str, Any]:
+    """`record` notes which arrays stood in containers, and which constants were passed beside them."""
+
+    def built(part: Any) -> Any:
+        [(kind, content)] = part.items()
+        if kind == "dict":
+            return {key: built(each) for key, each in content.items()}
+        if kind in ("list", "tuple"):
+            return (list if kind == "list" else tuple)(map(built, content))
+        return arrays[content] if kind == "array" else content
+
+    try:
+        return built({"dict": json.loads(arrays[NESTING].item())}) if NESTING in arrays else arrays
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
+        raise SpecError(
+            error("unreadable-inputs", f"its entry {NESTING} makes no sense", file=file)
+        ) from None
 
 
 def gathering_faults(step: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:

@@ -14,7 +14,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from compilespec.accuracy.batches import Batch
+from compilespec.accuracy.batches import Batch, read_batches
 from compilespec.accuracy.evaluation import Diagnosis, Evaluation, evaluation_from
 from compilespec.accuracy.samples import NoSamplesError, Sample, write_sample
 from compilespec.compiler.calibration import calibration_files
@@ -74,6 +74,8 @@ class CachedBuild:
     def trace(self, *batches: Batch) -> Sequence[PlannedJob]:
         if self.jobs:
             return []
+        if files := calibration_files(self.checked.spec):  # They must fit too.
+            batches = (*batches, *read_batches(files))
         if not batches:
             raise SpecError(
                 error("bad-batch", "an nn.Module with no input set needs a batch to be traced with")

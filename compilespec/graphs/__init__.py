@@ -104,6 +104,8 @@ def open_program(model: Any, *, own_copy: bool = False, module: Any = None) -> P
 
     `module` is the one that was exported, if that is known.
     """
+    if isinstance(model, TorchProgram):
+        return model
     if isinstance(model, Model):  # It can be checked and planned, and no more.
         return TorchProgram(model, _no_program)
     if isinstance(model, str | os.PathLike):

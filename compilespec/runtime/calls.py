@@ -11,7 +11,7 @@ from itertools import accumulate
 from typing import Any
 
 from compilespec.accuracy.arrays import dtype_name, is_array, is_numpy, is_tensor, to_numpy
-from compilespec.accuracy.batches import Batch
+from compilespec.accuracy.batches import NESTING, Batch
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, warning
 from compilespec.core.keypath import format_path
 from compilespec.core.suggest import did_you_mean
@@ -192,14 +192,20 @@ def by_input(arrays: Mapping[str, Any], ports: Sequence[Port]) -> dict[str, Any]
     """`numpy.savez` calls what it is given by position `arr_0`, `arr_1` and so on."""
     types = {str(port.name): port.type for port in ports}
     free = [name for name, kind in types.items() if kind is not None and name not in arrays]
-    named = {}
+    named: dict[str, Any] = {}
     for key, array in arrays.items():
         position = re.fullmatch(r"arr_([0-9]{1,9})", key)
         name = (
             free[int(position[1])] if position and key not in types and int(position[1]) < len(free) else key
         )
         kind = types.get(name)
-        if not isinstance(kind, TensorType):
+        if not is_array(
+            array
+        ):  # It was recorded. A model that was exported without a constant has no use for it.
+            named |= {name: array} if name in types or isinstance(array, dict | list | tuple) else {}
+        elif key == NESTING:
+            continue
+        elif not isinstance(kind, TensorType):
             named[name] = array.item() if array.ndim == 0 else array
         elif kind.dtype == "bfloat16" and array.dtype == "float32":  # an .npz file cannot hold bfloat16
             named[name] = as_type(array, "bfloat16")

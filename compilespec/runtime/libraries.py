@@ -6,7 +6,8 @@ import re
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 from compilespec.core.diagnostics import SpecError, error
@@ -23,6 +24,32 @@ NEEDS_ONNXRUNTIME = "this takes onnxruntime, which calibrates, and is an ONNX mo
 
 # torch's tracers keep their state in globals, so only one thread may be inside them.
 tracing_lock = threading.RLock()
+# Whether a module that was compiled in place is to run its own code, as it must to be the reference.
+as_written: ContextVar[bool] = ContextVar("as_written", default=False)
+
+
+@contextmanager
+def running_as_written() -> Iterator[None]:
+    token = as_written.set(True)
+    try:
+        yield
+    finally:
+        as_written.reset(token)
+
+
+@contextmanager
+def without_tracing_lock() -> Iterator[None]:
+    """Lets go of the lock, however often this thread holds it, and takes it again afterwards."""
+    depth = 0
+    with suppress(RuntimeError):
+        while True:
+            tracing_lock.release()
+            depth += 1
+    try:
+        yield
+    finally:
+        for _ in range(depth):
+            tracing_lock.acquire()
 
 
 @contextmanager

@@ -44,7 +44,7 @@ from compilespec.tuning.tolerance import positive
 
 log = logging.getLogger(__name__)
 
-_TRACED_WITH = 8  # batches, for a module with no input set: an axis is dynamic if it differs among them
+_TRACED_WITH = 32  # batches, for a module with no input set: an axis is dynamic if it differs among them
 _QUIET = 2.0  # seconds, between two lines of progress
 
 

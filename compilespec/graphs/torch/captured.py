@@ -48,7 +48,7 @@ def describe(module: fx.GraphModule) -> Model:
         traced = outside_dynamo()(_in_aten)(module) if is_dynamos else module
         names = _names_of_callers(traced) if is_dynamos else {}
         is_lowered = not is_dynamos and not is_export
-        graph = _graph(traced, names, _stack_of if is_export else _module_paths(nodes), is_lowered)
+        graph = _graph(traced, names, _stack_of if is_export else module_paths(nodes), is_lowered)
     if is_export:
         return Model(graph)
     return Model(graph, why_lost=functools.partial(_why_lost, traced if is_lowered else None))
@@ -86,7 +86,7 @@ def _stack_of(node: fx.Node) -> Modules:
     )
 
 
-def _module_paths(nodes: list[fx.Node]) -> Callable[[fx.Node], Modules]:
+def module_paths(nodes: list[fx.Node]) -> Callable[[fx.Node], Modules]:
     """Dynamo starts a path at a variable, which stands for the root unless there are several."""
     roots = {_SOURCE.match(path)[0] for node in nodes for path, _ in _stack_of(node)}  # type: ignore[index]
 

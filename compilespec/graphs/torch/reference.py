@@ -14,6 +14,7 @@ from compilespec.accuracy.samples import Results
 from compilespec.graphs.torch.operators import is_mutation
 from compilespec.model.graph import Port
 from compilespec.runtime.calls import Interface
+from compilespec.runtime.libraries import running_as_written
 from compilespec.runtime.torch.exact_float32 import exact_float32
 from compilespec.runtime.torch.graph import all_nodes, arguments_of, is_dense, placeholders, user_inputs
 from compilespec.runtime.torch.private import pytree
@@ -36,6 +37,7 @@ def run_as_given(
         torch.random.fork_rng(devices=[]),
         torch.autocast("cpu", enabled=False),
         exact_float32(),
+        running_as_written(),
     ):
         if module is not None:
             args, kwargs = program.call_spec.in_spec.unflatten(

@@ -1,5 +1,6 @@
 """Exports an nn.Module, for a spec's input sets or for the calls that it is to take."""
 
+import copy
 import inspect
 import logging
 from collections.abc import Mapping, Sequence
@@ -17,7 +18,7 @@ from compilespec.model.shapes.binding import bind
 from compilespec.runtime.libraries import failing_as, quietly, reason
 from compilespec.runtime.tensors import to_torch
 from compilespec.runtime.torch.graph import user_inputs, value_of
-from compilespec.runtime.torch.private import pytree
+from compilespec.runtime.torch.private import dynamic_integer, pytree
 from compilespec.spec.sections import Axis, Input
 
 log = logging.getLogger(__name__)
@@ -34,37 +35,49 @@ def trace(
     """With no input sets, the axes in which the calls differ are dynamic. `axes` has those of each set."""
     if input_sets or not calls:
         return _trace_input_sets(module, input_sets, axes or {})
-    # torch fixes an axis that it sees at size 1.
-    example = max(calls, key=lambda call: sum(size > 1 for shape in _shapes(call).values() for size in shape))
-    others = [_shapes(call) for call in calls]
-    dynamic_axes = [
-        {
-            axis: Axis()
-            for axis, size in enumerate(shape)
-            if any(len(other.get(key, ())) == len(shape) and other[key][axis] != size for other in others)
-        }
-        for key, shape in _shapes(example).items()
-    ]
     try:
-        args, kwargs = pytree.tree_map(to_torch, (example.args, example.kwargs))
+        given = [pytree.tree_map(to_torch, _arguments(call)) for call in calls]
     except TypeError as fault:
         raise SpecError(error("call-mismatch", reason(fault))) from fault
-    is_flat = all(map(is_array, (*args, *kwargs.values())))
-    return _export(module, args, kwargs, dynamic_axes if is_flat and any(dynamic_axes) else ())
+    shapes = [
+        {path: each.shape for path, each in pytree.tree_leaves_with_path(call) if is_array(each)}
+        for call in given
+    ]
+    # torch fixes an axis that it sees at size 1.
+    best = max(
+        range(len(calls)), key=lambda n: sum(size > 1 for shape in shapes[n].values() for size in shape)
+    )
+    leaves, structure = pytree.tree_flatten_with_path(given[best])
+    examples, dynamic_axes = [], []
+    for path, value in leaves:
+        alike = [
+            each[path]
+            for each in shapes
+            if path in each and len(each[path]) == len(shapes[best].get(path, ()))
+        ]
+        varying = [axis for axis, sizes in enumerate(zip(*alike, strict=True)) if len(set(sizes)) > 1]
+        for axis in (each for each in varying if value.shape[each] == 1):
+            value = torch.cat([value, value], axis)
+        examples.append(value)
+        dynamic_axes.append(dict.fromkeys(varying, Axis()))
+    args, kwargs = structure.unflatten(examples)
+    return export(module, args, kwargs, dynamic_axes if any(dynamic_axes) else ())
 
 
-def _shapes(call: Batch) -> dict[int | str, tuple[int, ...]]:
-    values: dict[int | str, Any] = {**dict(enumerate(call.args)), **call.kwargs}  # type: ignore[dict-item]
-    return {key: tuple(value.shape) if is_array(value) else () for key, value in values.items()}
+def _arguments(call: Batch) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """`numpy.savez` calls what it is given by position `arr_0`, `arr_1` and so on."""
+    kwargs = dict(call.kwargs)
+    keys = (f"arr_{index}" for index in range(len(kwargs) if call.is_file else 0))
+    return (*call.args, *(kwargs.pop(key) for key in keys if key in kwargs)), kwargs
 
 
-def _export(
+def export(
     module: torch.nn.Module,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     dynamic_axes: Sequence[Mapping[int, Axis]] = (),
 ) -> ExportedProgram:
-    """`dynamic_axes` has an entry for each input, in order."""
+    """`dynamic_axes` has an entry for each leaf of the arguments. An integer that has any is dynamic."""
     log.info("Tracing %s", type(module).__name__)
     device = next(
         (weight.device for weight in module.state_dict().values() if torch.is_tensor(weight)), "cpu"
@@ -74,22 +87,46 @@ def _export(
         torch.Tensor, lambda tensor: tensor.detach().to(device, copy=True), (tuple(args), dict(kwargs))
     )
     dynamic: Any = torch.export.ShapesCollection()
-    for tensor, axes in zip((*args, *kwargs.values()), dynamic_axes, strict=False):
-        dynamic[tensor] = {index: _dimension(axis) for index, axis in axes.items()}
+    leaves, structure = pytree.tree_flatten((args, kwargs))
+    for index, axes in enumerate(dynamic_axes):
+        if torch.is_tensor(leaves[index]):
+            dynamic[leaves[index]] = {position: _dimension(axis) for position, axis in axes.items()}
+        elif axes:
+            leaves[index] = dynamic_integer(leaves[index], dynamic)
     hint = "check the inputs, or call torch.export.export yourself and pass its result"
     with (
         failing_as("export-failed", f"torch cannot export this {type(module).__name__}", hint=hint),
         quietly(),
     ):
-        program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic if dynamic_axes else None)
+        module = _naming_keywords(module, kwargs) if dynamic_axes else module
+        shapes = dynamic.dynamic_shapes(module, *structure.unflatten(leaves)) if dynamic_axes else None
+        program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes)
     for node, axes in zip(user_inputs(program), dynamic_axes, strict=False):
         for index, axis in axes.items():  # torch starts each range at 2, and runs smaller sizes all the same.
-            size = value_of(node).shape[index]
+            size: Any = value_of(node).shape[index] if axis != Axis() else None
             bounds = program.range_constraints.get(size.node.expr) if isinstance(size, torch.SymInt) else None
-            if bounds is not None and bounds.lower == 2 and axis != Axis():
+            if bounds is not None and bounds.lower == 2:
                 least = 1 if axis.min is None else min(axis.min, 2)
                 program.range_constraints[size.node.expr] = type(bounds)(least, bounds.upper)
     return program
+
+
+def _naming_keywords(module: torch.nn.Module, kwargs: Mapping[str, Any]) -> torch.nn.Module:
+    """torch cannot match dynamic shapes to what goes into `**kwargs`, so a twin gets parameters for those."""
+    signature = inspect.signature(module.forward)
+    own = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+    if len(own) == len(signature.parameters) or not (extra := [each for each in kwargs if each not in (one.name for one in own)]):
+        return module
+    twin = copy.copy(module)
+    method = twin.forward
+
+    def forward(*args: Any, **keywords: Any) -> Any:
+        return method(*args, **keywords)
+
+    added = (inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in extra)
+    vars(forward)["__signature__"] = signature.replace(parameters=[*own, *added])
+    vars(twin)["forward"] = forward
+    return twin
 
 
 def _dimension(axis: Axis) -> Any:
@@ -152,7 +189,7 @@ def _trace_input_sets(
         )
     args = [example for key, example in examples.items() if isinstance(key, int)]
     kwargs = {key: example for key, example in examples.items() if isinstance(key, str)}
-    return _export(module, args, kwargs, dynamic_axes)
+    return export(module, args, kwargs, dynamic_axes)
 
 
 def _without_globs(

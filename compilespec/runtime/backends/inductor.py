@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import threading
 import types
 import typing
@@ -32,7 +31,6 @@ _GPU_PREFIXES = ("triton.", "cuda.", "cutlass.", "rocm.", "xpu.")
 
 # CUDA graphs on one device share torch's tree of recordings and its memory, which take no lock.
 _replaying: dict[str, threading.Lock] = {}
-_serials = itertools.count()
 
 
 class Adapter(eager.Adapter):
@@ -98,6 +96,8 @@ class _CompiledFunction:
     def __init__(self, forward: Callable[..., Any], keywords: Mapping[str, Any], device: str) -> None:
         import torch
 
+        from compilespec.runtime.torch.capturing import with_own_code
+
         options = keywords["options"] if keywords["backend"] == "inductor" else {}
         self._options, self._device = options, device
         self._reuses_outputs = bool(options.get("triton.cudagraphs")) and device != "cpu"
@@ -107,7 +107,7 @@ class _CompiledFunction:
             else contextlib.nullcontext()
         )
         self._signatures: set[tuple[Any, ...]] = set()
-        compiled = torch.compile(_with_own_code(forward), **keywords, fullgraph=True)
+        compiled = torch.compile(with_own_code(forward), **keywords, fullgraph=True)
         self._call = eager.in_inference(compiled, device)
 
     def warm_up(self, examples: Sequence[Any], traced: Sequence[Any]) -> None:
@@ -176,16 +176,6 @@ def _refusing_negative_indices(module: Any) -> Any:
     return module
 
 
-def _with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:
-    """torch counts recompiles by code object, and learns sizes by its name. Other functions share one."""
-
-    def call(*inputs: Any) -> Any:
-        return function(*inputs)
-
-    call.__code__ = call.__code__.replace(co_name=f"call_{next(_serials)}")
-    return call
-
-
 def _ordinary(tensor: Any) -> Any:
     return (tensor.clone() if tensor.is_inference() else tensor).contiguous()
 
@@ -194,13 +184,15 @@ def _is_switched_off() -> bool:
     """torch.compile then runs a function as it is, and says nothing."""
     import torch
 
+    from compilespec.runtime.torch.capturing import with_own_code
+
     calls = []
 
     def note(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         calls.append(graph)
         return graph
 
-    torch.compile(_with_own_code(torch.neg), backend=note)(torch.zeros(1))
+    torch.compile(with_own_code(torch.neg), backend=note)(torch.zeros(1))
     return not calls
 
 

@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import functools
+import inspect
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,6 +32,7 @@ with _as_tried():
     from torch import _dynamo as dynamo, _inductor as inductor
     from torch._C import DispatchKey, _dispatch_has_kernel, _dispatch_has_kernel_for_dispatch_key
     from torch._decomp import decomposition_table
+    from torch._dynamo.eval_frame import skip_code
     from torch._export.serde.serialize import SerializedArtifact, deserialize, serialize
     from torch._guards import detect_fake_mode, tracing
     from torch._inductor import config as inductor_config
@@ -40,6 +43,7 @@ with _as_tried():
         _package_exported_programs as package_programs,
         load_pt2,
     )
+    from torch.fx.experimental import _config as shapes_config
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
     from torch.utils import _pytree as pytree
 
@@ -47,7 +51,7 @@ with _as_tried():
 __all__ = [
     "FakeTensor", "FakeTensorMode", "HigherOrderOperator", "OpOverload", "PT2ArchiveWriter",
     "SerializedArtifact", "decomposition_table", "deserialize", "detect_fake_mode", "dynamo",
-    "inductor_config", "load_pt2", "package_programs", "pytree",
+    "inductor_config", "load_pt2", "package_programs", "pytree", "skip_code",
 ]
 # fmt: on
 
@@ -62,6 +66,96 @@ def inductor_options() -> tuple[dict[str, Any], dict[str, Any]]:
 def outside_dynamo() -> Any:
     """While Dynamo calls a backend, any other trace would take its fake tensors and add to its guards."""
     return tracing(None)
+
+
+@_as_tried()
+def dynamic_integer(value: int, shapes: Any) -> Any:
+    """Marks an integer as dynamic in a `ShapesCollection`, which knows it by what this returns."""
+    wrapped = torch.export.dynamic_shapes._IntWrapper(value)
+    shapes[wrapped] = torch.export.Dim.AUTO
+    return wrapped
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """How often it has been changed in place. One that was made in inference mode keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_autocast_on() -> bool:
+    return torch._C._is_any_autocast_enabled()
+
+
+def is_being_traced() -> bool:
+    """Whether this thread runs under a tracer, or anything else that wants to see each op."""
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+
+
+def compiled_call_of(module: torch.nn.Module) -> Any:
+    return module._compiled_call_impl
+
+
+def set_compiled_call(module: torch.nn.Module, call: Any) -> None:
+    """As `Module.compile` does. Dynamo ignores it when it inlines the module."""
+    vars(module)["_compiled_call_impl"] = call
+
+
+def plain_call_of(module: Any) -> Any:
+    """Its `forward`, with its hooks."""
+    return module._call_impl
+
+
+def unwrapped(compiled: Any) -> Any:
+    """What `torch.compile` was given."""
+    if isinstance(compiled, dynamo.OptimizedModule):
+        return compiled._orig_mod
+    return dynamo.eval_frame.innermost_fn(compiled)
+
+
+@_as_tried()
+def being_compiled() -> Any:
+    """In a backend: the module, or else the function, that the innermost `torch.compile` was given."""
+    frame = inspect.currentframe()
+    while frame and (frame.f_code.co_name, frame.f_globals) != ("compile_wrapper", vars(dynamo.eval_frame)):
+        frame = frame.f_back
+    function = frame.f_locals["fn"] if frame else None
+    is_inlined = (
+        getattr(getattr(function, "__code__", None), "co_filename", "") == dynamo.external_utils.__file__
+    )
+    function = function.__wrapped__ if is_inlined else function  # type: ignore[union-attr]
+    return getattr(function, "__self__", function)
+
+
+@_as_tried()
+def pin_modules() -> torch.nn.Module | None:
+    """In a backend: keeps the graph to the modules that its frame has now, and gives the first of those.
+
+    Dynamo would reuse it for any others of their classes, which have other weights and other paths.
+    """
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import LocalSource
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    frame = InstructionTranslator.current_tx()
+    modules = {name: each for name, each in frame.f_locals.items() if isinstance(each, torch.nn.Module)}
+    for name in modules:
+        install_guard(LocalSource(name).make_guard(GuardBuilder.ID_MATCH))
+    return next(iter(modules.values()), None)
+
+
+def dynamo_complaints() -> Counter[str]:
+    """How often each cause has made Dynamo break a graph, or give a function up, in this process."""
+    counters = dynamo.utils.counters
+    return Counter({**counters["graph_break"], **counters["unimplemented"]})
+
+
+@contextlib.contextmanager
+def dynamo_switches() -> Iterator[None]:
+    """A hook that is added later must fire. Floats are fixed, and sizes equal by chance are not tied."""
+    with (
+        dynamo.config.patch(skip_nnmodule_hook_guards=False, specialize_float=True),
+        shapes_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+    ):
+        yield
 
 
 def schema_of(op: Any) -> Any:

@@ -27,7 +27,7 @@ _MOST_GLOBS = 50
 
 def names(spec: Spec) -> Iterator[Diagnostic]:
     yield from (fault for fault, is_slip in _op_faults(spec) if is_slip)
-    for path, selectors in _lists(spec):
+    for path, selectors in selector_lists(spec):
         for index, selector in enumerate(selectors):
             yield from _pattern_faults(selector, (*path, index))
 
@@ -37,7 +37,7 @@ def stray_ops(spec: Spec) -> Iterator[Diagnostic]:
 
 
 def redundancy(spec: Spec) -> Iterator[Diagnostic]:
-    for path, selectors in _lists(spec):
+    for path, selectors in selector_lists(spec):
         listed = {_conditions(selector): selector for selector in selectors}
         module_globs = list(dict.fromkeys(each.module for each in selectors if "*" in (each.module or "")))
         node_globs = list(dict.fromkeys(each.node for each in selectors if "*" in (each.node or "")))
@@ -52,7 +52,7 @@ def redundancy(spec: Spec) -> Iterator[Diagnostic]:
             seen.add(own)
 
 
-def _lists(spec: Spec) -> Iterator[tuple[KeyPath, tuple[Selector, ...]]]:
+def selector_lists(spec: Spec) -> Iterator[tuple[KeyPath, tuple[Selector, ...]]]:
     yield ("fusion", "blocklist"), spec.fusion.blocklist
     yield from written(spec, "precision", "keep_fp32")
     yield from written(spec, "quantization", "keep_float")
@@ -60,7 +60,7 @@ def _lists(spec: Spec) -> Iterator[tuple[KeyPath, tuple[Selector, ...]]]:
 
 def _op_faults(spec: Spec) -> Iterator[tuple[Diagnostic, bool]]:
     suggestions = itertools.count()
-    for path, selectors in _lists(spec):
+    for path, selectors in selector_lists(spec):
         for index, selector in enumerate(selectors):
             if selector.op is None or is_catalogued(selector.op):
                 continue

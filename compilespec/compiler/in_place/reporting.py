@@ -1,0 +1,182 @@
+"""Joins the reports of a module's graphs, and says what ran outside them."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from compilespec.compiler.check import Checked
+from compilespec.compiler.check.outcomes import unread_defaults, why_unread
+from compilespec.compiler.in_place.calls import Call
+from compilespec.compiler.in_place.sites import SELECTOR_LISTS, Launch, Site
+from compilespec.core.diagnostics import Diagnostic, raise_or_warn, warning
+from compilespec.core.keypath import parse_path
+from compilespec.core.report import Outcome, Report, Row, make_report, ruled_out
+from compilespec.core.settings import locate
+from compilespec.core.tracking.reads import outcomes_of
+from compilespec.graphs.int8 import ACTIVATIONS, CALIBRATION
+from compilespec.model.outputs import MASK, OUTPUTS
+from compilespec.model.wording import count_of, list_some
+from compilespec.runtime.jobs import as_written
+from compilespec.runtime.requests import requests_of
+from compilespec.runtime.torch.capturing import RECOMPILE_LIMIT, new_complaints
+from compilespec.runtime.torch.private import dynamo_complaints
+from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.rules.selectors import selector_lists
+
+_HINTS = {
+    "the module is in training mode": "call its eval()",
+    "an input needs gradients": "call it under torch.no_grad()",
+    "autocast is on": "set precision.compute in place of autocast",
+    RECOMPILE_LIMIT: "TORCH_LOGS=recompiles shows what differs among the calls",
+}
+_UNCAPTURED = "Dynamo captured no graph"
+
+
+class Tally:
+    """Counts a module's calls, and what torch ran of them."""
+
+    def __init__(self, spec: CompileSpec, strict: bool) -> None:
+        self._spec, self._strict = spec, strict
+        self.calls, self.by_torch, self._breaks = 0, Counter[str](), dict[str, None]()
+        self._seconds = self._seconds_in_graphs = 0.0
+        self._before: Counter[str] | None = None
+
+    def run_by_torch(self, why: str, is_counted: bool = False) -> None:
+        """Says so the first time, or under `strict` refuses each time."""
+        if self._strict or why not in self.by_torch:
+            fault = warning(
+                "left-to-torch", f"torch runs this call, as {why}", ("backend",), hint=_HINTS.get(why)
+            )
+            raise_or_warn(locate(self._spec, [fault]), self._strict)
+        self.calls += not is_counted
+        self.by_torch[why] += 1
+
+    def follow_dynamo(self) -> None:
+        """For a `torch.compile` of the user's own, whose calls past the limit on recompiles go unseen."""
+        self._before = dynamo_complaints()
+
+    def note(self, events: Iterable[str]) -> None:
+        self._breaks |= dict.fromkeys(events)
+
+    def finish(self, call: Call, seconds: float, events: Sequence[str]) -> None:
+        self.note(events)
+        self.calls += 1
+        if not call.has_compiled and not events:
+            self._seconds += seconds
+            self._seconds_in_graphs += call.seconds_in_graphs
+        if RECOMPILE_LIMIT in events or (not call.graphs and RECOMPILE_LIMIT in self._breaks):
+            self.run_by_torch(RECOMPILE_LIMIT, is_counted=True)
+        elif not call.graphs and self._breaks:
+            self.run_by_torch(_UNCAPTURED, is_counted=True)
+
+    def row(self, graphs: int) -> Row:
+        calls = count_of(self.calls, "call")
+        notes = [f"torch ran {count:,} of {calls}, as {why}" for why, count in self.by_torch.items()]
+        if is_limited := self._before is not None and RECOMPILE_LIMIT in new_complaints(self._before):
+            notes.append(f"torch may have run some calls, as {RECOMPILE_LIMIT}")
+        if breaks := [each for each in self._breaks if each != RECOMPILE_LIMIT]:
+            notes.append(f"graph breaks: {list_some(breaks)}")
+        if self._seconds:
+            notes.append(
+                f"{1 - self._seconds_in_graphs / self._seconds:.0%} of the time was spent outside them"
+            )
+        status = (
+            "substituted"
+            if self.by_torch or is_limited
+            else "confirmed"
+            if self.calls or graphs
+            else "pending"
+        )
+        return Row("graphs", None, graphs, status, "; ".join(notes))  # type: ignore[arg-type]
+
+
+def joined_report(
+    checked: Checked, sites: Sequence[Site], of_profiles: Iterable[Outcome], tally: Tally
+) -> tuple[Report, list[Diagnostic]]:
+    """A setting is without effect only if it is in every graph."""
+    spec, launches = checked.spec, [(site, each) for site in sites for each in site.launches]
+    if not launches:
+        return Report([*checked.report([])[0], tally.row(0)]), []
+    outcomes = [
+        *_of_backend(spec, [each for _, each in launches]),
+        *(
+            found
+            for site, each in launches
+            for found in as_written(spec, site.profile, _of_graph(spec, site, each))
+        ),
+        *(
+            Outcome(path, [], None, _NO_MATCH, _NO_MATCH)
+            for path, selectors in selector_lists(spec)
+            if selectors
+        ),
+        Outcome(("lazy",), spec.lazy, "read-back", "each graph is compiled when a call first reaches it"),
+        Outcome(("model",), None, "set-aside", "a module was given"),
+        *of_profiles,
+        *ruled_out(checked.faults),
+        *unread_defaults(spec, None),
+    ]
+    waiting = {("profiles", index) for index, each in enumerate(spec.profiles)} - {
+        each.path[:2] for each in outcomes if each.evidence
+    }
+    outcomes += (
+        Outcome(path, None, "set-aside", "no call has reached it", request=(None,)) for path in waiting
+    )
+    outcomes.sort(
+        key=lambda each: -each.actual if each.path == ("tolerance",) and isinstance(each.actual, float) else 0
+    )
+    report, warnings = make_report(
+        requests_of(spec, outcomes), lambda path: why_unread(spec, path) or "it took effect in no graph"
+    )
+    return Report([*report, tally.row(len(launches))]), [
+        each for each in warnings if not _may_come(spec, each)
+    ]
+
+
+_NO_MATCH = "it has selected nothing in any graph so far"
+
+
+def _may_come(spec: CompileSpec, fault: Diagnostic) -> bool:
+    """A submodule or an input set that no call has reached yet is no fault."""
+    path = parse_path(fault.path)
+    selectors = dict(selector_lists(spec)).get(path[:-1])
+    if selectors and isinstance(path[-1], int):
+        return selectors[path[-1]].op is None
+    return "input_sets" in path or (bool(spec.profiles[1:]) and fault.code == "no-effect")
+
+
+def _of_backend(spec: CompileSpec, launches: Sequence[Launch]) -> Iterator[Outcome]:
+    total, compiled, groups = map(sum, zip(*(each.share for each in launches), strict=True))
+    notes = [f"{compiled:,} of {count_of(total, 'operator')} in {count_of(groups, 'group')}"]
+    notes += (note for each in launches for note in each.runner.report["backend"].note.split("; ")[1:])
+    if groups or spec.backend == "eager":
+        yield Outcome(("backend",), spec.backend, "changed", "; ".join(dict.fromkeys(notes)))
+    else:
+        yield Outcome(("backend",), "eager", "read-back", "the plan leaves every operator out")
+
+
+def _of_graph(spec: CompileSpec, site: Site, launch: Launch) -> Iterator[Outcome]:
+    """Gives the outcomes of the settings that its launch was given, in the terms of the user's spec."""
+    given, own = spec.for_profile(site.profile), launch.spec
+    for each in outcomes_of(launch.runner.report):
+        path, each = each.path, dataclasses.replace(each, request=())
+        if path[0] in ("backend", "lazy", "model", "profiles", "axes", "glow") or isinstance(path[-1], int):
+            continue
+        if path in SELECTOR_LISTS and given.value_in_force(None, *map(str, path)):
+            if own.value_in_force(None, *map(str, path)):
+                yield dataclasses.replace(each, actual=each.actual or [], idle=_NO_MATCH)
+        elif path == OUTPUTS and given.verify.outputs:
+            if named := [pattern for pattern, found in (site.outputs or {}).items() if found]:
+                yield dataclasses.replace(each, actual=named, idle="it has named no output so far")
+        elif path == ACTIVATIONS and own.quantization.activations != given.quantization.activations:
+            if each.evidence:
+                yield Outcome(
+                    path,
+                    own.quantization.activations,
+                    "read-back",
+                    "no batch of calibration reached one graph",
+                )
+        elif path == CALIBRATION and given.quantization.calibration:
+            if own.quantization.calibration:
+                yield dataclasses.replace(each, actual=given.quantization.calibration)
+        elif path != MASK or own.padding.mask == given.padding.mask:
+            yield each

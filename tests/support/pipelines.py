@@ -1,0 +1,46 @@
+"""Modules for compiling in place. They are here so that they can be pickled."""
+
+import torch
+
+
+class Layer(torch.nn.Module):
+    breaks = False
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.down = torch.nn.LayerNorm(8), torch.nn.Linear(8, 8)
+        self.activation, self.dropout = torch.nn.GELU(), torch.nn.Dropout(0.1)
+
+    def forward(self, x):
+        hidden = self.down(self.norm(x))
+        if self.breaks:
+            torch._dynamo.graph_break()
+        return x + self.dropout(self.activation(hidden))
+
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList([Layer(), Layer()])
+        self.register_buffer("scale", torch.rand(8))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return x * self.scale
+
+
+class Translator(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.decoder = Net(), Net()
+
+    def forward(self, x):
+        return self.decoder(self.encoder(x))
+
+    def generate(self, x):
+        encoded = self.encoder(x)
+        return encoded, self.decoder(encoded)
+
+    def score(self, x):
+        return x.softmax(-1)
