@@ -14,10 +14,12 @@ from compilespec.core.text.parsed import BLANK
 class FrozenMap(Mapping[str, Any]):
     """A mapping that can be hashed and pickled, which `MappingProxyType` cannot."""
 
-    def __init__(self, entries: Mapping[str, Any]) -> None:
-        # A file cannot hold a null entry, as null removes one.
+    def __init__(self, entries: Mapping[str, Any], *, keeps_nulls: bool = False) -> None:
+        # A file cannot hold a null entry, as null removes one. In a typed map, it may be a setting's value.
         self._entries = {
-            key: value for key, value in entries.items() if value is not None and value is not BLANK
+            key: value
+            for key, value in entries.items()
+            if (value is not None or keeps_nulls) and value is not BLANK
         }
 
     def __getitem__(self, key: str) -> Any:
@@ -49,7 +51,7 @@ class FrozenList(list[Any]):
         return hash(tuple(self))
 
 
-def freeze(value: Any, depth: int = 0) -> Any:
+def freeze(value: Any, depth: int = 0, *, keeps_nulls: bool = False) -> Any:
     """A hashable copy of free-form data. Raises ValueError for what a file could not hold."""
     if depth > limits.MAX_DEPTH:
         raise ValueError(limits.TOO_DEEP.message)
@@ -58,9 +60,12 @@ def freeze(value: Any, depth: int = 0) -> Any:
     if isinstance(value, Mapping):
         if not all(isinstance(key, str) for key in value):
             raise ValueError("every key must be text")
-        return FrozenMap({key: freeze(item, depth + 1) for key, item in value.items()})
+        return FrozenMap(
+            {key: freeze(item, depth + 1, keeps_nulls=keeps_nulls) for key, item in value.items()},
+            keeps_nulls=keeps_nulls,
+        )
     if isinstance(value, list | tuple):
-        return tuple(freeze(item, depth + 1) for item in value)
+        return tuple(freeze(item, depth + 1, keeps_nulls=keeps_nulls) for item in value)
     if isinstance(value, str | int | pydantic.SecretStr | pydantic.Secret) or (
         isinstance(value, float) and math.isfinite(value)
     ):

@@ -10,8 +10,7 @@ from compilespec.core.declare.classes import untracked
 from compilespec.core.declare.dynamic import changed_settings, secrets_in
 from compilespec.core.declare.fields import setting
 from compilespec.core.declare.types import RelativePath
-from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted
-from compilespec.core.frozen_map import freeze
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, under
 from compilespec.core.keypath import GONE, KeyPath, edited, entries, value_at
 from compilespec.core.load.migrating.document import Document
 from compilespec.core.load.provenance import rearranged
@@ -20,12 +19,13 @@ from compilespec.core.suggest import did_you_mean
 from compilespec.spec.backend_names import canonical_backend
 from compilespec.spec.glow_section import GlowSettings
 from compilespec.spec.glow_table import GLOW_SPELLINGS
-from compilespec.spec.plug_ins import options_class, plug_ins
+from compilespec.spec.plug_ins import options_class, plug_ins, typed_options
 from compilespec.spec.sections import (
     OVERRIDABLE,
     Axis,
     Devices,
     Fusion,
+    Options,
     Padding,
     Precision,
     Profile,
@@ -54,7 +54,7 @@ class CompileSpec(Settings):
         doc="eager, inductor, onnxruntime, openvino, executorch, or one that a package registers.",
         min_length=1,
     )
-    backend_options: Mapping[str, Any] = setting({}, doc="The backend's own options.")
+    backend_options: Options = setting({}, doc="The backend's own options.")
     model: RelativePath | None = setting(
         None,
         doc="A .pt2 file, an ONNX file or a build, relative to this file. `--model` wins.",
@@ -107,7 +107,7 @@ class CompileSpec(Settings):
             from compilespec.core.load.typed_maps import as_held
 
             def held(options: Any) -> Any:
-                return options and freeze(as_held(cls, options))
+                return options and as_held(cls, options)
 
             profiles = (
                 dataclasses.replace(each, backend_options=held(each.backend_options))
@@ -151,6 +151,15 @@ class CompileSpec(Settings):
         if isinstance(index, str):
             _ = self.profiles[position].name  # for a tracker, which would take the name to be unread
         return rearranged(self, dataclasses.replace(spec, **changes), moves)
+
+    def typed_options(self) -> Any:
+        """`backend_options` as an object of the plug-in's `options` class, or as they are if it has none."""
+        if (cls := options_class(self.backend)) is None:
+            return self.backend_options
+        typed, faults = typed_options(cls, untracked(self).backend_options)
+        if typed is None:
+            raise SpecError(locate(untracked(self), (under(("backend_options",), each) for each in faults)))
+        return typed
 
     def path_in_force(self, index: int | None, *path: str) -> KeyPath:
         """Where the value of a setting is written for this profile: in the profile, or at the top."""

@@ -7,12 +7,13 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, WithJsonSchema
+from pydantic import BeforeValidator, Field, WithJsonSchema, WrapValidator
 
 from compilespec.core import limits
 from compilespec.core.declare.fields import setting
 from compilespec.core.declare.types import RelativePath
 from compilespec.core.diagnostics import SpecError, error, quoted
+from compilespec.core.frozen_map import FrozenMap
 from compilespec.core.settings import Settings
 from compilespec.spec.devices import Device
 from compilespec.spec.dtypes import Compute, Dtype
@@ -23,6 +24,10 @@ _DIMENSION_NAME = re.compile("[A-Za-z_][A-Za-z0-9_]*")
 
 Devices = Annotated[tuple[Device, ...], Field(min_length=1)]
 Replicas = Annotated[int, Field(ge=1, le=INT64_MAX)]
+# One that is frozen is taken as it is, as a plug-in's typed options may hold None.
+Options = Annotated[
+    Mapping[str, Any], WrapValidator(lambda given, check: given if type(given) is FrozenMap else check(given))
+]
 _Natural = Annotated[int, Field(ge=0, le=INT64_MAX)]
 
 
@@ -185,7 +190,7 @@ class Profile(Settings):
     )
     devices: Devices | None = setting(None, doc="Replaces `devices`.")
     replicas: Replicas | None = setting(None, doc="Replaces `replicas`.")
-    backend_options: Mapping[str, Any] | None = setting(None, doc="Replaces `backend_options`, whole.")
+    backend_options: Options | None = setting(None, doc="Replaces `backend_options`, whole.")
     glow: GlowOverrides = setting(GlowOverrides(), doc="Overrides `glow`, key by key.")
 
     @functools.cached_property

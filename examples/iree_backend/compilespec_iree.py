@@ -1,10 +1,9 @@
 """IREE as a backend, with typed options at their second version."""
 
-import hashlib
 from importlib.metadata import version
 from typing import ClassVar, Literal
 
-from compilespec import Compiled, RelativePath, Settings, error, setting, warning
+from compilespec import Compiled, Settings, error, setting, warning
 
 
 class Options(Settings):
@@ -18,11 +17,12 @@ class Options(Settings):
 
     opt_level: Literal["O0", "O1", "O2", "O3"] = setting("O2", doc="How hard the compiler optimises.")
     target_cpu: str = setting("host", doc="LLVM's name of the processor to compile for.", min_length=1)
-    flag_file: RelativePath | None = setting(None, doc="More flags for iree-compile, one on each line.")
+    flags: tuple[str, ...] = setting((), doc="More flags for iree-compile.")
 
     def check(self):
-        if self.flag_file and not self.flag_file.is_file():
-            yield error("iree-flag-file", "there is no such file", "flag_file")
+        for index, flag in enumerate(self.flags):
+            if not flag.startswith("--"):
+                yield error("iree-flag", "this is no flag", ("flags", index), hint=f"write --{flag}")
 
 
 class Iree:
@@ -53,7 +53,7 @@ class Iree:
 
         options = target.options
         flags = [f"--iree-opt-level={options.opt_level}", f"--iree-llvmcpu-target-cpu={options.target_cpu}"]
-        flags += options.flag_file.read_text().split() if options.flag_file else []
+        flags += options.flags
 
         def write(path):
             graph = onnx.shape_inference.infer_shapes(onnx.load(group.onnx_file()), data_prop=True)
@@ -63,14 +63,13 @@ class Iree:
             arguments = {"input_type": "onnx", "target_backends": ["llvm-cpu"], "extra_args": flags}
             path.write_bytes(compiler.compile_str(module.get_asm(), **arguments))
 
-        # The options are part of a cached file's key, but a file's content is not.
-        file = group.cached_file(f"{hashlib.sha256(repr(flags).encode()).hexdigest()[:16]}.vmfb", write)
+        file = group.cached_file("model.vmfb", write)  # The options are part of its key.
         driver = "local-task" if target.device == "cpu" else target.device
         module = runtime.load_vm_flatbuffer(file.read_bytes(), driver=driver)
         function = module[next(name for name in module.vm_module.function_names if name.isidentifier())]
 
         def run(inputs):
             results = function(*map(np.asarray, inputs))
-            return [np.array(each) for each in (results if isinstance(results, tuple) else [results])]
+            return [each.to_host().copy() for each in (results if isinstance(results, tuple) else [results])]
 
         return Compiled(run=run, device=target.device, precision="float32")

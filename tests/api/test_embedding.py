@@ -106,8 +106,27 @@ def test_what_a_graph_cannot_show_is_an_error(kind, selector, code):
 
 
 def test_the_parts_of_a_decomposed_op_are_not_selected_by_their_own_names():
-    with pytest.warns(SpecWarning, match="absent-op"):
-        assert on_graph("aot", lambda graph: select("aten::addmm", graph)) == []
+    with pytest.raises(SpecError, match="selector-lost"):
+        on_graph("aot", lambda graph: select("aten::addmm", graph))
+
+
+SHARED = torch.nn.Tanh()
+
+
+@pytest.mark.parametrize("is_lowered", [False, True])
+def test_a_global_module_a_checkpoint_and_a_reflected_operator_change_nothing(is_lowered):
+    class Odd(Net):
+        def forward(self, x):
+            return 1 - SHARED(torch.utils.checkpoint.checkpoint(self.layers[0], x, use_reentrant=False))
+
+    def backend(graph, inputs):
+        found.extend(len(select(each, graph)) for each in ({"module": "layers.0.activation"}, "aten::rsub"))
+        return graph.forward
+
+    found = []
+    with torch.no_grad():
+        torch.compile(Odd(), backend=aot_autograd(fw_compiler=backend) if is_lowered else backend)(X)
+    assert found == [1, 1]
 
 
 def test_an_op_inside_one_of_dynamos_nodes_selects_that_node():

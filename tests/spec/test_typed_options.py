@@ -210,10 +210,8 @@ def test_a_backends_own_rule_sees_the_model(write):
     ("written", "given"),
     [("hip:0", "hip:0"), ("Metal", "metal"), ("local-task", "local-task"), ("local-task:0", "local-task")],
 )
-def test_a_backend_names_its_own_devices(backend, written, given, monkeypatch):
+def test_a_backend_names_its_own_devices(backend, written, given):
     pytest.importorskip("torch")
-    monkeypatch.setattr(backend, "arrays", "numpy")
-    monkeypatch.setattr(backend, "compile", numpy_compile(backend))
     runner = compilespec.launch(
         CompileSpec(backend="typed", devices=[written]), ROOT / "examples/model.pt2", strict=True
     )
@@ -221,16 +219,45 @@ def test_a_backend_names_its_own_devices(backend, written, given, monkeypatch):
     assert [each.code for each in validate(CompileSpec(backend="eager", devices=[written]))] == ["bad-device"]
 
 
-def numpy_compile(backend):
-    def compile_group(self, group, target):
-        import torch
+@pytest.mark.parametrize("token", ["@hunter2", "*hunter2", "hunter2 #too", "12345", "1.10"])
+def test_a_flag_or_a_variable_is_read_as_its_setting_takes_it(write, token):
+    file, variables = (
+        write("backend: typed"),
+        {"A_BACKEND_OPTIONS__TOKEN": token, "A_BACKEND_OPTIONS__UNROLL": "0"},
+    )
+    for given in (
+        {"overrides": [f"backend_options.token={token}", "backend_options.unroll=no"]},
+        {"env_prefix": "A", "env": variables},
+    ):
+        options = compilespec.load(file, **given).typed_options()
+        assert (options.token.get_secret_value(), options.unroll) == (token, False)
 
-        backend.targets.append(target)
-        module = group.program().module()
 
-        def run(inputs):
-            return [each.detach().numpy() for each in module(*map(torch.tensor, inputs))]
+def test_a_secret_stays_one_under_a_misspelt_section_or_another_backend(write, cli):
+    file = write("backend: typed\nbackend_options: {token: hunter2}")
+    assert "swordfish" not in cli("validate", file, "--set", "backend_option.token=swordfish").output
+    for command in ("show", "validate"):
+        assert "hunter2" not in cli(command, file, "--set", "backend=onnxruntime").output
 
-        return compilespec.Compiled(run=run, device=target.device)
 
-    return compile_group
+def test_interpolation_may_give_nothing(write):
+    pytest.importorskip("omegaconf")
+    file = write("backend: typed\nlazy: false\nbackend_options: {unroll: '${lazy}', token: '${oc.env:E}'}")
+    options = compilespec.load(file, interpolate=True, env={"E": ""}).typed_options()
+    assert (options.unroll, options.token.get_secret_value()) == (False, "")
+
+
+def test_null_is_a_value_where_the_class_takes_it(backend, write, tmp_path):
+    class Limited(Settings):
+        limit: int | None = 5
+
+    backend.options = Limited
+    file = write("backend: typed\nbackend_options: {limit: null}\nprofiles: [{replicas: 2}]")
+    for spec in (
+        compilespec.load(file),
+        compilespec.load(write("backend: typed", "bare.yaml"), overrides=["backend_options.limit=null"]),
+    ):
+        compilespec.save(spec, tmp_path / "saved.yaml")
+        for each in (spec, dataclasses.replace(spec, lazy=True), compilespec.load(tmp_path / "saved.yaml")):
+            assert each.typed_options().limit is None
+    assert CompileSpec(backend="typed").typed_options().limit == 5

@@ -39,13 +39,11 @@ class Places:
 
     def modules_of(self, caller: Modules, node: fx.Node) -> Modules:
         """Dynamo records each module that it inlined under its `id`, and `@1` for a second call."""
+        if not self._modules:
+            return module_paths(list(node.graph.nodes))(node)
         ids = (key.partition("@")[0] for key in node.meta.get("nn_module_stack") or {})
-        named = module_paths([node])(node)
-        found = (
-            self._modules.get(int(key) if key.isdecimal() else 0, own)
-            for key, own in zip(ids, named, strict=True)
-        )
-        return tuple(dict.fromkeys([*caller, *found]))
+        found = (self._modules.get(int(key)) for key in ids if key.isdecimal())
+        return tuple(dict.fromkeys([*caller, *filter(None, found)]))
 
     def faults(self, spec: CompileSpec) -> Iterator[Diagnostic]:
         """Finds the settings that can name nothing in the module, whichever graphs it comes to have."""

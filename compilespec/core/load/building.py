@@ -1,5 +1,6 @@
 """From merged plain data to a checked settings object."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -14,6 +15,7 @@ from compilespec.core.declare.dynamic import parts_of, section_for, unrooted
 from compilespec.core.declare.forms import Form, Mark, Section, fields_holding
 from compilespec.core.declare.types import section_of, typed_maps_in
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, has_errors, quoted, under
+from compilespec.core.frozen_map import freeze
 from compilespec.core.keypath import KeyPath, edited, parse_path, value_at
 from compilespec.core.load.checking.salvage import independent_faults
 from compilespec.core.load.checking.validation import validated
@@ -69,7 +71,11 @@ def build(
     With `defer_rules` the caller runs them, unless there are no settings to run them on.
     """
     settings, faults, of_maps = None, _mass_faults(section, source), list[Diagnostic]()
-    if not faults and any(typed_maps_in(section.form, source.data)):
+    documents = (
+        source.data,
+        *(each.document.data for each in source.layers[: None if source.assignments else -1]),
+    )
+    if not faults and any(any(typed_maps_in(section.form, each)) for each in documents):
         from compilespec.core.load.typed_maps import with_typed_maps
 
         source, of_maps = with_typed_maps(section, source)
@@ -98,9 +104,12 @@ def resolved(section: Section, source: Source) -> Any:
     """The merged data, with no key that is blank or reset, and with each relative path made whole."""
     data = with_defaults(source.data, section.form)
     whole = {}
-    for path, inner in typed_maps_in(section.form, data) if source.parts else ():
+    for path, inner in typed_maps_in(section.form, source.data) if source.parts else ():
         if path in source.parts:
-            whole[path] = resolved(inner, dataclasses.replace(source.parts[path], data=value_at(data, path)))
+            own = resolved(inner, dataclasses.replace(source.parts[path], data=value_at(source.data, path)))
+            with contextlib.suppress(ValueError):  # Validation says what no map can hold.
+                own = freeze(own, keeps_nulls=True)
+            whole[path] = own
     for path, form, value in section.form.places(data, "path"):
         layer = source.giver(path) if source.origin(path) else None  # An old default is still a default.
         text = str(value) if isinstance(value, PurePath) else value  # A migration may have made a path of it.

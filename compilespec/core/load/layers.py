@@ -56,7 +56,7 @@ def read_settings(
         if file is not None:
             files.add(file)
     except SpecError as refused:
-        return None, _masked(section, None, files.diagnostics + refused.diagnostics)
+        return None, _revised(section, None, files.diagnostics + refused.diagnostics)
 
     merger, found = files.merger, files.diagnostics
     if overrides or env_prefix is not None:
@@ -79,9 +79,10 @@ def read_settings(
         resolving = interpolated(section.form, source, variables) if interpolate else None
         found += resolving.faults if resolving else left_as_text(section.form, source)
     source = resolving.source if resolving else source
+    found = _revised(section, source, found)
     source = dataclasses.replace(source, warnings=tuple(found)) if found else source
     settings, faults = build(section, source, rules, defer_rules and not has_errors(found))
-    found = _masked(section, source, found)
+    found = _revised(section, source, found)  # whose files now know their secrets
     found += resolving.outdated(section.form, settings) if resolving and settings is not None else ()
     if has_errors(found):
         told = {each.path for each in resolving.faults} if resolving else set()
@@ -89,12 +90,12 @@ def read_settings(
     return settings, found + faults
 
 
-def _masked(section: Section, source: Source | None, found: list[Diagnostic]) -> list[Diagnostic]:
+def _revised(section: Section, source: Source | None, found: list[Diagnostic]) -> list[Diagnostic]:
     if not found or not section.form.holds("typed maps"):
         return found
-    from compilespec.core.load.typed_maps import masked_again
+    from compilespec.core.load.typed_maps import told_again
 
-    return masked_again(section, source, found)
+    return told_again(section, source, found)
 
 
 def _read_foreign(section: Section, file: TextFile | None, is_layered: bool) -> tuple[Any, list[Diagnostic]]:

@@ -1,5 +1,6 @@
 """Laying documents and single assignments over each other."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
@@ -10,7 +11,7 @@ from compilespec.core.declare.forms import REQUIRED, Form, Section
 from compilespec.core.diagnostics import Diagnostic, SpecError, error
 from compilespec.core.keypath import GONE, KeyPath, edited, entries, format_path, has_step, value_at
 from compilespec.core.load.defaults import own_values, without_versions
-from compilespec.core.load.origins import DEFAULTS, Layer, Source, writer_of
+from compilespec.core.load.origins import DEFAULTS, Assignment, Layer, Source, writer_of
 from compilespec.core.text.parsed import BLANK, MISSING
 
 
@@ -23,6 +24,7 @@ class Merger:
         self._writers: dict[KeyPath, Layer] = {}
         self._open_lists: set[KeyPath] = set()  # These hold only the bases of some entries, as yet.
         self.data: dict[str, Any] = {}
+        self.assignments: list[Assignment] = []  # for a typed map, which reads them again
 
     def add(self, layer: Layer) -> None:
         mount = layer.mount.path if layer.mount else ()
@@ -78,7 +80,9 @@ class Merger:
             self._writers[*path, index] = layer
 
     def source(self, warnings: Iterable[Diagnostic] = ()) -> Source:
-        source = Source(tuple(self._layers), self._writers, self.data, tuple(warnings))
+        source = Source(
+            tuple(self._layers), self._writers, self.data, tuple(warnings), assignments=self.assignments
+        )
         supplied = {path for layer in self._layers for path in layer.document._noted("supplied")}
         if not supplied:
             return source
@@ -92,7 +96,7 @@ class Merger:
             if holder and holder.variants and form is None:  # It was meant for another variant.
                 off.append(path)
         data = edited(self.data, dict.fromkeys(off, GONE))
-        return Source(source.layers, self._writers, data, source.warnings)
+        return dataclasses.replace(source, data=data)
 
     def _merged(self, below: Any, above: Any, path: KeyPath, layer: Layer, form: Form | None) -> Any:
         is_given = layer.document._written_at(path) is not None

@@ -1,7 +1,7 @@
 """Which layer gave each value, so that any later check can point at a line."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from compilespec.core.diagnostics import Diagnostic
@@ -53,6 +53,16 @@ class Layer:
         return [self.place(diagnostic, parse_path(diagnostic.path)) for diagnostic in diagnostics]
 
 
+class Assignment(NamedTuple):
+    """What one flag, variable or override sets."""
+
+    layer: Layer
+    path: KeyPath
+    read: Callable[..., Any]  # from the setting's form and path to the value
+    append: bool = False
+    value: Any = BLANK  # as it was read
+
+
 # The writer of a default's own entries, in a map that a flag added to.
 DEFAULTS = Layer(None, Document({}, ({(): None},)))
 
@@ -98,6 +108,7 @@ class Source:
     prefix: KeyPath = ()
     given: Any = None  # what the object was made from
     state: Any = None  # of an object that can change, as it was made
+    assignments: Sequence[Assignment] = ()
     # For the values at and below each of these paths, the source that knows them, as its own top.
     parts: "Mapping[KeyPath, Source]" = dataclasses.field(default_factory=dict)
 

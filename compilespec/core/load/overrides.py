@@ -19,7 +19,7 @@ from compilespec.core.load.merging import Merger, as_data
 from compilespec.core.load.migrating.document import Document
 from compilespec.core.load.migrating.migration import deprecation
 from compilespec.core.load.migrating.respelling import respellings, respelt
-from compilespec.core.load.origins import Layer
+from compilespec.core.load.origins import Assignment, Layer
 from compilespec.core.suggest import nearest
 from compilespec.core.text.parsed import BLANK
 from compilespec.core.text.yaml_reader import parse_yaml, plain_scalar
@@ -56,10 +56,14 @@ def _apply_flag(merger: Merger, section: Section, text: str) -> list[Diagnostic]
     return _apply(merger, section, layer, path, functools.partial(_value, match[3].strip()), match[2] == "+=")
 
 
-def apply_value(
-    merger: Merger, section: Section, layer: Layer, path: KeyPath, value: Any
-) -> list[Diagnostic]:
-    return _apply(merger, section, layer, path, lambda *_: value)
+def assign_again(merger: Merger, section: Section, assignment: Assignment) -> list[Diagnostic]:
+    """Applies what was aimed into a typed map, now that its class is known."""
+    layer, path, read, append, _ = assignment
+    if path == ("bc_version",) and read(FREE, path) == section.bc_version:
+        return []
+    if (layer.name or "").startswith("$"):
+        path = _variable_path(section, "__".join(map(str, path)), _variable_names(section)) or path
+    return _apply(merger, section, layer, path, read, append)
 
 
 def _apply_data(merger: Merger, section: Section, path: KeyPath, value: Any) -> Iterator[Diagnostic]:
@@ -67,7 +71,7 @@ def _apply_data(merger: Merger, section: Section, path: KeyPath, value: Any) -> 
     if form is not None and form.holds("keyed"):
         value = _with_text_keys(value)
     if form is None or form.kind != "section" or not isinstance(value, dict) or not value:
-        yield from apply_value(merger, section, Layer(f"overrides[{format_path(path)!r}]"), path, value)
+        yield from _apply(merger, section, Layer(f"overrides[{format_path(path)!r}]"), path, lambda *_: value)
         return
     tag = form.variants and form.variants.tag
     for key in sorted(value, key=lambda key: key != tag):
@@ -93,9 +97,7 @@ def apply_environment(
 ) -> Iterator[Diagnostic]:
     """`APP_PRECISION__COMPUTE` sets `precision.compute`; one underscore will do where it is unambiguous."""
     prefix = prefix.removesuffix("_") + "_"
-    names = {
-        "__".join(map(str, path)).upper().replace("-", "_"): path for path in setting_paths(section.form)
-    }
+    names = _variable_names(section)
     setters: dict[KeyPath, str] = {}
     for variable, text in sorted(environment.items()):
         if not variable.upper().startswith(prefix.upper()) or not text.strip():
@@ -114,6 +116,10 @@ def apply_environment(
         else:
             # Only a warning: platforms define variables such as APP_PORT for their own ends.
             yield warning("unknown-key", "this variable names no setting, and is ignored", file=layer.name)
+
+
+def _variable_names(section: Section) -> dict[str, KeyPath]:
+    return {"__".join(map(str, path)).upper().replace("-", "_"): path for path in setting_paths(section.form)}
 
 
 def _variable_path(section: Section, name: str, names: Mapping[str, KeyPath]) -> KeyPath | None:
@@ -147,7 +153,9 @@ def _apply(
     found: list[Diagnostic] = []
     try:
         path, form = _resolve(section.form, merger.data, path, found)
+        merger.assignments.append(Assignment(layer, path, read, append))
         given = read(form, path)
+        merger.assignments[-1] = merger.assignments[-1]._replace(value=given)
         entry = form.item if append and form.item and not isinstance(given, list) else form
         typed = respelt(Document(given), dict(respellings(entry, given)))
         value = without_versions(entry, typed.data)

@@ -5,8 +5,10 @@ The map stays a map, of the current version, from which the class's object is ma
 """
 
 import dataclasses
+import functools
+import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import pydantic
@@ -15,74 +17,102 @@ from compilespec.core.declare.dynamic import revealed, unmasked
 from compilespec.core.declare.forms import FREE, Section
 from compilespec.core.declare.types import section_of, typed_maps_in
 from compilespec.core.diagnostics import MASK, Diagnostic, SpecError, under
-from compilespec.core.keypath import GONE, KeyPath, edited, entries, value_at
+from compilespec.core.frozen_map import freeze
+from compilespec.core.keypath import GONE, KeyPath, edited, entries, is_within, overlaps, parse_path, value_at
 from compilespec.core.load.merging import Merger
 from compilespec.core.load.migrating.migration import migrated
-from compilespec.core.load.origins import Layer, Source
-from compilespec.core.load.overrides import apply_value
+from compilespec.core.load.origins import Assignment, Layer, Source
+from compilespec.core.load.overrides import assign_again
 from compilespec.core.load.secrecy import public_words
 from compilespec.core.text.masking import with_masks
+from compilespec.core.text.parsed import BLANK
 
 
 def with_typed_maps(root: Section, source: Source) -> tuple[Source, list[Diagnostic]]:
     """Gives the source with each such map migrated, and with a part that knows its values' origins."""
-    maps = {path: each for path, each in typed_maps_in(root.form, source.data) if value_at(source.data, path)}
-    if any(section.form.holds("secret") for section in maps.values()):
-        source = _hiding_secrets(root, source, maps)
-    parts, found = dict(source.parts), list[Diagnostic]()
+    maps = dict(typed_maps_in(root.form, source.data))
+    # A flag may have chosen another class than that for which a file gives secrets.
+    former = {
+        path: each for one in source.layers for path, each in typed_maps_in(root.form, one.document.data)
+    }
+    if hiding := [each for each in (*maps.items(), *former.items()) if each[1].form.holds("secret")]:
+        source = _hiding_secrets(root, source, hiding)
+    parts, found, data = dict(source.parts), list[Diagnostic](), dict[KeyPath, Any]()
+    for path in former.keys() - maps.keys():
+        if isinstance(given := value_at(source.data, path), dict):
+            data[path] = _with_secrets(former[path], given)
     for path, section in maps.items():
-        if isinstance(value_at(source.data, path), dict):
-            parts[path] = _merged_again(section, source, path, found)
-    data = {path: _versioned(maps[path], dict(parts[path].data)) for path in maps if path in parts}
+        if (
+            isinstance(value_at(source.data, path, {}), dict)
+            and (part := _merged_again(section, source, path, found)).data
+        ):
+            parts[path], data[path] = part, _versioned(section, dict(part.data))
     return dataclasses.replace(source, data=edited(source.data, data), parts=parts), found
 
 
 def _merged_again(section: Section, source: Source, path: KeyPath, found: list[Diagnostic]) -> Source:
-    merger, merged = Merger(section), value_at(source.data, path)
+    steps: list[Callable[[Merger], list[Diagnostic]]] = []
     for layer in source.layers:
-        if share := _share_of(layer, value_at(layer.document.data, path), merged, path, source):
-            written = layer.in_file(layer.document._written_at(path) or path)
-            try:
-                document = migrated(section, share)
-                faults = document._warnings
-                document = dataclasses.replace(document, _history=({(): written}, *document._history))
-                merger.add(Layer(layer.name, document, layer.file, section.version_of(share)))
-            except SpecError as refusal:
-                faults = tuple(refusal.diagnostics)
-            in_file = Layer(layer.name, file=layer.file)
-            placed = in_file.place_all(under(written, each) for each in faults)
-            found += (
-                dataclasses.replace(each, path=under(path, fault).path)
-                for each, fault in zip(placed, faults, strict=True)
+        steps = [] if _replaces(layer.document.data, path) and not layer.mount else steps
+        if isinstance(share := value_at(layer.document.data, path), dict) and share:
+            steps.append(functools.partial(_lay, section, layer, path, _resolved(share, path, source, layer)))
+    for each in source.assignments:
+        if is_within(each.path, path) and each.path != path:
+            read = functools.partial(_read_resolved, each, source)
+            inner = [each._replace(path=each.path[len(path) :], read=read)]
+        elif is_within(path, each.path) and not each.append:
+            steps = [] if _replaces(each.value, path[len(each.path) :]) else steps
+            given = entries(_resolved(value_at(each.value, path[len(each.path) :]), path, source, each.layer))
+            inner = [Assignment(each.layer, (key,), functools.partial(_given, value)) for key, value in given]
+        else:
+            continue
+        steps += (functools.partial(_assign, section, path, one) for one in inner)
+    merger = Merger(section)
+    found += (fault for step in steps for fault in step(merger))
+    if not steps and (giver := source.giver(path)):  # The whole map is a `${...}`.
+        for key, value in entries(value_at(source.data, path)):
+            found += _assign(
+                section, path, Assignment(giver, (key,), functools.partial(_given, value)), merger
             )
-    for steps, value, layer in _assignments(source, path, merged):
-        if steps != ("bc_version",) or value != section.bc_version:
-            found += (under(path, each) for each in apply_value(merger, section, layer, steps, value))
     return merger.source()
 
 
-def _share_of(layer: Layer, own: Any, merged: Any, path: KeyPath, source: Source) -> Any:
-    """What a file gives of the map, less what a higher layer has removed, and with `${...}` resolved."""
-    if not isinstance(own, dict) or not isinstance(merged, dict):
-        return (
-            merged if source.giver(path) is layer else own if isinstance(own, type(merged) | None) else None
-        )
-    return {
-        key: entry
-        if key == "bc_version"
-        else _share_of(layer, entry, merged[key], (*path, key), source) or entry
-        for key, entry in own.items()
-        if key in merged or key == "bc_version"
-    }
+def _replaces(data: Any, path: KeyPath) -> bool:
+    """Whether this data does away with what lower layers gave at the path, by a null or by a new list."""
+    above = (value_at(data, path[:depth], GONE) for depth in range(len(path) + 1))
+    return any(each is None or isinstance(each, list) for each in above)
 
 
-def _assignments(source: Source, path: KeyPath, data: Any) -> Iterator[tuple[KeyPath, Any, Layer]]:
-    """Those of flags and variables, which are of the current version."""
-    for key, value in entries(data):
-        if isinstance(value, dict) and value:
-            yield from (((key, *steps), *rest) for steps, *rest in _assignments(source, (*path, key), value))  # type: ignore[misc]
-        elif (layer := source._writer((*path, key))) and layer not in source.layers:
-            yield (key,), value, layer
+def _lay(section: Section, layer: Layer, path: KeyPath, share: Any, merger: Merger) -> list[Diagnostic]:
+    written = layer.in_file(layer.document._written_at(path) or path)
+    try:
+        document = migrated(section, share)
+        faults = document._warnings
+        document = dataclasses.replace(document, _history=({(): written}, *document._history))
+        merger.add(Layer(layer.name, document, layer.file, section.version_of(share)))
+    except SpecError as refusal:
+        faults = tuple(refusal.diagnostics)
+    in_file = Layer(layer.name, file=layer.file)
+    return [in_file.place(under(path, each), written + parse_path(each.path)) for each in faults]
+
+
+def _assign(section: Section, path: KeyPath, assignment: Assignment, merger: Merger) -> list[Diagnostic]:
+    return [under(path, each) for each in assign_again(merger, section, assignment)]
+
+
+def _given(value: Any, *_: object) -> Any:
+    return value
+
+
+def _read_resolved(assignment: Assignment, source: Source, *where: Any) -> Any:
+    return _resolved(assignment.read(*where), assignment.path, source, assignment.layer)
+
+
+def _resolved(own: Any, path: KeyPath, source: Source, layer: Layer) -> Any:
+    """Interpolation has run on the merged data, so a `${...}` that is in force is looked up there."""
+    if isinstance(own, dict) and own is not BLANK:
+        return {key: _resolved(entry, (*path, key), source, layer) for key, entry in own.items()}
+    return value_at(source.data, path, own) if "${" in repr(own) and source.giver(path) is layer else own
 
 
 def _versioned(section: Section, data: dict[str, Any]) -> dict[str, Any]:
@@ -95,31 +125,59 @@ def _versioned(section: Section, data: dict[str, Any]) -> dict[str, Any]:
     return dict(plain)
 
 
-def _hiding_secrets(root: Section, source: Source, maps: Mapping[KeyPath, Section]) -> Source:
-    for layer in (each for each in source.layers if each.file):
-        data = layer.document.data
-        words = public_words(root, edited(data, {each: GONE for each in maps if value_at(data, each)}), data)
-        for path, section in maps.items():
-            words |= public_words(
-                section, share := value_at(data, path), share if isinstance(share, dict) else None
+def _hiding_secrets(root: Section, source: Source, maps: Sequence[tuple[KeyPath, Section]]) -> Source:
+    for layer in source.layers:
+        if layer.file:
+            data = layer.document.data
+            shares = [
+                (section, each) for path, section in maps if isinstance(each := value_at(data, path), dict)
+            ]
+            rest = edited(data, {path: GONE for path, _ in maps if value_at(data, path)})
+            layer.file.public_words = public_words(root, rest, data).union(
+                *(public_words(section, share, share) for section, share in shares)
             )
-        layer.file.public_words = words  # type: ignore[union-attr]
     renamed: dict[Layer, Layer] = {}
-    for path, section in maps.items():
-        for steps, _, layer in _assignments(source, path, value_at(source.data, path)):
-            flag, is_flag, _ = (layer.name or "").partition("=")
-            form = section.form.along(steps, None)[-1]
-            if is_flag and (form is None or form.holds("secret")):  # A misspelt key may hold one too.
-                renamed[layer] = Layer(f"{flag}={MASK}")
+    for (path, section), each in itertools.product(maps, source.assignments):
+        if overlaps(each.path, [path]):
+            form = section.form.along(each.path[len(path) :], None)[-1]
+            if form is None or form.holds("secret"):  # A misspelt key may hold one too.
+                renamed[each.layer] = Layer(_without_value(each.layer.name))
     return dataclasses.replace(
-        source, writers={path: renamed.get(each, each) for path, each in source.writers.items()}
+        source,
+        writers={path: renamed.get(each, each) for path, each in source.writers.items()},
+        assignments=[each._replace(layer=renamed.get(each.layer, each.layer)) for each in source.assignments],
     )
 
 
-def masked_again(root: Section, source: Source | None, found: list[Diagnostic]) -> list[Diagnostic]:
-    """Hides secrets in what was reported before the maps' classes were known. With no source, none is."""
+def _without_value(name: str | None) -> str | None:
+    return f"{name.partition('=')[0]}={MASK}" if name and name.startswith("--set ") else name
+
+
+def _with_secrets(section: Section, data: Any) -> Any:
+    return edited(
+        data,
+        {
+            path: pydantic.SecretStr(value) if type(value) is str else pydantic.Secret(value)
+            for path, form, value in section.form.places(data, "secret")
+            if "secret" in form.marks and type(value) in (str, int, float)
+        },
+    )
+
+
+def told_again(root: Section, source: Source | None, found: list[Diagnostic]) -> list[Diagnostic]:
+    """Revises what was reported before the maps' classes were known. With no source, they never were."""
     if source is not None:
+        maps = dict(typed_maps_in(root.form, source.data))
+        inner = (each for each in source.assignments for path in maps if is_within(each.path[:-1], path))
+        read_again = {each.layer.name for each in inner}
         words = {each.name: each.file.public_words for each in source.layers if each.file}
+        if any(section.form.holds("secret") for section in maps.values()):
+            found = [
+                dataclasses.replace(each, file=_without_value(each.file))
+                for each in found
+                if each.file not in read_again
+            ]
+        found = [each for each in found if each.file not in read_again]
         return [with_masks(each, public) if (public := words.get(each.file)) else each for each in found]
     holders = (section for section in root.form.sections_inside if "typed maps" in section.marks)
     possible = [section_of(cls) for each in holders for cls in each.cls.typed_maps(None).values()]
@@ -129,7 +187,7 @@ def masked_again(root: Section, source: Source | None, found: list[Diagnostic]) 
     return [with_masks(each, names) for each in found]
 
 
-def as_held(cls: type, given: Any) -> dict[str, Any]:
+def as_held(cls: type, given: Any) -> Any:
     """Gives a map as settings hold it: with its secrets hidden and its paths whole."""
     section = section_of(cls)
     data = _versioned(section, given)
@@ -137,10 +195,7 @@ def as_held(cls: type, given: Any) -> dict[str, Any]:
     for path, form, value in section.form.places(data, "path"):
         if "path" in form.marks and isinstance(value, str):
             changes[path] = os.path.abspath(os.path.expanduser(value))  # noqa: PTH100, PTH111
-    for path, form, value in section.form.places(data, "secret"):
-        if "secret" in form.marks and type(value) in (str, int, float):
-            changes[path] = pydantic.SecretStr(value) if type(value) is str else pydantic.Secret(value)
-    return dict(edited(data, changes))
+    return freeze(_with_secrets(section, edited(data, changes)), keeps_nulls=True)
 
 
 def as_data_for(cls: type, held: Mapping[str, Any]) -> dict[str, Any]:

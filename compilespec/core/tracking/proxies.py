@@ -29,6 +29,7 @@ class Spot(Place):
     """A place, with the type that is declared for it."""
 
     form: Form = FREE
+    is_copy: bool = False  # so that a change to it replaces nothing that the user set
 
     def moved(self, moves: Mapping[KeyPath, KeyPath]) -> Self:
         return dataclasses.replace(self, moves=(*self.moves, (self.path, moves)))
@@ -41,7 +42,12 @@ class Spot(Place):
         return below.wrap(value)
 
     def write(self, key: Any, old: Any, new: Any) -> None:
-        if (below := self._below(key)) and below.written() not in self.reads.fetched and old is not GONE:
+        if (
+            not self.is_copy
+            and (below := self._below(key))
+            and below.written() not in self.reads.fetched
+            and old is not GONE
+        ):
             self.reads.overwritten.setdefault(below.written(), untracked(new))
 
     def wrap(self, value: Any) -> Any:
@@ -62,6 +68,20 @@ class Spot(Place):
         object.__setattr__(proxy, "__tracked_at__", dataclasses.replace(self, form=form))
         return proxy
 
+    def wrap_copy(self, original: Any, copied: Any) -> Any:
+        """To read a value that the copy was given is not to read the user's."""
+        before, after = (
+            parts_of(original, self.form),
+            parts_of(copied, self.form) if type(copied) is type(original) else {},
+        )
+        changed = (
+            key
+            for key in after.keys() & before.keys()
+            if after[key][0] is not before[key][0] and after[key][0] != before[key][0]
+        )
+        moves: Any = {(key,): (f"<{key}>",) for key in changed}
+        return dataclasses.replace(self.moved(moves), is_copy=True).wrap(copied)
+
     def fetch_all(self, value: Any) -> None:
         """For a value whose further use cannot be seen."""
         for step, (entry, form) in parts_of(value, self.form).items():
@@ -75,7 +95,7 @@ class Spot(Place):
             step = next(named, key if section.is_open and not str(key).startswith("_") else None)
         if step is None:
             return None
-        return Spot(self.reads, (*self.path, step), self.moves, self.form.child(step) or FREE)
+        return Spot(self.reads, (*self.path, step), self.moves, self.form.child(step) or FREE, self.is_copy)
 
 
 class _Proxy(Tracked):
@@ -87,8 +107,11 @@ class _Proxy(Tracked):
         return next(base for base in (list, tuple, dict) if base is dict or issubclass(cls, base))(*entries)
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self.__wrapped__)
+    def __class__(self) -> Any:
+        real = self.__wrapped__
+        if _is_replacing(sys._getframe(1)):  # It calls the class, and the copy is tracked too.
+            return lambda **values: self.__tracked_at__.wrap_copy(real, type(real)(**values))
+        return type(real)
 
     def __repr__(self) -> str:
         return repr(self.__wrapped__)
@@ -106,10 +129,12 @@ class _Proxy(Tracked):
         return hash(self.__wrapped__)
 
     def __copy__(self) -> Any:
-        return self.__tracked_at__.wrap(copy.copy(self.__wrapped__))
+        return dataclasses.replace(self.__tracked_at__, is_copy=True).wrap(copy.copy(self.__wrapped__))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return self.__tracked_at__.wrap(copy.deepcopy(self.__wrapped__, memo))
+        return dataclasses.replace(self.__tracked_at__, is_copy=True).wrap(
+            copy.deepcopy(self.__wrapped__, memo)
+        )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return operator.getitem, ((self.__wrapped__,), 0)
@@ -130,7 +155,8 @@ class _Section(_Proxy):
         if name == "__pydantic_extra__":
             return spot.wrap(getattr(real, name))
         # A dataclass that stands on the left of `==` fetches each field of the object on the right.
-        if name.startswith("__") or sys._getframe(1).f_code.co_name == "__eq__":
+        caller = sys._getframe(1)
+        if name.startswith("__") or caller.f_code.co_name == "__eq__" or _is_replacing(caller):
             return getattr(real, name)
         member = _member(type(real), name)
         is_stored = name in getattr(real, "__dict__", ()) or isinstance(member, types.MemberDescriptorType)
@@ -139,7 +165,9 @@ class _Section(_Proxy):
         if name in _NO_READ:
             return getattr(real, name)
         if name in _GIVE_COPIES and member.__module__.startswith("pydantic."):
-            return lambda *arguments, **options: spot.wrap(getattr(real, name)(*arguments, **options))
+            return lambda *arguments, **options: spot.wrap_copy(
+                real, getattr(real, name)(*arguments, **options)
+            )
         return member.__get__(self, type(real))  # so that what a method or a property reads is noted
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -149,6 +177,10 @@ class _Section(_Proxy):
 
     def __delattr__(self, name: str) -> None:
         delattr(self.__wrapped__, name)
+
+
+def _is_replacing(frame: types.FrameType) -> bool:
+    return frame.f_globals is vars(dataclasses) and frame.f_code.co_name in ("replace", "_replace")
 
 
 def _member(cls: type, name: str) -> Any:
@@ -238,6 +270,9 @@ class _Sequence(_Proxy):
 
     def __len__(self) -> int:
         return len(self.__wrapped__)
+
+    def __contains__(self, value: object) -> bool:
+        return value in self.__wrapped__
 
     def __add__(self, other: Any) -> Any:
         return self[:] + other[:]

@@ -77,7 +77,7 @@ class Tracker(Generic[S]):
 
         For a section or a map, `actual` is a mapping or an object with some or all of its keys.
         """
-        path, actual = parse_path(path), untracked(actual)
+        path, actual = self._keys_of(parse_path(path)), untracked(actual)
         top = next((each for each in (*ancestors(path), path) if each in self._leaves), None)
         if top and (requested := value_at(self._leaves[top], path[len(top) :], GONE)) is not GONE:
             self._confirmed.append(_compared(path, requested, actual, note))
@@ -91,6 +91,15 @@ class Tracker(Generic[S]):
         else:
             message = "this has several settings: confirm each, or give a mapping of them"
             raise SpecError(error("wrong-type", message, path))
+
+    def _keys_of(self, path: KeyPath) -> KeyPath:
+        """A program knows a setting by its attribute, and a file may know it by an alias."""
+        keys: KeyPath = ()
+        for step in path:
+            form = self._root.along(keys, self._given)[-1]
+            fields = (item for each in (form.sections if form else ()) for item in each.fields.items())
+            keys += (next((key for key, field in fields if field.attribute == step), step),)
+        return keys
 
     @property
     def report(self) -> Report:

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,13 +26,14 @@ from compilespec.runtime.torch.private import (
 )
 from compilespec.spec.ops import catalogue, split_op
 
+CALLER = "compilespec_caller"
 _SOURCE = re.compile(r"""(?:[LG]\['\w+'\](?:\[\d+\])?)?""")  # the variable that a path of Dynamo's starts at
 _STEP = re.compile(r"""(?:\._modules)?\[['"]?(.*?)['"]?\]""")
 # Python's names for what export calls otherwise.
 _ATEN_NAMES = {
     **{f"i{name}": f"{name}_" for name in ("add", "sub", "mul", "pow")},
     **dict.fromkeys(("float", "half", "bfloat16", "double", "int", "long", "bool"), "to"),
-    **{"truediv": "div", "itruediv": "div_", "floordiv": "floor_divide", "mod": "remainder"},
+    **{"itruediv": "div_"},
 }
 Modules = tuple[tuple[str, str], ...]
 
@@ -54,6 +55,26 @@ def describe(module: fx.GraphModule) -> Model:
     return Model(graph, why_lost=functools.partial(_why_lost, traced if is_lowered else None))
 
 
+class Replay(fx.Interpreter):
+    """Runs a graph of Dynamo's under a tracer, which copies these keys of each node's metadata."""
+
+    def __init__(self, module: fx.GraphModule, keys: Sequence[str], caller: str | None = None) -> None:
+        super().__init__(module)
+        self._keys, self._caller = keys, caller
+
+    def run_node(self, node: fx.Node) -> Any:
+        caller, kept = self._caller or node.name, node.meta
+        if node.target is torch.ops.higher_order.tag_activation_checkpoint:  # It means nothing in inference.
+            (body, *operands), _ = self.fetch_args_kwargs_from_env(node)
+            return Replay(body, self._keys, caller).run(*operands)
+        node.meta = {key: kept[key] for key in self._keys if key in kept}
+        node.meta["custom"] = {**node.meta.get("custom", {}), CALLER: caller}
+        try:
+            return super().run_node(node)
+        finally:
+            node.meta = kept
+
+
 def _in_aten(module: fx.GraphModule) -> fx.GraphModule:
     """Dynamo's nodes call Python functions. Tracing them again shows the ops that export would record."""
     values = [node.meta["example_value"] for node in placeholders(module.graph)]
@@ -63,7 +84,9 @@ def _in_aten(module: fx.GraphModule) -> fx.GraphModule:
         # An op may change a tensor's shape in place, and these are Dynamo's own.
         values = [each.detach() if torch.is_tensor(each) and each.dim() else each for each in values]
         with fx.traceback.preserve_node_meta(), torch.set_grad_enabled(torch.is_grad_enabled()):
-            traced: fx.GraphModule = make_fx(fx.Interpreter(module).run, pre_dispatch=True)(*values)
+            traced: fx.GraphModule = make_fx(
+                Replay(module, ("nn_module_stack", "stack_trace")).run, pre_dispatch=True
+            )(*values)
     return traced
 
 
@@ -71,8 +94,8 @@ def _names_of_callers(traced: fx.GraphModule) -> dict[fx.Node, str]:
     """Names each op after the node of Dynamo's that calls it."""
     called = defaultdict[str, list[fx.Node]](list)
     for node in traced.graph.nodes:
-        if node.op == "call_function" and node.meta.get("from_node"):
-            called[node.meta["from_node"][0].name].append(node)
+        if node.op == "call_function" and (caller := node.meta.get("custom", {}).get(CALLER)):
+            called[caller].append(node)
     names = {node: f"{PART}{node.name}" for node in traced.graph.nodes}
     return names | {
         node: f"{name}{PART}{n}" for name, nodes in called.items() for n, node in enumerate(nodes)
@@ -87,14 +110,26 @@ def _stack_of(node: fx.Node) -> Modules:
 
 
 def module_paths(nodes: list[fx.Node]) -> Callable[[fx.Node], Modules]:
-    """Dynamo starts a path at a variable, which stands for the root unless there are several."""
-    roots = {_SOURCE.match(path)[0] for node in nodes for path, _ in _stack_of(node)}  # type: ignore[index]
+    """Dynamo starts a path at a variable, which stands for the root unless there are several.
+
+    A global, such as an activation that many models share, is no submodule.
+    """
+    sources = {_source_of(path) for node in nodes for path, _ in _stack_of(node)}
+    roots = {each for each in sources if each[:1] != "G"} or {
+        each for each in sources if "__import_" not in each
+    }
 
     def dotted(path: str) -> str:
-        inner = _SOURCE.sub("", path, count=1) if len(roots) == 1 else path.lstrip("LG")
+        inner = path.removeprefix(_source_of(path)) if len(roots) == 1 else path.lstrip("LG")
         return _STEP.sub(r".\1", inner).lstrip(".")
 
-    return lambda node: tuple((dotted(path), cls) for path, cls in _stack_of(node))
+    return lambda node: tuple(
+        (dotted(path), cls) for path, cls in _stack_of(node) if _source_of(path) in roots
+    )
+
+
+def _source_of(path: str) -> str:
+    return next(_SOURCE.finditer(path))[0]
 
 
 def _graph(
@@ -162,6 +197,8 @@ def _caller(node: fx.Node) -> str:
 
 def _called_op(node: fx.Node) -> str | None:
     name = re.match(r"(?:<(?:built-in )?(?:function|method) |aten\.)?(\w*)", _caller(node))[1]  # type: ignore[index]
+    if _caller(node) in ("<built-in function sub>", "<built-in function pow>"):  # `1 - x` calls another op.
+        return None
     op = f"aten::{_ATEN_NAMES.get(name, name)}"
     return op if op in catalogue() else None
 
@@ -183,4 +220,4 @@ def _why_lost(lowered: fx.GraphModule | None, key: str, value: str, is_matched: 
         is_inside = _caller(node).startswith("<function") and _called_op(node) is None
         if (is_inside or not _caller(node)) if is_composite else is_inside and op_name(node) == op:
             return f"its ops have been decomposed, and {node.name} does not say which it was a part of"
-    return "its ops have been decomposed" if is_composite and not is_matched else None
+    return "its ops have been decomposed" if not is_matched else None

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
+from compilespec.graphs.torch.captured import CALLER, Replay
 from compilespec.graphs.torch.describing import describe, interface_of
 from compilespec.graphs.torch.operators import is_mutation
 from compilespec.graphs.torch.preparing import prepare
@@ -36,7 +37,7 @@ class DynamoGraph:
         tensors = [index for index, each in enumerate(self._examples) if torch.is_tensor(each)]
         self.weights = [index for index in tensors if _is_weight(self.sources[index], self._examples[index])]
         # A float may come as a tensor. Ops such as dropout need it fixed, so each value gets its own program.
-        self.floats = [index for index in tensors if self.sources[index].startswith("___as_tensor(")]
+        self.floats = [index for index in tensors if _is_number(nodes[index])]
         self.inputs = [index for index in tensors if index not in (*self.weights, *self.floats)]
         sizes = {
             size.node.expr: (index, axis)
@@ -161,7 +162,9 @@ class DynamoGraph:
             }
             arguments |= {index: _Float(values[index].item()) for index in self.floats}
             with fx.traceback.preserve_node_meta():
-                interpreter = _Interpreter(self.module)
+                interpreter = Replay(
+                    self.module, ("custom", "stack_trace")
+                )  # An export cannot hold Dynamo's record of modules.
                 return tuple(
                     interpreter.run(*(arguments.get(index, each) for index, each in enumerate(values)))
                 )
@@ -171,7 +174,7 @@ class DynamoGraph:
         with torch.inference_mode(False), torch.no_grad():
             program = export(holder, (), {name: values[index] for name, index in positions.items()}, dynamic)
         for node in all_nodes(program.graph_module):
-            custom = dict(node.meta.pop("custom", {}))
+            custom = {key: each for key, each in node.meta.pop("custom", {}).items() if key != CALLER}
             if node.op == "call_function":
                 node.meta["nn_module_stack"] = {str(n): each for n, each in enumerate(custom.pop(_LABEL, ()))}
                 node.meta |= {"custom": custom} if custom else {}
@@ -196,19 +199,6 @@ class _Float(float):
         return float(self)
 
 
-class _Interpreter(fx.Interpreter):
-    def run_node(self, node: fx.Node) -> Any:
-        # Dynamo's own record of modules names objects, which an export cannot hold.
-        kept, node.meta = (
-            node.meta,
-            {key: node.meta[key] for key in ("custom", "stack_trace") if key in node.meta},
-        )
-        try:
-            return super().run_node(node)
-        finally:
-            node.meta = kept
-
-
 class CapturedGraph(torch.nn.Module):
     """Has each weight under the name that it has in the user's module."""
 
@@ -230,6 +220,14 @@ class CapturedGraph(torch.nn.Module):
 def _source_of(node: fx.Node) -> str:
     name = getattr(node.meta["grapharg"].source, "name", node.name)
     return str(name() if callable(name) else name)
+
+
+def _is_number(node: fx.Node) -> bool:
+    example = node.meta["example_value"]
+    is_wrapped = (
+        node.meta["grapharg"].pass_arg_as_tensor and not example.dim() and example.is_floating_point()
+    )
+    return bool(is_wrapped and all(each.target == "item" for each in node.users))
 
 
 def _is_weight(source: str, example: Any) -> bool:

@@ -115,7 +115,9 @@ def _naming_keywords(module: torch.nn.Module, kwargs: Mapping[str, Any]) -> torc
     """torch cannot match dynamic shapes to what goes into `**kwargs`, so a twin gets parameters for those."""
     signature = inspect.signature(module.forward)
     own = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
-    if len(own) == len(signature.parameters) or not (extra := [each for each in kwargs if each not in (one.name for one in own)]):
+    if len(own) == len(signature.parameters) or not (
+        extra := [each for each in kwargs if each not in (one.name for one in own)]
+    ):
         return module
     twin = copy.copy(module)
     method = twin.forward

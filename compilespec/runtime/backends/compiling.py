@@ -23,7 +23,7 @@ from compilespec.runtime.jobs import Job, Reads
 from compilespec.runtime.libraries import reason
 from compilespec.runtime.steps import GroupEntry, JobSteps, list_kinds
 from compilespec.runtime.tensors import has_nan, to_torch
-from compilespec.spec.devices import ANY
+from compilespec.spec.devices import ANY, split_device
 
 log = logging.getLogger(__name__)
 
@@ -59,12 +59,23 @@ def _fallback_device(backend: Backend, manifest: JobSteps, device: str) -> str:
     if device == "cpu" or manifest.format != "torch" or all(each.compiled for each in manifest.groups):
         return "cpu"
     can_share = optional(backend, "takes_device_tensors") and device in find_backend("eager").find_devices()
-    return device if backend.arrays == "torch" or can_share else "cpu"
+    return _torchs(device) if backend.arrays == "torch" or can_share else "cpu"
+
+
+def _torchs(device: str) -> str:
+    """Gives the CPU for a plug-in's own kind of device, on which torch can put no tensor."""
+    import torch
+
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError, ImportError):
+        return "cpu" if split_device(device)[0] not in ("cuda", "xpu", "mps") else device
+    return device
 
 
 def _converter(backend: Backend, device: str) -> Callable[[Any], Any]:
     if backend.arrays == "torch":
-        return functools.partial(to_torch, device=device)
+        return functools.partial(to_torch, device=_torchs(device))
     if device == "cpu" or not optional(backend, "takes_device_tensors"):
         return to_numpy
     return lambda value: value if is_tensor(value) and str(value.device) == device else to_numpy(value)

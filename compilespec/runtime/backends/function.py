@@ -18,7 +18,8 @@ class FunctionBackend(eager.Adapter):
     def options_schema(self) -> Mapping[str, Any]:
         """torch passes `options` and `mode` on to a function, which must then have such parameters."""
         parameters = inspect.signature(self._function).parameters if callable(self._function) else {}
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        is_torchs = type(self._function).__module__.startswith("torch.")  # `aot_autograd` drops them.
+        takes_any = not is_torchs and any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         mode = {"mode": {"type": "string"}} if takes_any or "mode" in parameters else {}
         return {"properties": mode, "additionalProperties": takes_any or "options" in parameters}
 

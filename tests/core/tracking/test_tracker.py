@@ -286,3 +286,21 @@ def test_for_profile_takes_a_name_and_keeps_origins(write):
     assert [(each.path, each.line) for each in compilespec.validate(large)][:1] == [("precision.clip", 3)]
     with pytest.raises(SpecError, match="did you mean 'large'"):
         spec.for_profile("larg")
+
+
+def test_a_changed_copy_is_tracked_and_replaces_nothing(write):
+    tracked = track(compilespec.load(write("{backend: eager, replicas: 4, lazy: true}")))
+    changed = dataclasses.replace(tracked.settings, lazy=False)
+    assert (changed.backend, changed.lazy) == ("eager", False) and isinstance(changed, CompileSpec)
+    assert unread(tracked) == {"replicas", "lazy"}
+    tracked = track(Plain(replicas=2))
+    copy.deepcopy(tracked.settings).replicas = 1
+    assert tracked.settings.replicas == 2 and tracked.report["replicas"].status == "passed"
+
+
+def test_a_setting_with_an_alias_is_confirmed_by_its_attribute():
+    class Aliased(pydantic.BaseModel):
+        workers: int = pydantic.Field(1, alias="numWorkers")
+
+    (tracked := track(Aliased(numWorkers=3))).confirm("workers", 3)
+    assert tracked.report["numWorkers"].status == "confirmed"
