@@ -17,12 +17,16 @@ from harness import command_line
 HUB_NAMES = {
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
     "reranker": "cross-encoder/ms-marco-MiniLM-L6-v2",
+    "sst2": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "bert": "google-bert/bert-base-uncased",
     "resnet50": "microsoft/resnet-50",
+    "vit": "google/vit-base-patch16-224",
     "t5-small": "google/flan-t5-small",
     "t5-base": "google/flan-t5-base",
 }
 DECODERS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 PUBLISHED_ONNX = {"xenova": "Xenova/all-MiniLM-L6-v2", "kokoro": "onnx-community/Kokoro-82M-v1.0-ONNX"}
+IMAGE_MODELS = ("resnet50", "vit")
 DEFAULT_MODELS = ("minilm", "resnet50", "t5-small")
 
 
@@ -38,7 +42,7 @@ class TextEncoder(torch.nn.Module):
         return self.run(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
 
 
-class Reranker(TextEncoder):
+class TextClassifier(TextEncoder):
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> Any:
         return self.run(input_ids=input_ids, attention_mask=attention_mask).logits
 
@@ -67,16 +71,18 @@ class ImageClassifier(torch.nn.Module):
 def build_module(name: str) -> torch.nn.Module:
     """The source module, in float32 and eval mode."""
     hub_name = (HUB_NAMES | DECODERS)[name]
-    if name == "resnet50":
+    if name in IMAGE_MODELS:
         classifier = transformers.AutoModelForImageClassification.from_pretrained(hub_name)
         return ImageClassifier(classifier).eval()
-    if name == "reranker":
-        return Reranker(transformers.AutoModelForSequenceClassification.from_pretrained(hub_name)).eval()
+    if name in ("reranker", "sst2"):
+        return TextClassifier(
+            transformers.AutoModelForSequenceClassification.from_pretrained(hub_name)
+        ).eval()
     if name == "smollm2":
         return Decoder(
             transformers.AutoModelForCausalLM.from_pretrained(hub_name, dtype=torch.float32)
         ).eval()
-    if name == "minilm":
+    if name in ("minilm", "bert"):
         return TextEncoder(transformers.AutoModel.from_pretrained(hub_name, dtype=torch.float32)).eval()
     # T5's default attention exports to .pt2, but not on to ONNX.
     encoder = transformers.T5EncoderModel.from_pretrained(
@@ -87,7 +93,7 @@ def build_module(name: str) -> torch.nn.Module:
 
 def example_inputs(name: str) -> tuple[Any, ...]:
     generator = torch.Generator().manual_seed(0)
-    if name == "resnet50":
+    if name in IMAGE_MODELS:
         return (torch.randn(1, 3, 224, 224, generator=generator),)
     input_ids = torch.randint(1000, 20000, (2, 32), generator=generator)
     if name == "smollm2":
@@ -103,7 +109,7 @@ def export_program(name: str) -> torch.export.ExportedProgram:
         0: torch.export.Dim("batch", min=1, max=64),
         1: torch.export.Dim("sequence", min=2, max=512),
     }
-    dynamic_shapes: Any = None if name == "resnet50" else (axes, axes)
+    dynamic_shapes: Any = None if name in IMAGE_MODELS else (axes, axes)
     if name == "smollm2":
         tokens = {0: axes[0], 1: torch.export.Dim("sequence", min=1, max=512)}
         cached = {0: axes[0], 2: torch.export.Dim("past", min=0, max=2048)}

@@ -27,6 +27,7 @@ NEED_BACKENDS = {
     "builds.md",
     "dump.md",
     "fp16.md",
+    "in-place.md",
     "int8.md",
     "onnx.md",
     "own-execution.md",

@@ -44,3 +44,16 @@ class Translator(torch.nn.Module):
 
     def score(self, x):
         return x.softmax(-1)
+
+
+class Tagger(torch.nn.Module):
+    """It takes a container and flags, as a library's model does."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = torch.nn.Embedding(16, 8), torch.nn.Linear(8, 4)
+
+    def forward(self, features, scale=None, **flags):
+        hidden = self.embedding(features["ids"]) * features["mask"].unsqueeze(-1) * (scale or 1)
+        logits = self.head(hidden)
+        return {"logits": logits, "hidden": hidden} if flags.get("return_dict") else (logits,)

@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from compilespec.accuracy.batches import read_batches
-from compilespec.compiler.in_place.calls import Call, running
+from compilespec.compiler.in_place.calls import Call, by_name, running
 from compilespec.compiler.in_place.scope import Scope
 from compilespec.compiler.in_place.served import Served
 from compilespec.graphs.torch.dynamo import DynamoGraph
@@ -143,17 +143,25 @@ def _why_by_torch(call: Call) -> str | None:
 
 
 def _calibrate(scope: Scope, call: Call, compiled: Callable[..., Any]) -> None:
-    """The batches are calls of the module, so torch runs them, and each graph keeps what reaches it."""
-    device = next((each.device for each in call.tensors.values()), "cpu") if scope.uncalibrated else None
-    for batch in read_batches(scope.uncalibrated) if scope.uncalibrated else ():
-        kwargs = pytree.tree_map(lambda each: to_torch(each, device), dict(batch.kwargs))
-        args = [kwargs.pop(f"arr_{index}") for index in range(len(kwargs)) if f"arr_{index}" in kwargs]
+    """The batches are calls of the module, so torch runs them, and each graph keeps what reaches it.
+
+    Dynamo has other graphs for arguments that are passed another way, so they are passed as in `call`.
+    """
+    absent = tuple(name for name, value in call.kwargs.items() if value is None)
+    if not scope.calibration or (form := (len(call.args), tuple(call.kwargs), absent)) in scope.calibrated:
+        return
+    device = next((each.device for each in call.tensors.values()), "cpu")
+    for batch in read_batches(scope.calibration):
+        named = pytree.tree_map(lambda each: to_torch(each, device), dict(batch.kwargs))
+        names = enumerate(by_name(call.function, call.args, {}))
+        args = [named.pop(name, named.pop(f"arr_{index}", None)) for index, name in names]
+        kwargs = {name: None for name in call.kwargs if name in named or name in absent} | named
         replay = Call(scope, call.module, call.function, args, kwargs, is_calibrating=True)
         with scope.calibrating_on(batch.name), _running(replay), capturing.watched() as events:
             scope.choose_profile(replay)
             compiled(*args, **kwargs)
         scope.note(events)
-    scope.uncalibrated = []
+    scope.calibrated.add(form)
 
 
 @contextlib.contextmanager

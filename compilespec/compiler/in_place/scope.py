@@ -44,8 +44,10 @@ class Scope:
         self._sites: dict[tuple[DynamoGraph, int, int | None], Site] = {}
         self._profiles, self.tally, self._is_announced = Profiles(spec), Tally(spec, self._strict), True
         files = (file for each in launched_scopes(spec) for file in calibration_files(spec.for_profile(each)))
+        self.calibration: list[Path] = []
+        self.calibrated: set[object] = set()  # the forms of call for which the batches have been run
         with contextlib.suppress(SpecError):  # The checks say why they cannot be read.
-            self.uncalibrated: list[Path] = list(dict.fromkeys(files))
+            self.calibration = list(dict.fromkeys(files))
 
     def __getstate__(self) -> Any:
         return self.spec, self._strict, self._told, self._root()
