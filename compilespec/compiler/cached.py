@@ -26,6 +26,7 @@ from compilespec.compiler.fallback import find_refusals, known_refusals
 from compilespec.compiler.fidelity import FidelityCheck, UnfaithfulError, unfaithful
 from compilespec.compiler.quantize import QuantizedCut
 from compilespec.compiler.reference import ProgramReference
+from compilespec.compiler.skipping import SkippingCut
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn
 from compilespec.core.report import Outcome, Report, untold
 from compilespec.core.settings import locate
@@ -135,11 +136,12 @@ class CachedBuild:
         """Operators that the backend refuses, or gets wrong, fall back. `compile_cut` makes each attempt."""
         while True:
             cut = self.cut(job)
-            final = self._quantized(cut)
+            final = self._rewritten(cut)
             key = make_key(final.key, cut.files.backend_key, job.devices, _COMPILED_BY.key(job.spec))
             refused = known_refusals(cut) or (self.cache.has(key) and self._verdict(job, key)["wrong"])
             if not refused:
                 try:
+                    self._require_safe_skipping(cut)
                     copies = compile_cut(final, devices) if compile_cut else list(map(final.compile, devices))
                 except SpecError as failure:
                     if not (refused := find_refusals(cut, failure)):
@@ -179,7 +181,7 @@ class CachedBuild:
         return found
 
     def fidelity(self, job: PlannedJob) -> FidelityCheck:
-        return FidelityCheck(self.reference(job), lambda: self._quantized(self.cut(job)))
+        return FidelityCheck(self.reference(job), lambda: self._rewritten(self.cut(job)))
 
     def compile_without(
         self, job: PlannedJob, left_out: Iterable[str], quantized: bool = False
@@ -187,11 +189,19 @@ class CachedBuild:
         """For an experiment, which leaves the job as it is."""
         refused = self._refused.get(job, {}) | dict.fromkeys(left_out, "left out for a trial")
         cut = self.cut(job, self.checked.plan_without(job.input_set.model, refused))
-        return list(map((self._quantized(cut) if quantized else cut).compile, job.devices))
+        return list(map(self._rewritten(cut, quantized).compile, job.devices))
 
-    def _quantized(self, cut: Cut) -> Cut:
+    def _rewritten(self, cut: Cut, quantized: bool = True) -> Cut:
         spec = cut.files.job.spec
-        return QuantizedCut(cut, spec, self.cache) if spec.quantization.weights else cut
+        cut = SkippingCut(cut) if spec.padding.skip else cut
+        return QuantizedCut(cut, spec, self.cache) if quantized and spec.quantization.weights else cut
+
+    def unquantized(self, job: PlannedJob) -> Cut:
+        return self._rewritten(self.cut(job), quantized=False)
+
+    def _require_safe_skipping(self, cut: Cut) -> None:
+        if (job := cut.files.job).spec.padding.skip:
+            raise_or_warn(SkippingCut(cut).faults(self.reference(job)))
 
     def cut(self, job: PlannedJob, plan: Plan | None = None) -> Cut:
         """By default, by the job's plan as it is now, which compiling may change."""

@@ -1,10 +1,11 @@
 """The files that static activations are calibrated on. Checking them needs no framework."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from compilespec.accuracy.arrays import read_arrays
+from compilespec.accuracy.arrays import dtype_name, is_array, read_arrays, to_numpy
 from compilespec.accuracy.batches import files_in
 from compilespec.accuracy.samples import digest_of
 from compilespec.core.diagnostics import Diagnostic, SpecError, error
@@ -38,6 +39,20 @@ def calibration_inputs(job: Job) -> Iterator[tuple[Path, list[Any]]]:
     """Reads each file that fits the job, one at a time."""
     read = ((file, _values(read_arrays(str(file)), job.input_set)) for file in calibration_files(job.spec))
     return ((file, values) for file, values in read if isinstance(values, list))
+
+
+def input_ranges(job: Job) -> dict[str, list[float]]:
+    """Gives the lowest and the highest value of each float input. One with an infinity is a mask."""
+    found: dict[str, list[float]] = {}
+    for _, values in calibration_inputs(job):
+        for port, value in zip(job.input_set.model.inputs, values, strict=True):
+            if is_array(value) and "float" in dtype_name(value):
+                low, high = found.get(name := str(port.name), (0, 0))
+                found[name] = [
+                    float(to_numpy(value).min(initial=low)),
+                    float(to_numpy(value).max(initial=high)),
+                ]
+    return {name: each for name, each in found.items() if all(map(math.isfinite, each))}
 
 
 def calibration_digests(spec: CompileSpec, model: Model) -> set[str]:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -155,6 +156,28 @@ class Cut:
         if cache.folder is not None:
             cache.use = cache.use or "from the cache"
         return cache.file(make_key(self.key, *parts, name), name, write_anew)
+
+
+class RewrittenCut(Cut, ABC):
+    """It starts from another cut's ONNX files, so it never exports again."""
+
+    def __init__(self, source: Cut, key: str) -> None:
+        super().__init__(source.files, source.plan)
+        self.source, self.key = source, key
+
+    @abstractmethod
+    def write(self, index: int, path: Path) -> None:
+        """Writes the ONNX file of a group that the backend compiles."""
+
+    def program(self, index: int) -> Any:
+        if self.source.manifest.groups[index].compiled:
+            raise TypeError("a group that is quantised, or skips padding, has only its `onnx_file`")
+        return self.source.program(index)
+
+    def onnx_file(self, index: int) -> Path:
+        if not self.source.manifest.groups[index].compiled:
+            return self.source.onnx_file(index)
+        return self.file([index], "model.onnx", functools.partial(self.write, index))
 
 
 @dataclass(frozen=True)

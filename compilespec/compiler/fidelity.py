@@ -30,8 +30,6 @@ from compilespec.spec.compile_spec import CompileSpec
 log = logging.getLogger(__name__)
 
 _LAST_BITS = 30  # A backend's roundings add up to about so many of the inputs' last bits.
-# Without VNNI, sums of int8 can saturate. That is the precision's fault, which `tune` repairs.
-_SATURATED = 1.5
 _MOST_PLACES = 8  # Each takes several compiles, and a backend that is wrong in more is broken.
 # Compiles with these operators left out, and quantises if it is told to.
 CompileWithout = Callable[[Iterable[str], bool], Sequence[CompiledJob]]
@@ -64,8 +62,6 @@ class FidelityCheck:
         modes = {group.activations for group in copies[0].manifest.groups if group.activations}
         spec, limit = self._job.spec, evaluator_of(self._job.unrewritten(), copies[0]).far_off
         limit = max(limit, (spec.tolerance or 0) if spec.metric == "relative_l2" else 0)
-        if modes - {"float"} and not spec.quantization.reduce_range:
-            limit = max(limit, _SATURATED)
         return all(
             found <= limit or found <= self._allowance(sample, bool(modes))
             for sample, found in self._errors(copies)

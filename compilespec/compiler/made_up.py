@@ -73,6 +73,23 @@ def other_inputs(program: Program, input_set: InputSet) -> Iterator[list[Any]]:
             ]
 
 
+def unlike_inputs(program: Program, input_set: InputSet) -> Iterator[list[Any]]:
+    """Gives a few of different sizes. In one, no two dynamic axes have the same size, if they need not."""
+    usual = example_symbols(program.model) | input_set.typical
+    usual = {name: size for name, size in usual.items() if name not in input_set.sizes}
+    apart = {
+        name: input_set.nearest(name, usual[name] + n)
+        for n, name in enumerate(sorted(usual, key=usual.__getitem__), 1)
+    }
+    doubled = {name: input_set.nearest(name, size * 2) for name, size in usual.items()}
+    yield sample_inputs(program, input_set)[0]
+    for symbols in (each for each in (apart, doubled) if each != usual):
+        values, _ = sample_inputs(program, input_set, False, symbols)
+        with contextlib.suppress(SpecError):
+            calls.choose([input_set], values)
+            yield values
+
+
 def _is_flag(value: Any) -> bool:
     return is_array(value) and "bool" in str(value.dtype) and math.prod(value.shape) == 1
 

@@ -7,11 +7,11 @@ import json
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from compilespec.compiler.calibration import calibration_files, calibration_inputs
+from compilespec.compiler.calibration import calibration_files, calibration_inputs, input_ranges
 from compilespec.compiler.check.traces import PlannedJob
-from compilespec.compiler.cut import Cut
+from compilespec.compiler.cut import Cut, RewrittenCut
 from compilespec.core.diagnostics import SpecError
 from compilespec.core.files import sha256_of
 from compilespec.core.report import Outcome
@@ -23,6 +23,7 @@ from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.sections import Quantization
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 class Quantizer:
@@ -39,33 +40,32 @@ class Quantizer:
         model, self.tallies[index] = quantize(model, self._settings, self._kept, ranges or self.calibrate)
         return model
 
-    def calibrate(self, model: Any, inputs: Iterable[Sequence[Any]] | None = None) -> int8.Ranges:
+    def calibrate(self, model: Any, inputs: Iterable[tuple[str, Sequence[Any]]] | None = None) -> int8.Ranges:
         """A whole graph has no input for an argument that was frozen in tracing."""
-        from compilespec.graphs.int8.rewrite import measure_ranges
+        from compilespec.graphs.int8.ranges import measure_ranges
 
         log.info("Calibrating")
         is_input = [port.type is not None for port in self._model.inputs]
-        whole = (list(itertools.compress(values, is_input)) for _, values in calibration_inputs(self._job))
+        whole = (
+            (file.name, list(itertools.compress(each, is_input)))
+            for file, each in calibration_inputs(self._job)
+        )
         return measure_ranges(model, whole if inputs is None else inputs)
 
     def outcomes(self) -> Iterator[Outcome]:
-        return int8.outcomes_of(self._model, self._settings, list(self.tallies.values()))
+        return int8.outcomes_of(
+            self._model, self._settings, list(self.tallies.values()), self._job.plan.left_out
+        )
 
 
-class QuantizedCut(Cut):
-    """It starts from the exported groups, so it never exports again."""
-
+class QuantizedCut(RewrittenCut):
     def __init__(self, source: Cut, spec: CompileSpec, cache: Cache, also_kept: Collection[str] = ()) -> None:
         """A trial has a `cache` of its own for the quantised files, and keeps more operators, by address."""
-        super().__init__(source.files, source.plan)
-        self.source, self.cache, self._settings = source, cache, int8.QUANTIZE.of(spec).quantization
-        self._quantizer = Quantizer(source.files.job, self._settings, also_kept)
         self._digests = sorted(map(sha256_of, calibration_files(spec)))
-        self.key = make_key(
-            source.key,
-            sorted(also_kept),
-            int8.QUANTIZE.key(spec) | {".".join(int8.CALIBRATION): self._digests},
-        )
+        read = int8.QUANTIZE.key(spec) | {".".join(int8.CALIBRATION): self._digests}
+        super().__init__(source, make_key(source.key, sorted(also_kept), read))
+        self.cache, self._settings = cache, int8.QUANTIZE.of(spec).quantization
+        self._quantizer = Quantizer(source.files.job, self._settings, also_kept)
 
     @functools.cached_property
     def tallies(self) -> dict[int, int8.Tally]:
@@ -84,57 +84,54 @@ class QuantizedCut(Cut):
             integers = tally.integers if any(each == mode for _, each in tally.int8) else {}
             return dataclasses.replace(entry, has_int8=True, activations=mode, integers=integers)
 
-        plain = self.source.manifest
+        plain, job = self.source.manifest, self.files.job
+        is_calibrated = any(each.calibrated for each in self.tallies.values())
         return dataclasses.replace(
             plain,
             groups=[marked(entry, self.tallies.get(index)) for index, entry in enumerate(plain.groups)],
             outcomes=[*plain.outcomes, *self._quantizer.outcomes()],
             calibration=self._digests,
+            input_ranges=self._measured([], "inputs.json", lambda: input_ranges(job))
+            if is_calibrated
+            else {},
         )
 
-    def program(self, index: int) -> Any:
-        if self.source.manifest.groups[index].compiled:
-            raise TypeError("a quantised group has only its `onnx_file`")
-        return self.source.program(index)
+    def write(self, index: int, path: Path) -> None:
+        from compilespec.graphs.onnx.pipeline import rewrite_group
 
-    def onnx_file(self, index: int) -> Path:
-        def write(path: Path) -> None:
-            from compilespec.graphs.onnx.pipeline import quantize_group
-
-            exported, ranges = self.source.onnx_file(index), functools.partial(self._ranges, index)
-            log.info("Quantising")
-            rewrite = functools.partial(self._quantizer.rewrite, index=index, ranges=ranges)
-            with (
-                failing_as(
-                    "compile-failed", "cannot quantise this model", int8.WEIGHTS, passing=(SpecError, OSError)
-                ),
-                quietly(),
-            ):
-                quantize_group(exported, path, rewrite)
-            path.with_name("tally.json").write_text(json.dumps(vars(self._quantizer.tallies[index])))
-
-        if not self.source.manifest.groups[index].compiled:
-            return self.source.onnx_file(index)
-        return self.file([index], "model.onnx", write)
+        exported, ranges = self.source.onnx_file(index), functools.partial(self._ranges, index)
+        log.info("Quantising")
+        rewrite = functools.partial(self._quantizer.rewrite, index=index, ranges=ranges)
+        passing = SpecError, OSError
+        with (
+            failing_as("compile-failed", "cannot quantise this model", int8.WEIGHTS, passing=passing),
+            quietly(),
+        ):
+            rewrite_group(exported, path, quantize=rewrite)
+        path.with_name("tally.json").write_text(json.dumps(vars(self._quantizer.tallies[index])))
 
     def _ranges(self, index: int, model: Any) -> int8.Ranges:
-        def write(path: Path) -> None:
+        def measure() -> int8.Ranges:
             given = self._calibration_values if index else self._read_calibration()
-            batches = (self.source.reaching(index, values) for values in given)
-            path.write_text(json.dumps(self._quantizer.calibrate(model, batches)))
+            batches = ((name, self.source.reaching(index, values)) for name, values in given)
+            return self._quantizer.calibrate(model, batches)
 
-        ranges: int8.Ranges = json.loads(
-            self.source.file([index, self._digests], "ranges.json", write).read_text()
+        return self._measured([index], "ranges.json", measure)
+
+    def _measured(self, parts: Sequence[object], name: str, measure: Callable[[], T]) -> T:
+        file = self.source.file(
+            [*parts, self._digests], name, lambda path: path.write_text(json.dumps(measure()))
         )
-        return ranges
+        found: T = json.loads(file.read_text())
+        return found
 
-    def _read_calibration(self) -> Iterator[dict[str, Any]]:
+    def _read_calibration(self) -> Iterator[tuple[str, dict[str, Any]]]:
         files = self.files
         state = files.job.program.weights() if files.state_names else {}
-        for _, values in calibration_inputs(files.job):
-            yield state | dict(zip(files.interface.inputs, values, strict=True))
+        for file, values in calibration_inputs(files.job):
+            yield file.name, state | dict(zip(files.interface.inputs, values, strict=True))
 
     @functools.cached_property
-    def _calibration_values(self) -> list[dict[str, Any]]:
+    def _calibration_values(self) -> list[tuple[str, dict[str, Any]]]:
         """Each group adds its results, so that the next need not run it again."""
         return list(self._read_calibration())

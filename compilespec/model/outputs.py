@@ -7,11 +7,11 @@ from compilespec.core.suggest import did_you_mean
 from compilespec.model.graph import ANY_SHAPE, UNKNOWN_SIZE, Model, TensorType
 from compilespec.model.shapes.signature import tensor_inputs
 from compilespec.model.shapes.symbols import Size, symbols_in
-from compilespec.model.wording import list_some
+from compilespec.model.wording import count_of, list_some
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.globs import is_glob, name_covers
 
-OUTPUTS, MASK = ("verify", "outputs"), ("padding", "mask")
+OUTPUTS, MASK, SKIP = ("verify", "outputs"), ("padding", "mask"), ("padding", "skip")
 
 
 def outputs_named(pattern: str, model: Model) -> list[int]:
@@ -76,6 +76,12 @@ def output_faults(spec: CompileSpec, model: Model) -> Iterator[Diagnostic]:
     if mask is not None and mask not in inputs:
         hint = did_you_mean(mask, inputs) or f"its inputs are {list_some(inputs)}"
         yield error("input-name", f"the model has no input {quoted(mask)}", MASK, hint=hint)
+    elif mask is not None and spec.padding.skip:
+        if (shape := inputs[mask].shape) != ANY_SHAPE and len(shape) != 2:
+            message = (
+                f"this needs a mask of [batch, tokens], and {mask} has {count_of(len(shape), 'dimension')}"
+            )
+            yield error("unsupported", message, SKIP, hint="leave it out")
     elif mask is not None and not unknown and not masked_axes(spec, model):
         message = f"this has no effect, as no output that is compared has the axes of {mask}"
         yield warning(

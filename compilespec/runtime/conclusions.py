@@ -1,11 +1,14 @@
 """Turns evaluations into rows of the report, and into diagnostics."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from compilespec.accuracy.evaluation import Evaluation, spelt
 from compilespec.accuracy.samples import CALIBRATION, CALL, GIVEN
 from compilespec.core.diagnostics import Diagnostic, error, warning
 from compilespec.core.report import Evidence, Outcome
+from compilespec.model.graph import Model
 from compilespec.model.outputs import MASK, OUTPUTS
 from compilespec.model.wording import count_of, list_some
 from compilespec.spec.compile_spec import CompileSpec
@@ -79,6 +82,23 @@ def _of_what_counts(spec: CompileSpec, evaluations: Sequence[Evaluation]) -> Ite
         yield Outcome(MASK, None, evidence)
     else:
         yield Outcome(MASK, note="it fitted no output that was compared, or had negative values")
+
+
+def far_outside(
+    ranges: Mapping[str, Sequence[float]], model: Model, values: Sequence[Any]
+) -> Diagnostic | None:
+    """Finds an input that has a NaN, or lies beyond its calibrated range by more than half that range."""
+    for port, value in zip(model.inputs, values, strict=True):
+        if port.name in ranges and math.prod(value.shape):
+            (low, high), least, most = ranges[str(port.name)], float(value.min()), float(value.max())
+            if not low - (high - low) / 2 <= least <= most <= high + (high - low) / 2:
+                message = (
+                    f"{port.name} runs from {least:.3g} to {most:.3g}, and static int8 clamps to what it was "
+                    f"calibrated on, {low:.3g} to {high:.3g}; Runner.stats counts such calls"
+                )
+                hint = "calibrate on inputs like this one too, or use dynamic activations"
+                return warning("out-of-range", message, ("quantization", "activations"), hint=hint)
+    return None
 
 
 def fault_of(evaluation: Evaluation) -> Diagnostic:

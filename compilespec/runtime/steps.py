@@ -14,7 +14,12 @@ from compilespec.model.wording import count_of
 WEIGHTS_FILE = "weights.bin"  # beside the graphs whose weights it holds
 StoreWeight = Callable[[Any], int]  # puts these bytes into that file, and gives their offset
 # The kinds of operator that can be quantised: the key that builds and plug-ins use, and the word for each.
-KINDS = {"product": "MatMul", "convolution": "convolution", "table": "embedding"}
+KINDS = {
+    "product": "MatMul",
+    "convolution": "convolution",
+    "table": "embedding",
+    "recurrence": "recurrent layer",
+}
 
 
 def list_kinds(counts: Mapping[str, int], of: Mapping[str, int] | None = None) -> str:
@@ -50,6 +55,7 @@ class JobSteps:
     format: Format = "torch"  # of the model, which decides what runs the steps that are left out
     outcomes: list[Outcome] = dataclasses.field(default_factory=list)
     calibration: list[str] = dataclasses.field(default_factory=list)  # the SHA-256 of each file
+    input_ranges: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # that those had, by name
 
     @property
     def dtypes(self) -> list[str]:

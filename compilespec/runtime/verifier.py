@@ -19,7 +19,7 @@ from compilespec.core.report import Outcome, Report
 from compilespec.core.settings import locate
 from compilespec.model.wording import count_of, list_some
 from compilespec.runtime.backends.compiling import CompiledJob, on_each
-from compilespec.runtime.conclusions import conclude, fault_of
+from compilespec.runtime.conclusions import conclude, far_outside, fault_of
 from compilespec.runtime.dispatcher import Build, Dispatcher
 from compilespec.runtime.jobs import Job
 from compilespec.runtime.libraries import tracing_lock
@@ -36,6 +36,7 @@ class Stats:
     verified: int = 0  # those that were compared with the reference
     exceeded: int = 0  # those that were beyond the tolerance
     worst: float = 0.0  # the largest error of any that was compared
+    out_of_range: int = 0  # those with an input far outside what static int8 was calibrated on
 
 
 class Verifier:
@@ -59,7 +60,7 @@ class Verifier:
         self._verified: set[Job] = set()  # a call has met the tolerance
         # By device too, or an even `every` would only ever check the first of two.
         self._calls: Counter[tuple[Job, str]] = Counter()
-        self._stats = Stats()
+        self._stats, self._out_of_range = Stats(), 0
         self._told: list[Diagnostic] = []
         self._counting, self._verifying = threading.Lock(), threading.Lock()
         self._announce()
@@ -91,26 +92,44 @@ class Verifier:
         with self._counting:
             earlier = self._calls[key := (job, copy.device)]
             self._calls[key] = earlier + 1
-        is_due = job in self._judges and (
-            job not in self._verified or origin != CALL or (self._every and earlier % self._every == 0)
-        )
-        review = functools.partial(self._verify, copy, values, name, origin) if is_due else None
+        judge, review = self._judges.get(job), None
+        is_due = job not in self._verified or origin != CALL or (self._every and earlier % self._every == 0)
+        if is_clamped := bool(copy.manifest.input_ranges) and self._is_out_of_range(copy, values):
+            judge = judge or (self._build.reference(job), evaluator_of(job, copy))
+        if judge and judge[0].has_model and (is_due or is_clamped):
+            is_mended = bool(self._every or is_clamped)
+            review = functools.partial(self._verify, copy, judge, is_mended, values, name, origin)
         return self.dispatcher.call(copy, values, review)
+
+    def _is_out_of_range(self, copy: CompiledJob, values: Sequence[Any]) -> bool:
+        """Counts such a call, and warns of the first."""
+        if (fault := far_outside(copy.manifest.input_ranges, copy.job.input_set.model, values)) is None:
+            return False
+        with self._counting:
+            self._out_of_range += 1
+            is_first = self._out_of_range == 1
+        if self._strict or is_first:
+            with tracing_lock:
+                raise_or_warn(locate(self._spec, [fault]), self._strict)
+        return True
 
     def _verify(
         self,
         copy: CompiledJob,
+        judge: tuple[Reference, Evaluator],
+        is_mended: bool,
         values: Sequence[Any],
         name: str,
         origin: str,
         found: Results,
         state: Mapping[str, Any],
     ) -> Results:
-        job, (reference, evaluator) = copy.job, self._judges[copy.job]
+        """`is_mended` says that a result beyond the tolerance gives way to the reference's."""
+        job, (reference, evaluator) = copy.job, judge
         is_routine = job in self._verified and origin == CALL  # Each device has its own turn at those.
         copies = () if is_routine else self.dispatcher.copies(job)
         others = on_each([each for each in copies if each.device != copy.device])
-        diagnose = None if self._every else reference.diagnose  # It compiles, and a caller is waiting.
+        diagnose = None if is_mended else reference.diagnose  # It compiles, and a caller is waiting.
         with self._verifying:  # The reference runs one call at a time.
             try:
                 with naming(name):
@@ -122,7 +141,7 @@ class Verifier:
             if evaluation.met and (not evaluation.outputs or evaluator.shows_nothing(sample)):
                 return found
             self._count(evaluation.worst, evaluation.met)
-            if not evaluation.met and not self._every:
+            if not evaluation.met and not is_mended:
                 raise SpecError(fault_of(evaluation))
             is_first_fault = all(each.met for each in self._on_calls.values())
             self._keep(evaluation)
@@ -155,7 +174,7 @@ class Verifier:
 
     def stats(self) -> Stats:
         with self._counting:
-            return replace(self._stats, calls=self._calls.total())
+            return replace(self._stats, calls=self._calls.total(), out_of_range=self._out_of_range)
 
     def report(self) -> Report:
         return self._report(list(self._on_calls.copy().values()))[0]

@@ -81,9 +81,9 @@ class Quantization(Settings):
         None, doc="The type of the weights of MatMuls, convolutions and embeddings."
     )
     activations: Literal["float", "dynamic", "static"] = setting(
-        "float", doc="What meets those weights: floats, or integers scaled at each call or by `calibration`."
+        "float", doc="What meets those weights: floats, or integers scaled row by row or by `calibration`."
     )
-    reduce_range: bool = setting(False, doc="7-bit weights, for processors whose 8-bit arithmetic saturates.")
+    reduce_range: bool = setting(False, doc="7-bit weights. No processor needs them, as no sum can saturate.")
     calibration: tuple[RelativePath, ...] = setting(
         (),
         doc="For static activations: .npz files of real inputs, or folders of them, relative to this file.",
@@ -121,6 +121,7 @@ class Padding(Settings):
     mask: str | None = setting(
         None, doc="The name of an input. Where it is 0, the outputs are not compared.", min_length=1
     )
+    skip: bool = setting(False, doc="Compute only the real tokens. Outputs are zeros where the mask is 0.")
 
 
 class Axis(Settings):

@@ -26,7 +26,6 @@ class Repair(ABC):
         for sample, job in jobs.items():
             alike[job.spec.precision, job.spec.quantization].append(sample)
         self.path, self.jobs, self.split = path, jobs, Split(alike.values(), seen)
-        self.decisions: dict[KeyPath, str] = {}  # the reason for each change that is no entry of the list
 
     @abstractmethod
     def compare(self, sample: Sample, *, before: bool = False) -> Comparison:

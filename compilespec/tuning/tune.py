@@ -80,7 +80,7 @@ def tune(
         repairs: list[Repair] = [
             Float16Repair(path, group, seen, trials, checker)
             if trials and path[-2:] == _KEEP
-            else Int8Repair(path, group, seen, spec, build(), evaluator, deadline)
+            else Int8Repair(path, group, seen, build(), evaluator, deadline)
             for path, group in by_list.items()
         ]
         for repair in repairs:
@@ -111,7 +111,6 @@ def _result_of(
     shares = [repair.shares() for repair in repairs]
     findings = tuple(finding for repair in repairs for finding in repair.findings())
     reasons = {parse_path(each.path): [f"{each.kind}: {each.reason}", each.source] for each in findings}
-    reasons |= {path: [why] for repair in repairs for path, why in repair.decisions.items()}
     return Tuning(
         spec=spec,
         met=max(searched + held_out) <= tolerance,

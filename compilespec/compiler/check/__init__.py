@@ -33,7 +33,7 @@ from compilespec.core.keypath import KeyPath
 from compilespec.core.load.building import run_rules
 from compilespec.core.report import Outcome, Report, make_report, ruled_out, untold
 from compilespec.core.settings import Settings
-from compilespec.graphs import Program, int8, is_module, open_program
+from compilespec.graphs import Program, int8, is_module, open_program, padding
 from compilespec.graphs.known_issues import EXPORTER, issues_of
 from compilespec.graphs.known_issues.table import BOTH
 from compilespec.graphs.lowering import foresee
@@ -168,10 +168,11 @@ class Checked:
         return Trace(program, plan, faults + list(self._lacking_reference(program.model, plan)))
 
     def _lacking_reference(self, model: Model, plan: Plan) -> Iterator[Diagnostic]:
-        """Another backend's user needs ONNX Runtime only to fall back, to compare and to calibrate."""
+        """Another backend's user needs ONNX Runtime only to fall back, to compare, and to probe a graph."""
         paths = [why.path[:2] or ("backend",) for why in plan.left_out.values()][:1]
         paths = [*paths, *[("tolerance",)] * bool(self.spec.tolerance)] if model.format == "onnx" else []
         paths += (path for path, mode in written(self.spec, *int8.ACTIVATIONS) if mode == "static")
+        paths += [("padding", "skip")] if self.spec.padding.skip else []
         if self._host and self.spec.backend != "onnxruntime" and paths and not is_installed("onnxruntime"):
             yield error("missing-package", NEEDS_ONNXRUNTIME, paths[0], hint="pip install onnxruntime")
 
@@ -273,6 +274,7 @@ class Checked:
         def of_profile(index: int | None) -> tuple[CompileSpec, list[Outcome]]:
             in_force = spec.for_profile(index)
             later = [*COMPILE.unfinished(spec, index), *SERVE.unfinished(spec, index)]
+            later.append(padding.foresee(spec.padding))
             later += [*forecast(in_force.precision), *int8.foresee(main.model, in_force.quantization)]
             expected = {each.path: each for each in later}
             return in_force, list(as_written(spec, index, expected.values()))

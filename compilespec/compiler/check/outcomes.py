@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from compilespec.core.declare.dynamic import plain
 from compilespec.core.keypath import KeyPath
 from compilespec.core.report import Evidence, Outcome
-from compilespec.graphs import int8
+from compilespec.graphs import int8, padding
 from compilespec.graphs.lowering import LOWER
 from compilespec.model.graph import Model
 from compilespec.model.plan import Plan
@@ -21,7 +21,7 @@ from compilespec.spec.sections import Fusion
 from compilespec.spec.selectors import matcher
 
 PLAN = Reads(*(f"fusion.{key}" for key in Fusion._section.fields))
-STAGES = (PLAN, Reads("axes"), LOWER, int8.QUANTIZE, COMPILE, SERVE)
+STAGES = (PLAN, Reads("axes"), LOWER, padding.SKIP, int8.QUANTIZE, COMPILE, SERVE)
 
 
 def unstarted(spec: CompileSpec) -> Iterator[Outcome]:

@@ -56,7 +56,7 @@ class FileCheck:
         if not self._given and not self._is_calibrated:
             return []
         log.info("Running the file, to check it")
-        opened = functools.cache(lambda: _open(file, self._job.input_set.model, names))
+        opened = functools.cache(lambda: _open(file, self._job, names))
 
         def run(sample: Sample) -> list[Results]:
             with failing_as("call-failed", "the file cannot be run, so it was not written", passing=()):
@@ -69,10 +69,12 @@ class FileCheck:
         return [at(path, each) if each.code == "wrong-result" else each for each in faults]
 
 
-def _open(file: Path | Compiled, source: Model, names: Names) -> _Call:
+def _open(file: Path | Compiled, job: PlannedJob, names: Names) -> _Call:
     if not isinstance(file, Path):
         return lambda values, _: Results(list(file.run(list(map(to_torch, values)))), {})
-    return _open_onnx(file, names) if file.suffix.lower() == ".onnx" else _open_archive(file, source)
+    if file.suffix.lower() != ".onnx":
+        return _open_archive(file, job.input_set.model)
+    return _open_onnx(file, names, is_int8=bool(job.spec.quantization.weights))
 
 
 def _open_archive(file: Path, source: Model) -> _Call:
@@ -90,11 +92,11 @@ def _open_archive(file: Path, source: Model) -> _Call:
     return call
 
 
-def _open_onnx(file: Path, names: Names) -> _Call:
+def _open_onnx(file: Path, names: Names, is_int8: bool) -> _Call:
     """It has no output for None or text. That it drops the writes has been said."""
     from compilespec.graphs.onnx.running import Session
 
-    session = Session.rounding(file)
+    session = Session.stock(file) if is_int8 else Session.rounding(file)
 
     def call(values: Sequence[Any], expected: Results) -> Results:
         given = dict(zip(names.inputs, values, strict=True))

@@ -96,9 +96,8 @@ def backend(module: fx.GraphModule, spec: CompileSpec, strict: bool) -> Callable
     if (scope := _scopes.get(given)) is None or scope.spec != spec:
         scope = _scopes[given] = Scope(spec, strict, root)
         scope.tally.follow_dynamo()
-    graph, cause = DynamoGraph(module), getattr(module, "compile_subgraph_reason", None)
-    if is_broken := getattr(cause, "graph_break", False):
-        scope.note([str(getattr(cause, "reason", "")).strip().partition("\n")[0]])
+    if is_broken := (graph := DynamoGraph(module)).ends_in_a_break:
+        scope.note([graph.why_it_ends])
     modules = [weakref.ref(each) for each in (root, owner) if each is not None]
     runs = 0
 

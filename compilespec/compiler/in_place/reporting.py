@@ -14,7 +14,7 @@ from compilespec.core.report import Outcome, Report, Row, make_report, ruled_out
 from compilespec.core.settings import locate
 from compilespec.core.tracking.reads import outcomes_of
 from compilespec.graphs.int8 import ACTIVATIONS, CALIBRATION
-from compilespec.model.outputs import MASK, OUTPUTS
+from compilespec.model.outputs import MASK, OUTPUTS, SKIP
 from compilespec.model.wording import count_of, list_some
 from compilespec.runtime.jobs import as_written
 from compilespec.runtime.requests import requests_of
@@ -178,5 +178,5 @@ def _of_graph(spec: CompileSpec, site: Site, launch: Launch) -> Iterator[Outcome
         elif path == CALIBRATION and given.quantization.calibration:
             if own.quantization.calibration:
                 yield dataclasses.replace(each, actual=given.quantization.calibration)
-        elif path != MASK or own.padding.mask == given.padding.mask:
+        elif path not in (MASK, SKIP) or own.value_in_force(None, *path) == given.value_in_force(None, *path):
             yield each

@@ -169,7 +169,9 @@ class Site:
                 "activations": "static" if files else "dynamic",
             }
         if spec.padding.mask not in self._names.values():
-            sections["padding"]["mask"] = None
+            sections["padding"] = {"mask": None, "skip": False}
+        elif self.graph.ends_in_a_break:  # Nothing would show whether the code after it reads the padding.
+            sections["padding"] = {"skip": False}
         named = sorted({index for each in (self.outputs or {}).values() for index in each})
         sections["verify"]["outputs"] = tuple(f"output_{index}" for index in named)
         changes = {name: dataclasses.replace(getattr(spec, name), **each) for name, each in sections.items()}

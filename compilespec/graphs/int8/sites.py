@@ -1,12 +1,15 @@
 """Finds in an ONNX graph what can be quantised, and what is."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
-from compilespec.graphs.int8 import CONVOLUTION, EMBEDDING, KIND_OF_OP, MATMUL
-from compilespec.graphs.onnx.graph import ADDRESS, is_float32
+from compilespec.graphs.int8 import CONVOLUTION, EMBEDDING, KIND_OF_OP, MATMUL, RECURRENT
+from compilespec.graphs.onnx.editing import constant_of, made_by
+from compilespec.graphs.onnx.graph import ADDRESS
 
 _INTEGER_FORMS = {
     "MatMulInteger": (MATMUL, "dynamic"),
@@ -14,20 +17,29 @@ _INTEGER_FORMS = {
     "QLinearMatMul": (MATMUL, "static"),
     "QLinearConv": (CONVOLUTION, "static"),
 }
+_MOVING = ("Identity", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Concat", "Split")
 _KEEP_SCALE = (
     *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"),
     *("Slice", "Expand", "DepthToSpace", "MaxPool"),
     *("Identity", "Dropout", "Cast"),  # ONNX Runtime may remove these first.
 )
+_WEIGHTS_AT = {MATMUL: (1,), CONVOLUTION: (1,), EMBEDDING: (0,), RECURRENT: (1, 2)}
 _SMALLEST_TABLE = 1024  # values; a smaller one saves nothing
 _LARGEST_WEIGHT = 1e4  # beyond it, a constant is a mask, and int8 would leave nothing of its other values
+_DEEPEST = 16  # nodes between a stored weight and its use
 
 
-class Site(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Site:
+    """One weight of one operator."""
+
     node: ir.Node
-    kind: str
-    stored: ir.Value  # the weight
-    is_transposed: bool  # from how it is stored, to [inputs, outputs]
+    index: int  # of the input that it is
+    weight: Any  # as the node gets it
+
+    @property
+    def kind(self) -> str:
+        return KIND_OF_OP[self.node.op_type]
 
     @property
     def address(self) -> str:
@@ -45,87 +57,114 @@ class Site(NamedTuple):
         return self.node.inputs[2] if self.node.inputs[2:] else None
 
     @property
-    def attributes(self) -> dict[str, Any]:
-        return dict(self.node.attributes)
+    def matrix(self) -> Any:
+        """A MatMul's weight, as [inputs, outputs], with any factor of a Gemm's."""
+        get = self.node.attributes
+        matrix, factor = self.weight.T if get.get_int("transB") else self.weight, get.get_float("alpha", 1)
+        return matrix if factor == 1 else matrix * np.float32(factor)
 
     @property
-    def values(self) -> Any:
-        assert self.stored.const_value is not None
-        array = self.stored.const_value.numpy()
-        return array.T if self.is_transposed else array
+    def summed_axes(self) -> tuple[int, ...]:
+        """Those of `weight` that share a scale."""
+        if self.kind == MATMUL:
+            return (int(bool(self.node.attributes.get_int("transB"))),)
+        return tuple(range(2 if self.kind == RECURRENT else 1, self.weight.ndim))
+
+    @property
+    def objection(self) -> str | None:
+        """Says why it cannot be quantised."""
+        weight = self.weight
+        if self.kind in (MATMUL, EMBEDDING) and weight.ndim != 2:
+            return "it is not a matrix"
+        if self.kind == EMBEDDING and self.node.attributes.get_int("axis"):
+            return "its columns are looked up"
+        if weight.size < (_SMALLEST_TABLE if self.kind == EMBEDDING else 1):
+            return "it is small"
+        if not -_LARGEST_WEIGHT < weight.min() <= weight.max() < _LARGEST_WEIGHT:
+            return "it has values as large as a mask's"
+        return None
 
 
-def find_sites(graph: ir.Graph) -> Iterator[Site]:
+def find_sites(model: ir.Model) -> Iterator[Site]:
     """Those in a branch or a loop are left as they are."""
-    for node in (each for each in graph if each.op_type in KIND_OF_OP and not each.domain):
-        kind = KIND_OF_OP[node.op_type]
-        stored, is_transposed = _stored(node.inputs[kind != EMBEDDING])
-        if stored is not None and stored.const_value is not None and is_float32(stored):
-            site = Site(node, kind, stored, is_transposed != bool(node.attributes.get_int("transB")))
-            if _has_integer_form(site) and _is_in_range(site.values):
-                yield site
+    for node in (each for each in model.graph if each.op_type in KIND_OF_OP and not each.domain):
+        for index in _WEIGHTS_AT[KIND_OF_OP[node.op_type]]:
+            weight = _stored(node.inputs[index], model, _DEEPEST)
+            if weight is not None and weight.dtype == np.float32:
+                yield Site(node, index, weight)
 
 
-def _has_integer_form(site: Site) -> bool:
-    get, values = site.node.attributes, site.values
-    if site.kind == CONVOLUTION:
-        return site.bias is None or site.bias.const_value is not None
-    if site.kind == EMBEDDING:
-        return bool(values.ndim == 2 and not get.get_int("axis") and values.size >= _SMALLEST_TABLE)
-    is_scaled = get.get_float("alpha", 1) != 1 or get.get_float("beta", 1) != 1
-    return values.ndim == 2 and not get.get_int("transA") and not is_scaled
+def _stored(value: ir.Value | None, model: ir.Model, depth: int) -> Any:
+    """Gives the array, if it is a constant, or is only rearranged from constants."""
+    if (node := made_by(value, *_MOVING)) is None or not depth:
+        return constant_of(value)
+    inputs = {}
+    for each in filter(None, node.inputs):
+        if (array := _stored(each, model, depth - 1)) is None:
+            return None
+        inputs[str(each.name)] = array
+    from onnx.reference import ReferenceEvaluator
+
+    results = ReferenceEvaluator(ir.to_proto(node), opsets=dict(model.opset_imports)).run(None, inputs)
+    return list(results)[list(node.outputs).index(value)]  # type: ignore[arg-type]
 
 
-def _is_in_range(values: Any) -> bool:
-    return bool(values.size and values.min() > -_LARGEST_WEIGHT and values.max() < _LARGEST_WEIGHT)
-
-
-def _stored(value: ir.Value | None) -> tuple[ir.Value | None, bool]:
-    """What a value is a copy of, and whether a transposed one."""
-    is_transposed = False
-    while value is not None and (node := value.producer()) and not node.domain:
-        flips = node.op_type == "Transpose" and tuple(node.attributes.get_ints("perm") or ()) == (1, 0)
-        if not flips and node.op_type != "Identity":
-            break
-        value, is_transposed = node.inputs[0], is_transposed != flips
-    return value, is_transposed
+def sources(value: ir.Value | None) -> Iterator[ir.Value]:
+    """Gives the stored values that a weight is rearranged from."""
+    if node := made_by(value, *_MOVING):
+        for each in node.inputs:
+            yield from sources(each)
+    elif value is not None:
+        yield value
 
 
 def in_int8(graph: ir.Graph) -> Iterator[tuple[str, str]]:
-    """The kind and the activations of each operator with an 8-bit weight, whoever made it so."""
-
-    def dequantized(value: ir.Value | None) -> ir.Value | None:
-        node = value.producer() if value else None
-        return node.inputs[0] if node and node.op_type == "DequantizeLinear" else None
-
-    def is_8_bit_weight(value: ir.Value | None) -> bool:
-        return bool(value and value.const_value and value.dtype in (ir.DataType.INT8, ir.DataType.UINT8))
-
+    """Gives the kind and the activations of each operator with an 8-bit weight, whoever made it so."""
     for node in graph:
         if node.op_type in _INTEGER_FORMS:
             yield _INTEGER_FORMS[node.op_type]
-        elif node.op_type == "Gather":
-            yield from [(EMBEDDING, "float")] if is_8_bit_weight(node.inputs[0]) else ()
-        elif node.op_type in KIND_OF_OP and is_8_bit_weight(dequantized(node.inputs[1])):
-            yield KIND_OF_OP[node.op_type], "static" if dequantized(node.inputs[0]) else "float"
+        elif (kind := KIND_OF_OP.get(node.op_type)) and _is_8_bit(node.inputs[_WEIGHTS_AT[kind][0]]):
+            yield kind, "float" if kind in (EMBEDDING, RECURRENT) else _activations_of(node)
 
 
-def integer_results(graph: ir.Graph, sites: Iterable[Site]) -> list[ir.Value]:
-    """With static activations, the results that every reader takes rounded.
+def _is_8_bit(value: ir.Value | None) -> bool:
+    while node := made_by(value, "DequantizeLinear", "Mul", "Cast"):
+        value = node.inputs[0]
+    return bool(value and value.const_value and value.dtype in (ir.DataType.INT8, ir.DataType.UINT8))
+
+
+def _activations_of(node: ir.Node) -> str:
+    """Dynamic ones are divided by their peaks, which the result is multiplied by."""
+    if (up := made_by(node.inputs[0], "DequantizeLinear")) is None:
+        return "float"
+    down = made_by(up.inputs[0], "QuantizeLinear")
+    divide = down and made_by(down.inputs[0], "Div")
+    is_undone = divide and any(divide.inputs[1] in each.inputs for each in node.outputs[0].consumers())
+    return "dynamic" if is_undone else "static"
+
+
+def integer_results(graph: ir.Graph, sites: Iterable[Site]) -> dict[ir.Value, ir.Value]:
+    """Finds the results that every reader takes rounded, under static activations, and whose range each has.
 
     An integer convolution must have an integer result. Sums and pools between two of them stay integers.
     """
     convolutions = {site.node for site in sites if site.kind == CONVOLUTION}
-    held: dict[ir.Value | None, None] = {}
+    held: dict[ir.Value, ir.Value] = {}
     for node in graph:
         is_between = node.op_type in ("Add", "MaxPool") and all(each in held for each in node.inputs)
         if node in convolutions or (is_between and not node.domain):
-            result = node.outputs[0]
+            result = bounded = node.outputs[0]
             readers = result.consumers()
             if len(readers) == 1 and readers[0].op_type in ("Relu", "Clip") and not result.is_graph_output():
-                result = readers[0].outputs[0]
-            held.update({} if _reaches_branch(result) else {result: None})
-    return list(filter(None, held))
+                bounded = readers[0].outputs[0]
+                result = bounded if _starts_at_zero(readers[0]) else result
+            held.update({} if _reaches_branch(result) else {result: bounded})
+    return held
+
+
+def _starts_at_zero(clip: ir.Node) -> bool:
+    """ONNX Runtime folds only such bounds into the rounding, as others lie inside its grid."""
+    return clip.op_type == "Relu" or bool(clip.inputs[1:] and constant_of(clip.inputs[1]) == 0)
 
 
 def _reaches_branch(value: ir.Value) -> bool:

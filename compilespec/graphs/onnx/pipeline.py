@@ -7,8 +7,9 @@ from typing import Literal
 import onnx_ir as ir
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
-from compilespec.graphs.int8 import KIND_OF_OP, Quantize
+from compilespec.graphs.int8 import KIND_OF_OP
 from compilespec.graphs.onnx import mending, optimising
+from compilespec.graphs.onnx.attention import simplify_attention
 from compilespec.graphs.onnx.graph import (
     ADDRESS,
     MAP_TYPE,
@@ -17,24 +18,31 @@ from compilespec.graphs.onnx.graph import (
     is_stored_apart,
     values_in,
 )
+from compilespec.graphs.onnx.tokens import compute_one_token
 from compilespec.runtime.steps import WEIGHTS_FILE
 
 # It is from torch's exporter or from a user's file, and it goes to a backend or into a dump.
 Trait = Literal["exported", "file", "backend", "dump"]
+Rewrite = Callable[[ir.Model], ir.Model]
 
 
-def apply_passes(model: ir.Model, *traits: Trait, quantize: Quantize | None = None) -> ir.Model:
-    """Uses the model up. A launch quantises apart, with no trait, so that its trials share one export."""
+def apply_passes(
+    model: ir.Model, *traits: Trait, skip: Rewrite | None = None, quantize: Rewrite | None = None
+) -> ir.Model:
+    """Uses the model up. A launch skips and quantises apart, with no trait, so trials share one export."""
     passes: list[tuple[set[str], Callable[[ir.Model], ir.Model | None] | None]] = [
-        ({"file"}, forget_shapes),
         ({"exported", "backend"}, optimising.simplify_for_backend),
         ({"exported", "dump"}, optimising.simplify_for_dump),
+        ({"backend"}, simplify_attention),
+        ({"file"}, forget_shapes),
+        ({"backend"}, compute_one_token),
         ({"backend"}, mending.compare_for_non_finite),
         ({"exported", "backend"}, optimising.remove_repeats),
         ({"exported", "dump"}, optimising.fold_transposes),
         ({"backend"}, _name_ports_by_position),
         ({"backend"}, mending.generate_empty_weights),
         ({"backend"}, mending.skip_idle_dropout),
+        (set(), skip),
         ({"int8"}, optimising.fold_batch_norms),
         ({"int8"}, quantize),
         ({"file", "dump"}, mending.infer_shapes_for_checker),
@@ -57,8 +65,8 @@ def write_group(model: ir.Model, path: Path, source: Trait) -> None:
     _save(model, path)
 
 
-def quantize_group(source: Path, target: Path, quantize: Quantize) -> None:
-    _save(apply_passes(ir.load(source), quantize=quantize), target)
+def rewrite_group(source: Path, target: Path, **passes: Rewrite) -> None:
+    _save(apply_passes(ir.load(source), **passes), target)
 
 
 def _save(model: ir.Model, path: Path) -> None:

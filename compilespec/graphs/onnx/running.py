@@ -18,19 +18,24 @@ class Session:
     """From a value for each input to one for each output."""
 
     def __init__(
-        self, model: Path | bytes, weights: dict[str, Any] | None = None, optional: Sequence[str] = ()
+        self,
+        model: Path | bytes,
+        weights: dict[str, Any] | None = None,
+        optional: Sequence[str] | None = (),
+        optimises: bool = False,
     ) -> None:
-        """`optional` names the inputs with defaults that it is given too, after the others."""
+        """`optional` names the inputs with defaults that it is given too, after the others. None is all."""
         library = import_onnxruntime()
         options = library.SessionOptions()
         options.log_severity_level = 4  # every error is raised as well
-        options.graph_optimization_level = library.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if not optimises:
+            options.graph_optimization_level = library.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.add_session_config_entry("session.force_spinning_stop", "1")  # The backend runs next.
         self._session = library.InferenceSession(model, options, providers=["CPUExecutionProvider"])
         self._weights = weights or {}
         self._ports = [port for port in self._session.get_inputs() if port.name not in self._weights]
         overridable = {port.name: port for port in self._session.get_overridable_initializers()}
-        self._ports += (overridable[name] for name in optional)
+        self._ports += (overridable[name] for name in (overridable if optional is None else optional))
 
     @classmethod
     def of(cls, model: ir.Model, *, rounds: bool) -> "Session":
@@ -48,6 +53,11 @@ class Session:
                 graph.inputs.append(weight)
         ir.external_data.load_to_model(model)
         return cls(ir.to_proto(model).SerializeToString(), weights)
+
+    @classmethod
+    def stock(cls, file: Path) -> "Session":
+        """It has the default optimisations, which choose the integer kernels. It is given every input."""
+        return cls(file, optional=None, optimises=True)
 
     @classmethod
     def rounding(cls, file: Path) -> "Session":

@@ -32,6 +32,9 @@ class DynamoGraph:
 
     def __init__(self, module: fx.GraphModule) -> None:
         self.module, nodes = module, placeholders(module.graph)
+        cause = getattr(module, "compile_subgraph_reason", None)
+        self.ends_in_a_break = bool(getattr(cause, "graph_break", False))
+        self.why_it_ends = str(getattr(cause, "reason", "")).strip().partition("\n")[0]
         self.sources = [_source_of(node) for node in nodes]
         self._examples = [node.meta["example_value"] for node in nodes]
         tensors = [index for index, each in enumerate(self._examples) if torch.is_tensor(each)]

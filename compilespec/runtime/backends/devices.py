@@ -86,6 +86,7 @@ def _objections_to(
         copies=needs.copies,
         dynamic_axes=needs.dynamic_axes,
         on_host=bool(needs.present),
+        activations=setting("quantization", "weights") and setting("quantization", "activations"),
     )
     found: Mapping[str, str] = optional(backend, "objections")(demand)
     return found

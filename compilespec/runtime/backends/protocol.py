@@ -100,6 +100,7 @@ class Demand:
     copies: int  # of compiled groups, that will be loaded at once
     dynamic_axes: Mapping[str, int | None]  # with the largest size of each, if it has one
     on_host: bool  # it is to run here, so the backend's library may be imported
+    activations: str | None = None  # as a `Target` has them
 
 
 @dataclass(frozen=True, kw_only=True)

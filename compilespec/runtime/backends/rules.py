@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, has_errors, warning
 from compilespec.model.graph import Model
+from compilespec.model.outputs import SKIP
 from compilespec.runtime.backends import backends_for, is_installed, options_for, own_name
 from compilespec.runtime.backends.devices import Needs, absent_devices, objections
 from compilespec.runtime.backends.protocol import Backend, optional
@@ -101,6 +102,10 @@ def _unsupported(spec: CompileSpec, backend: Backend) -> Iterator[Diagnostic]:
         if compute not in backend.precisions:
             hint = f"it has {', '.join(backend.precisions)}"
             yield error("unsupported", f"{spec.backend} cannot compute in {compute}", path, hint=hint)
+    if spec.padding.skip and "onnx" not in optional(backend, "formats"):
+        yield error(
+            "unsupported", f"{spec.backend} cannot skip padding", SKIP, hint="use onnxruntime or openvino"
+        )
     modes = optional(backend, "quantisations")
     for scope in (
         each for each in launched_scopes(spec) if spec.value_in_force(each, "quantization", "weights")

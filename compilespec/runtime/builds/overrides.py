@@ -47,10 +47,12 @@ class OverrideCheck:
         changes = {path: each for path, each in changes.items() if path not in calibrations}
         self._changed = {_key_of(path) for path in changes} - {"model"}
         self._changed |= {each for key in self._changed for each in _DEPENDENTS.get(str(key), ())}
+        skips = spec.padding.skip or built.padding.skip  # which is part of the graph
+        free = [key for key in _AT_RUN_TIME if key != "padding" or not skips]
         self.diagnostics = [
             self._needs_new_build(path, f"the build has {show(change.old)}")
             for path, change in changes.items()
-            if _key_of(path) not in (*_AT_RUN_TIME, "model") and path[0] in CompileSpec._section.fields
+            if _key_of(path) not in (*free, "model") and path[0] in CompileSpec._section.fields
         ]
         compared = [each for path in calibrations for each in self._other_calibration(path)]
         self.diagnostics += (each for each in compared if each.severity == "error")

@@ -11,6 +11,7 @@ RULES = (
     dependencies.without_effect,
     dependencies.unbounded_metric,
     dependencies.unbounded_checks,
+    dependencies.skipping_without_mask,
     dependencies.contradictions,
     dependencies.int8_in_16_bits,
     dependencies.overridden_everywhere,

@@ -117,6 +117,14 @@ def unbounded_checks(spec: Spec) -> Iterator[Diagnostic]:
         yield warning("no-effect", "this has no effect without a tolerance", ("verify", "every"), hint=hint)
 
 
+def skipping_without_mask(spec: Spec) -> Iterator[Diagnostic]:
+    if spec.padding.skip and spec.padding.mask is None:
+        hint = "set padding.mask to the input that is 0 for padding"
+        yield error(
+            "missing-key", "this needs padding.mask, to say what is padding", ("padding", "skip"), hint=hint
+        )
+
+
 def _is_glows_default(spec: Spec, path: KeyPath, value: Any) -> bool:
     """A CompilationSpec has other defaults than ours for some settings, and Glow writes them all out."""
     layer = spec._source.giver(path)

@@ -1,4 +1,4 @@
-"""Repairs one `keep_float` list, and decides `reduce_range`, with trials on the real backend."""
+"""Repairs one `keep_float` list, with trials on the real backend."""
 
 import bisect as halving
 import logging
@@ -14,7 +14,7 @@ from compilespec.accuracy.samples import Sample
 from compilespec.compiler.cached import CachedBuild
 from compilespec.compiler.quantize import QuantizedCut
 from compilespec.core.keypath import KeyPath, format_path
-from compilespec.graphs.int8 import KEEP_FLOAT, REDUCE_RANGE, WEIGHTS, is_lookup
+from compilespec.graphs.int8 import is_lookup
 from compilespec.graphs.statistics import Shares
 from compilespec.model.graph import Graph, TensorType
 from compilespec.model.shapes.signature import example_symbols
@@ -22,10 +22,8 @@ from compilespec.model.shapes.symbols import evaluate
 from compilespec.model.uses import Use, kept_by, walk_uses
 from compilespec.model.wording import any_layer, count_of, describe_node, is_writable
 from compilespec.runtime.jobs import Job
-from compilespec.spec.compile_spec import CompileSpec
-from compilespec.spec.rules.scopes import launched_scopes
 from compilespec.spec.selectors import Selector
-from compilespec.tuning.int8.trials import Int8Trial, Int8Trials
+from compilespec.tuning.int8.trials import Int8Trials, Kept
 from compilespec.tuning.repair import AIM, Repair
 from compilespec.tuning.result import Finding
 from compilespec.tuning.selectors import fewest_selectors
@@ -35,7 +33,6 @@ log = logging.getLogger(__name__)
 
 _MOST_PARTS = 24  # Each takes a trial, which compiles the whole model.
 _WORTH_SPLITTING = 0.04  # of the squared errors of all parts
-_WORTH_CHANGING = 0.95  # the error with the other range, over that with the spec's own
 _PRICE_OF_SIZE = 0.25  # a share of the weights, against the same share of the arithmetic
 _Part = tuple[str, ...]  # the addresses of operators that are kept or quantised together
 
@@ -46,38 +43,31 @@ class Int8Repair(Repair):
         path: KeyPath,
         jobs: Mapping[Sample, Job],
         seen: Collection[str],
-        spec: CompileSpec,
         build: CachedBuild,
         evaluator: Evaluator,
         deadline: float,
     ) -> None:
         """After the `deadline`, it settles for a coarser answer."""
         super().__init__(path, jobs, seen)
-        self._range_paths = {sample: _range_path(spec, job.input_set.profile) for sample, job in jobs.items()}
-        self._trials = Int8Trials(build, self._range_paths, evaluator)
+        self._trials = Int8Trials(build, jobs, evaluator)
         self._given = next(iter(jobs.values())).spec.quantization.keep_float
-        self._result, self._deadline = Int8Trial(), deadline
+        self._kept, self._deadline = Kept(), deadline
         self._alone: dict[_Part, float] = {}
         self._sizes: dict[str, int] = {}
         self._already_kept: dict[str, int] = {}
         self._uses = {use.address: (graph, use) for graph, use in walk_uses(build.program.model.graph)}
         for job in dict.fromkeys(self._trials.jobs.values()):
             build.compile(job, job.devices[:1])  # It finds what the backend refuses.
-            for tally in QuantizedCut(build.cut(job), job.spec, build.cache).tallies.values():
+            for tally in QuantizedCut(build.unquantized(job), job.spec, build.cache).tallies.values():
                 self._sizes |= {name: size for name, size in tally.changed.items() if name in self._uses}
                 self._already_kept |= tally.kept
         self._costs = self._costs_of_keeping(example_symbols(build.program.model))
 
     def compare(self, sample: Sample, *, before: bool = False) -> Comparison:
-        return self._trials.compare(Int8Trial() if before else self._result, sample)
+        return self._trials.compare(Kept() if before else self._kept, sample)
 
     def changes(self) -> dict[KeyPath, Any]:
-        ranges = {
-            path: not self._trials.jobs[sample].spec.quantization.reduce_range
-            for sample, path in self._range_paths.items()
-            if path in self._result.flipped
-        }
-        return {self.path: (*self._given, *self._selectors()), **ranges}
+        return {self.path: (*self._given, *self._selectors())}
 
     def findings(self) -> Iterator[Finding]:
         for index, (selector, names) in enumerate(self._selectors().items(), len(self._given)):
@@ -92,14 +82,12 @@ class Int8Repair(Repair):
             )
 
     def shares(self) -> Shares:
-        left = [size for name, size in self._sizes.items() if name not in self._result.kept]
+        left = [size for name, size in self._sizes.items() if name not in self._kept]
         sizes = [*self._sizes.values(), *self._already_kept.values()]
         return Shares(sum(left) / sum(sizes) if sizes else None, len(left) / max(len(sizes), 1), frozenset())
 
     def _search(self, tolerance: float) -> None:
-        log.info("Trying weights of 8 bits and of 7")
-        self._result = self._result._replace(kept=frozenset())
-        self._take_better_ranges()
+        self._kept = Kept()
         if self.is_within(tolerance):
             return
         if not self._passes(self._sizes, tolerance):  # The backend is that far off by itself.
@@ -113,8 +101,6 @@ class Int8Repair(Repair):
         log.info("Keeping those with the most error for their cost")
         enough = halving.bisect_left(range(len(parts)), True, 1, key=lambda count: passes(parts[:count]))
         self._keep_needed(parts[:enough], aim)
-        if self._take_better_ranges(aim):  # What is now kept may have hidden the difference.
-            self._keep_needed([part for part in parts if part[0] in self._result.kept], aim)
 
     def _keep_needed(self, parts: Sequence[_Part], aim: float) -> None:
         """The dearest is the first to be tried without."""
@@ -122,22 +108,7 @@ class Int8Repair(Repair):
         for part in sorted(parts, key=self._cost, reverse=True):
             if time.time() < self._deadline and self._passes(rest := kept.difference(part), aim):
                 kept = rest
-        self._result = self._result._replace(kept=kept)
-
-    def _take_better_ranges(self, bound: float = math.inf) -> bool:
-        """Fewer bits are less exact, unless this processor's 8-bit products saturate."""
-        before = self._result
-        for path in dict.fromkeys(self._range_paths.values()):
-            samples = [each for each in self.split.searched if self._range_paths[each] == path]
-            other = self._result._replace(flipped=self._result.flipped ^ {path})
-            own, new = (self._relative_error(each, samples) for each in (self._result, other))
-            if new < own * _WORTH_CHANGING and all(
-                self._trials.compare(other, each).error <= bound for each in samples
-            ):
-                self._result, gain = other, f"from {own:.2g} to {new:.2g}"
-                self.decisions[path] = f"on this processor it takes the relative error {gain}"
-        self.decisions = {path: why for path, why in self.decisions.items() if path in self._result.flipped}
-        return self._result != before
+        self._kept = kept
 
     def _parts(self) -> list[_Part]:
         """The same place in every layer is one part, until its error makes it worth splitting."""
@@ -161,8 +132,8 @@ class Int8Repair(Repair):
 
     def _error_alone(self, part: _Part) -> float:
         if part not in self._alone:
-            trial = self._result._replace(kept=frozenset(self._sizes).difference(part))
-            self._alone[part] = min(self._relative_error(trial, self._worst_first()[:1]), 1e9)
+            found = self._trials.compare(Kept(self._sizes).difference(part), self._worst_first()[0])
+            self._alone[part] = min(found.relative, 1e9)
         return self._alone[part]
 
     def _cost(self, part: _Part) -> float:
@@ -183,35 +154,21 @@ class Int8Repair(Repair):
         }
 
     def _passes(self, kept: Collection[str], bound: float) -> bool:
-        trial = self._result._replace(kept=frozenset(kept))
-        return all(self._trials.compare(trial, sample).error <= bound for sample in self._worst_first())
+        return all(self._trials.compare(Kept(kept), sample).error <= bound for sample in self._worst_first())
 
     def _worst_first(self) -> list[Sample]:
         return sorted(self.split.searched, key=lambda each: -self.compare(each).relative)
 
-    def _relative_error(self, trial: Int8Trial, samples: Sequence[Sample]) -> float:
-        return max(self._trials.compare(trial, each).relative for each in samples)
-
     def _selectors(self) -> dict[Selector, list[str]]:
         """The fewest that keep what is to be kept, and no more."""
-        wanted = [name for name in self._sizes if name in self._result.kept]
+        wanted = [name for name in self._sizes if name in self._kept]
         uses, options = [self._uses[name][1] for name in self._sizes], {}
         for selector in dict.fromkeys(each for name in wanted for each in _spellings(self._uses[name][1])):
             matched = kept_by([selector], uses)
             selected = [use.address for use in uses if id(use.node) in matched]
-            if selector.node or self._result.kept.issuperset(selected):
+            if selector.node or self._kept.issuperset(selected):
                 options[selector] = selected
         return fewest_selectors(wanted, options)
-
-
-def _range_path(spec: CompileSpec, profile: int | None) -> KeyPath:
-    """Where it is written, unless a change there would reach a profile that another list is tuned for."""
-    path, own_list = (spec.path_in_force(profile, *each) for each in (REDUCE_RANGE, KEEP_FLOAT))
-    quantized = (each for each in launched_scopes(spec) if spec.value_in_force(each, *WEIGHTS))
-    reached = (each for each in quantized if spec.path_in_force(each, *REDUCE_RANGE) == path)
-    if profile is None or all(spec.path_in_force(each, *KEEP_FLOAT) == own_list for each in reached):
-        return path
-    return ("profiles", profile, *REDUCE_RANGE)
 
 
 def _split(part: _Part, pieces: int) -> Iterator[_Part]:

@@ -41,6 +41,7 @@ _INTEGER_KERNELS = {
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "Attention")
 # The first makes a float Gemm of an integer product, and the second quantises what was kept in float.
 _UNDO_QUANTIZATION = ["MatMulAddFusion", "WeightBiasQuantization"]
+_SLOW_NORM = "SkipLayerNormFusion"  # Its CPU kernel takes six times as long as the sum and the norm apart.
 _ROUNDS_ACTIVATIONS = "session.qdq_matmulnbits_accuracy_level"  # unasked, where they meet int8 weights
 _NOTES = {
     "session.set_denormal_as_zero": "the process's first session decides it for the calling thread, "
@@ -83,7 +84,12 @@ class Adapter:
             folder = os.path.dirname(demand.options.get(name, ""))  # noqa: PTH120
             if is_used and not Path(folder).is_dir():
                 found[name] = f"there is no folder {folder}"
-        return {f"backend_options.{name}": why for name, why in found.items() if why}
+        of_options = {f"backend_options.{name}": why for name, why in found.items() if why}
+        if demand.activations in ("dynamic", "static") and providers.has_tensorrt(demand.options):
+            return of_options | {
+                "quantization.activations": "TensorRT takes no activations with a zero point"
+            }
+        return of_options
 
     def native_options(self, target: Target) -> NativeOptions:
         applies = ("device", "shapes") if providers.profile_shapes(target) else ("device",)
@@ -203,6 +209,7 @@ def _session_arguments(target: Target) -> dict[str, Any]:
         providers.load_cuda_libraries()
     # One list, as this argument overrides the config entry.
     disabled = disabled_optimisers(target.options) + (_UNDO_QUANTIZATION if target.activations else [])
+    disabled += [_SLOW_NORM] if target.device == "cpu" and target.precision == "float32" else []
     return {
         "sess_options": _session_options(target),
         "providers": list(providers.chosen(target).items()),
@@ -257,6 +264,8 @@ def _count_integers(group: Group, target: Target) -> Mapping[str, int]:
         ops = (op for op, _ in main_nodes(_optimised(group, target, path.parent)))
         path.write_text(json.dumps(Counter(_INTEGER_KERNELS[op] for op in ops if op in _INTEGER_KERNELS)))
 
+    if target.device != "cpu":  # Only the CPU provider has kernels for unsigned activations.
+        return {}
     counts: dict[str, int] = json.loads(group.cached_file("kernels.json", probe).read_text())
     return counts
 

@@ -31,6 +31,10 @@ def _requested(options: Mapping[str, Any]) -> list[tuple[str, dict[str, Any]]]:
     return list(map(_entry, options.get("providers", ())))
 
 
+def has_tensorrt(options: Mapping[str, Any]) -> bool:
+    return any(name in _TENSORRT for name, _ in _requested(options))
+
+
 def chosen(target: Target) -> dict[str, dict[str, Any]]:
     """Those that the spec lists, and then the device's own."""
     providers, (kind, index) = dict(_requested(target.options)), split_device(target.device)

@@ -1,0 +1,35 @@
+"""The `skip` stage: what it reads, and what it says of that. It rewrites ONNX, for either format."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from compilespec.core.report import Outcome
+from compilespec.model import outputs
+from compilespec.model.wording import count_of
+from compilespec.runtime.jobs import Reads
+from compilespec.spec.sections import Padding
+
+SKIP = Reads("padding.mask", "padding.skip")
+
+
+class Skipped(NamedTuple):
+    """Of the MatMuls of one graph that have a weight, those that skip, and the sizes of their weights."""
+
+    products: int = 0
+    of_products: int = 0
+    size: int = 0
+    of_size: int = 0
+
+
+def outcomes_of(groups: Iterable[Skipped], mask: str) -> Iterator[Outcome]:
+    total = Skipped(*map(sum, zip(*groups, strict=True)))
+    if not total.products:
+        yield Outcome(outputs.SKIP, note=f"no compiled MatMul has a row for each position of {mask}")
+        return
+    share = f"{total.products:,} of {count_of(total.of_products, 'MatMul')}"
+    note = f"{share}, with {total.size / total.of_size:.0%} of their weights, compute only real tokens"
+    yield from (Outcome(outputs.SKIP, True, "changed", note), Outcome(outputs.MASK, mask, "changed"))
+
+
+def foresee(padding: Padding) -> Outcome:
+    return Outcome(outputs.SKIP, None, "unfinished" if padding.skip else None)
