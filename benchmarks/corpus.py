@@ -2,13 +2,27 @@
 
 import re
 from importlib.metadata import distribution
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
 import transformers
 from export_models import HUB_NAMES
+from PIL import Image
 
 SENTENCES, BATCH = 128, 8
+PHOTOGRAPHS = {  # of scikit-image
+    "calibration": (
+        "camera.png",
+        "coins.png",
+        "ihc.png",
+        "hubble_deep_field.jpg",
+        "gravel.png",
+        "retina.jpg",
+    ),
+    "test": ("astronaut.png", "chelsea.png", "coffee.png", "motorcycle_right.png", "rocket.jpg"),
+}
+IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]  # the mean and the deviation of each colour
 
 
 def sentences(kind):
@@ -21,6 +35,24 @@ def sentences(kind):
     found = re.findall(r"(?<=\. )[A-Z][a-z]+ [\w ,;'\"()-]+\.(?= )", " ".join(text.split()))
     plain = sorted({each for each in found if 5 <= len(each.split()) <= 45})
     return np.random.default_rng(0).choice(plain, SENTENCES, replace=False).tolist()
+
+
+def photo_crops(kind, count):
+    """Gives distinct crops, as an image classifier takes them. The two kinds have other photographs."""
+    folder = Path(distribution("scikit-image").locate_file("skimage/data"))
+    names = PHOTOGRAPHS[kind]
+    images, rng = [Image.open(folder / each).convert("RGB") for each in names], np.random.default_rng(0)
+    for number in range(count):
+        image = images[number % len(images)]
+        side = int(min(image.size) * rng.uniform(0.6, 1))
+        left, top = (rng.integers(each - side + 1) for each in image.size)
+        yield image.resize((224, 224), Image.BICUBIC, (left, top, left + side, top + side))
+
+
+def image_batches(name, kind, count):
+    mean, deviation = ([0.5], [0.5]) if name == "vit" else IMAGENET
+    pixels = ((np.asarray(each) / 255 - mean) / deviation for each in photo_crops(kind, count))
+    return [{"pixel_values": each.transpose(2, 0, 1)[None].astype(np.float32, order="C")} for each in pixels]
 
 
 def text_batches(name, kind):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import compilespec
 
-os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1", CI="true")
+os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1", CI="true", NNCF_CI="1")
 
 DEFAULT_FOLDER = Path(__file__).parent / ".models"
 CALLS = 60

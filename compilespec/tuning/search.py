@@ -25,11 +25,15 @@ from compilespec.core.report import show
 from compilespec.core.settings import locate, located
 from compilespec.graphs import is_module
 from compilespec.model.readers.opening import format_of
+from compilespec.runtime.backends import find_backend
+from compilespec.runtime.backends.protocol import optional
 from compilespec.runtime.cache.scratch import scratch_folder
 from compilespec.runtime.libraries import reason
 from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.devices import ANY, split_device
 from compilespec.spec.file_names import is_build
 from compilespec.tuning.bench import FEWEST_ROUNDS, Measurement
+from compilespec.tuning.candidates.masks import has_padding, unnamed_masks
 from compilespec.tuning.candidates.process import FailedError, Timeouts
 from compilespec.tuning.candidates.trial import Candidate, SearchContext, TrialResult
 from compilespec.tuning.candidates.variants import (
@@ -46,6 +50,7 @@ from compilespec.tuning.tolerance import positive, with_built_in_tolerance
 log = logging.getLogger(__name__)
 
 _FINALISTS, _FINAL_ROUNDS = 3, 11
+_OUT_OF_REACH = 1.5  # times the fastest in float32: no other backend or float type then catches up
 _FOR_THE_FINAL = 0.15  # of the budget
 _Trial = Callable[[SearchContext, Sequence[Candidate], int], list[TrialResult]]
 
@@ -95,12 +100,14 @@ def search(
         split = Split([samples], calibration_digests(spec, described))
         is_file = {each.name: each.is_file for each in batches}
         files = [os.path.abspath(each.name) for each in split.searched if is_file[each.name]]  # noqa: PTH100
-        space = [Candidate(*each) for each in search_space(spec, format_of(model), files, vary)]
+        raise_or_warn(locate(given, unnamed_masks(spec, samples)))
+        found = search_space(spec, format_of(model), files, vary, has_padding(spec, samples))
+        space = [Candidate(*each) for each in found]
         others = [each for each in space if each.spec != spec]
         baseline = Candidate(f"{describe(spec)}, as given", spec)
         evaluator = Evaluator(spec, described, function)
         context = SearchContext(baseline, path, evaluator, split, tolerance, Timeouts(budget))
-        searcher = _Searcher(context, executor, may_win=not vary or others != space)
+        searcher = _Searcher(context, executor, may_win=not vary or others != space, tries_all=bool(vary))
         searcher.run(others, start + budget * (1 - _FOR_THE_FINAL), start + budget)
         result = searcher.result(given)
         raise_or_warn(split.shortcomings(evaluator, tolerance))
@@ -108,28 +115,39 @@ def search(
 
 
 def _is_promising(spec: CompileSpec) -> bool:
-    """These share one export, and are the likeliest to win on a processor."""
-    quantization = spec.quantization
-    is_integer = quantization.activations != "float" or not quantization.weights
-    return spec.backend in THREAD_OPTIONS and spec.precision.compute == "float32" and is_integer
+    """These share one export, and are the likeliest to win: integers on a processor, and else 16 bits."""
+    if spec.backend not in THREAD_OPTIONS:
+        return False
+    if any(split_device(each)[0] not in ("cpu", ANY) for each in spec.devices):
+        return not spec.quantization.weights
+    is_integer = spec.quantization.activations != "float" or not spec.quantization.weights
+    takes_onnx = "onnx" in optional(find_backend(spec.backend), "formats")
+    return takes_onnx and spec.precision.compute == "float32" and is_integer
+
+
+def _without_skipping(spec: CompileSpec) -> CompileSpec:
+    return dataclasses.replace(spec, padding=dataclasses.replace(spec.padding, skip=False))
 
 
 class _Searcher:
-    def __init__(self, context: SearchContext, executor: Executor | None, may_win: bool) -> None:
-        """`may_win` is of the baseline, which `--vary` may rule out."""
-        self._context, self._executor, self._may_win = context, executor, may_win
+    def __init__(
+        self, context: SearchContext, executor: Executor | None, may_win: bool, tries_all: bool
+    ) -> None:
+        """`may_win` is of the baseline, which `--vary` may rule out. What that lists is all tried."""
+        self._context, self._executor, self._may_win, self._tries_all = context, executor, may_win, tries_all
         self._results: dict[str, TrialResult] = {}
         self._final: list[TrialResult] = []
         self._split, self._tuned, self._is_complete = context.split, set[str](), True
 
     def run(self, space: Sequence[Candidate], final_starts: float, deadline: float) -> None:
         likely = [each for each in space if _is_promising(each.spec)]
+        likely.sort(key=lambda each: (not each.spec.padding.skip, not each.spec.quantization.weights))
         rest = sorted((each for each in space if each not in likely), key=_order_of_the_rest)
         try:
             self._try(SearchContext.time, [[self._context.baseline]], deadline)
             if any(each.measurement.failure for each in self._results.values()):
                 return
-            self._try(SearchContext.time, ([each] for each in likely), final_starts)
+            self._try(SearchContext.time, self._open(likely), final_starts)
             self._tune(final_starts)
             for best in self._sound()[:1]:
                 variants = with_fewer_threads(best.candidate.spec)
@@ -139,7 +157,7 @@ class _Searcher:
                     for each in variants
                 )
                 self._try(SearchContext.time, ([each] for each in renamed), final_starts)
-            self._try(SearchContext.time, ([each] for each in rest), final_starts)
+            self._try(SearchContext.time, self._open(() if self._is_decided() else rest), final_starts)
             self._tune(final_starts)
             if (finalists := self._finalists())[1:]:
                 self._final = self._try(SearchContext.time, [finalists], deadline, _FINAL_ROUNDS)
@@ -147,6 +165,29 @@ class _Searcher:
             if not self._results:
                 raise
             self._is_complete = False
+
+    def _open(self, candidates: Iterable[Candidate]) -> Iterator[list[Candidate]]:
+        """Leaves out those that earlier trials have answered for: skipping is all gain, if it is possible."""
+        for candidate in candidates:
+            skipping = [each for each in self._results.values() if each.candidate.spec.padding.skip]
+            if candidate.spec.padding.skip:
+                said = (
+                    (each.measurement.failure or "", *each.measurement.substitutions) for each in skipping
+                )
+                is_answered = any(text.startswith("padding.skip") for each in said for text in each)
+            else:
+                twins = (
+                    each for each in skipping if _without_skipping(each.candidate.spec) == candidate.spec
+                )
+                is_answered = any(map(self._is_eligible, twins))
+            if self._tries_all or not is_answered:
+                yield [candidate]
+
+    def _is_decided(self) -> bool:
+        ran = (each for each in self._results.values() if not each.measurement.failure)
+        in_float = [each.speed.median for each in ran if not each.candidate.spec.quantization.weights]
+        best = max((each.speed.median for each in self._sound()), default=0)
+        return not self._tries_all and best >= _OUT_OF_REACH * max(in_float, default=math.inf)
 
     def result(self, given: CompileSpec) -> Search:
         ran = [each for each in self._results.values() if self._is_eligible(each)]

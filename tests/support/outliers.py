@@ -1,4 +1,4 @@
-"""An ONNX model with one product that int8 ruins, as its input has one huge channel."""
+"""An ONNX model with one product that int8 ruins, as most of its input's channels are huge."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ def with_outlier(folder, width=64, batches=4):
     weights = {
         name: floats(width, width, seed=seed) / np.float32(width**0.5) for seed, name in enumerate("abc")
     }
-    gain = np.where(np.arange(width) == 0, 300, 1).astype(np.float32)
+    gain = np.where(np.arange(width) % 4, 300, 1).astype(np.float32)
     weights["b"] /= gain[:, None]
     text = f"""net (float[batch, {width}] x) => (float[batch, {width}] y) {{
         ["/first/MatMul"] h = MatMul(x, a)

@@ -30,18 +30,6 @@ def test_it_keeps_the_one_product_that_int8_ruins(tmp_path, cli, write, backend,
     assert np.linalg.norm(found - wanted) / np.linalg.norm(wanted) < 0.08
 
 
-@pytest.mark.filterwarnings("ignore::compilespec.SpecWarning")
-def test_it_takes_the_range_that_is_better_on_this_processor(tmp_path):
-    model, files = with_outlier(tmp_path)
-    settings = {"weights": "int8", "activations": "dynamic", "keep_float": [{"module": "fragile"}]}
-    batch, errors = dict(np.load(files[0])), {}
-    for is_reduced in (False, True):
-        given = spec("onnxruntime", tolerance=1.0, quantization=settings | {"reduce_range": is_reduced})
-        (runner := compilespec.launch(given, model))(**batch)
-        errors[given] = runner.report["tolerance"].actual
-    assert compilespec.tune(max(errors, key=errors.get), model, [batch]).spec == min(errors, key=errors.get)
-
-
 def test_one_selector_serves_every_layer_of_an_archive_beside_a_float16_profile():
     rng = np.random.default_rng(0)
     profiles = [

@@ -12,6 +12,7 @@ import pytest
 
 import compilespec
 from compilespec import Selector
+from support.encoders import batch, saved_encoder
 from support.faults import brief, refusal
 from support.launching import spec
 from support.outliers import with_outlier
@@ -144,3 +145,15 @@ def test_a_trial_is_run_again_when_its_dask_worker_dies(given, cli, tmp_path):
 def test_what_cannot_be_searched_is_refused(tmp_path, more, code):
     model, files = with_outlier(tmp_path)
     assert brief(refusal(compilespec.search, spec("paced"), model, files, **more))[0][0] == code
+
+
+def test_it_proposes_a_mask_and_with_one_it_skips_only_where_that_is_safe(tmp_path):
+    batches, only = [batch("1111", "1100"), batch("11111", "11000", "10000")], IN_FLOAT
+    with pytest.warns(compilespec.SpecWarning, match="mask looks like a mask"):
+        compilespec.search(spec("paced"), saved_encoder(tmp_path, "first")[1], batches, vary=only)
+    for head, is_safe in (("first", True), ("mean", False)):
+        given = spec("paced", padding={"mask": "mask"})
+        found = compilespec.search(given, saved_encoder(tmp_path, head)[1], batches, vary=only)
+        assert found.met and [not each.failure for each in found.trials if each.spec.padding.skip] == [
+            is_safe
+        ]

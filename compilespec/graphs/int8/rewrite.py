@@ -7,7 +7,17 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from compilespec.graphs.int8 import CONVOLUTION, EMBEDDING, MATMUL, Left, Ranges, Tally, outliers, weights
+from compilespec.graphs.int8 import (
+    CONVOLUTION,
+    EMBEDDING,
+    MATMUL,
+    RECURRENT,
+    Left,
+    Ranges,
+    Tally,
+    outliers,
+    weights,
+)
 from compilespec.graphs.int8.sites import Site, find_sites, in_int8, integer_results, sources
 from compilespec.graphs.onnx.editing import Editor, constant_of, hand_over, made_by, with_opset
 from compilespec.graphs.onnx.graph import ADDRESS, FLOAT, float_weights, remove_unused
@@ -127,7 +137,12 @@ class _Rewriter:
         if (key := (site.node.inputs[site.index], site.summed_axes)) not in self._weights:
             integers, scales = weights.for_floats(site.weight, site.summed_axes, self._largest)
             op = self._edit.before(site.node).op
-            self._weights[key] = op("Mul", op("Cast", self._named(site, integers), to=FLOAT), scales)
+            stored = self._named(site, integers)
+            if (
+                site.kind == RECURRENT
+            ):  # OpenVINO needs floats there, and makes them of wider integers at once.
+                stored = op("Cast", stored, to=ir.DataType.INT32)
+            self._weights[key] = op("Mul", op("Cast", stored, to=FLOAT), scales)
         site.node.replace_input_with(site.index, self._weights[key])
 
     def _lookup(self, site: Site) -> None:

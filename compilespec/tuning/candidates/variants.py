@@ -70,9 +70,8 @@ def threads_of(spec: CompileSpec) -> Any:
 def describe(spec: CompileSpec) -> str:
     quantization, threads = spec.quantization, threads_of(spec)
     numbers = f"int8 {quantization.activations}" if quantization.weights else spec.precision.compute
-    return f"{spec.backend}, {numbers.replace('int8 float', 'int8 weights')}" + (
-        f", threads={threads}" if threads else ""
-    )
+    parts = spec.backend, numbers.replace("int8 float", "int8 weights"), "no padding" * spec.padding.skip
+    return ", ".join(filter(None, (*parts, threads and f"threads={threads}")))
 
 
 def with_fewer_threads(spec: CompileSpec) -> list[CompileSpec]:
@@ -87,14 +86,15 @@ def with_fewer_threads(spec: CompileSpec) -> list[CompileSpec]:
 
 
 def search_space(
-    spec: CompileSpec, model_format: Format, calibration: Sequence[str], vary: Vary
+    spec: CompileSpec, model_format: Format, calibration: Sequence[str], vary: Vary, has_padding: bool
 ) -> Iterator[tuple[str, CompileSpec]]:
     """Each spec that this host can run, with its name. A list in `vary` replaces ours, or adds to them."""
     backends = [
         each for each in backends_for(model_format) if each in THREAD_OPTIONS or threads_of(spec) is None
     ]
     ours: Vary = {_COMPUTE: ["float32", "float16", "bfloat16"], _WEIGHTS: [None, "int8"]}
-    ours = {"backend": backends, **ours, _ACTIVATIONS: ["dynamic", "static", "float"]}
+    ours = {"backend": backends, **ours, _ACTIVATIONS: ["static", "dynamic", "float"]}
+    ours = {"padding.skip": [True, False], **ours} if has_padding else ours
     faults: dict[CompileSpec, list[Diagnostic]] = {}
     untried: dict[str, list[Diagnostic]] = {}  # by each of the caller's values, why
     for own in combinations(vary):

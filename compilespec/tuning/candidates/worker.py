@@ -93,7 +93,13 @@ class Worker:
         return [copy.call(values, state).in_numpy() for copy in self._dispatcher.copies(job)]
 
     def substitutions(self) -> list[str]:
-        rows = (row for row in self._runner.report if row.status == "substituted")
+        report = self._runner.report
+        rows = [row for row in report if row.status == "substituted"]
+        rows += (
+            row
+            for row in report
+            if row.path == "padding.skip" and row.requested and row.status == "no-effect"
+        )
         return [f"{row.path} is {row.actual}" + (f": {row.note}" if row.note else "") for row in rows]
 
     def set_batches(self, batches: Sequence[Inputs]) -> None:

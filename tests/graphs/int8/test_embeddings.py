@@ -21,7 +21,7 @@ def test_validate_and_launch_both_say_so(write_onnx, setting, value):
     assert brief(compilespec.validate(given, model)) == [("no-effect", path)]
     with pytest.warns(SpecWarning, match=setting):
         report = compilespec.launch(given, model).report
-    assert (report["quantization.weights"].note, report[path].status) == ("1 embedding", "no-effect")
+    assert (report["quantization.weights"].note[:12], report[path].status) == ("1 embedding;", "no-effect")
 
 
 def test_a_launch_says_so_where_only_the_weights_values_show_it(write_onnx):

@@ -22,14 +22,12 @@ IDS = np.load(EXAMPLES / "inputs.npz")["input_ids"]
 
 
 def int8(activations="dynamic", *files, **more):
-    """With 7 bits, which no processor saturates on."""
     calibration = (
         [str(each) for each in files or [EXAMPLES / "inputs.npz"]] if activations == "static" else []
     )
     return {
         "weights": "int8",
         "activations": activations,
-        "reduce_range": True,
         "calibration": calibration,
         **more,
     }
@@ -38,6 +36,10 @@ def int8(activations="dynamic", *files, **more):
 def result(runner, *values):
     found = runner(*values)
     return found[0] if isinstance(found, dict) else found
+
+
+def kinds_in(report):
+    return report["quantization.weights"].note.partition(";")[0]
 
 
 def distance(found, expected):
@@ -79,25 +81,24 @@ def residual(tmp_path):
 @pytest.mark.parametrize("model", MODELS, ids=lambda path: path.suffix)
 @pytest.mark.parametrize(
     ("backend", "activations"),
-    [*((each, mode) for each in ONNX_BACKENDS for mode in ("float", "static")), ("onnxruntime", "dynamic")],
+    [(each, mode) for each in ONNX_BACKENDS for mode in ("float", "dynamic", "static")],
 )
 @pytest.mark.usefixtures("shared_cache")
 def test_it_is_near_the_module_and_the_report_has_what_ran(model, backend, activations, expected):
     runner = launch(model, backend, strict=True, quantization=int8(activations))
     assert 1e-3 < distance(result(runner, IDS), expected) < 0.04
-    assert runner.report["quantization.weights"].note == "6 MatMuls, 1 embedding"
+    assert kinds_in(runner.report) == "6 MatMuls, 1 embedding"
     assert runner.report["quantization"].status == "confirmed"
     assert ("6 of 6 MatMuls" in runner.report["quantization.activations"].note) == (activations != "float")
 
 
-@pytest.mark.parametrize(
-    ("backend", "options", "activations"),
-    [("openvino", {}, "dynamic"), ("onnxruntime", {"graph_optimization_level": "ORT_DISABLE_ALL"}, "static")],
-)
-def test_int8_that_runs_in_float_is_substituted(backend, options, activations):
-    [fault] = refusal(
-        launch, MODELS[1], backend, strict=True, backend_options=options, quantization=int8(activations)
-    )
+@pytest.mark.parametrize("activations", ["dynamic", "static"])
+def test_int8_that_runs_in_float_is_substituted(activations):
+    settings = {
+        "backend_options": {"graph_optimization_level": "ORT_DISABLE_ALL"},
+        "quantization": int8(activations),
+    }
+    [fault] = refusal(launch, MODELS[1], "onnxruntime", strict=True, **settings)
     assert (fault.code, fault.path) == (
         "substituted",
         "quantization.activations",
@@ -108,16 +109,6 @@ def test_fixed_shapes_run_as_integers_too():
     profiles = [{"input_sets": [inputs(IDS.shape, dtype="int64")]}]
     runner = launch(MODELS[0], "onnxruntime", strict=True, quantization=int8("static"), profiles=profiles)
     assert "6 of 6 MatMuls" in runner.report["quantization.activations"].note
-
-
-def test_dynamic_activations_give_what_onnx_runtimes_quantiser_does(write_onnx, tmp_path):
-    from onnxruntime.quantization import quantize_dynamic
-
-    path, x = write_onnx(two_layers()), floats(5, 16)
-    quantize_dynamic(path, tmp_path / "peer.onnx", per_channel=True, reduce_range=True)
-    [exact], [peer] = (stock(each, [x]) for each in (path, tmp_path / "peer.onnx"))
-    ours = result(launch(path, "onnxruntime", quantization=int8()), x)
-    assert distance(ours, exact) == pytest.approx(distance(peer, exact), rel=0.4)
 
 
 @pytest.mark.parametrize(
@@ -143,7 +134,7 @@ def test_what_is_kept_is_exact_and_an_idle_entry_is_warned_of(model, expected):
     some = spec("onnxruntime", quantization=int8(keep_float=[{"module": "layers.0.mlp"}, "aten::gelu"]))
     assert brief(compilespec.validate(some, model)) == [("no-effect", "quantization.keep_float[1]")]
     with pytest.warns(SpecWarning, match=r"keep_float\[1\]"):
-        assert compilespec.launch(some, model).report["quantization.weights"].note == "4 MatMuls, 1 embedding"
+        assert kinds_in(compilespec.launch(some, model).report) == "4 MatMuls, 1 embedding"
 
 
 def test_an_operator_is_kept_by_its_own_name_whatever_is_folded_into_it(tmp_path):
@@ -162,7 +153,7 @@ def test_an_operator_is_kept_by_its_own_name_whatever_is_folded_into_it(tmp_path
         dumped = compilespec.dump(given, program, tmp_path / "out.onnx", strict=True)
         runner = compilespec.launch(given, program, strict=True)
         left = "1 MatMul" if "0" in kept else "1 convolution"
-        assert runner.report["quantization.weights"].note == dumped["quantization.weights"].note == left
+        assert kinds_in(runner.report) == kinds_in(dumped) == left
         assert distance(runner(x.numpy()), wanted) < 0.02
 
 
@@ -205,21 +196,18 @@ def test_an_old_opset_and_a_mask_and_a_dead_channel(write_onnx, tmp_path, activa
     path, values = write_onnx(text, opset=9, w=w, b=floats(32), mask=mask), [floats(2, 64), np.array([9, 31])]
     np.savez(tmp_path / "x.npz", *values)
     runner = launch(path, "onnxruntime", strict=True, quantization=int8(activations, tmp_path / "x.npz"))
-    assert runner.report["quantization.weights"].note == "1 MatMul"
+    assert kinds_in(runner.report) == "1 MatMul"
     assert distance(result(runner, *values), stock(path, values)[0]) < 0.03
 
 
 def test_the_cache_follows_the_content_of_a_calibration_file(write_onnx, tmp_path):
     path, x, file = write_onnx(two_layers()), floats(8, 16), tmp_path / "x.npz"
     errors = []
-    for seen in (x / 10, x):
+    for seen in (x * 100, x):
         np.savez(file, x=seen)
-        errors.append(
-            distance(
-                result(launch(path, "onnxruntime", quantization=int8("static", file)), x), stock(path, [x])[0]
-            )
-        )
-    assert errors[0] > 0.5 > 0.05 > errors[1]
+        found = result(launch(path, "onnxruntime", quantization=int8("static", file)), x)
+        errors.append(distance(found, stock(path, [x])[0]))
+    assert errors[0] > 0.3 > 0.05 > errors[1]
 
 
 @pytest.mark.usefixtures("shared_cache")
@@ -295,12 +283,11 @@ def test_a_dump_runs_on_stock_onnx_runtime_and_launches_as_its_own_model(
         quantization=int8(activations, keep_float=[{"module": "layers.0.mlp.up"}]),
     )
     report = compilespec.dump(given, model, file := tmp_path / "small.onnx", batches=[(IDS,)], strict=True)
-    assert report["quantization.weights"].note == "5 MatMuls, 1 embedding"
+    assert kinds_in(report) == "5 MatMuls, 1 embedding"
     onnx.checker.check_model(file, full_check=True)
     assert b"inputs.npz" not in file.read_bytes() and compilespec.validate(file) == []
     assert 1e-3 < distance(stock(file, [IDS])[0], expected) < 0.04
-    with pytest.warns(SpecWarning, match="reduce_range"):
-        assert compilespec.launch(file).report["quantization.activations"].status == "confirmed"
+    assert compilespec.launch(file, strict=True).report["quantization.activations"].status == "confirmed"
 
 
 def test_a_dump_folds_batch_norm_and_is_no_archive(residual, tmp_path):
@@ -343,7 +330,7 @@ def test_batch_norms_are_folded_in_an_onnx_file_too(write_onnx, tmp_path):
 
 def test_a_dump_keeps_in_float_what_a_launch_leaves_out(tmp_path):
     model, files = with_outlier(tmp_path, batches=1)
-    dynamic = {"weights": "int8", "activations": "dynamic", "reduce_range": True}
+    dynamic = {"weights": "int8", "activations": "dynamic"}
     given = spec("onnxruntime", quantization=dynamic, fusion={"blocklist": [{"module": "fragile"}]})
     compilespec.dump(given, model, file := tmp_path / "dump.onnx", strict=True)
     x = np.load(files[0])["x"]

@@ -236,7 +236,7 @@ def test_weights_that_are_all_listed_as_inputs_stay_weights(write_onnx):
     model = write_onnx(text, w=NORM["w"], b=floats(4))
     assert (
         launch(model, "onnxruntime", quantization={"weights": "int8"}).report["quantization.weights"].note
-        == "1 MatMul"
+        == "1 MatMul; 94.1% of the weights"
     )
 
 
