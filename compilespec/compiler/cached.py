@@ -141,7 +141,6 @@ class CachedBuild:
             refused = known_refusals(cut) or (self.cache.has(key) and self._verdict(job, key)["wrong"])
             if not refused:
                 try:
-                    self._require_safe_skipping(cut)
                     copies = compile_cut(final, devices) if compile_cut else list(map(final.compile, devices))
                 except SpecError as failure:
                     if not (refused := find_refusals(cut, failure)):
@@ -198,10 +197,6 @@ class CachedBuild:
 
     def unquantized(self, job: PlannedJob) -> Cut:
         return self._rewritten(self.cut(job), quantized=False)
-
-    def _require_safe_skipping(self, cut: Cut) -> None:
-        if (job := cut.files.job).spec.padding.skip:
-            raise_or_warn(SkippingCut(cut).faults(self.reference(job)))
 
     def cut(self, job: PlannedJob, plan: Plan | None = None) -> Cut:
         """By default, by the job's plan as it is now, which compiling may change."""

@@ -6,6 +6,7 @@ import functools
 import itertools
 import json
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,18 +14,20 @@ from typing import Any
 import numpy as np
 
 from compilespec.accuracy.arrays import to_numpy
-from compilespec.accuracy.evaluator import rounding_error
+from compilespec.accuracy.evaluator import Evaluator, rounding_error
+from compilespec.accuracy.metrics import distance
 from compilespec.accuracy.samples import MADE_UP, Sample
 from compilespec.compiler.cut import Cut, RewrittenCut
 from compilespec.compiler.made_up import unlike_inputs
-from compilespec.core.diagnostics import Diagnostic, SpecError, error
+from compilespec.core.diagnostics import SpecError, error
 from compilespec.graphs import padding
-from compilespec.model.outputs import SKIP
+from compilespec.model.outputs import SKIP, masked_axes
 from compilespec.runtime import calls
+from compilespec.runtime.backends.compiling import CompiledJob
 from compilespec.runtime.cache import make_key
 from compilespec.runtime.libraries import failing_as, quietly
-from compilespec.runtime.reference import Reference, evaluator_of
 from compilespec.runtime.steps import GroupEntry, JobSteps
+from compilespec.spec.compile_spec import CompileSpec
 
 log = logging.getLogger(__name__)
 
@@ -43,16 +46,22 @@ class SkippingCut(RewrittenCut):
         return dataclasses.replace(entry, inputs=[*entry.inputs, self._mask], shapes=[])
 
     @functools.cached_property
-    def skipped(self) -> list[padding.Skipped]:
-        groups = (index for index, entry in enumerate(self.source.manifest.groups) if entry.compiled)
-        files = (self.onnx_file(index).with_name("skipped.json") for index in groups)
-        return [padding.Skipped(*json.loads(each.read_text())) for each in files]
-
-    @functools.cached_property
     def manifest(self) -> JobSteps:
         plain = self.source.manifest
-        outcomes = [*plain.outcomes, *padding.outcomes_of(self.skipped, self._mask)]
-        return dataclasses.replace(plain, groups=list(map(self._with_mask, plain.groups)), outcomes=outcomes)
+        files = (self.onnx_file(index) for index, entry in enumerate(plain.groups) if entry.compiled)
+        skipped = [padding.Skipped(*json.loads(each.with_name("skipped.json").read_text())) for each in files]
+        outcomes = [*plain.outcomes, *padding.outcomes_of(skipped, self._mask)]
+        steps = dataclasses.replace(plain, groups=list(map(self._with_mask, plain.groups)), outcomes=outcomes)
+        if not any(each.products for each in skipped):
+            return steps
+
+        def write(path: Path) -> None:
+            path.write_text(json.dumps(self._compare(steps)))
+
+        key = make_key(self.key, self.files.backend_key, "proof")
+        moved, zeroed = json.loads(self.files.cache.file(key, "proof.json", write).read_text())
+        _require_unchanged(moved, self.files.job.spec.precision.compute)
+        return dataclasses.replace(steps, zeroed=zeroed)
 
     def reaching(self, index: int, values: dict[str, Any]) -> list[Any]:
         self.source.reaching(index, values)
@@ -63,16 +72,15 @@ class SkippingCut(RewrittenCut):
         from compilespec.graphs.onnx.pipeline import rewrite_group
 
         def skip(model: Any) -> Any:
-            model, skipped = skip_padding(model, entry.inputs.index(self._mask), probes, returned)
+            model, skipped = skip_padding(model, entry.inputs.index(self._mask), probes)
             path.with_name("skipped.json").write_text(json.dumps(skipped))
             return model
 
-        plain, exported, probes = self.source.manifest, self.source.onnx_file(index), []
-        entry, passed_on = (
-            self._with_mask(plain.groups[index]),
-            {n for each in plain.groups for n in each.inputs},
+        entry, exported, probes = (
+            self._with_mask(self.source.manifest.groups[index]),
+            self.source.onnx_file(index),
+            [],
         )
-        returned = [n for n, name in enumerate(entry.outputs) if name in set(plain.results) - passed_on]
         for values in self._probes:
             with contextlib.suppress(Exception):  # The model takes no such sizes.
                 probes.append(self.reaching(index, values))
@@ -93,37 +101,33 @@ class SkippingCut(RewrittenCut):
         given = (zip(names, calls.lowered(job.input_set, each), strict=True) for each in self._made_up)
         return [job.program.weights() | dict(each) for each in given]
 
-    def faults(self, reference: Reference) -> list[Diagnostic]:
-        """Runs the job with and without skipping, on its own backend, under masks of every kind."""
+    def _compare(self, steps: JobSteps) -> tuple[float | None, dict[str, Any]]:
+        """Runs the job with and without skipping, on its own backend, under masks of every kind.
 
-        def write(path: Path) -> None:
-            job = self.files.job
-            plain, skipping = (each.compile(job.devices[0]) for each in (self.source, self))
-            evaluator, errors = evaluator_of(job), []
-            for inputs in self._padded():
-                with contextlib.suppress(SpecError):  # The model takes no such inputs.
-                    values = list(inputs.values())
-                    sample = Sample(
-                        MADE_UP, MADE_UP, inputs, plain.call(values, reference.state), reference.state
-                    )
-                    errors.append(float("inf"))  # unless the other gives a result too
-                    errors[-1] = evaluator.compare(sample, [skipping.call(values, sample.state)]).relative
-            path.write_text(json.dumps(max(errors, default=None)))
-
-        if not any(each.products for each in self.skipped):
-            return []
-        spec = self.files.job.spec
-        parts = self.key, self.files.backend_key, spec.verify.outputs, "proof"
-        found = json.loads(self.files.cache.file(make_key(*parts), "error.json", write).read_text())
-        compute = spec.precision.compute
-        if found is not None and found <= (_UNCHANGED if compute == "float32" else rounding_error(compute)):
-            return []
-        message = (
-            "the model fails on made-up inputs with padding, so nothing shows that skipping it is safe"
-            if found is None
-            else f"this model's padding reaches its real positions: skipping it moves them by {found:.2g}"
+        Gives how far real positions move, and the mask's axes in each output whose padding is not computed.
+        """
+        files, job, model = self.files, self.files.job, self.files.job.input_set.model
+        plain, parts = (
+            self.source.compile(job.devices[0]),
+            (files.interface, files.backend, steps, self.group),
         )
-        return [error("wrong-result", message, SKIP, hint="leave it out")]
+        skipping = CompiledJob(job, *parts, job.devices[0], self.cache.is_enabled)
+        spec = CompileSpec(backend=job.spec.backend, padding=job.spec.padding)  # Every output counts.
+        evaluator, axes, errors, zeroed = Evaluator(spec, model), masked_axes(spec, model), [], {}
+        state = {name: job.program.weights()[name] for name in files.state_names}
+        for inputs in self._padded():
+            with contextlib.suppress(SpecError):  # The model takes no such inputs.
+                sample = Sample(MADE_UP, MADE_UP, inputs, plain.call(list(inputs.values()), state), state)
+                errors.append(math.inf)  # unless the other gives a result too
+                found = skipping.call(sample.values, state)
+                errors[-1] = evaluator.compare(sample, [found]).relative
+                for index, own in axes.items():
+                    if (
+                        distance(found.outputs[index], sample.expected.outputs[index], "relative_l2")
+                        > errors[-1] + _UNCHANGED
+                    ):
+                        zeroed[str(index)] = own or (0, 1)
+        return max(errors, default=None), zeroed
 
     def _padded(self) -> Iterator[dict[str, Any]]:
         ports = self.files.job.input_set.model.inputs
@@ -132,6 +136,16 @@ class SkippingCut(RewrittenCut):
             given = to_numpy(inputs[self._mask])
             for mask in _masks(*given.shape):
                 yield inputs | {self._mask: mask.astype(given.dtype)}
+
+
+def _require_unchanged(moved: float | None, compute: str) -> None:
+    if moved is None:
+        message = "the model fails on made-up inputs with padding, so nothing shows that skipping it is safe"
+    elif moved > (_UNCHANGED if compute == "float32" else rounding_error(compute)):
+        message = f"this model's padding reaches its real positions: skipping it moves them by {moved:.2g}"
+    else:
+        return
+    raise SpecError(error("wrong-result", message, SKIP, hint="leave it out"))
 
 
 def _masks(rows: int, length: int) -> Sequence[Any]:

@@ -78,8 +78,10 @@ def _of_what_counts(spec: CompileSpec, evaluations: Sequence[Evaluation]) -> Ite
     )
     if masked := list_some(each.output for each in compared if each.is_masked):
         yield Outcome(MASK, spec.padding.mask, evidence, f"the padding of {masked} did not count")
-    elif spec.padding.mask and (spec.padding.skip or not compared):
-        yield Outcome(MASK, None, "unfinished")
+    elif spec.padding.skip:  # That stage answers for the mask.
+        return
+    elif spec.padding.mask and not compared:
+        yield Outcome(MASK, None, evidence)
     else:
         yield Outcome(MASK, note="it fitted no output that was compared, or had negative values")
 

@@ -56,6 +56,8 @@ class JobSteps:
     outcomes: list[Outcome] = dataclasses.field(default_factory=list)
     calibration: list[str] = dataclasses.field(default_factory=list)  # the SHA-256 of each file
     input_ranges: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # that those had, by name
+    # With `padding.skip`, by the position of each output that gets zeros, where the mask's axes are in it.
+    zeroed: dict[str, list[int]] = dataclasses.field(default_factory=dict)
 
     @property
     def dtypes(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from compilespec.accuracy.arrays import is_array, is_numpy, is_tensor, to_numpy
@@ -35,6 +36,16 @@ def copied(value: Any) -> Any:
 def has_nan(value: Any) -> bool:
     """The maximum is NaN if any value is, and takes one pass with no copy."""
     return 0 not in value.shape and math.isnan(value.detach().max() if is_tensor(value) else value.max())
+
+
+def zeroed(value: Any, mask: Any, axes: Sequence[int]) -> Any:
+    """Gives a copy with zeros where the mask, which has these axes of it, is 0."""
+    result, is_padding = value.clone() if is_tensor(value) else value.copy(), to_numpy(mask) == 0
+    if is_tensor(result):
+        result.movedim(tuple(axes), (0, 1))[to_torch(is_padding, result.device)] = 0
+    else:
+        sys.modules["numpy"].moveaxis(result, axes, (0, 1))[is_padding] = 0
+    return result
 
 
 def are_equal(first: Any, second: Any) -> bool:

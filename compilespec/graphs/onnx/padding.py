@@ -3,7 +3,7 @@
 They run on values of [1, kept tokens, width]. Any other operator gets every position back.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,24 +11,20 @@ import onnx_ir as ir
 
 from compilespec.accuracy.arrays import to_numpy
 from compilespec.graphs.onnx.editing import Editor, hand_over, with_opset
-from compilespec.graphs.onnx.graph import FLOAT_NAMES, forget_shapes, remove_unused
+from compilespec.graphs.onnx.graph import forget_shapes, remove_unused
 from compilespec.graphs.onnx.running import Session
 from compilespec.graphs.onnx.tokens import RANK, is_linear, operands_by_token
 from compilespec.graphs.padding import Skipped
 
 _CUMSUM_OPSET = 11
 _INT64 = ir.DataType.INT64
-_NUMBERS = (*FLOAT_NAMES, _INT64, ir.DataType.INT32)
 _Shapes = dict[ir.Value | None, list[tuple[int, ...]]]  # at each probe
 
 
-def skip_padding(
-    model: ir.Model, mask: int, probes: Sequence[Sequence[Any]], returned: Collection[int]
-) -> tuple[ir.Model, Skipped]:
+def skip_padding(model: ir.Model, mask: int, probes: Sequence[Sequence[Any]]) -> tuple[ir.Model, Skipped]:
     """Uses the model up. `mask` is the position of that input, which is added if it is the next one.
 
-    `probes` are inputs of different sizes, which show the values that have the mask's axes. The outputs at
-    the `returned` positions are the model's own, and get zeros.
+    `probes` are inputs of different sizes, which show the values that have the mask's axes.
     """
     model = with_opset(model, _CUMSUM_OPSET)
     graph = model.graph
@@ -39,8 +35,6 @@ def skip_padding(
     linear = {node: packer.size_of(node.inputs[1]) for node in graph if is_linear(node)}
     packer.pack([node for node in graph if operands_by_token(node)])
     skipping = [size for node, size in linear.items() if node in packer.nodes]
-    for index in returned if skipping else ():
-        packer.zero(graph.outputs[index])
     remove_unused(graph)
     return model, Skipped(len(skipping), len(linear), sum(skipping), sum(linear.values()))
 
@@ -74,15 +68,13 @@ class _Packer:
         self._by_head: dict[int, ir.Value] = {}
         self.nodes: dict[ir.Node, None] = {}
         op = self._edit.after(mask).op
-        self._is_real = op("Cast", mask, to=ir.DataType.BOOL)
-        real, sizes = op("Cast", self._is_real, to=_INT64), op("Shape", mask)
+        is_real = op("Cast", mask, to=ir.DataType.BOOL)
+        real, sizes = op("Cast", is_real, to=_INT64), op("Shape", mask)
         # Padding is filled from its own row, so that nothing passes between requests. So each row keeps its
         # first position, which a classifier reads too, and a row with no real token keeps all.
         is_first = op("Equal", op("CumSum", op("Expand", [1], sizes), np.int64(1)), [1])
         is_empty = op("Equal", self._edit.over_last_axis("ReduceSum", real), [0])
-        kept = op(
-            "Reshape", op("Cast", op("Or", op("Or", self._is_real, is_first), is_empty), to=_INT64), [-1]
-        )
+        kept = op("Reshape", op("Cast", op("Or", op("Or", is_real, is_first), is_empty), to=_INT64), [-1])
         self._keep = op("Reshape", op("NonZero", kept), [-1])
         self._back = op("Reshape", op("Sub", op("CumSum", kept, np.int64(0)), [1]), sizes)
         self._count = op("Shape", kept)
@@ -135,17 +127,6 @@ class _Packer:
                 hand_over(
                     move.outputs[0], op("Gather", op("Reshape", value, [-1, width]), self._by_head[heads])
                 )
-
-    def zero(self, output: ir.Value) -> None:
-        """Gives it zeros for padding, if it has the mask's axes."""
-        if output not in self._shapes or not self._has_tokens(output) or output.dtype not in _NUMBERS:
-            return
-        assert output.dtype is not None
-        ones = [1] * (len(self._shapes[output][0]) - 2)
-        op, zero = self._edit.op, np.zeros((), output.dtype.numpy())
-        self._edit.follow(
-            output, lambda _: op("Where", op("Reshape", self._is_real, [0, 0, *ones]), output, zero)
-        )
 
     def _pack(self, value: ir.Value) -> ir.Value:
         if value not in self._packed:

@@ -22,7 +22,7 @@ from compilespec.runtime.backends.protocol import Backend, Compiled, Group, Targ
 from compilespec.runtime.jobs import Job, Reads
 from compilespec.runtime.libraries import reason
 from compilespec.runtime.steps import GroupEntry, JobSteps, list_kinds
-from compilespec.runtime.tensors import has_nan, to_torch
+from compilespec.runtime.tensors import has_nan, to_torch, zeroed
 from compilespec.spec.devices import ANY, split_device
 
 log = logging.getLogger(__name__)
@@ -238,6 +238,7 @@ class CompiledJob:
                 )
                 hint = "replace the NaN, or add such operators to fusion.blocklist"
                 raise SpecError(error("call-failed", message, ("backend",), hint=hint))
+        mask = values[str(self.job.spec.padding.mask)] if self.manifest.zeroed else None
         with self._lock:
             for entry, target, compiled, convert, freed in self._links:
                 try:
@@ -255,6 +256,9 @@ class CompiledJob:
                 for name in freed:
                     del values[name]
         results = [values[name] for name in self.manifest.results]
+        for index, axes in self.manifest.zeroed.items():
+            at = len(writes) + int(index)
+            results[at] = zeroed(results[at], mask, axes)
         return Results(results[len(writes) :], dict(zip(writes, results, strict=False)), self.device)
 
     def _compile_fault(self, entry: GroupEntry, target: Target, exception: Exception) -> list[Diagnostic]:

@@ -78,7 +78,7 @@ def test_only_real_tokens_are_computed(encoder, tmp_path, suffix):
     ("head", "settings", "bound"),
     [
         ("first", {}, 1e-5),
-        ("tokens", {"fusion": {"blocklist": ["aten::gelu"]}}, 1e-5),
+        ("tokens", {"fusion": {"blocklist": ["aten::layer_norm"]}}, 1e-5),
         ("tokens", {"precision": {"compute": "float16", "keep_fp32": ["aten::layer_norm"]}}, 0.02),
         ("tokens", {"quantization": {"weights": "int8", "activations": "dynamic"}}, 0.1),
     ],
@@ -98,6 +98,12 @@ def test_padding_that_reaches_real_positions_is_an_error(encoder, head):
     assert brief(refusal(launch, encoder(head, ".pt2")[1], "onnxruntime", padding=SKIP)) == [
         ("wrong-result", "padding.skip")
     ]
+
+
+def test_a_pooled_output_as_wide_as_the_mask_gets_no_zeros():
+    module, given = Encoder("first").eval(), batch("1" * 32, "1" * 9 + "0" * 23)
+    found = launch(torch.export.export(module, given), "onnxruntime", padding=SKIP)(*given)
+    torch.testing.assert_close(found, module(*given).detach(), atol=1e-5, rtol=0)
 
 
 def test_a_nan_stays_in_its_own_request():
