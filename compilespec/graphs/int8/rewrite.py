@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
 from compilespec.graphs.int8 import (
     CONVOLUTION,
@@ -35,6 +36,7 @@ def quantize(
     mode, tally = quantization.activations, Tally()
     if mode != "float":
         _spell_out_transposes(model := with_opset(model, _OPSET))
+    LiftConstantsToInitializersPass()(model)
     stored = {value: tensor.size for value, tensor in float_weights(model.graph).items()}
     sites, reasons = [], dict[ir.Value, str]()
     for site in find_sites(model):

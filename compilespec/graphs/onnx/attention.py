@@ -12,30 +12,44 @@ _END = 2**31 - 1  # A slice that ends here or beyond takes the rest.
 
 
 def simplify_attention(model: ir.Model) -> None:
-    softmaxes = [node for node in model.graph if node.op_type == "Softmax" and not node.domain]
-    edit = Editor(model, "attention") if softmaxes else None
-    for softmax in softmaxes:
-        assert edit is not None
-        if (product := _product_of_scores(softmax)) is None:
-            continue
+    softmaxes = (node for node in model.graph if node.op_type == "Softmax" and not node.domain)
+    if not (found := list(filter(None, map(_attention_of, softmaxes)))):
+        return
+    edit = Editor(model, "attention")
+    for product, is_seen, weights in found:
         _transpose_keys_once(edit, product)
-        for guard in softmax.outputs[0].consumers():
-            if _replaces_nan(guard, softmax.outputs[0]) and not guard.outputs[0].is_graph_output():
-                guard.outputs[0].replace_all_uses_with(softmax.outputs[0])
-        for mix in (each for each in softmax.outputs[0].consumers() if each.op_type == "MatMul"):
-            _zero_by_multiplying(edit, mix.outputs[0])
-    if softmaxes:
-        remove_unused(model.graph)
+        for guard in weights.consumers():
+            if _replaces_nan(guard, weights) and not guard.outputs[0].is_graph_output():
+                guard.outputs[0].replace_all_uses_with(weights)
+        for mixed in (each.outputs[0] for each in weights.consumers() if each.op_type == "MatMul"):
+            for where in (each for each in mixed.consumers() if _zeroes_blind_rows(each, mixed, is_seen)):
+                _zero_by_multiplying(edit, where, mixed)
+    remove_unused(model.graph)
 
 
-def _product_of_scores(softmax: ir.Node) -> ir.Node | None:
-    """Gives it only if no mask can make a whole row infinite, which is what the softmax's guard is for."""
+def _attention_of(softmax: ir.Node) -> tuple[ir.Node, ir.Value | None, ir.Value] | None:
+    """Gives the product of the scores, any boolean mask, and the softmax's result.
+
+    The softmax's guard is for a row that is infinite throughout, so no mask may be able to make one.
+    """
+    is_seen = None
     if (add := made_by(scores := softmax.inputs[0], "Add")) is not None:
         scores, mask = add.inputs
-        choices = where.inputs[1:] if (where := made_by(mask, "Where")) else [mask]
+        is_seen, *choices = where.inputs if (where := made_by(mask, "Where")) else [None, mask]
         if not all(_is_finite_float32(constant_of(each)) for each in choices):
             return None
-    return made_by(scores, "MatMul")
+    # torch scales both operands alike. A guard in any other spelling is its author's own.
+    if product := made_by(scores, "MatMul"):
+        query, key = (made_by(each, "Mul") for each in product.inputs)
+        if query and key and _are_equal(query.inputs[1], key.inputs[1]):
+            return product, is_seen, softmax.outputs[0]
+    return None
+
+
+def _are_equal(one: ir.Value | None, other: ir.Value | None) -> bool:
+    return one is other or (
+        constant_of(one) is not None and np.array_equal(constant_of(one), constant_of(other))
+    )
 
 
 def _is_finite_float32(array: Any) -> bool:
@@ -53,7 +67,7 @@ def _replaces_nan(node: ir.Node, value: ir.Value) -> bool:
 def _transpose_keys_once(edit: Editor, product: ir.Node) -> None:
     """The exporter swaps the last two axes by way of three axes, with sizes that it reads from the keys."""
     scale = made_by(product.inputs[1], "Mul")
-    back = made_by(scale.inputs[0] if scale else product.inputs[1], "Reshape")
+    back = scale and made_by(scale.inputs[0], "Reshape")
     swap = back and made_by(back.inputs[0], "Transpose")
     flat = swap and made_by(swap.inputs[0], "Reshape")
     if not (back and swap and flat) or tuple(swap.attributes.get_ints("perm") or ()) != (0, 2, 1):
@@ -92,26 +106,29 @@ def _is_whole(shape: ir.Node) -> bool:
     return not shape.attributes.get_int("start") and shape.attributes.get_int("end", _END) >= _END
 
 
-def _zero_by_multiplying(edit: Editor, mixed: ir.Value) -> None:
-    """A row that is masked throughout gives zeros. `Where` is slow, and so is a factor for each head."""
-    for where in mixed.consumers():
-        blind, zero, result = (*where.inputs, None, None)[0], None, where.outputs[0]
-        if where.op_type == "Where" and where.inputs[2] is mixed:
-            zero = constant_of(where.inputs[1])
-        if zero is None or zero.dtype != np.float32 or zero.ndim or zero != 0 or blind is None:
-            continue
-        last = result
-        while (
-            (step := _only_reader(last)) and step.op_type == "Reshape" and _is_same(step.outputs[0], result)
-        ):
-            last = step.outputs[0]
-        order = step.attributes.get_ints("perm") if step and step.op_type == "Transpose" else None
-        factor = edit.before(where).op("Cast", edit.op("Not", blind), to=FLOAT)
-        if step and order and blind.shape is not None and len(blind.shape) == len(order):
-            result, factor = step.outputs[0], edit.op("Transpose", factor, perm=order)
-            hand_over(result, edit.op("Mul", edit.op("Transpose", mixed, perm=order), factor))
-        else:
-            hand_over(result, edit.op("Mul", mixed, factor))
+def _zeroes_blind_rows(node: ir.Node, mixed: ir.Value, is_seen: ir.Value | None) -> bool:
+    """Says whether it gives zeros for the rows that are masked throughout, which are then finite."""
+    if node.op_type != "Where" or node.inputs[2] is not mixed or is_seen is None:
+        return False
+    source, zero = node.inputs[0], constant_of(node.inputs[1])
+    while source is not is_seen and (step := made_by(source, "Not", "Cast", "ReduceMax")):
+        source = step.inputs[0]
+    return source is is_seen and zero is not None and zero.shape == () and bool(zero == 0)
+
+
+def _zero_by_multiplying(edit: Editor, where: ir.Node, mixed: ir.Value) -> None:
+    """`Where` is slow, and so is a factor for each head, so this comes after the heads are put together."""
+    blind, last = where.inputs[0], where.outputs[0]
+    while (step := _only_reader(last)) and step.op_type == "Reshape" and _is_same(step.outputs[0], last):
+        last = step.outputs[0]
+    order = step.attributes.get_ints("perm") if step and step.op_type == "Transpose" else None
+    op = edit.before(where).op
+    factor = op("Cast", op("Not", blind), to=FLOAT)
+    if step and order and blind and blind.shape is not None and len(blind.shape) == len(order):
+        moved = (op("Transpose", each, perm=order) for each in (mixed, factor))
+        hand_over(step.outputs[0], op("Mul", *moved))
+    else:
+        hand_over(where.outputs[0], op("Mul", mixed, factor))
 
 
 def _only_reader(value: ir.Value) -> ir.Node | None:

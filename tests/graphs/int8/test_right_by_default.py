@@ -234,3 +234,11 @@ def test_tensorrt_is_known_to_refuse_a_zero_point():
         spec("onnxruntime", quantization={"weights": "int8", "activations": "dynamic"}, **options)
     )
     assert [each.path for each in found] == ["quantization.activations"]
+
+
+def test_a_weight_in_a_constant_node_counts_like_any_other(write_onnx, int8):
+    values = ", ".join(map(str, floats(64)))
+    text = f"""net (float[2, 8] x) => (float[2, 8] y) {{
+        w = Constant <value = float[8, 8] {{{values}}}> () y = MatMul(x, w) }}"""
+    report = launch(write_onnx(text), "onnxruntime", **int8("dynamic")).report
+    assert report["quantization.weights"].note == "1 MatMul; 100% of the weights"

@@ -158,3 +158,10 @@ def test_a_graph_with_nothing_to_skip_says_so():
 
     found = refusal(launch, torch.export.export(Scaled(), RAGGED), "onnxruntime", strict=True, padding=SKIP)
     assert ("no-effect", "padding.skip") in brief(found)
+
+
+def test_an_authors_own_guard_against_nan_stays(write_onnx):
+    text = """net (float[3, 4] q, float[4, 3] k, float[3, 4] v) => (float[3, 4] y) {
+        s = MatMul(q, k) p = Softmax(s) n = IsNaN(p) g = Where(n, zero, p) y = MatMul(g, v) }"""
+    runner, ones = launch(write_onnx(text, zero=np.float32(0)), "onnxruntime"), np.ones((3, 4), np.float32)
+    assert not runner(ones * np.nan, ones.T, ones).y.any()
