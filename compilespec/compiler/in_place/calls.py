@@ -42,6 +42,7 @@ class Call:
     graphs: int = 0
     seconds_in_graphs: float = 0.0
     has_compiled: bool = False
+    by_torch: set[str] = field(default_factory=set)  # why torch has run some of its graphs
     at_end: list[Callable[[Any], None]] = field(default_factory=list)  # Each gets the result.
 
     @functools.cached_property

@@ -15,7 +15,7 @@ from compilespec.accuracy.batches import read_batches
 from compilespec.compiler.in_place.calls import Call, by_name, running
 from compilespec.compiler.in_place.scope import Scope
 from compilespec.compiler.in_place.served import Served
-from compilespec.graphs.torch.dynamo import DynamoGraph
+from compilespec.compiler.in_place.sites import Captured
 from compilespec.runtime.libraries import as_written, tracing_lock
 from compilespec.runtime.tensors import to_torch
 from compilespec.runtime.torch import capturing
@@ -176,7 +176,7 @@ def _running(call: Call) -> Iterator[None]:
 def _backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
     """Dynamo's cache outlives the module, so what this returns must not hold the scope."""
     capturing.pin_modules()
-    graph = DynamoGraph(module)
+    graph = Captured(module)
 
     def run(*values: Any) -> Any:
         assert running.call is not None

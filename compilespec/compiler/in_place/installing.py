@@ -12,10 +12,10 @@ from compilespec.compiler.in_place.calls import Call
 from compilespec.compiler.in_place.entries import Entry, original
 from compilespec.compiler.in_place.scope import Scope
 from compilespec.compiler.in_place.served import Served
+from compilespec.compiler.in_place.sites import Captured
 from compilespec.core.diagnostics import SpecError, error, quoted
 from compilespec.core.report import Report
 from compilespec.core.suggest import did_you_mean
-from compilespec.graphs.torch.dynamo import DynamoGraph
 from compilespec.runtime.torch import capturing, private
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.file_names import is_build
@@ -96,7 +96,7 @@ def backend(module: fx.GraphModule, spec: CompileSpec, strict: bool) -> Callable
     if (scope := _scopes.get(given)) is None or scope.spec != spec:
         scope = _scopes[given] = Scope(spec, strict, root)
         scope.tally.follow_dynamo()
-    if is_broken := (graph := DynamoGraph(module)).ends_in_a_break:
+    if is_broken := (graph := Captured(module)).ends_in_a_break:
         scope.note([graph.why_it_ends])
     modules = [weakref.ref(each) for each in (root, owner) if each is not None]
     runs = 0

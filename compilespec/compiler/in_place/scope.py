@@ -17,11 +17,10 @@ from compilespec.compiler.in_place.calls import Call
 from compilespec.compiler.in_place.places import Places
 from compilespec.compiler.in_place.profiles import Profiles
 from compilespec.compiler.in_place.reporting import Tally, joined_report
-from compilespec.compiler.in_place.sites import MOST_LAUNCHES, Launch, Site
+from compilespec.compiler.in_place.sites import Captured, Launch, Site
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn
 from compilespec.core.report import Report, untold
 from compilespec.core.settings import locate, located
-from compilespec.graphs.torch.dynamo import DynamoGraph
 from compilespec.runtime.cache.scratch import scratch_folder
 from compilespec.runtime.libraries import failing_as, tracing_lock, without_tracing_lock
 from compilespec.spec.compile_spec import CompileSpec
@@ -41,7 +40,7 @@ class Scope:
     def _start(self) -> None:
         spec = self.spec
         self._root: Callable[[], torch.nn.Module | None] = lambda: None
-        self._sites: dict[tuple[DynamoGraph, int, int | None], Site] = {}
+        self._sites: dict[tuple[Captured, int, int | None], Site] = {}
         self._profiles, self.tally, self._is_announced = Profiles(spec), Tally(spec, self._strict), True
         files = (file for each in launched_scopes(spec) for file in calibration_files(spec.for_profile(each)))
         self.calibration: list[Path] = []
@@ -87,11 +86,13 @@ class Scope:
     def note(self, events: Sequence[str]) -> None:
         self.tally.note(events)
 
-    def run(self, graph: DynamoGraph, values: Sequence[Any], call: Call) -> Any:
+    def run(self, graph: Captured, values: Sequence[Any], call: Call) -> Any:
         """Runs one of Dynamo's graphs. Other threads go on with their own calls meanwhile."""
         call.graphs += 1
         if not graph.has_tensors:
             return graph.module(*values)
+        if graph.enables_gradients or torch.is_grad_enabled():
+            return self._run_in_torch(graph, values, call, "the module turns gradients on")
         if call.wants_gradients and any(
             getattr(values[index], "requires_grad", False) for index in graph.inputs
         ):
@@ -110,11 +111,16 @@ class Scope:
         started = time.perf_counter()
         with without_tracing_lock():
             outputs = site.run(values, functools.partial(self._launch, call))
-        if outputs is None:
-            self.run_by_torch(f"one graph needed more than {MOST_LAUNCHES} exports")
-            return graph.module(*values)
+        if isinstance(outputs, str):
+            return self._run_in_torch(graph, values, call, outputs)
         call.seconds_in_graphs += time.perf_counter() - started
         return outputs
+
+    def _run_in_torch(self, graph: Captured, values: Sequence[Any], call: Call, why: str) -> Any:
+        if why not in call.by_torch:
+            self.tally.run_by_torch(why, is_counted=True)
+            call.by_torch.add(why)
+        return graph.module(*values)
 
     def _launch(self, call: Call, launch: Callable[..., Launch]) -> Launch:
         call.has_compiled, self._is_announced = True, False

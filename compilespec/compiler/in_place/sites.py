@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import fx
 
 from compilespec.accuracy.arrays import numeric, write_arrays
 from compilespec.compiler.cached import CachedBuild
 from compilespec.compiler.cut import tool_versions
 from compilespec.compiler.in_place.calls import Call, flat_name
 from compilespec.compiler.in_place.places import Places
+from compilespec.compiler.in_place.views import Views
 from compilespec.core.diagnostics import Diagnostic, SpecError, ignoring_warnings
 from compilespec.core.keypath import KeyPath
 from compilespec.core.load.provenance import rearranged
@@ -24,7 +26,8 @@ from compilespec.model.graph import Model
 from compilespec.model.plan import Share
 from compilespec.runtime.cache import Cache, make_key
 from compilespec.runtime.runner import Runner
-from compilespec.runtime.tensors import to_torch
+from compilespec.runtime.tensors import share_memory, to_torch
+from compilespec.runtime.torch.graph import is_dense
 from compilespec.runtime.torch.private import pytree
 from compilespec.runtime.torch.watching import Watch
 from compilespec.runtime.verifier import Verifier
@@ -33,11 +36,18 @@ from compilespec.spec.globs import name_covers
 from compilespec.spec.selectors import matcher
 
 SELECTOR_LISTS = (("fusion", "blocklist"), ("precision", "keep_fp32"), ("quantization", "keep_float"))
-MOST_LAUNCHES = (
-    8  # of one graph, whose export may take fewer sizes or numbers than Dynamo's guards let through
-)
+# Of one graph, whose export may take fewer sizes or numbers than Dynamo's guards let through.
+_MOST_LAUNCHES = 8
 # One graph cannot show these. The joined report does.
 _OF_ALL_GRAPHS = ("no-effect", "substituted", "nothing-compiled")
+
+
+class Captured(DynamoGraph):
+    """A graph of Dynamo's, and the memory that its outputs share."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        super().__init__(module)
+        self.views = Views(module, self.ends_in_a_break)
 
 
 class Launch(NamedTuple):
@@ -46,13 +56,14 @@ class Launch(NamedTuple):
     share: Share
     positions: dict[str, int]  # of its inputs, among Dynamo's arguments
     frozen: list[int]
+    written: list[int]
     watch: Watch
     floats: list[float]
 
 
 class Site:
     def __init__(
-        self, graph: DynamoGraph, spec: CompileSpec, places: Places, call: Call, values: Sequence[Any]
+        self, graph: Captured, spec: CompileSpec, places: Places, call: Call, values: Sequence[Any]
     ) -> None:
         """`spec` has the call's profile applied."""
         self.graph, self.profile, self.launches = graph, call.profile, list[Launch]()
@@ -88,16 +99,20 @@ class Site:
 
     def run(
         self, values: Sequence[Any], launch: Callable[[Callable[..., Launch]], Launch]
-    ) -> Sequence[Any] | None:
-        """Gives the outputs, or None past the limit. `launch` adds the scope's arguments to ours."""
+    ) -> Sequence[Any] | str:
+        """Gives the outputs, or why torch must run the graph. `launch` adds the scope's arguments to ours."""
+        if not self.graph.views.are_known:
+            return "an output is a view that cannot be rebuilt"
         floats, tried = [values[index].item() for index in self.graph.floats], set[int]()
         while True:
             each = next(
                 (each for each in self.launches if id(each) not in tried and each.floats == floats), None
             )
-            if each is None and len(self.launches) >= MOST_LAUNCHES:
-                return None
+            if each is None and len(self.launches) >= _MOST_LAUNCHES:
+                return f"one graph needed more than {_MOST_LAUNCHES} exports"
             each = each or launch(functools.partial(self._launch, values, floats, tried))
+            if each.written and _overlap(values, each.written):
+                return "a graph writes to a tensor that shares memory with another that it takes"
             if changed := each.watch.changed([values[index] for index in each.frozen]):
                 self._forget(each, [each.frozen[position] for position in changed], values)
                 continue
@@ -108,7 +123,9 @@ class Site:
                     raise
                 tried.add(id(each))
                 continue
-            return outputs if each.positions else list(map(to_torch, outputs))
+            return self.graph.views.restore(
+                values, outputs if each.positions else list(map(to_torch, outputs))
+            )
 
     def _forget(self, stale: Launch, changed: Sequence[int], values: Sequence[Any]) -> None:
         """A buffer that changes by itself is state, which would otherwise be compiled again at every call."""
@@ -146,9 +163,12 @@ class Site:
             runner = Runner(Verifier(spec, build, strict))
         told += build.told
         cache.finish()
+        interface = build.interface_of(build.jobs[0])
+        pairs = zip(interface.inputs, positions.values(), strict=True)
+        written = [index for name, index in pairs if name in interface.writes]
         self.launches = [
             *self.launches,
-            Launch(runner, spec, build.jobs[0].share, positions, frozen, watch, floats),
+            Launch(runner, spec, build.jobs[0].share, positions, frozen, written, watch, floats),
         ]
         return self.launches[-1]
 
@@ -177,6 +197,21 @@ class Site:
         changes = {name: dataclasses.replace(getattr(spec, name), **each) for name, each in sections.items()}
         own = dataclasses.replace(spec, **changes, model=None, lazy=False, profiles=(), axes={})
         return rearranged(spec, own, moves)
+
+
+def _overlap(values: Sequence[Any], written: Sequence[int]) -> bool:
+    """An export takes its inputs and weights to be apart, and Dynamo has no guard for that."""
+    by_storage: dict[int, list[int]] = {}
+    for index, value in enumerate(values):
+        if is_dense(value):
+            by_storage.setdefault(value.untyped_storage().data_ptr(), []).append(index)
+    return any(
+        one in written and one != other and share_memory(values[one], values[other])
+        for alike in by_storage.values()
+        if len(alike) > 1
+        for one in alike
+        for other in alike
+    )
 
 
 _MISFITS = ("the call does not fit", "the call fits none")

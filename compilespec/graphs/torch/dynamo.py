@@ -18,7 +18,7 @@ from compilespec.graphs.torch.preparing import prepare
 from compilespec.graphs.torch.tracing import export
 from compilespec.runtime.libraries import failing_as, quietly
 from compilespec.runtime.torch.graph import all_nodes, graph_modules, placeholders
-from compilespec.runtime.torch.private import SerializedArtifact, deserialize, graph_json
+from compilespec.runtime.torch.private import SerializedArtifact, deserialize, graph_json, set_grad_enabled
 from compilespec.spec.sections import Axis
 
 Modules = tuple[tuple[str, str], ...]  # paths and classes, outermost first
@@ -54,6 +54,8 @@ class DynamoGraph:
                 self._sizes[index] = sizes[number.node.expr]
             elif isinstance(number, torch.SymInt) and number.node.expr.free_symbols and nodes[index].users:
                 self.inputs.append(index)
+        modes = (node.args[0] for node in module.graph.nodes if node.target is set_grad_enabled)
+        self.enables_gradients = next(modes, False) is True  # A later one may only end a `no_grad`.
         self.has_tensors = any(
             torch.is_tensor(node.meta.get("example_value"))
             for node in module.graph.nodes
@@ -168,9 +170,8 @@ class DynamoGraph:
                 interpreter = Replay(
                     self.module, ("custom", "stack_trace")
                 )  # An export cannot hold Dynamo's record of modules.
-                return tuple(
-                    interpreter.run(*(arguments.get(index, each) for index, each in enumerate(values)))
-                )
+                outputs = interpreter.run(*(arguments.get(index, each) for index, each in enumerate(values)))
+                return tuple(outputs) or (torch.zeros(1),)  # A program needs one, even if it only writes.
 
         holder = CapturedGraph(run, {names[index]: _frozen(values[index]) for index in frozen})
         dynamic = [self._dynamic_axes(index, axes.get(index, {})) for index in positions.values()]

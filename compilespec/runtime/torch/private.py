@@ -30,7 +30,13 @@ def _as_tried() -> Iterator[None]:
 
 with _as_tried():
     from torch import _dynamo as dynamo, _inductor as inductor
-    from torch._C import DispatchKey, _dispatch_has_kernel, _dispatch_has_kernel_for_dispatch_key
+    from torch._C import (
+        DispatchKey,
+        _dispatch_has_kernel,
+        _dispatch_has_kernel_for_dispatch_key,
+        _set_grad_enabled as set_grad_enabled,
+    )
+    from torch._C._dynamo.eval_frame import get_eval_frame_callback
     from torch._decomp import decomposition_table
     from torch._dynamo.eval_frame import skip_code
     from torch._export.serde.serialize import SerializedArtifact, deserialize, serialize
@@ -51,7 +57,8 @@ with _as_tried():
 __all__ = [
     "FakeTensor", "FakeTensorMode", "HigherOrderOperator", "OpOverload", "PT2ArchiveWriter",
     "SerializedArtifact", "decomposition_table", "deserialize", "detect_fake_mode", "dynamo",
-    "inductor_config", "load_pt2", "package_programs", "pytree", "skip_code",
+    "get_eval_frame_callback", "inductor_config", "load_pt2", "package_programs", "pytree",
+    "set_grad_enabled", "skip_code",
 ]
 # fmt: on
 

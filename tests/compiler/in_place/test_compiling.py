@@ -343,3 +343,17 @@ def test_a_second_process_exports_and_compiles_nothing(write):
     assert first.returncode == second.returncode == 0, first.stderr + second.stderr
     assert "Tracing" in first.stderr and "Exporting" in first.stderr
     assert "Tracing" not in second.stderr and "Exporting" not in second.stderr
+
+
+class Forces(Net):
+    def forward(self, x):
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            return torch.autograd.grad(self.layers[0](x).pow(2).sum(), x)[0]
+
+
+def test_torch_runs_what_takes_gradients_inside_forward():
+    module = Forces().eval()
+    expected = module(given := x())
+    with pytest.warns(SpecWarning, match="turns gradients on"):
+        close(compilespec.compile(module, spec())(given), expected)
