@@ -65,16 +65,23 @@ def record(
 
 
 def torch_backend(
-    graph: Any, example_inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None
+    graph: Any,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
 ) -> Callable[..., Any]:
     """The backend of `torch.compile(module, backend="compilespec", options={"spec": ...})`."""
     from compilespec.compiler.in_place.installing import backend
 
     options = options or {}
-    if "spec" not in options or options.keys() - {"spec", "strict"}:
-        message = 'this backend takes options={"spec": ...}, and perhaps "strict"'
+    if mode is not None or "spec" not in options or options.keys() - {"spec", "strict"}:
+        message = 'this backend takes options={"spec": ...}, and perhaps "strict", but no mode'
         raise SpecError(error("bad-option", message, file="torch.compile"))
-    return backend(graph, untracked(spec_of(options["spec"])), bool(options.get("strict")))
+    if not isinstance(strict := options.get("strict", False), bool):
+        message = f"expected True or False for strict, got {quoted(strict)}"
+        raise SpecError(error("bad-option", message, file="torch.compile"))
+    return backend(graph, untracked(spec_of(options["spec"])), strict)
 
 
 def _require_module(module: Any) -> None:

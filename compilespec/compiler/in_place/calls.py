@@ -39,6 +39,7 @@ class Call:
     profile: int | None = None
     axes: Mapping[str, Mapping[int, Axis]] = field(default_factory=dict)  # by input
     is_calibrating: bool = False
+    keeps_turn: bool = False
     graphs: int = 0
     seconds_in_graphs: float = 0.0
     has_compiled: bool = False

@@ -16,45 +16,40 @@ from compilespec.compiler.in_place.calls import Call, by_name, running
 from compilespec.compiler.in_place.scope import Scope
 from compilespec.compiler.in_place.served import Served
 from compilespec.compiler.in_place.sites import Captured
-from compilespec.runtime.libraries import as_written, tracing_lock
+from compilespec.compiler.in_place.stand_ins import StandIn, stand_ins
+from compilespec.compiler.in_place.turns import AWAITED, turns
+from compilespec.runtime.libraries import as_written
 from compilespec.runtime.tensors import to_torch
 from compilespec.runtime.torch import capturing
 from compilespec.runtime.torch.private import pytree
 
 
-def original(module: torch.nn.Module, name: str) -> Callable[..., Any]:
-    method = getattr(module, name)
-    return method.__wrapped__ if isinstance(method, Entry) else method
+def has_entry(module: torch.nn.Module) -> bool:
+    return any(isinstance(each, Entry) for each in stand_ins(module, "forward"))
 
 
-class Entry:
+def remove_specs(root: torch.nn.Module) -> None:
+    for module in root.modules():
+        if isinstance(capturing.call_of(module), _Submodule):
+            capturing.set_call(module, None)
+        for each in stand_ins(module):
+            if isinstance(each, Entry):
+                each.remove()
+
+
+class Entry(StandIn):
     """Stands in for one method of one module. With no scope, it only spares its submodules the gradients."""
 
     def __init__(self, module: torch.nn.Module, name: str, scope: Scope | Served | None) -> None:
-        earlier = vars(module).get(name)
-        self.module, self.name, self.scope = module, name, scope
-        self.own: Any = earlier.own if isinstance(earlier, Entry) else earlier  # such as a library's wrapper
+        super().__init__(module, name, is_outermost=False)
+        self.scope = scope
         self._submodules = list(module.modules())[1:] if isinstance(scope, Scope) else []
         self._install()
-        vars(module)[name] = self
 
     def _install(self) -> None:
         for each in self._submodules:
             if self.name == "forward" or not isinstance(capturing.call_of(each), _Submodule):
                 capturing.set_call(each, _Submodule(each, self.scope if self.name == "forward" else None))
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        """`inspect.signature` follows this, and libraries read `forward`'s."""
-        method: Callable[..., Any] = self.own or inspect.getattr_static(type(self.module), self.name).__get__(
-            self.module
-        )
-        return method
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("__name__", "__qualname__", "__self__", "__func__", "__code__", "__annotations__"):
-            raise AttributeError(name)
-        return getattr(self.__wrapped__, name)
 
     @functools.cached_property
     def _compiled(self) -> Callable[..., Any]:
@@ -87,18 +82,27 @@ class _Submodule:
     @capturing.never_traced
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module: Any = self._module()
+        if torch.compiler.is_dynamo_compiling():  # It inlines this for a module with hooks.
+            return capturing.plain_call(module)(*args, **kwargs)
         call = running.call
         if call is None:
             return self._from_outside(module, args, kwargs)
         outer, call.module = call.module, module  # after a graph break, or while torch runs the call
         try:
+            # Dynamo gives up a frame that breaks in a loop, and starts no graph in torch's own modules.
+            if outer is not module and call.scope is not None and capturing.tracer():
+                return self._function_for(module)(*args, **kwargs)
             return capturing.plain_call(module)(*args, **kwargs)
         finally:
             call.module = outer
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _function_for(self, module: Any) -> Any:
+        return capturing.plain_call(module) if has_entry(module) else self._compiled
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _from_outside(self, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if self._scope is None or isinstance(vars(module).get("forward"), Entry):
+        if self._scope is None or has_entry(module):
             return capturing.plain_call(module)(*args, **kwargs)
         return _run(
             Call(self._scope, module, module.forward, args, kwargs), capturing.plain_call(module), self
@@ -111,18 +115,24 @@ def _run(call: Call, eager: Callable[..., Any], entry: "Entry | _Submodule") -> 
     is_left_to_torch = (
         as_written.get() or capturing.is_being_traced() or (outer is not None and outer.scope is None)
     )
-    if not is_left_to_torch and (why := _why_by_torch(call)):
+    if not is_left_to_torch and (why := why_by_torch(call.module, (call.args, call.kwargs))):
         is_left_to_torch = True
         if scope is None:  # Each of its submodules answers for itself.
             return eager(*call.args, **call.kwargs)
         scope.run_by_torch(why)
     if is_left_to_torch:
-        with _running(Call(None, call.module, eager, (), {})):
-            return eager(*call.args, **call.kwargs)
+        return _in_torch(call, eager)
     with torch.no_grad():
-        if not isinstance(scope, Scope):
-            return scope.call(call) if scope else eager(*call.args, **call.kwargs)
-        with tracing_lock:
+        if scope is None:
+            return eager(*call.args, **call.kwargs)
+        if isinstance(scope, Served) and not turns.may_be_awaited(call):
+            return scope.call(call)
+        with turns.taken(call) as has_turn:
+            if not has_turn:
+                scope.run_by_torch(AWAITED)
+                return _in_torch(call, eager)
+            if isinstance(scope, Served):
+                return scope.call(call)
             if is_entry:
                 _calibrate(scope, call, entry._compiled)  # noqa: SLF001
                 scope.choose_profile(call)
@@ -133,10 +143,18 @@ def _run(call: Call, eager: Callable[..., Any], entry: "Entry | _Submodule") -> 
             return result
 
 
-def _why_by_torch(call: Call) -> str | None:
-    if call.module.training:
-        return "the module is in training mode"
-    leaves = pytree.tree_leaves((call.args, call.kwargs)) if call.wants_gradients else ()
+def _in_torch(call: Call, eager: Callable[..., Any]) -> Any:
+    with _running(Call(None, call.module, eager, (), {})):
+        return eager(*call.args, **call.kwargs)
+
+
+def why_by_torch(module: torch.nn.Module | None, inputs: Any) -> str | None:
+    """Says what keeps a call from being compiled, if anything does."""
+    if module is not None and capturing.is_any_training(module):
+        return "the module is in training mode" if module.training else "a submodule is in training mode"
+    if capturing.is_transformed():
+        return "it is under a torch.func transform or forward-mode AD"
+    leaves = pytree.tree_leaves(inputs) if torch.is_grad_enabled() else ()
     if any(torch.is_tensor(each) and each.requires_grad for each in leaves):
         return "an input needs gradients"
     return "autocast is on" if capturing.is_autocast_on() else None
@@ -151,10 +169,12 @@ def _calibrate(scope: Scope, call: Call, compiled: Callable[..., Any]) -> None:
     if not scope.calibration or (form := (len(call.args), tuple(call.kwargs), absent)) in scope.calibrated:
         return
     device = next((each.device for each in call.tensors.values()), "cpu")
+    parameters = inspect.signature(call.function).parameters.values()
+    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
     for batch in read_batches(scope.calibration):
         named = pytree.tree_map(lambda each: to_torch(each, device), dict(batch.kwargs))
         names = enumerate(by_name(call.function, call.args, {}))
-        args = [named.pop(name, named.pop(f"arr_{index}", None)) for index, name in names]
+        args = [named.pop(name, named.pop(f"arr_{index}", defaults.get(name))) for index, name in names]
         kwargs = {name: None for name in call.kwargs if name in named or name in absent} | named
         replay = Call(scope, call.module, call.function, args, kwargs, is_calibrating=True)
         with scope.calibrating_on(batch.name), _running(replay), capturing.watched() as events:

@@ -9,14 +9,16 @@ import torch
 from torch import fx
 
 from compilespec.compiler.in_place.calls import Call
-from compilespec.compiler.in_place.entries import Entry, original
+from compilespec.compiler.in_place.entries import Entry, remove_specs, why_by_torch
+from compilespec.compiler.in_place.places import has_forward
 from compilespec.compiler.in_place.scope import Scope
 from compilespec.compiler.in_place.served import Served
 from compilespec.compiler.in_place.sites import Captured
+from compilespec.compiler.in_place.stand_ins import original, stand_ins
 from compilespec.core.diagnostics import SpecError, error, quoted
 from compilespec.core.report import Report
 from compilespec.core.suggest import did_you_mean
-from compilespec.runtime.torch import capturing, private
+from compilespec.runtime.torch import private
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.file_names import is_build
 
@@ -28,11 +30,17 @@ def install(
     module: torch.nn.Module, specs: Mapping[str, CompileSpec], strict: bool
 ) -> dict[str, Scope | Served]:
     """Changes nothing unless every name and every spec is sound."""
-    found, faults = {}, []
+    found, faults, names = {}, [], dict[tuple[int, str], str]()
     for name, spec in specs.items():
         try:
             owner, method = _method_named(module, name)
-            if is_build(spec.model):
+            if (first := names.setdefault((id(owner), method), name)) != name:
+                if specs[first] != spec:
+                    message = (
+                        f"{quoted(first)} and {quoted(name)} are one and the same, and have different specs"
+                    )
+                    faults.append(error("duplicate-key", message, hint="keep one of them", file="compile"))
+            elif is_build(spec.model):
                 found[name] = owner, method, Served(spec, strict, owner, original(owner, method))
             else:
                 found[name] = owner, method, Scope(spec, strict, owner)  # type: ignore[assignment]
@@ -40,21 +48,19 @@ def install(
             faults += refusal.diagnostics
     if faults:
         raise SpecError(faults)
-    if not isinstance(vars(module).get("forward"), Entry):
+    remove_specs(module)
+    if (id(module), "forward") not in names:
         Entry(module, "forward", None)
-    for name in sorted(found, key=len):  # A submodule's own spec replaces that of a module above it.
-        Entry(*found[name])
+    # A submodule's own spec replaces that of a module above it.
+    for each in sorted(found.values(), key=lambda each: -len(list(each[0].modules()))):
+        Entry(*each)
     return {name: each[2] for name, each in found.items()}
 
 
 def _method_named(module: torch.nn.Module, name: str) -> tuple[torch.nn.Module, str]:
     modules = dict(module.named_modules(remove_duplicate=False))
     path, _, method = name.rpartition(".")
-    if (
-        name in modules
-        and type(modules[name]).forward is torch.nn.Module.forward
-        and "forward" not in vars(modules[name])
-    ):
+    if name in modules and not has_forward(modules[name]):
         inner = [each for each in modules if each.rpartition(".")[0] == name and each]
         message = f"{quoted(name)} has no forward, and is never called"
         raise SpecError(
@@ -104,12 +110,7 @@ def backend(module: fx.GraphModule, spec: CompileSpec, strict: bool) -> Callable
     def run(*values: Any) -> Any:
         nonlocal runs
         runs, alive = runs + 1, [each for each in (one() for one in modules) if each is not None]
-        why = "the module is in training mode" if any(each.training for each in alive) else None
-        if torch.is_grad_enabled() and any(
-            getattr(values[each], "requires_grad", False) for each in graph.inputs
-        ):
-            why = "an input needs gradients"
-        if why := why or ("autocast is on" if capturing.is_autocast_on() else None):
+        if why := why_by_torch(alive[0] if alive else None, [values[each] for each in graph.inputs]):
             scope.run_by_torch(why)
             return module(*values)
         call = Call(scope, alive[-1] if alive else None, lambda: None, (), {})  # type: ignore[arg-type]
@@ -126,7 +127,7 @@ def report_of(module: Any) -> Report:
     module = private.unwrapped(module)
     scopes: dict[str, Scope | Served] = {"": _scopes[module]} if module in _scopes else {}
     for path, each in module.named_modules() if isinstance(module, torch.nn.Module) else ():
-        for entry in (one for one in vars(each).values() if isinstance(one, Entry) and one.scope):
+        for entry in (one for one in stand_ins(each) if isinstance(one, Entry) and one.scope):
             scopes[".".join(filter(None, (path, entry.name != "forward" and entry.name)))] = entry.scope  # type: ignore[arg-type,assignment]
     if not scopes:
         message = "no spec has been applied to this module"

@@ -18,6 +18,10 @@ from compilespec.spec.selectors import Selector
 _IN_EACH_GRAPH = "a module is compiled as several graphs, in each of which"
 
 
+def has_forward(module: torch.nn.Module) -> bool:
+    return type(module).forward is not torch.nn.Module.forward or "forward" in vars(module)
+
+
 class Places:
     """It holds no module, as Dynamo's cache may hold this for good. With no root, Dynamo's paths stand."""
 
@@ -26,13 +30,18 @@ class Places:
         self._modules = {
             id(each): (path, f"{type(each).__module__}.{type(each).__qualname__}") for path, each in modules
         }
+        self._never_called = {path for path, each in modules if not has_forward(each)}
         weights = [*root.named_parameters(), *root.named_buffers()] if root is not None else []
         self._weights = {id(each): name for name, each in weights}
 
     def path_of(self, module: torch.nn.Module | None) -> Modules:
-        """Gives the root, and the module if it is in that."""
-        own = self._modules.get(id(module))
-        return tuple(dict.fromkeys([*list(self._modules.values())[:1], *([own] if own else [])]))
+        """Gives the root, and each module from there down to this one."""
+        own, _ = self._modules.get(id(module), ("", ""))
+        return tuple(
+            (path, cls)
+            for path, cls in self._modules.values()
+            if not path or (f"{own}.".startswith(f"{path}.") and path not in self._never_called)
+        )
 
     def name_of(self, weight: Any) -> str | None:
         return self._weights.get(id(weight))

@@ -1,11 +1,12 @@
 """Saves a module's real calls as batches."""
 
 import contextlib
-import functools
+import inspect
 import json
+import operator
 import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from compilespec.accuracy.arrays import is_array, numeric, write_arrays
 from compilespec.accuracy.batches import NESTING
 from compilespec.accuracy.samples import digest_of
 from compilespec.compiler.in_place.calls import by_name
+from compilespec.compiler.in_place.stand_ins import StandIn
 from compilespec.core.diagnostics import SpecError, error, raise_or_warn, warning
 from compilespec.core.files import StrPath
 
@@ -31,10 +33,16 @@ class _Recorder:
     def stop(self) -> None:
         self._batches_left = 0
 
-    def add(self, arguments: Mapping[str, Any]) -> None:
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def add(self, forward: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
         arrays: dict[str, Any] = {}
+        optional = [
+            each.name for each in inspect.signature(forward).parameters.values() if each.default is None
+        ]
         try:
-            given = {name: value for name, value in arguments.items() if value is not None}
+            given = {
+                name: value for name, value in arguments.items() if value is not None or name not in optional
+            }
             nesting = (
                 {name: _nesting(name, value, arrays) for name, value in given.items()}
                 if self._batches_left
@@ -57,6 +65,25 @@ class _Recorder:
                 self.files.append(path)
                 self._number += 1
                 self._batches_left, self._bytes_left = self._batches_left - 1, self._bytes_left - size
+
+
+class _Recording(StandIn):
+    """It is no hook, as some libraries call `forward` itself."""
+
+    def __init__(self, module: torch.nn.Module, recorder: _Recorder) -> None:
+        super().__init__(module, "forward", is_outermost=True)
+        self._recorder = recorder
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        forward = self.__wrapped__
+        self._recorder.add(forward, by_name(forward, args, kwargs))
+        return forward(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        """A copy of the module gets its own `forward`, and is not recorded."""
+        return (
+            (getattr, (self.module, self.name)) if self.own is None else (operator.getitem, ([self.own], 0))
+        )
 
 
 def _nesting(name: str, value: Any, arrays: dict[str, Any]) -> Any:
@@ -83,23 +110,11 @@ def record(
         raise SpecError(
             error("cannot-write", f"cannot make this folder: {fault.strerror}", file=str(folder))
         ) from fault
-    recorder, forward, own = (
-        _Recorder(Path(folder), max_batches, max_bytes),
-        module.forward,
-        vars(module).get("forward"),
-    )
-
-    @functools.wraps(forward, updated=())  # Some libraries call `forward` itself, past any hook.
-    def recording(*args: Any, **kwargs: Any) -> Any:
-        recorder.add(by_name(forward, args, kwargs))
-        return forward(*args, **kwargs)
-
-    vars(module)["forward"] = recording
+    recording = _Recording(module, recorder := _Recorder(Path(folder), max_batches, max_bytes))
     try:
         yield recorder.files
     finally:
-        if vars(module).get("forward") is recording:
-            vars(module).update(forward=own) if own else vars(module).pop("forward")
+        recording.remove()
         recorder.stop()
     reasons = [f"a call was not saved: {why}" for why in recorder.skipped]
     reasons = reasons or ([] if recorder.files else ["the module was not called, so nothing was saved"])

@@ -25,6 +25,7 @@ from compilespec.spec.rules.selectors import selector_lists
 
 _HINTS = {
     "the module is in training mode": "call its eval()",
+    "a submodule is in training mode": "call the module's eval()",
     "an input needs gradients": "call it under torch.no_grad()",
     "autocast is on": "set precision.compute in place of autocast",
     RECOMPILE_LIMIT: "TORCH_LOGS=recompiles shows what differs among the calls",
@@ -40,6 +41,7 @@ class Tally:
         self.calls, self.by_torch, self._breaks = 0, Counter[str](), dict[str, None]()
         self._seconds = self._seconds_in_graphs = 0.0
         self._before: Counter[str] | None = None
+        self._has_finished = False
 
     def run_by_torch(self, why: str, is_counted: bool = False) -> None:
         """Says so the first time, or under `strict` refuses each time."""
@@ -51,6 +53,11 @@ class Tally:
         self.calls += not is_counted
         self.by_torch[why] += 1
 
+    @property
+    def may_break(self) -> bool:
+        """Whether its calls may run Python outside their graphs."""
+        return bool(self._breaks) or not self._has_finished
+
     def follow_dynamo(self) -> None:
         """For a `torch.compile` of the user's own, whose calls past the limit on recompiles go unseen."""
         self._before = dynamo_complaints()
@@ -60,7 +67,7 @@ class Tally:
 
     def finish(self, call: Call, seconds: float, events: Sequence[str]) -> None:
         self.note(events)
-        self.calls += 1
+        self.calls, self._has_finished = self.calls + 1, True
         if not call.has_compiled and not events:
             self._seconds += seconds
             self._seconds_in_graphs += call.seconds_in_graphs
@@ -80,6 +87,8 @@ class Tally:
             notes.append(
                 f"{1 - self._seconds_in_graphs / self._seconds:.0%} of the time was spent outside them"
             )
+        if not self.calls and not graphs:
+            notes.append("no call has reached it, so its spec has had no effect so far")
         status = (
             "substituted"
             if self.by_torch or is_limited

@@ -18,11 +18,12 @@ from compilespec.compiler.in_place.places import Places
 from compilespec.compiler.in_place.profiles import Profiles
 from compilespec.compiler.in_place.reporting import Tally, joined_report
 from compilespec.compiler.in_place.sites import Captured, Launch, Site
+from compilespec.compiler.in_place.turns import turns
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn
 from compilespec.core.report import Report, untold
 from compilespec.core.settings import locate, located
 from compilespec.runtime.cache.scratch import scratch_folder
-from compilespec.runtime.libraries import failing_as, tracing_lock, without_tracing_lock
+from compilespec.runtime.libraries import failing_as, tracing_lock
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.rules.scopes import launched_scopes
 
@@ -109,7 +110,7 @@ class Scope:
             call.at_end.append(functools.partial(site.name_outputs, outputs := graph.module(*values)))
             return outputs
         started = time.perf_counter()
-        with without_tracing_lock():
+        with turns.given_up(call):
             outputs = site.run(values, functools.partial(self._launch, call))
         if isinstance(outputs, str):
             return self._run_in_torch(graph, values, call, outputs)

@@ -36,7 +36,7 @@ class Served:
 
     def __setstate__(self, state: Any) -> None:
         self._spec, self._strict = state
-        self._tally = Tally(*state)
+        self.tally = Tally(*state)
         self._runner: Runner | None = None
         self._harmless: set[tuple[str, Any]] = set()
 
@@ -98,7 +98,7 @@ class Served:
         )
 
     def run_by_torch(self, why: str) -> None:
-        self._tally.run_by_torch(why)
+        self.tally.run_by_torch(why)
 
     def call(self, call: Call) -> Any:
         runner = self._runner or self._open(call.module, call.function)
@@ -107,7 +107,7 @@ class Served:
             raise SpecError(
                 error("needs-new-build", message, hint="build it again, or give `compile` the spec")
             )
-        self._tally.calls += 1
+        self.tally.calls += 1
         known = self._interface.parameters
         args, kwargs = call.args, call.kwargs
         if args and self._are_named(call.function):
@@ -135,7 +135,7 @@ class Served:
 
     def report(self) -> Report:
         rows = self._runner.report if self._runner else ()
-        return Report([*rows, self._tally.row(int(bool(rows)))])
+        return Report([*rows, self.tally.row(int(bool(rows)))])
 
 
 def _are_same(one: Any, other: Any) -> bool:

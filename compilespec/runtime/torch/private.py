@@ -92,6 +92,24 @@ def is_autocast_on() -> bool:
     return torch._C._is_any_autocast_enabled()
 
 
+def is_transformed() -> bool:
+    """Whether tensors may carry a batch or a tangent, as under `vmap`, `jvp` or a dual level."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def is_any_training(root: torch.nn.Module) -> bool:
+    """It runs at each call, and `modules()` takes several times as long."""
+    found, seen = [root], {id(root), id(None)}
+    for module in found:
+        if module.training:
+            return True
+        for each in module._modules.values():
+            if id(each) not in seen:
+                seen.add(id(each))
+                found.append(each)  # type: ignore[arg-type]
+    return False
+
+
 def is_being_traced() -> bool:
     """Whether this thread runs under a tracer, or anything else that wants to see each op."""
     return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import types
 
 import numpy as np
 import pytest
@@ -117,3 +118,33 @@ def test_the_mask_and_the_outputs_go_by_the_modules_own_names(tagger):
     assert {report_of(tagger)[path].status for path in ("tolerance", "padding.mask", "verify.outputs")} == {
         "confirmed"
     }
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.factor, self.config = torch.nn.Linear(4, 4), 2.0, types.SimpleNamespace(shift=1)
+
+    def forward(self, x, times=2, clip=False, clip_many=False):
+        y = self.linear(x) * self.factor * (times or 7) + self.config.shift
+        return y.clamp(-50, 50) if clip or (clip_many and len(x) > 4) else y
+
+
+def test_a_none_that_is_not_the_default_is_recorded(tmp_path):
+    module = Scaled().eval()
+    with record(module, tmp_path / "calls"):
+        expected = module(given := torch.randn(3, 4), times=None)
+    compilespec.build(spec(), module, tmp_path / "built", batches=tmp_path / "calls")
+    torch.testing.assert_close(compilespec.compile(module, tmp_path / "built")(given, times=None), expected)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))])
+def test_copying_and_compiling_while_recording(tmp_path, duplicate):
+    net = Net().eval()
+    with record(net, tmp_path) as files:
+        twins = [duplicate(net), duplicate(compilespec.compile(net, spec(), strict=True))]
+        net(torch.randn(3, 8))
+        for twin in twins:
+            twin.scale.zero_()
+            assert not twin(torch.randn(3, 8)).any()
+    assert len(files) == 1 and report_of(net)["graphs"].actual == report_of(twins[1])["graphs"].actual == 1

@@ -6,6 +6,7 @@ import inspect
 import pickle
 import subprocess
 import sys
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -357,3 +358,98 @@ def test_torch_runs_what_takes_gradients_inside_forward():
     expected = module(given := x())
     with pytest.warns(SpecWarning, match="turns gradients on"):
         close(compilespec.compile(module, spec())(given), expected)
+
+
+def torch_runs_a_linear(module, given):
+    with torch.profiler.profile() as profile:
+        module(given)
+    return "aten::linear" in {each.key for each in profile.key_averages()}
+
+
+def test_the_siblings_of_a_submodule_with_its_own_spec_are_compiled():
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(11))).eval()
+    compilespec.compile(model, {"": spec(precision=HALF), "1": spec()}, strict=True)
+    assert is_rounded(model(x())) and report_of(model)["graphs"].actual == 10
+
+
+def test_a_break_in_a_loop_leaves_no_submodule_to_torch(net):
+    net.layers = torch.nn.ModuleList([net.layers[0], torch.nn.Linear(8, 8).eval()]).eval()
+    net.layers[0].breaks = True
+    expected = net(given := x())
+    close(compilespec.compile(net, spec("onnxruntime"), strict=True)(given), expected)
+    assert not torch_runs_a_linear(net, given)
+
+
+def test_two_names_for_one_module_must_have_one_spec():
+    model = torch.nn.Sequential(*[torch.nn.Linear(8, 8)] * 2).eval()
+    with pytest.raises(SpecError, match="'0' and '1' are one and the same"):
+        compilespec.compile(model, {"0": spec(precision=HALF), "1": spec()})
+    assert is_rounded(compilespec.compile(model, dict.fromkeys("01", spec(precision=HALF)))(x()))
+
+
+def test_the_report_says_which_spec_no_call_has_reached():
+    model = compilespec.compile(Translator().eval(), {"": spec(), "score": spec()})
+    model(x())
+    assert ["no call has reached it" in report_of(model)[row].note for row in ("graphs", "score.graphs")] == [
+        False,
+        True,
+    ]
+
+
+def test_a_second_compile_replaces_every_earlier_spec():
+    model = compilespec.compile(
+        Translator().eval(), dict.fromkeys(("", "decoder", "score"), spec(precision=HALF))
+    )
+    compilespec.compile(model, {"encoder": spec()})
+    assert not any(map(is_rounded, (model(x()), *model.generate(x()), model.score(x()))))
+    assert {row.path.partition(".")[0] for row in report_of(model)} == {"encoder"}
+
+
+def test_transforms_and_tangents_are_left_to_torch_and_later_calls_are_not(net):
+    eager, given, forward_ad = copy.deepcopy(net), x(), torch.autograd.forward_ad
+    compilespec.compile(net, spec(precision=HALF))
+    with pytest.warns(SpecWarning, match="torch.func transform"):
+        close(torch.vmap(net)(given), eager(given))
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(given, x())
+        close(*(forward_ad.unpack_dual(each(dual)).tangent for each in (net, eager)))
+    assert is_rounded(net(given))
+
+
+def test_a_submodule_in_training_mode_is_left_to_torch(net):
+    compilespec.compile(net, spec()).layers[0].dropout.train()
+    with pytest.warns(SpecWarning, match="a submodule is in training mode"):
+        assert not torch.equal(net(given := x(50)), net(given))
+
+
+class HandsOut(Translator):
+    def forward(self, x, pool):
+        future = self.submit(pool, x)
+        return self.decoder(x) + future.result(timeout=60)
+
+    @torch.compiler.disable
+    def submit(self, pool, x):
+        future = pool.submit(self.encoder, x)
+        if self.waits_at_once:
+            future.result(timeout=60)
+        return future
+
+
+@pytest.mark.parametrize("waits_at_once", [False, True])
+def test_forward_can_wait_for_a_submodule_in_a_worker_thread(waits_at_once):
+    model, given = HandsOut().eval(), x()
+    model.waits_at_once = waits_at_once
+    with ThreadPoolExecutor(1) as pool:
+        expected = model(given, pool)
+        compilespec.compile(model, spec())
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*another thread waits")  # as the threads happen to run
+            for _ in range(10):
+                close(model(given, pool), expected)
+    assert not waits_at_once or "another thread waits" in report_of(model)["graphs"].note
+
+
+@pytest.mark.parametrize("given", [{"mode": "max-autotune"}, {"options": {"spec": spec(), "strict": "no"}}])
+def test_torch_compile_refuses_what_the_backend_does_not_take(net, given):
+    with pytest.raises(Exception, match="bad-option"):
+        torch.compile(net, backend="compilespec", **given)(x())
