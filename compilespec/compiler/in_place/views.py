@@ -26,7 +26,7 @@ class Views:
         # Where to find each symbol: a position among the arguments and then the outputs, and an axis.
         self._symbols: dict[str, tuple[int, int | None]] = {}
         for position, node in enumerate([*arguments, *outputs]):
-            example = node.meta.get("example_value") if isinstance(node, fx.Node) else None
+            example: Any = node.meta.get("example_value") if isinstance(node, fx.Node) else None
             for axis, size in enumerate(example.shape) if _storage_of(example) else [(None, example)]:
                 if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
                     self._symbols.setdefault(str(size), (position, axis))

@@ -129,6 +129,21 @@ def plain_call_of(module: Any) -> Any:
     return module._call_impl
 
 
+def members_of(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """Its own parameters, buffers and submodules."""
+    return [module._parameters, module._buffers, module._modules]
+
+
+def forward_hooks_of(module: torch.nn.Module | None) -> list[dict[int, Any]]:
+    """For None, those that are registered for all modules."""
+    if module is None:
+        return [
+            torch.nn.modules.module._global_forward_pre_hooks,
+            torch.nn.modules.module._global_forward_hooks,
+        ]
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
 def unwrapped(compiled: Any) -> Any:
     """What `torch.compile` was given."""
     if isinstance(compiled, dynamo.OptimizedModule):

@@ -148,3 +148,45 @@ def test_copying_and_compiling_while_recording(tmp_path, duplicate):
             twin.scale.zero_()
             assert not twin(torch.randn(3, 8)).any()
     assert len(files) == 1 and report_of(net)["graphs"].actual == report_of(twins[1])["graphs"].actual == 1
+
+
+@pytest.fixture
+def served(tmp_path):
+    module = Scaled().eval()
+    with record(module, tmp_path / "calls"):
+        module(torch.randn(3, 4)), module(torch.randn(5, 4))
+    compilespec.build(spec(), module, tmp_path / "built", batches=tmp_path / "calls")
+    return compilespec.compile(module, tmp_path / "built", strict=True)
+
+
+def test_a_module_in_training_mode_is_checked_against_its_build_at_the_first_call(served, tmp_path):
+    other = compilespec.compile(Scaled(), tmp_path / "built").eval()
+    for _ in range(2):
+        with pytest.raises(SpecError, match="other weights"):
+            other(torch.randn(3, 4))
+    compilespec.compile(served.train(), tmp_path / "built").eval()(torch.randn(3, 4))
+
+
+CHANGES = {
+    "linear has changed": lambda module: setattr(module, "linear", torch.nn.Linear(4, 4).eval()),
+    "linear.bias has changed": lambda module: setattr(module.linear, "bias", None),
+    "factor has changed": lambda module: setattr(module, "factor", 5.0),
+    "config.shift has changed": lambda module: setattr(module.config, "shift", 0),
+    "hook on linear would never fire": lambda module: module.linear.register_forward_hook(print),
+}
+
+
+@pytest.mark.parametrize("message", CHANGES)
+def test_a_change_that_the_build_lacks_is_refused(served, tmp_path, message):
+    served.register_forward_hook(lambda *_: None)
+    with record(served.train().eval().to("cpu"), tmp_path / "more"):
+        served(torch.randn(3, 4))
+    CHANGES[message](served)
+    with pytest.raises(SpecError, match=message):
+        served(torch.randn(3, 4))
+
+
+@pytest.mark.parametrize("flag", ["clip", "clip_many"])
+def test_a_flag_that_matters_only_for_other_inputs_is_refused(served, flag):
+    with pytest.raises(SpecError, match=f"traced without {flag}"):
+        served(torch.zeros(3, 4), **{flag: True})
