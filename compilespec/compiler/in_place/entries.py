@@ -152,6 +152,8 @@ def why_by_torch(module: torch.nn.Module | None, inputs: Any) -> str | None:
     """Says what keeps a call from being compiled, if anything does."""
     if module is not None and capturing.is_any_training(module):
         return "the module is in training mode" if module.training else "a submodule is in training mode"
+    if capturing.has_global_hooks():  # Dynamo has no guard for them.
+        return "a hook is registered for all modules"
     if capturing.is_transformed():
         return "it is under a torch.func transform or forward-mode AD"
     leaves = pytree.tree_leaves(inputs) if torch.is_grad_enabled() else ()

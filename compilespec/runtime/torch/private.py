@@ -134,13 +134,13 @@ def members_of(module: torch.nn.Module) -> list[dict[str, Any]]:
     return [module._parameters, module._buffers, module._modules]
 
 
-def forward_hooks_of(module: torch.nn.Module | None) -> list[dict[int, Any]]:
-    """For None, those that are registered for all modules."""
-    if module is None:
-        return [
-            torch.nn.modules.module._global_forward_pre_hooks,
-            torch.nn.modules.module._global_forward_hooks,
-        ]
+def has_global_hooks() -> bool:
+    return bool(
+        torch.nn.modules.module._global_forward_pre_hooks or torch.nn.modules.module._global_forward_hooks
+    )
+
+
+def forward_hooks_of(module: torch.nn.Module) -> list[dict[int, Any]]:
     return [module._forward_pre_hooks, module._forward_hooks]
 
 

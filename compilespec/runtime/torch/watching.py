@@ -41,7 +41,7 @@ class Snapshot:
 
     def __init__(self, root: torch.nn.Module, ignored: type) -> None:
         """An attribute may gain or lose a value of the type `ignored`."""
-        self._ignored, self._hooks = ignored, [("every module", each) for each in forward_hooks_of(None)]
+        self._ignored, self._hooks = ignored, list[tuple[str, dict[int, Any]]]()
         holders: list[tuple[str, Any]] = []
         for path, module in root.named_modules():
             holders += ((path, each) for each in (vars(module), *members_of(module)))

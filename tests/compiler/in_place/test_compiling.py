@@ -453,3 +453,13 @@ def test_forward_can_wait_for_a_submodule_in_a_worker_thread(waits_at_once):
 def test_torch_compile_refuses_what_the_backend_does_not_take(net, given):
     with pytest.raises(Exception, match="bad-option"):
         torch.compile(net, backend="compilespec", **given)(x())
+
+
+def test_a_hook_for_all_modules_is_left_to_torch(net):
+    eager = copy.deepcopy(net)
+    compilespec.compile(net, spec())(given := x())
+    with (
+        torch.nn.modules.module.register_module_forward_hook(lambda module, inputs, output: output * 2),
+        pytest.warns(SpecWarning, match="for all modules"),
+    ):
+        close(net(given), eager(given))
