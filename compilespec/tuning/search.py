@@ -92,7 +92,9 @@ def search(
             raise SpecError(error("not-a-model", "a build has no model left to search with", file=str(model)))
         spec, batches = dataclasses.replace(given, tolerance=tolerance), list(read_batches(batches))
         checked = check(spec, None if is_module(model) else model, "validate", format_of(model))
-        raise_or_warn(locate(given, checked.faults))
+        # A mask that no output has is still of use, for skipping.
+        faults = [each for each in checked.faults if (each.code, each.path) != ("no-effect", "padding.mask")]
+        raise_or_warn(locate(given, faults))
         log.info("Running the reference")
         path, described, samples, has_reference = workload_of(spec, model, batches, scratch)
         if not has_reference:

@@ -8,6 +8,8 @@ import numpy as np
 
 _BLOCK, _SMALLEST_BLOCK = 32, 8
 _USUAL = 2  # times the median channel's peak
+# At 1, every large channel would end at the grid's edge, and one or another be clamped on most new inputs.
+_DAMPING = 0.75
 _MOST_IN_FLOAT = 16
 
 
@@ -34,7 +36,7 @@ def rotated(weight: Any, matrix: Any) -> Any:
 def damping(peaks: Any) -> Any:
     """Gives each channel's divisor, which its weights are multiplied by."""
     usual = _USUAL * np.median(peaks)
-    return np.maximum(1, peaks / usual if usual else 1 + 0 * peaks).astype(np.float32)
+    return (np.maximum(1, peaks / (usual or np.inf)) ** _DAMPING).astype(np.float32)
 
 
 def largest_channels(peaks: Any) -> Any:
