@@ -7,7 +7,6 @@ from compilespec.core.report import Outcome
 from compilespec.model import outputs
 from compilespec.model.wording import count_of
 from compilespec.runtime.jobs import Reads
-from compilespec.spec.sections import Padding
 
 SKIP = Reads("padding.mask", "padding.skip")
 
@@ -29,7 +28,3 @@ def outcomes_of(groups: Iterable[Skipped], mask: str) -> Iterator[Outcome]:
     share = f"{total.products:,} of {count_of(total.of_products, 'MatMul')}"
     note = f"{share}, with {total.size / total.of_size:.0%} of their weights, compute only real tokens"
     yield from (Outcome(outputs.SKIP, True, "changed", note), Outcome(outputs.MASK, mask, "changed"))
-
-
-def foresee(padding: Padding) -> Outcome:
-    return Outcome(outputs.SKIP, None, "unfinished" if padding.skip else None)

@@ -84,7 +84,7 @@ def output_faults(spec: CompileSpec, model: Model) -> Iterator[Diagnostic]:
             yield error("unsupported", message, SKIP, hint="leave it out")
     elif mask is not None and not unknown and not masked_axes(spec, model):
         message = f"this has no effect, as no output that is compared has the axes of {mask}"
-        yield warning("no-effect", message, MASK, hint="set padding.skip too, or leave it out")
+        yield warning("no-effect", message, MASK, hint="leave it out, or set padding.skip too")
 
 
 def _hint_for_output(pattern: str, model: Model) -> str:

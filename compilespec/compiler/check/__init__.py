@@ -274,7 +274,7 @@ class Checked:
         def of_profile(index: int | None) -> tuple[CompileSpec, list[Outcome]]:
             in_force = spec.for_profile(index)
             later = [*COMPILE.unfinished(spec, index), *SERVE.unfinished(spec, index)]
-            later.append(padding.foresee(spec.padding))
+            later += padding.SKIP.unfinished(spec, index) if spec.padding.skip else ()
             later += [*forecast(in_force.precision), *int8.foresee(main.model, in_force.quantization)]
             expected = {each.path: each for each in later}
             return in_force, list(as_written(spec, index, expected.values()))

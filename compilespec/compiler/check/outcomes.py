@@ -27,9 +27,8 @@ STAGES = (PLAN, Reads("axes"), LOWER, padding.SKIP, int8.QUANTIZE, COMPILE, SERV
 def unstarted(spec: CompileSpec) -> Iterator[Outcome]:
     """With no model, all that is known of a setting is whether some stage will read it."""
     for index in launched_scopes(spec):
-        stages = (
-            each for each in STAGES if each is not int8.QUANTIZE or spec.value_in_force(index, *int8.WEIGHTS)
-        )
+        is_on = {int8.QUANTIZE: spec.value_in_force(index, *int8.WEIGHTS), padding.SKIP: spec.padding.skip}
+        stages = (each for each in STAGES if is_on.get(each, True))
         yield from as_written(
             spec, index, (each for stage in stages for each in stage.unfinished(spec, index))
         )

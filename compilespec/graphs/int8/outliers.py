@@ -42,4 +42,5 @@ def damping(peaks: Any) -> Any:
 def largest_channels(peaks: Any) -> Any:
     """Gives the few that are worth multiplying in float."""
     largest = np.argsort(-peaks, kind="stable")[: min(_MOST_IN_FLOAT, len(peaks) // 8)]
-    return np.sort(largest[peaks[largest] > _USUAL * np.median(peaks)])
+    usual = _USUAL * np.median(peaks) or np.inf  # Where most were only ever zero, none is an outlier.
+    return np.sort(largest[peaks[largest] > usual])

@@ -17,6 +17,7 @@ from compilespec.graphs.onnx.tokens import RANK, is_linear, operands_by_token
 from compilespec.graphs.padding import Skipped
 
 _CUMSUM_OPSET = 11
+_HEADS_FIRST = (0, 2, 1, 3)
 _INT64 = ir.DataType.INT64
 _Shapes = dict[ir.Value | None, list[tuple[int, ...]]]  # at each probe
 
@@ -41,10 +42,8 @@ def skip_padding(model: ir.Model, mask: int, probes: Sequence[Sequence[Any]]) ->
 
 def _shapes(model: ir.Model, probes: Iterable[Sequence[Any]]) -> _Shapes:
     """Found by running it, as a file seldom records its inner shapes, and inference loses the symbols."""
-    copy, nodes = (
-        model.clone(),
-        [each for each in model.graph if operands_by_token(each) or each.op_type == "Reshape"],
-    )
+    copy = model.clone()
+    nodes = [each for each in model.graph if operands_by_token(each) or each.op_type == "Reshape"]
     values = (*model.graph.inputs, *(each for node in nodes for each in (*node.inputs, *node.outputs)))
     watched = [each for each in dict.fromkeys(values) if each and isinstance(each.type, ir.TensorType | None)]
     named, edit = ir.convenience.create_value_mapping(copy.graph), Editor(copy, "probe")
@@ -108,25 +107,26 @@ class _Packer:
 
     def _unpack_by_head(self, value: ir.Value) -> None:
         """Attention splits a value into heads, and moves those ahead of the tokens. One Gather does that."""
-        for split in (each for each in value.consumers() if each.op_type == "Reshape"):
-            [move, *others] = split.outputs[0].consumers() or [split]
-            rests = {shape[2:] for shape in self._shapes[split.outputs[0]]}
-            is_move = move.op_type == "Transpose" and tuple(move.attributes.get_ints("perm") or ()) == (
-                0,
-                2,
-                1,
-                3,
-            )
-            if is_move and not others and len(rests) == 1 and self._has_tokens(split.outputs[0]):
+        for split in (each.outputs[0] for each in value.consumers() if each.op_type == "Reshape"):
+            if (
+                split not in self._shapes
+                or len(readers := split.consumers()) != 1
+                or not self._has_tokens(split)
+            ):
+                continue
+            [move], rests = readers, {shape[2:] for shape in self._shapes[split]}
+            order = tuple(move.attributes.get_ints("perm") or ()) if move.op_type == "Transpose" else ()
+            if order == _HEADS_FIRST and len(rests) == 1 and move.graph is value.graph:
                 heads, width = rests.pop()
-                if heads not in self._by_head:
-                    op = self._edit.after(self._count).op
-                    first = op("Mul", op("Reshape", self._back, [0, 1, -1]), [heads])
-                    self._by_head[heads] = op("Add", first, np.arange(heads).reshape(-1, 1))
-                op = self._edit.before(move).op
-                hand_over(
-                    move.outputs[0], op("Gather", op("Reshape", value, [-1, width]), self._by_head[heads])
-                )
+                index, op = self._index_by_head(heads), self._edit.before(move).op
+                hand_over(move.outputs[0], op("Gather", op("Reshape", value, [-1, width]), index))
+
+    def _index_by_head(self, heads: int) -> ir.Value:
+        if heads not in self._by_head:
+            op = self._edit.after(self._count).op
+            first = op("Mul", op("Reshape", self._back, [0, 1, -1]), [heads])
+            self._by_head[heads] = op("Add", first, np.arange(heads).reshape(-1, 1))
+        return self._by_head[heads]
 
     def _pack(self, value: ir.Value) -> ir.Value:
         if value not in self._packed:

@@ -43,8 +43,8 @@ def _pin() -> None:
         _restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         torch.set_float32_matmul_precision("highest")
     with contextlib.suppress(RuntimeError):
-        _restore.callback(setattr, _backends.cudnn, "allow_tf32", _backends.cudnn.allow_tf32)
-        _backends.cudnn.allow_tf32 = False
+        before, _backends.cudnn.allow_tf32 = _backends.cudnn.allow_tf32, False
+        _restore.callback(setattr, _backends.cudnn, "allow_tf32", before)  # only if it could be set
     for switch in _SWITCHES:
         switch.fp32_precision = "ieee"
 

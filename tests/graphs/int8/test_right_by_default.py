@@ -242,3 +242,20 @@ def test_a_weight_in_a_constant_node_counts_like_any_other(write_onnx, int8):
         w = Constant <value = float[8, 8] {{{values}}}> () y = MatMul(x, w) }}"""
     report = launch(write_onnx(text), "onnxruntime", **int8("dynamic")).report
     assert report["quantization.weights"].note == "1 MatMul; 100% of the weights"
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_weight_that_layers_share_is_stored_once(write_onnx, int8, tmp_path, mode):
+    text = "net (float[4, 128] x) => (float[4, 128] y) { a = MatMul(x, w) b = MatMul(a, w) y = MatMul(b, w) }"
+    model, x = write_onnx(text, w=floats(128, 128) / 8), floats(4, 128) ** 3
+    compilespec.dump(spec("onnxruntime", **int8(mode, x)), model, file := tmp_path / "dump.onnx")
+    assert file.stat().st_size < 0.5 * model.stat().st_size
+    assert distance(stock(file, [x])[0], stock(model, [x])[0]) < 0.05
+
+
+def test_a_feature_that_calibration_never_saw_still_counts(write_onnx, int8):
+    model = write_onnx("net (float[2, 64] x) => (float[2, 4] y) { y = MatMul(x, w) }", w=(w := floats(64, 4)))
+    one_hot = np.eye(64, dtype=np.float32)
+    assert (
+        distance(launch(model, "onnxruntime", **int8("static", one_hot[:2]))(one_hot[2:4]).y, w[2:4]) < 0.05
+    )
