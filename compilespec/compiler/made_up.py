@@ -49,11 +49,7 @@ def sample_inputs(
 def other_inputs(program: Program, input_set: InputSet) -> Iterator[list[Any]]:
     """Gives several to try: of other sizes, with lone flags turned over, and then with nothing negative."""
     first, _ = sample_inputs(program, input_set)
-    usual = {
-        name: size
-        for name, size in (example_symbols(program.model) | input_set.typical).items()
-        if name not in input_set.sizes
-    }
+    usual = _usual_sizes(program, input_set)
     resized = [
         {name: input_set.nearest(name, resize(size)) for name, size in usual.items()} for resize in _RESIZINGS
     ]
@@ -75,8 +71,7 @@ def other_inputs(program: Program, input_set: InputSet) -> Iterator[list[Any]]:
 
 def unlike_inputs(program: Program, input_set: InputSet) -> Iterator[list[Any]]:
     """Gives a few of different sizes. In one, no two dynamic axes have the same size, if they need not."""
-    usual = example_symbols(program.model) | input_set.typical
-    usual = {name: size for name, size in usual.items() if name not in input_set.sizes}
+    usual = _usual_sizes(program, input_set)
     apart = {
         name: input_set.nearest(name, usual[name] + n)
         for n, name in enumerate(sorted(usual, key=usual.__getitem__), 1)
@@ -88,6 +83,12 @@ def unlike_inputs(program: Program, input_set: InputSet) -> Iterator[list[Any]]:
         with contextlib.suppress(SpecError):
             calls.choose([input_set], values)
             yield values
+
+
+def _usual_sizes(program: Program, input_set: InputSet) -> dict[str, int]:
+    """Gives one for each dynamic axis."""
+    sizes = example_symbols(program.model) | input_set.typical
+    return {name: size for name, size in sizes.items() if name not in input_set.sizes}
 
 
 def _is_flag(value: Any) -> bool:

@@ -68,7 +68,7 @@ class SkippingCut(RewrittenCut):
         return [values[name] for name in self._with_mask(self.source.manifest.groups[index]).inputs]
 
     def write(self, index: int, path: Path) -> None:
-        from compilespec.graphs.onnx.padding import skip_padding
+        from compilespec.graphs.onnx.passes.padding import skip_padding
         from compilespec.graphs.onnx.pipeline import rewrite_group
 
         def skip(model: Any) -> Any:

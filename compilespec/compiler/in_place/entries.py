@@ -119,7 +119,7 @@ def _run(call: Call, eager: Callable[..., Any], entry: "Entry | _Submodule") -> 
         is_left_to_torch = True
         if scope is None:  # Each of its submodules answers for itself.
             return eager(*call.args, **call.kwargs)
-        scope.run_by_torch(why)
+        scope.tally.run_by_torch(why)
     if is_left_to_torch:
         return _in_torch(call, eager)
     with torch.no_grad():
@@ -129,7 +129,7 @@ def _run(call: Call, eager: Callable[..., Any], entry: "Entry | _Submodule") -> 
             return scope.call(call)
         with turns.taken(call) as has_turn:
             if not has_turn:
-                scope.run_by_torch(AWAITED)
+                scope.tally.run_by_torch(AWAITED)
                 return _in_torch(call, eager)
             if isinstance(scope, Served):
                 return scope.call(call)
@@ -167,8 +167,10 @@ def _calibrate(scope: Scope, call: Call, compiled: Callable[..., Any]) -> None:
 
     Dynamo has other graphs for arguments that are passed another way, so they are passed as in `call`.
     """
+    if not scope.calibration:
+        return
     absent = tuple(name for name, value in call.kwargs.items() if value is None)
-    if not scope.calibration or (form := (len(call.args), tuple(call.kwargs), absent)) in scope.calibrated:
+    if (form := (len(call.args), tuple(call.kwargs), absent)) in scope.calibrated:
         return
     device = next((each.device for each in call.tensors.values()), "cpu")
     parameters = inspect.signature(call.function).parameters.values()
@@ -182,7 +184,7 @@ def _calibrate(scope: Scope, call: Call, compiled: Callable[..., Any]) -> None:
         with scope.calibrating_on(batch.name), _running(replay), capturing.watched() as events:
             scope.choose_profile(replay)
             compiled(*args, **kwargs)
-        scope.note(events)
+        scope.tally.note(events)
     scope.calibrated.add(form)
 
 

@@ -103,7 +103,7 @@ def backend(module: fx.GraphModule, spec: CompileSpec, strict: bool) -> Callable
         scope = _scopes[given] = Scope(spec, strict, root)
         scope.tally.follow_dynamo()
     if is_broken := (graph := Captured(module)).ends_in_a_break:
-        scope.note([graph.why_it_ends])
+        scope.tally.note([graph.why_it_ends])
     modules = [weakref.ref(each) for each in (root, owner) if each is not None]
     runs = 0
 
@@ -111,7 +111,7 @@ def backend(module: fx.GraphModule, spec: CompileSpec, strict: bool) -> Callable
         nonlocal runs
         runs, alive = runs + 1, [each for each in (one() for one in modules) if each is not None]
         if why := why_by_torch(alive[0] if alive else None, [values[each] for each in graph.inputs]):
-            scope.run_by_torch(why)
+            scope.tally.run_by_torch(why)
             return module(*values)
         call = Call(scope, alive[-1] if alive else None, lambda: None, (), {})  # type: ignore[arg-type]
         with torch.no_grad():

@@ -81,12 +81,6 @@ class Scope:
         with located(self.spec), naming(file), failing_as("bad-calibration", "the module fails", path):
             yield
 
-    def run_by_torch(self, why: str) -> None:
-        self.tally.run_by_torch(why)
-
-    def note(self, events: Sequence[str]) -> None:
-        self.tally.note(events)
-
     def run(self, graph: Captured, values: Sequence[Any], call: Call) -> Any:
         """Runs one of Dynamo's graphs. Other threads go on with their own calls meanwhile."""
         call.graphs += 1

@@ -114,9 +114,6 @@ class Served:
             for name in self._interface.parameters
         )
 
-    def run_by_torch(self, why: str) -> None:
-        self.tally.run_by_torch(why)
-
     def call(self, call: Call) -> Any:
         runner = self._runner or self._open(call.module, call.function)
         self._require_unchanged(call.module, call.function)

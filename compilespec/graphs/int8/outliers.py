@@ -35,12 +35,15 @@ def rotated(weight: Any, matrix: Any) -> Any:
 
 def damping(peaks: Any) -> Any:
     """Gives each channel's divisor, which its weights are multiplied by."""
-    usual = _USUAL * np.median(peaks)
-    return (np.maximum(1, peaks / (usual or np.inf)) ** _DAMPING).astype(np.float32)
+    return (np.maximum(1, peaks / _largest_usual(peaks)) ** _DAMPING).astype(np.float32)
 
 
 def largest_channels(peaks: Any) -> Any:
     """Gives the few that are worth multiplying in float."""
     largest = np.argsort(-peaks, kind="stable")[: min(_MOST_IN_FLOAT, len(peaks) // 8)]
-    usual = _USUAL * np.median(peaks) or np.inf  # Where most were only ever zero, none is an outlier.
-    return np.sort(largest[peaks[largest] > usual])
+    return np.sort(largest[peaks[largest] > _largest_usual(peaks)])
+
+
+def _largest_usual(peaks: Any) -> Any:
+    """A channel with a larger peak is an outlier. Where most were only ever zero, none is."""
+    return _USUAL * np.median(peaks) or np.inf

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from compilespec.graphs.int8 import outliers, weights
 from compilespec.graphs.int8.rewriter import MIDDLE, Rewriter
 from compilespec.graphs.int8.sites import Site
-from compilespec.graphs.onnx.editing import constant_of
+from compilespec.graphs.onnx.editing import constant_of, only_reader
 
 
 def rewrite_products(rewriter: Rewriter, sites: Sequence[Site], is_static: bool) -> None:
@@ -119,14 +119,7 @@ def _take_bias(site: Site) -> Any:
             return None
         node.resize_inputs(2)
         return bias * np.float32(node.attributes.get_float("beta", 1))
-    add, others = next(iter(result.consumers()), None), result.consumers()[1:]
-    if (
-        add is None
-        or others
-        or add.op_type != "Add"
-        or add.graph is not node.graph
-        or result.is_graph_output()
-    ):
+    if (add := only_reader(result)) is None or add.op_type != "Add" or add.graph is not node.graph:
         return None
     bias = constant_of(add.inputs[add.inputs[0] is result])
     if bias is None or bias.shape != shape:

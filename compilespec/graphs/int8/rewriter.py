@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from compilespec.graphs.int8 import Ranges, weights
 from compilespec.graphs.int8.sites import Site, sources
-from compilespec.graphs.onnx.editing import Editor, hand_over
+from compilespec.graphs.onnx.editing import Editor, replace_value
 from compilespec.spec.sections import Quantization
 
 MIDDLE = np.uint8(128)  # the zero point of values of both signs
@@ -57,7 +57,7 @@ class Rewriter:
         assert heir is not None
         heir.name, node.name = node.name, None
         heir.metadata_props.update(node.metadata_props)
-        hand_over(old, result)
+        replace_value(old, result)
         if old in self.ranges:
             self.ranges[result] = self.ranges[old]
         self.graph.remove(node, safe=True)

@@ -1,5 +1,6 @@
 """Finds in an ONNX graph what can be quantised, and what is."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from compilespec.graphs.int8 import CONVOLUTION, EMBEDDING, KIND_OF_OP, MATMUL, RECURRENT
-from compilespec.graphs.onnx.editing import constant_of, made_by
+from compilespec.graphs.onnx.editing import constant_of, made_by, only_reader
 from compilespec.graphs.onnx.graph import ADDRESS
 
 _INTEGER_FORMS = {
@@ -70,7 +71,7 @@ class Site:
             return (int(bool(self.node.attributes.get_int("transB"))),)
         return tuple(range(2 if self.kind == RECURRENT else 1, self.weight.ndim))
 
-    @property
+    @functools.cached_property
     def objection(self) -> str | None:
         """Says why it cannot be quantised."""
         weight = self.weight
@@ -154,10 +155,9 @@ def integer_results(graph: ir.Graph, sites: Iterable[Site]) -> dict[ir.Value, ir
         is_between = node.op_type in ("Add", "MaxPool") and all(each in held for each in node.inputs)
         if node in convolutions or (is_between and not node.domain):
             result = bounded = node.outputs[0]
-            readers = result.consumers()
-            if len(readers) == 1 and readers[0].op_type in ("Relu", "Clip") and not result.is_graph_output():
-                bounded = readers[0].outputs[0]
-                result = bounded if _starts_at_zero(readers[0]) else result
+            if (clip := only_reader(result)) and clip.op_type in ("Relu", "Clip"):
+                bounded = clip.outputs[0]
+                result = bounded if _starts_at_zero(clip) else result
             held.update({} if _reaches_branch(result) else {result: bounded})
     return held
 

@@ -72,7 +72,7 @@ class Editor:
         """Has the readers of a node's result, and the graph's caller, get what `make` makes of it."""
         readers = list(value.uses())
         self.after(value)
-        hand_over(value, made := make(value), readers)
+        replace_value(value, made := make(value), readers)
         return made
 
     def _name(self, stem: str) -> str:
@@ -83,7 +83,7 @@ class Editor:
         return name
 
 
-def hand_over(old: ir.Value, new: ir.Value, readers: Iterable[Any] | None = None) -> None:
+def replace_value(old: ir.Value, new: ir.Value, readers: Iterable[Any] | None = None) -> None:
     """Puts a node's new result in the place of an old value, with its name and its type."""
     for node, index in list(old.uses() if readers is None else readers):
         node.replace_input_with(index, new)
@@ -97,6 +97,12 @@ def made_by(value: ir.Value | None, *ops: str) -> ir.Node | None:
     """Gives the node whose result it is, if that is one of these standard operators."""
     node = value.producer() if value else None
     return node if node and not node.domain and node.op_type in ops else None
+
+
+def only_reader(value: ir.Value) -> ir.Node | None:
+    """Gives the one node that reads it, if no other does, and it is no output."""
+    readers = value.consumers()
+    return readers[0] if len(readers) == 1 and not value.is_graph_output() else None
 
 
 def constant_of(value: ir.Value | None) -> Any:

@@ -8,8 +8,6 @@ import onnx_ir as ir
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
 from compilespec.graphs.int8 import KIND_OF_OP
-from compilespec.graphs.onnx import mending, optimising
-from compilespec.graphs.onnx.attention import simplify_attention
 from compilespec.graphs.onnx.graph import (
     ADDRESS,
     MAP_TYPE,
@@ -18,7 +16,9 @@ from compilespec.graphs.onnx.graph import (
     is_stored_apart,
     values_in,
 )
-from compilespec.graphs.onnx.tokens import compute_one_token
+from compilespec.graphs.onnx.passes import mending, optimising
+from compilespec.graphs.onnx.passes.attention import simplify_attention
+from compilespec.graphs.onnx.passes.tokens import compute_one_token
 from compilespec.runtime.steps import WEIGHTS_FILE
 
 # It is from torch's exporter or from a user's file, and it goes to a backend or into a dump.

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from compilespec.graphs.onnx.editing import Editor, constant_of, hand_over, made_by
+from compilespec.graphs.onnx.editing import Editor, constant_of, made_by, only_reader, replace_value
 from compilespec.graphs.onnx.graph import FLOAT, remove_unused
 
 _END = 2**31 - 1  # A slice that ends here or beyond takes the rest.
@@ -78,7 +78,7 @@ def _transpose_keys_once(edit: Editor, product: ir.Node) -> None:
     axes = list(range(rank))
     order = [*axes[:-2], axes[-1], axes[-2]]
     if _spells(flat.inputs[1], keys, [None, *axes[-2:]]) and _spells(back.inputs[1], keys, order):
-        hand_over(back.outputs[0], edit.before(back).op("Transpose", keys, perm=order))
+        replace_value(back.outputs[0], edit.before(back).op("Transpose", keys, perm=order))
 
 
 def _spells(sizes: ir.Value | None, of: ir.Value, axes: list[Any]) -> bool:
@@ -119,21 +119,16 @@ def _zeroes_blind_rows(node: ir.Node, mixed: ir.Value, is_seen: ir.Value | None)
 def _zero_by_multiplying(edit: Editor, where: ir.Node, mixed: ir.Value) -> None:
     """`Where` is slow, and so is a factor for each head, so this comes after the heads are put together."""
     blind, last = where.inputs[0], where.outputs[0]
-    while (step := _only_reader(last)) and step.op_type == "Reshape" and _is_same(step.outputs[0], last):
+    while (step := only_reader(last)) and step.op_type == "Reshape" and _is_same(step.outputs[0], last):
         last = step.outputs[0]
     order = step.attributes.get_ints("perm") if step and step.op_type == "Transpose" else None
     op = edit.before(where).op
     factor = op("Cast", op("Not", blind), to=FLOAT)
     if step and order and blind and blind.shape is not None and len(blind.shape) == len(order):
         moved = (op("Transpose", each, perm=order) for each in (mixed, factor))
-        hand_over(step.outputs[0], op("Mul", *moved))
+        replace_value(step.outputs[0], op("Mul", *moved))
     else:
-        hand_over(where.outputs[0], op("Mul", mixed, factor))
-
-
-def _only_reader(value: ir.Value) -> ir.Node | None:
-    readers = value.consumers()
-    return readers[0] if len(readers) == 1 and not value.is_graph_output() else None
+        replace_value(where.outputs[0], op("Mul", mixed, factor))
 
 
 def _is_same(one: ir.Value, other: ir.Value) -> bool:

@@ -10,10 +10,10 @@ import numpy as np
 import onnx_ir as ir
 
 from compilespec.accuracy.arrays import to_numpy
-from compilespec.graphs.onnx.editing import Editor, hand_over, with_opset
+from compilespec.graphs.onnx.editing import Editor, replace_value, with_opset
 from compilespec.graphs.onnx.graph import forget_shapes, remove_unused
+from compilespec.graphs.onnx.passes.tokens import RANK, is_linear, operands_by_token
 from compilespec.graphs.onnx.running import Session
-from compilespec.graphs.onnx.tokens import RANK, is_linear, operands_by_token
 from compilespec.graphs.padding import Skipped
 
 _CUMSUM_OPSET = 11
@@ -102,7 +102,7 @@ class _Packer:
                 op, width = self._edit.after(value).op, self._width(value)
                 full = op("Gather", op("Reshape", value, [-1, width]), self._back)
                 self._shapes[full] = self._shapes[value]
-                hand_over(value, full, readers)
+                replace_value(value, full, readers)
             self._describe(value, like=value)
 
     def _unpack_by_head(self, value: ir.Value) -> None:
@@ -119,7 +119,7 @@ class _Packer:
             if order == _HEADS_FIRST and len(rests) == 1 and move.graph is value.graph:
                 heads, width = rests.pop()
                 index, op = self._index_by_head(heads), self._edit.before(move).op
-                hand_over(move.outputs[0], op("Gather", op("Reshape", value, [-1, width]), index))
+                replace_value(move.outputs[0], op("Gather", op("Reshape", value, [-1, width]), index))
 
     def _index_by_head(self, heads: int) -> ir.Value:
         if heads not in self._by_head:

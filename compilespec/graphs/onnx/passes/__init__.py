@@ -1,0 +1,1 @@
+"""Passes that make an ONNX graph faster, or mend it. `pipeline.py` puts them in order."""
