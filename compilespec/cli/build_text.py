@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import click
 from rich.filesize import decimal
 
+from compilespec.api.sources import read_spec
 from compilespec.cli.model_text import print_signature
 from compilespec.cli.report_text import print_report
 from compilespec.cli.terminal import print_lines, print_table
@@ -23,7 +24,7 @@ def needs(manifest: Manifest) -> Iterator[str]:
     yield from (f"  {module}, as {cause}" for module, causes in manifest.needs.items() for cause in causes)
 
 
-def print_build(folder: Folder) -> None:
+def print_build(folder: Folder, all_rows: bool) -> None:
     manifest = folder.manifest
     tools = ", ".join(f"{name} {version}" for name, version in manifest.tools.items())
     for line in (f"A build of {size_of(folder)}, from {tools}", *needs(manifest)):
@@ -43,4 +44,4 @@ def print_build(folder: Folder) -> None:
         ),
     )
     click.echo()
-    print_report(Report(manifest.report))
+    print_report(Report(manifest.report), read_spec(folder.root), "text", all_rows)

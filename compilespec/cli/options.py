@@ -51,6 +51,9 @@ formats_option = functools.partial(
     click.option, "--format", "output_format", default="text", show_default=True
 )
 format_option = formats_option(type=click.Choice(["text", "json"]))
+all_rows_option = click.option(
+    "--all", "all_rows", is_flag=True, help="Also list the settings that are at their defaults."
+)
 
 
 def once(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> str | None:

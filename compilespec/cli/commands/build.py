@@ -12,7 +12,10 @@ from compilespec.cli.terminal import progress
 @options.strict_option
 @options.no_cache_option
 @options.format_option
-def command(spec: Any, model: str, inputs: Any, no_cache: bool, output_format: str, **others: Any) -> None:
+@options.all_rows_option
+def command(
+    spec: Any, model: str, inputs: Any, no_cache: bool, output_format: str, all_rows: bool, **others: Any
+) -> None:
     """Compile a model into a folder, which `run` and `launch` serve."""
     from compilespec.api.running import build
     from compilespec.cli.build_text import needs, size_of
@@ -21,4 +24,5 @@ def command(spec: Any, model: str, inputs: Any, no_cache: bool, output_format: s
     with progress():
         report = build(spec, model, batches=inputs or None, cache=not no_cache, **others)
     folder = Folder(others["output"])
-    print_report(report, output_format, [f"Wrote {folder.name}, {size_of(folder)}", *needs(folder.manifest)])
+    notes = [f"Wrote {folder.name}, {size_of(folder)}", *needs(folder.manifest)]
+    print_report(report, spec, output_format, all_rows, notes)

@@ -18,11 +18,14 @@ from compilespec.cli.terminal import progress
 @click.option("--randomize-weights", is_flag=True, help="Redraw weights; drop samples and stack traces.")
 @options.strict_option
 @options.format_option
-def command(spec: Any, model: str, inputs: Any, output_names: Any, output_format: str, **others: Any) -> None:
+@options.all_rows_option
+def command(
+    spec: Any, model: str, inputs: Any, output_names: Any, output_format: str, all_rows: bool, **others: Any
+) -> None:
     """Write a model as a static, device-neutral graph, with the spec inside it."""
     from compilespec.api.running import dump
 
     names = [name.strip() for listed in output_names for name in listed.split(",")]
     with progress():
         report = dump(spec, model, batches=inputs or None, output_names=names or None, **others)
-    print_report(report, output_format)
+    print_report(report, spec, output_format, all_rows)

@@ -1,12 +1,13 @@
 import click
 
-from compilespec.cli.options import format_option
+from compilespec.cli.options import all_rows_option, format_option
 
 
 @click.command()
 @click.argument("model_path", metavar="MODEL")
 @format_option
-def command(model_path: str, output_format: str) -> None:
+@all_rows_option
+def command(model_path: str, output_format: str, all_rows: bool) -> None:
     """Show a model's signature, ops and weights, or what a build holds."""
     from compilespec.cli.model_text import print_model
     from compilespec.cli.terminal import print_json
@@ -15,8 +16,10 @@ def command(model_path: str, output_format: str) -> None:
     from compilespec.spec.file_names import is_build
 
     if is_build(model_path):
-        _inspect_build(model_path, output_format)
+        _inspect_build(model_path, output_format, all_rows)
         return
+    if all_rows:
+        raise click.UsageError("--all is for a build's report, and this is a model")
     model = read_model(model_path)
     if output_format == "json":
         print_json(summarize(model))
@@ -24,7 +27,7 @@ def command(model_path: str, output_format: str) -> None:
         print_model(model)
 
 
-def _inspect_build(path: str, output_format: str) -> None:
+def _inspect_build(path: str, output_format: str, all_rows: bool) -> None:
     from compilespec.cli.build_text import print_build
     from compilespec.cli.terminal import print_json
     from compilespec.model.summary import summarize
@@ -33,7 +36,7 @@ def _inspect_build(path: str, output_format: str) -> None:
     folder = Folder(path)
     folder.verify()
     if output_format == "text":
-        print_build(folder)
+        print_build(folder, all_rows)
         return
     manifest = folder.manifest
     signature = summarize(manifest.signatures[0].model)

@@ -14,8 +14,16 @@ from compilespec.cli.terminal import progress
 @options.strict_option
 @options.no_cache_option
 @options.format_option
+@options.all_rows_option
 def command(
-    spec: Any, model: str, inputs: Any, outputs: Any, strict: bool, no_cache: bool, output_format: str
+    spec: Any,
+    model: str,
+    inputs: Any,
+    outputs: Any,
+    strict: bool,
+    no_cache: bool,
+    output_format: str,
+    all_rows: bool,
 ) -> None:
     """Launch a model, run it, and report what became of each setting.
 
@@ -49,4 +57,4 @@ def command(
         report = run(spec, open_build(spec, model, strict, not no_cache), inputs, strict, receive)
     for output, arrays in zip(outputs, saved, strict=False):
         write_arrays(output, arrays)
-    print_report(report, output_format, lines)
+    print_report(report, spec, output_format, all_rows, lines)
