@@ -89,7 +89,7 @@ def test_a_report_shows_what_was_set_and_all_shows_the_rest(cli, write, tmp_path
     threads = "backend_options.intra_op_num_threads"
     assert settings("run", spec, "--set", f"{threads}=1") == ["backend", threads, "model", "replicas"]
     assert "No tolerance is set: " in cli("run", spec).stdout
-    assert settings("dump", spec, "-o", tmp_path / "m.onnx") == ["backend", "model", "replicas", "--output"]
+    assert settings("dump", spec, "-o", tmp_path / "m.onnx") == ["backend", "model", "--output"]
     assert settings("build", spec, "-o", tmp_path / "b") == ["backend", "model", "replicas"]
     assert settings("inspect", tmp_path / "b") == ["backend", "model"]
     every = [row["path"] for row in json.loads(cli("run", spec, "--format", "json").stdout)]
