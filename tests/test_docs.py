@@ -1,10 +1,13 @@
 """Runs the examples of the README and the manual, each page in its own copy of examples/.
 
-A `python` block is run. A `yaml` block with a backend must have no error. In a `console` block, each
-`$ compilespec` line is run, and must print the lines below it, where `...` stands for any text. A block that
-starts with `# NAME.yaml` or `# NAME.py` is written to that file first.
+A `python` block is run, and must print or warn of the lines of an `output` block that follows it. A `yaml`
+block with a backend must have no error. In a `console` block, each `$ compilespec` line is run, and must
+print the lines below it. In expected lines, `...` stands for any text. A block that starts with `#
+NAME.yaml` or `# NAME.py` is written to that file first.
 """
 
+import contextlib
+import io
 import os
 import re
 import runpy
@@ -12,6 +15,7 @@ import shlex
 import shutil
 import sys
 import types
+import warnings
 
 import pytest
 
@@ -19,7 +23,7 @@ import compilespec
 from compilespec.spec.glow_table import HOMES
 from support.faults import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 NEED_BACKENDS = {
     "README.md",
     "accuracy.md",
@@ -38,8 +42,27 @@ NEED_BACKENDS = {
 }
 
 
+def name_of(page):
+    return page.relative_to(ROOT).as_posix().removeprefix("docs/")
+
+
 def each_page(test):
-    return pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)(test)
+    return pytest.mark.parametrize("page", PAGES, ids=name_of)(test)
+
+
+def assert_prints(example, output, expected):
+    """Columns may be of any width, as that follows from rows and figures that a page leaves out."""
+    for line in filter(str.strip, expected.splitlines()):
+        pattern = ".*".join(" +".join(map(re.escape, part.split())) for part in line.split("..."))
+        assert re.search(pattern, output), f"{example}\nlacks: {line}\n{output}"
+
+
+def run_python(block, page, module):
+    """Runs the block, and returns what it printed and warned of."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", compilespec.SpecWarning)
+        exec(compile(block, name_of(page), "exec"), vars(module))
+    return "\n".join([printed.getvalue(), *(str(each.message) for each in caught)])
 
 
 def run_console(cli, block):
@@ -50,16 +73,14 @@ def run_console(cli, block):
         assert result.exit_code == (1 if re.search(r"\berror:", expected) else 0), (
             f"{command}\n{result.output}"
         )
-        for line in filter(str.strip, expected.splitlines()):
-            pattern = ".*".join(re.escape(part.strip()) for part in line.split("..."))
-            assert re.search(pattern, result.output), f"{command}\nlacks: {line}\n{result.output}"
+        assert_prints(command, result.output, expected)
 
 
 @each_page
 @pytest.mark.filterwarnings("ignore::compilespec.SpecWarning")
 @pytest.mark.usefixtures("forked_candidates", "shared_cache")
 def test_the_examples_run(page, cli, tmp_path, monkeypatch):
-    if page.name in NEED_BACKENDS:
+    if name_of(page) in NEED_BACKENDS:
         pytest.importorskip("onnxruntime")
     shutil.copytree(ROOT / "examples", tmp_path, dirs_exist_ok=True)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
@@ -68,6 +89,7 @@ def test_the_examples_run(page, cli, tmp_path, monkeypatch):
     module = types.ModuleType("docs_page")
     monkeypatch.setitem(sys.modules, module.__name__, module)
 
+    printed = ""
     for language, block in re.findall(
         r"^```(\w*)\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL
     ):
@@ -76,7 +98,9 @@ def test_the_examples_run(page, cli, tmp_path, monkeypatch):
         if named or language == "yaml":
             path.write_text(block, "utf-8")
         if language == "python":
-            exec(compile(block, page.name, "exec"), vars(module))
+            printed = run_python(block, page, module)
+        elif language == "output":
+            assert_prints("the Python block", printed, block)
         elif language == "yaml" and re.search("^backend:", block, re.MULTILINE):
             assert [each for each in compilespec.validate(path) if each.severity == "error"] == []
         elif language == "console":
