@@ -1,4 +1,4 @@
-"""Many specs as one: which files are checked, which through others, and each fault once."""
+"""Checks many specs together. A fragment is checked through the specs that extend it."""
 
 import dataclasses
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from compilespec.api.recognizing import Recognizer
-from compilespec.api.walking import Listing, is_repository, listing_of, walk, working_tree
+from compilespec.api.walking import Listing, deleted_files, is_repository, listing_of, walk, working_tree
 from compilespec.core.declare.types import section_of
 from compilespec.core.diagnostics import Diagnostic, SpecError, error
 from compilespec.core.files import has_spec_suffix
@@ -18,6 +18,7 @@ from compilespec.core.load.extending import is_file_name
 from compilespec.core.load.layers import LoadOptions, read_settings
 from compilespec.core.load.provenance import source_of
 from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.file_names import MANIFEST
 
 Check = Callable[[str], tuple[Any, list[Diagnostic]]]
 _real = os.path.realpath
@@ -38,10 +39,10 @@ class Repository:
         self._found: set[str] = set()  # Only these can be fragments.
         self._places: set[tuple[str, str]] = set()
         self._refusals: list[Diagnostic] = []
-        self._told: dict[object, Diagnostic] = {}
+        self._reported: dict[object, Diagnostic] = {}
 
     def add(self, paths: Sequence[str]) -> None:
-        """A file that is named is a spec by itself, whatever extends it."""
+        """Adds files and folders. A file that is named is checked as a whole spec, whatever extends it."""
         self._places.update(map(_place, paths))
         for path in paths:
             if not is_repository(path):
@@ -59,13 +60,20 @@ class Repository:
                 self._refusals.append(error("cannot-read", message, file=path))
 
     def add_changed(self, paths: Sequence[str], options: LoadOptions, model: str | None) -> None:
-        """The specs under the working folder that are, extend or name any of these files."""
+        """Adds the specs under the working folder that are, extend or name a changed or deleted file."""
         self.add(list(filter(is_repository, paths)))
-        given, tree = listing_of(each for each in paths if not is_repository(each)), working_tree()
+        self.skipped |= {each: "deleted" for each in paths if not os.path.lexists(each)}
+        # pre-commit passes no deleted file.
+        if not (names := [each for each in (*paths, *deleted_files()) if not is_repository(each)]):
+            return
+        given, tree = listing_of(names), working_tree()
         changed = {_real(each) for each in (*given.files, *given.builds)}
-        texts = [each for each in given.files if has_spec_suffix(each) or self._files.is_spec(each)]
+        present = filter(os.path.lexists, given.files)
+        texts = [each for each in present if has_spec_suffix(each) or self._files.is_spec(each)]
         others = changed - {_real(each) for each in texts if self._files.is_spec(each)}
-        touched = others | {str(Path(each).parent) for each in others if each.lower().endswith(".npz")}
+        # A spec may name a folder: of batches, or a build, which may be gone as a whole.
+        in_folders = (each for each in others if each.lower().endswith(".npz") or Path(each).name == MANIFEST)
+        touched = others | {str(Path(each).parent) for each in in_folders}
 
         def is_affected(name: str) -> bool:
             if not changed.isdisjoint(self._files.bases(name)):
@@ -88,7 +96,7 @@ class Repository:
         return [value for _, _, value in section.form.places(data, "path") if is_file_name(value)]
 
     def _add_found(self, listing: Listing) -> bool:
-        """Whether it has anything to check."""
+        """Adds the specs in a listing, and says whether there were any."""
         self.is_searched = True
         specs = set(filter(self._files.is_spec, listing.files))
         if issubclass(self._cls, CompileSpec):
@@ -105,7 +113,7 @@ class Repository:
         return bool(specs)
 
     def verdicts(self, check: Check) -> Iterator[CheckedFile]:
-        """The folders that cannot be searched, then the specs, then the fragments."""
+        """Checks everything: first the folders that cannot be searched, then specs, then fragments."""
         extenders = self._fragments() if self.is_searched else {}
         for refusal in self._refusals:
             yield CheckedFile(refusal.file or "", [refusal])
@@ -116,7 +124,7 @@ class Repository:
         for name, specs in extenders.items():
             is_section = any(_real(name) in self._files.section_bases(each) for each in specs)
             settings, alone = (None, []) if is_section else check(name)
-            # One that has all that a launch takes may be launched, whatever extends it.
+            # With a backend and a model, it can be launched by itself too.
             is_whole = isinstance(settings, CompileSpec) and settings.model is not None
             found = [each for spec in specs for each in checked[spec][1] if _is_in(each, name)]
             found += (
@@ -128,7 +136,7 @@ class Repository:
             yield CheckedFile(name, self._each_once(found), len(specs))
 
     def _fragments(self) -> dict[str, list[str]]:
-        """The specs that each is checked through. Files that only extend each other are all specs."""
+        """Maps each fragment to the specs that extend it. Files that only extend each other are all specs."""
         bases = {name: self._files.bases(name) for name in self._names if name != "-"}
         above: dict[str, list[str]] = defaultdict(list)
         for name in bases:
@@ -146,17 +154,17 @@ class Repository:
         return {name: specs for name, specs in through.items() if specs}
 
     def _each_once(self, diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
-        return list(dict.fromkeys(map(self._as_first_told, diagnostics)))
+        return list(dict.fromkeys(map(self._as_first_reported, diagnostics)))
 
-    def _as_first_told(self, fault: Diagnostic) -> Diagnostic:
-        """Each extender has its own way to a base, such as `a/../base.yaml`."""
+    def _as_first_reported(self, fault: Diagnostic) -> Diagnostic:
+        """Gives one diagnostic for a base, though each spec has its own path to it, like `a/../base.yaml`."""
         if fault.file is None or fault.line is None:
             return fault
-        message = "" if fault.path.startswith("extends") else fault.message  # It spells out that way too.
+        message = "" if fault.path.startswith("extends") else fault.message  # It has that path too.
         key = dataclasses.replace(fault, file=_real(fault.file), message=message)
         if self.is_searched and _real(shorter := os.path.normpath(fault.file)) == key.file:
             fault = dataclasses.replace(fault, file=shorter)
-        return self._told.setdefault(key, fault)
+        return self._reported.setdefault(key, fault)
 
 
 def _place(name: str) -> tuple[str, str]:

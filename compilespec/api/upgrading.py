@@ -12,8 +12,15 @@ from compilespec.core.save.upgrading import upgrade_files
 from compilespec.spec.file_names import require_spec_name
 
 
-def upgrade_paths(cls: type, paths: Iterable[StrPath], check: bool) -> list[Path]:
+def upgrade_paths(cls: type, paths: Iterable[StrPath], check: bool, only_specs: bool = False) -> list[Path]:
+    """Upgrades files and folders. `only_specs` skips a named file unless it is a spec, or one extends it."""
     files = Recognizer(cls)
+    if only_specs:
+        paths = [
+            name
+            for name in map(os.fspath, paths)
+            if files.is_spec(name) or any(map(files.is_spec, _extenders([name], files)))
+        ]
     named = [name for path in paths for name in _specs_at(path, files)]
     return upgrade_files(cls, named, check, _extenders(named, files))
 
@@ -32,7 +39,7 @@ def _specs_at(path: StrPath, files: Recognizer) -> Sequence[StrPath]:
 
 
 def _extenders(named: Iterable[StrPath], files: Recognizer) -> Iterator[str]:
-    """Those under the working folder, since a commit hook names only the files that changed."""
+    """Finds the files that extend any of these, since a commit hook names only those that changed."""
     reals = {os.path.realpath(each) for each in named}
     if any(Path(each).is_relative_to(Path.cwd()) for each in reals):
         yield from (each for each in working_tree().files if not reals.isdisjoint(files.bases(each)))

@@ -27,11 +27,12 @@ class Listing:
 
 
 def is_repository(path: StrPath) -> bool:
+    """Whether this is a folder to search for specs. A build is a folder too, but is checked as one spec."""
     return path != "-" and os.path.isdir(path) and not _holds_build(Path(path))  # noqa: PTH112
 
 
 def walk(root: str) -> Listing:
-    """No file is parsed, so a folder that is over the limits is refused at once."""
+    """Lists a folder. No file is parsed, so one that is over the limits is refused at once."""
     listing, room = Listing(), MAX_ENTRIES
     seen = set(Path(os.path.realpath(root)).parents)  # A link to one of these is a loop.
     pending = deque([Path(root)])
@@ -71,19 +72,33 @@ def walk(root: str) -> Listing:
 
 
 def working_tree() -> Listing:
-    """git is asked first, as it leaves out what is ignored, such as a data set."""
-    import subprocess
-
-    command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
-    with contextlib.suppress(OSError):
-        if names := subprocess.run(command, capture_output=True, check=False).stdout:
-            wanted = filter(has_spec_suffix, os.fsdecode(names).split("\0"))
-            return listing_of(filter(os.path.isfile, wanted))
+    """Lists the working folder. git is asked first, as it leaves out what is ignored, such as a data set."""
+    if names := _ask_git("ls-files", "-z", "--cached", "--others", "--exclude-standard"):
+        return listing_of(filter(os.path.isfile, filter(has_spec_suffix, names)))
     return walk(".")
 
 
+def deleted_files() -> list[str]:
+    """Lists the files that the next commit deletes or renames, or else the commits that pre-commit checks."""
+    refs = [os.environ.get(f"PRE_COMMIT_{end}_REF", "") for end in ("FROM", "TO")]
+    since = "...".join(refs) if all(refs) else "HEAD"
+    options = ("-z", "--name-only", "--relative", "--no-renames", "--diff-filter=D")
+    return _ask_git("diff", *options, "--end-of-options", since, "--")
+
+
+def _ask_git(*arguments: str) -> list[str]:
+    """Returns the names that git prints, and none where there is no git or no repository."""
+    import subprocess
+
+    try:
+        result = subprocess.run(["git", *arguments], capture_output=True, check=False)
+    except OSError:
+        return []
+    return [] if result.returncode else os.fsdecode(result.stdout).split("\0")[:-1]
+
+
 def listing_of(names: Iterable[str]) -> Listing:
-    """A file inside a build stands for that build."""
+    """Sorts names into files and builds. A file inside a build stands for that build."""
     listing, holds_build = Listing(), functools.cache(_holds_build)
     for path in map(Path, names):
         build = next(filter(holds_build, (path, *path.parents)), None)

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -141,12 +142,26 @@ def test_what_is_plainly_no_spec_is_named_and_what_is_in_doubt_is_checked(tree, 
         "labels.json": '["backend"]',
         "tasks.yml": "---\n# a play\n- name: x",
         "app.yaml": "bc_version: 3\nrequests: {count: 2}",
+        "store.yaml": "backend: s3\nbucket: logs",
+        "cache.yaml": "backend: redis",
+        "train.yaml": "backend: nccl\ndevices: 2\nprecision: 16\nmodel: gpt2",
+        "keras.json": '{"backend": "torch", "floatx": "float32"}',
+        "triton.yaml": "name: a\nbackend: onnxruntime\nmax_batch_size: 8\ninput: []\noutput: []",
+        "api-spec.yaml": "openapi: 3.1.0\ninfo: {title: a}\npaths: {}",
+        "lint.yaml": "extends: default\nrules: {}",
+        "template.yaml": '{{ include "labels" . }}\nbackend: {{ .Values.name }}',
+        "unset.yaml": "# Nothing is overridden.",
+        "latin.yaml": "name: é".encode("latin-1"),
     }
     doubtful = {
         "typo.yaml": "backnd: eager",
         "stray.yaml": "backend: eager\nfoo: 1\nbar: 2",
         "comma.json": '{"backend": "eager",}',
-        "emptied.yaml": "",
+        "emptied.spec.yaml": "",
+        "misspelt.yaml": "backend: onxruntime\nprecision: float16",
+        "plug-in.yaml": "backend: absent\nmodel: a.onnx",
+        "versioned.yaml": "bc_version: 1\nbackend: absent",
+        "old.yaml": "backend: eager  # é".encode("latin-1"),
         "lost.yaml": "extends: gone.yaml\nfoo: 1",
         "odd.spec.yaml": "foo: 1",
     }
@@ -241,3 +256,41 @@ def test_the_hook_checks_the_specs_that_a_changed_file_reaches(tree, cli, has_gi
     assert commit("data/0.npz") == (1, {"specs/static.yaml"})
     assert commit("built/spec.yaml") == (0, {"built"})
     assert commit("package.json") == (0, set())
+    tree({"specs/b.yaml": GOOD, "specs/a.yaml": f"extends: gone.yaml\n{GOOD}"})
+    assert commit("specs/gone.yaml") == (1, {"specs/a.yaml"})
+
+
+def test_the_hook_checks_the_specs_that_a_commit_takes_a_file_from(tree, cli, monkeypatch):
+    def git(*arguments):
+        subprocess.run(["git", "-c", "user.name=a", "-c", "user.email=a@b", *arguments], check=True)
+
+    def checked():
+        result = cli(*hook["entry"].split()[1:])
+        return result.exit_code, set(verdicts(result))
+
+    hook = yaml.safe_load((ROOT / ".pre-commit-hooks.yaml").read_text())[0]
+    assert hook["always_run"]
+    specs = {"a.yaml": "extends: base.yaml", "b.yaml": f"{GOOD}model: m.pt2", "c.yaml": BAD, "d.yaml": GOOD}
+    tree({**specs, "base.yaml": GOOD, "m.pt2": MODEL.read_bytes()})
+    git("init", "-q")
+    git("add", ".")
+    git("commit", "-qm", "first")
+    git("rm", "-q", "d.yaml")
+    assert checked() == (0, set())
+    git("mv", "base.yaml", "renamed.yaml")
+    git("rm", "-q", "m.pt2")
+    assert checked() == (1, {"a.yaml", "b.yaml"})
+    git("commit", "-qm", "second")
+    monkeypatch.setenv("PRE_COMMIT_FROM_REF", "HEAD~")
+    monkeypatch.setenv("PRE_COMMIT_TO_REF", "HEAD")
+    assert checked() == (1, {"a.yaml", "b.yaml"})
+
+
+def test_the_hooks_pass_what_they_cannot_judge(tree, cli, monkeypatch):
+    validate, upgrade = yaml.safe_load((ROOT / ".pre-commit-hooks.yaml").read_text())
+    monkeypatch.setitem(sys.modules, "compilespec.runtime.torch.private", None)  # as without torch
+    tree({"a.yaml": "backend: inductor\nbackend_options: {max_autotune: true}"})
+    assert "[options-unchecked]" in cli("validate", "a.yaml").stdout
+    assert cli(*validate["entry"].split()[1:], "--strict", "a.yaml").stdout == "a.yaml: ok\n"
+    tree({"api.spec.yaml": "openapi: 3.1.0\ninfo: {title: a}\npaths: {}"})
+    assert cli(*upgrade["entry"].split()[1:], "api.spec.yaml").stdout == "nothing to upgrade\n"

@@ -81,7 +81,7 @@ def test_run_says_where_its_inputs_came_from_and_checks_every_input_set(cli, wri
 @pytest.mark.usefixtures("shared_cache")
 def test_a_report_shows_what_was_set_and_all_shows_the_rest(cli, write, tmp_path):
     def settings(*command):
-        table = cli(*command).stdout.partition("setting  ")[2]
+        table = cli(*command).stdout.partition("  note\n")[2]
         return re.findall(r"^(\S+)  ", table, re.MULTILINE)
 
     write("replicas: 1", "base.yaml")  # a default, but one that the user wrote
@@ -90,11 +90,11 @@ def test_a_report_shows_what_was_set_and_all_shows_the_rest(cli, write, tmp_path
     assert settings("run", spec, "--set", f"{threads}=1") == ["backend", threads, "model", "replicas"]
     assert "No tolerance is set: " in cli("run", spec).stdout
     assert settings("dump", spec, "-o", tmp_path / "m.onnx") == ["backend", "model", "--output"]
-    assert settings("build", spec, "-o", tmp_path / "b") == ["backend", "model", "replicas"]
-    assert settings("inspect", tmp_path / "b") == ["backend", "model"]
+    assert settings("build", spec, "-o", tmp_path / "b") == ["backend", "replicas", "model"]
+    assert settings("inspect", tmp_path / "b") == ["backend"]
     every = [row["path"] for row in json.loads(cli("run", spec, "--format", "json").stdout)]
     assert settings("run", spec, "--all") == every and len(every) > 20
-    assert sorted(settings("inspect", tmp_path / "b", "--all")) == sorted(every)
+    assert settings("inspect", tmp_path / "b", "--all") == [each for each in every if each != "model"]
 
 
 def test_json_is_alone_on_standard_output_and_no_library_writes_anywhere(write):

@@ -9,12 +9,12 @@ from compilespec.core.diagnostics import Diagnostic, as_errors, has_errors, prin
 
 
 @click.command()
-@click.argument("specs", metavar="SPEC...", nargs=-1, required=True)
+@click.argument("specs", metavar="SPEC...", nargs=-1)
 @options.model_option
 @click.option(
     "--changed",
     is_flag=True,
-    help="The arguments are files that have changed: check the specs here that are, extend or name them.",
+    help="Take the arguments as changed files, and check the specs that they, or deleted files, affect.",
 )
 @click.option("--host", is_flag=True, help="Also check this machine's packages and devices.")
 @options.strict_option
@@ -41,6 +41,8 @@ def command(
     from compilespec.api.validating import Validator
     from compilespec.model.wording import count_of
 
+    if not specs and not changed:
+        raise click.UsageError("Missing argument 'SPEC...'.")
     repository = Repository(options.class_or_spec(cls))
     if changed:
         repository.add_changed(specs, loading, model)
