@@ -7,7 +7,6 @@ that differed must still differ, and all must load.
 import dataclasses
 import functools
 import itertools
-import json
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -25,6 +24,7 @@ from compilespec.core.load.building import build_from_data
 from compilespec.core.load.migrating.document import Document
 from compilespec.core.load.migrating.migration import migrated
 from compilespec.core.save.saving import given_settings
+from compilespec.core.text.writing import flow_yaml
 
 _MOST_SAMPLES = 60
 _Twins = tuple[dict[str, Any], dict[str, Any]]  # two old files that meant the same
@@ -194,7 +194,9 @@ class Trials:
             elif first.settings is not None and second.fault:
                 yield _Failure(other, second.fault)
             elif first.differs_from(second):
-                yield _Failure(one, f"this meant the same as {json.dumps(other)}, and no longer does")
+                yield _Failure(
+                    one, f"{flow_yaml(one)} meant the same as {flow_yaml(other)}, and no longer does"
+                )
 
     def _outcome(self, file: dict[str, Any]) -> _Outcome:
         try:

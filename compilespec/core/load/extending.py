@@ -1,5 +1,6 @@
 """A file and those that it extends, at its top or in a section."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Iterator, Mapping
@@ -9,7 +10,7 @@ from typing import Any
 from compilespec.core import limits
 from compilespec.core.declare.forms import Form, Section
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, warning
-from compilespec.core.files import StrPath
+from compilespec.core.files import StrPath, has_spec_suffix
 from compilespec.core.keypath import GONE, KeyPath, edited, entries, is_within, value_at
 from compilespec.core.load.building import migrated_layer
 from compilespec.core.load.merging import Merger
@@ -97,7 +98,7 @@ class Files:
         return public_words(self._section)
 
     def _add_base(self, path: KeyPath, base: Any, mount: Mount | None, chain: tuple[str, ...]) -> None:
-        if not is_file_name(base):
+        if not base or not is_file_name(base):
             raise SpecError(error("wrong-type", f"expected a file name, got {quoted(base)}", path))
         target = base_path(chain[-1], base)
         real = os.path.realpath(target)
@@ -121,10 +122,18 @@ class Files:
         except SpecError as refused:
             if refused.diagnostics[0].code != "cannot-read":
                 raise
-            raise SpecError(
-                error("cannot-read", f"{target}: {refused.diagnostics[0].message}", path)
-            ) from None
+            message = f"{target}: {refused.diagnostics[0].message}"
+            raise SpecError(error("cannot-read", message, path, hint=_similar_file(target))) from None
         self.add(file, mount, chain)
+
+
+def _similar_file(missing: Path) -> str | None:
+    with contextlib.suppress(OSError):
+        names = [each.name for each in missing.parent.iterdir() if has_spec_suffix(each.name)]
+        same_stem = (name for name in names if Path(name).stem.lower() == missing.stem.lower())
+        if missing.name not in names and (meant := next(same_stem, None)):
+            return f"did you mean {meant!r}?"
+    return None
 
 
 def section_bases(form: Form, data: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Form, Any]]:

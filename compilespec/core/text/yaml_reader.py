@@ -176,7 +176,7 @@ def _number_or_text(event: Any) -> Any:
 def _check_tag(event: Any) -> None:
     if not (isinstance(event, yaml.ScalarEvent) and event.tag == "tag:yaml.org,2002:str"):
         tag = event.tag.replace("tag:yaml.org,2002:", "!!")
-        hint = "put text that starts with '!' in quotes"
+        hint = "put text that starts with '!' in quotes; to include another file, use `extends`"
         raise _refuse(error("syntax", f"the tag {quoted(tag)} is not supported", hint=hint), event)
 
 

@@ -12,6 +12,7 @@ from compilespec.core.declare.forms import FREE, Form, Section, Variants
 from compilespec.core.diagnostics import MASK, Diagnostic, SpecError, error, quoted, under
 from compilespec.core.files import has_spec_suffix
 from compilespec.core.keypath import KeyPath, format_path, has_step, parse_path
+from compilespec.core.load.migrating.former_keys import former_key_hint
 from compilespec.core.load.origins import Source
 from compilespec.core.suggest import did_you_mean, nearest
 
@@ -49,6 +50,7 @@ _UNKNOWN_KEY = ("unexpected_keyword_argument", "invalid_key", "extra_forbidden")
 _OF_KEYS = ("missing", *_UNKNOWN_KEY)
 _OF_OBJECTS = ("python_object", "is_instance_of", "is_subclass_of", "callable_type")
 _MOST_CHOICES_LISTED = 8
+_MOST_KEYS_LISTED = 24
 
 
 def explain(
@@ -169,7 +171,7 @@ def _diagnostics(
     found = [each for each in found if each["type"] not in _OF_OBJECTS]
     details = next((each for each in found if each["type"] not in _EXPECTED_TYPE), None)
     if details is None:
-        return [_wrong_type(form, path, found, source)]
+        return [_wrong_type(forms, path, found, source)]
     kind, value, context = details["type"], details["input"], details.get("ctx", {})
     shown = MASK if form.holds("secret") and isinstance(value, str | int | float) else quoted(value)
     if kind in _UNKNOWN_KEY:
@@ -206,8 +208,8 @@ def _bad_tag(variants: Variants, key: str, data: Any, path: KeyPath) -> Diagnost
     return error("bad-value", f"expected {listed}, got {quoted(tag)}", where, hint=hint)
 
 
-def _wrong_type(form: Form, path: KeyPath, found: list[ErrorDetails], source: Source) -> Diagnostic:
-    value = found[0]["input"]
+def _wrong_type(forms: list[Form], path: KeyPath, found: list[ErrorDetails], source: Source) -> Diagnostic:
+    form, value = forms[-1], found[0]["input"]
     expected = list(dict.fromkeys(_EXPECTED_TYPE[details["type"]] for details in found))
     if form.section is not None and form.section.shorthand and expected == ["a mapping"]:
         expected.insert(0, "text")
@@ -218,11 +220,22 @@ def _wrong_type(form: Form, path: KeyPath, found: list[ErrorDetails], source: So
     if form.holds("secret") and isinstance(value, str | int | float):
         typed = shown = MASK
     message = f"expected {' or '.join(expected)}, got {shown}"
-    if form.sections and isinstance(value, str) and has_spec_suffix(value):
-        return error(
-            "wrong-type", message, path, hint=f"to take it from that file, write {{extends: {shown}}}"
-        )
-    return error("wrong-type", message, path, hint=_type_hint(expected, value, typed))
+    if path[-1:] == ("extends",) and forms[-2].kind == "map":
+        hint: str | None = "only a section can extend a file, and this is a map: write its entries here"
+    elif form.sections and isinstance(value, str) and has_spec_suffix(value):
+        hint = f"to take it from that file, write {{extends: {shown}}}"
+    else:
+        hint = _mapping_hint(form) if expected == ["a mapping"] else _type_hint(expected, value, typed)
+    return error("wrong-type", message, path, hint=hint)
+
+
+def _mapping_hint(form: Form) -> str | None:
+    """Names the keys of a section, or of the sections in a map."""
+    section = form.section or (form.item and form.item.section)
+    if not section or not 0 < len(section.fields) <= _MOST_KEYS_LISTED:
+        return None
+    keys = ", ".join(section.fields)
+    return f"its keys are {keys}" if form.section else f"it maps each name to a mapping with the keys {keys}"
 
 
 def _type_hint(expected: list[str], value: Any, typed: str) -> str | None:
@@ -232,6 +245,8 @@ def _type_hint(expected: list[str], value: Any, typed: str) -> str | None:
         return f"write a list: [{typed}]"
     if "text" in expected and isinstance(value, int | float) and "an integer" not in expected:
         return f'put it in quotes: "{typed}"'
+    if "an integer" in expected and isinstance(value, float) and value.is_integer() and typed != MASK:
+        return f"write {int(value)}" if abs(value) < 2**53 else None
     if not isinstance(value, str):
         return None
     if "true or false" in expected and value.strip().lower() in ("true", "false"):
@@ -246,42 +261,62 @@ def _forms(root: Form, data: Any, path: KeyPath) -> list[Form]:
 
 
 def _key_hint(holders: list[Form], path: KeyPath) -> str | None:
-    key, section, variants = str(path[-1]), holders[-1].section, holders[-1].variants
-    if section is None:
-        return did_you_mean(key, holders[-1].entries or ())
-    own = [
-        *section.fields,
-        *(["bc_version"] if section.bc_version else []),
-        *([] if path[1:] else ["extends"]),
-    ]
+    """`holders` are the forms of the root and of each container down to the unknown key."""
+    key, holder = str(path[-1]), holders[-1]
+    if (section := holder.section) is None:
+        return did_you_mean(key, holder.entries or ())
     if key == "extends":
         return "only a file can extend another"
-    if key == "bc_version" and not section.bc_version:
-        return "this class has no version" if not path[1:] else "this section has no version of its own"
+    if key == "bc_version" and section.bc_version:
+        return f"flags and variables are always of the current version, {section.bc_version}"
+    if key == "bc_version":
+        return "this section has no version of its own" if path[1:] else "this class has no version"
     if aliased := [name for name, field in section.fields.items() if field.attribute == key != name]:
         return f"its key is {aliased[0]!r}"
-    if key == "bc_version":
-        return f"flags and variables are always of the current version, {section.bc_version}"
+    own = [*section.fields, *(["bc_version"] if section.bc_version else []), "extends"]
+    if hint := _spelling_hint(key, own, holder):
+        return hint
+    if holder.variants and (
+        tags := [tag for tag, each in holder.variants.by_tag.items() if key in each.fields]
+    ):
+        return f"that is a setting for {holder.variants.tag}: {tags[0]}"
+    for depth, outer in enumerate(holders):
+        if outer.section and (hint := former_key_hint(outer.section, path[:depth], path[depth:])):
+            return hint
+    if path[-2:-1] == (key,):
+        return f"this is already inside {format_path(path[:-1])}: write its keys one level up"
+    listed = own[:-1] if path[1:] else own
+    listing = f"the keys here are {', '.join(listed)}" if len(listed) <= _MOST_KEYS_LISTED else None
+    return _nearest_setting_hint(own, holders, path) or listing
+
+
+def _spelling_hint(key: str, own: list[str], holder: Form) -> str | None:
+    """Explains a key that differs from a setting only in letter case or punctuation."""
     if match := nearest(key, own, cutoff=1):
         return f"did you mean {match!r}?"
+    if ":" in key:
+        return "a space must follow the colon"
+    flattened = {"_".join(map(str, each)): each for each in setting_paths(holder)}
+    if match := nearest(key, flattened, cutoff=1):
+        return f"did you mean {format_path(flattened[match])!r}?"
+    if "." in key and nearest(key.split(".")[0], own, cutoff=1):
+        return "in a file, a section's keys are indented under it"
+    return None
 
-    if variants and (tags := [tag for tag, each in variants.by_tag.items() if key in each.fields]):
-        return f"that is a setting for {variants.tag}: {tags[0]}"
 
-    elsewhere: dict[str, KeyPath | str] = {}
-    for depth, holder in enumerate(holders):  # The innermost section has the last word.
+def _nearest_setting_hint(own: list[str], holders: list[Form], path: KeyPath) -> str | None:
+    key, elsewhere = str(path[-1]), dict[str, str]()
+    for depth, holder in enumerate(holders):  # The innermost section wins.
         if holder.section is not None:
             prefix = format_path(path[:depth])
             homes = {str(home[-1]): format_path(home) for home in setting_paths(holder)}
             for name, home in {**holder.section.known_as, **homes}.items():
                 elsewhere[name] = f"{prefix}.{home}" if prefix else home
+    if elsewhere.get(key) == key:
+        return f"this is a top-level setting, and does not belong in {format_path(path[:-1])}"
     for cutoff in (1, 0.85, 0.7):
         if match := nearest(key, own, cutoff):
             return f"did you mean {match!r}?"
         if match := nearest(key, elsewhere, cutoff):
             return f"did you mean {elsewhere[match]!r}?"
-    if ":" in key:
-        return "a space must follow the colon"
-    if "." in key and nearest(key.split(".")[0], own, cutoff=1):
-        return "in a file, a section's keys are indented under it"
-    return f"the keys here are {', '.join(own)}" if len(own) <= 3 * _MOST_CHOICES_LISTED else None
+    return None

@@ -90,20 +90,25 @@ def deprecation(path: KeyPath, replacement: str) -> Diagnostic:
 @functools.cache
 def check_declaration(section: Section) -> None:
     """Fail when a class is defined or first used, and not when an old file first meets it."""
-    version, steps = section.bc_version, set(section.migrations)
+    name, version, steps = section.cls.__name__, section.bc_version, set(section.migrations)
+    if steps and version is None:
+        raise TypeError(
+            f"{name} has migrations, so it needs a class attribute such as `bc_version: ClassVar = 2`"
+        )
     if version is not None and (type(version) is not int or version < (0 if _is_foreign(section) else 1)):
-        raise TypeError(f"{section.cls.__name__}.bc_version must be an integer from 1")
+        raise TypeError(f"{name}.bc_version must be an integer from 1")
     needed = set(range(min([1, *steps]), version or 0))
     if needed - steps:
         gap = min(needed - steps)
-        raise TypeError(f"{section.cls.__name__}.migrations has no step from bc_version {gap} to {gap + 1}")
+        raise TypeError(
+            f"{name}.migrations has no step from bc_version {gap} to {gap + 1}: "
+            f"it is a class attribute that maps each older version to a function, as in {{{gap}: migrate}}"
+        )
     if steps - needed:
-        raise TypeError(f"{section.cls.__name__} migrates from {max(steps)}, but its bc_version is {version}")
+        raise TypeError(f"{name} migrates from {max(steps)}, but its bc_version is {version}")
     for old, new in section.deprecated.items():
         if old in section.fields or section.form.along(parse_path(new), None)[-1] is None:
-            raise TypeError(
-                f"{section.cls.__name__}.deprecated must map a former key to a setting, not {old} to {new}"
-            )
+            raise TypeError(f"{name}.deprecated must map a former key to a setting, not {old} to {new}")
 
 
 def _is_foreign(section: Section) -> bool:
@@ -128,15 +133,16 @@ def _readable_version(section: Section, data: dict[str, Any]) -> int:
 
 
 def _apply(step: Callable[[Document], Document], document: Document) -> Document:
+    name = getattr(step, "__name__", step)
     try:
         result = step(document)
     except SpecError as refused:
         raise SpecError(map(document._as_written, refused.diagnostics)) from None
     except Exception as fault:  # A migration's author need not foresee every ill-typed file.
-        message = f"the migration {getattr(step, '__name__', step)} failed: {fault!r}"
+        message = f"the migration {name} failed: {fault!r}"
         raise SpecError(error("cannot-migrate", message)) from fault
     if not isinstance(result, Document):
-        raise TypeError(f"a migration must return a Document, not {type(result).__name__}")
+        raise TypeError(f"the migration {name} must return a Document, not {type(result).__name__}")
     return result
 
 
