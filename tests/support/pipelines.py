@@ -1,5 +1,8 @@
 """Modules for compiling in place. They are here so that they can be pickled."""
 
+import dataclasses
+import types
+
 import torch
 
 
@@ -57,3 +60,23 @@ class Tagger(torch.nn.Module):
         hidden = self.embedding(features["ids"]) * features["mask"].unsqueeze(-1) * (scale or 1)
         logits = self.head(hidden)
         return {"logits": logits, "hidden": hidden} if flags.get("return_dict") else (logits,)
+
+
+@dataclasses.dataclass(slots=True)
+class Bounds:
+    high: float = 1e6
+
+
+class Scaled(torch.nn.Module):
+    """Its result depends on attributes at several depths, and not on its tokenizer."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.factor = torch.nn.Linear(4, 4), 2.0
+        self.config = types.SimpleNamespace(shift=1, rope={"scales": [1.0]}, bounds=(Bounds(),))
+        self.tokenizer = types.SimpleNamespace(words={})
+
+    def forward(self, x, times=2, clip=False, clip_many=False):
+        y = self.linear(x) * self.factor * (times or 7) + self.config.shift
+        y = (y * self.config.rope["scales"][0]).clamp(max=self.config.bounds[0].high)
+        return y.clamp(-50, 50) if clip or (clip_many and len(x) > 4) else y

@@ -16,7 +16,7 @@ from compilespec.compiler.in_place.calls import Call, by_name, running
 from compilespec.compiler.in_place.scope import Scope
 from compilespec.compiler.in_place.served import Served
 from compilespec.compiler.in_place.sites import Captured
-from compilespec.compiler.in_place.stand_ins import StandIn, stand_ins
+from compilespec.compiler.in_place.stand_ins import StandIn, follow_copies, stand_ins
 from compilespec.compiler.in_place.turns import AWAITED, turns
 from compilespec.runtime.libraries import as_written
 from compilespec.runtime.tensors import to_torch
@@ -40,13 +40,16 @@ def remove_specs(root: torch.nn.Module) -> None:
 class Entry(StandIn):
     """Stands in for one method of one module. With no scope, it only spares its submodules the gradients."""
 
-    def __init__(self, module: torch.nn.Module, name: str, scope: Scope | Served | None) -> None:
+    def __init__(
+        self, module: torch.nn.Module, name: str, scope: Scope | Served | None, with_submodules: bool = True
+    ) -> None:
         super().__init__(module, name, is_outermost=False)
         self.scope = scope
-        self._submodules = list(module.modules())[1:] if isinstance(scope, Scope) else []
+        self._submodules = list(module.modules())[1:] if with_submodules and isinstance(scope, Scope) else []
         self._install()
 
     def _install(self) -> None:
+        follow_copies(self.module)
         for each in self._submodules:
             if self.name == "forward" or not isinstance(capturing.call_of(each), _Submodule):
                 capturing.set_call(each, _Submodule(each, self.scope if self.name == "forward" else None))
@@ -59,6 +62,10 @@ class Entry(StandIn):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = Call(self.scope, self.module, self.__wrapped__, args, kwargs)
         return _run(call, call.function, self)
+
+    def put_on_copy(self, module: torch.nn.Module) -> None:
+        """Direct calls of the submodules, which the two share, keep the original's spec."""
+        Entry(module, self.name, self.scope and self.scope.copy_for(module), with_submodules=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_compiled"}

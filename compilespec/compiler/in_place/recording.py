@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import json
-import operator
 import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -17,7 +16,7 @@ from compilespec.accuracy.arrays import is_array, numeric, write_arrays
 from compilespec.accuracy.batches import NESTING
 from compilespec.accuracy.samples import digest_of
 from compilespec.compiler.in_place.calls import by_name
-from compilespec.compiler.in_place.stand_ins import StandIn
+from compilespec.compiler.in_place.stand_ins import StandIn, follow_copies, pickled_as
 from compilespec.core.diagnostics import SpecError, error, raise_or_warn, warning
 from compilespec.core.files import StrPath
 
@@ -73,6 +72,7 @@ class _Recording(StandIn):
     def __init__(self, module: torch.nn.Module, recorder: _Recorder) -> None:
         super().__init__(module, "forward", is_outermost=True)
         self._recorder = recorder
+        follow_copies(module)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         forward = self.__wrapped__
@@ -81,9 +81,7 @@ class _Recording(StandIn):
 
     def __reduce__(self) -> Any:
         """A copy of the module gets its own `forward`, and is not recorded."""
-        return (
-            (getattr, (self.module, self.name)) if self.own is None else (operator.getitem, ([self.own], 0))
-        )
+        return (getattr, (self.module, self.name)) if self.own is None else pickled_as(self.own)
 
 
 def _nesting(name: str, value: Any, arrays: dict[str, Any]) -> Any:

@@ -1,6 +1,7 @@
 """One spec, applied to all the graphs of one module or method."""
 
 import contextlib
+import copy
 import functools
 import time
 import weakref
@@ -33,14 +34,15 @@ class Scope:
 
     def __init__(self, spec: CompileSpec, strict: bool, root: torch.nn.Module | None) -> None:
         self.spec, self._strict = spec, strict
-        self._start()
-        self.attach(root)
+        self._start(root)
         self._told = [*self._checked.diagnostics, *Places(root).faults(spec)]
         raise_or_warn(locate(spec, self._told), strict)
 
-    def _start(self) -> None:
+    def _start(self, root: torch.nn.Module | None) -> None:
         spec = self.spec
-        self._root: Callable[[], torch.nn.Module | None] = lambda: None
+        self._root: Callable[[], torch.nn.Module | None] = (
+            (lambda: None) if root is None else weakref.ref(root)
+        )
         self._sites: dict[tuple[Captured, int, int | None], Site] = {}
         self._profiles, self.tally, self._is_announced = Profiles(spec), Tally(spec, self._strict), True
         files = (file for each in launched_scopes(spec) for file in calibration_files(spec.for_profile(each)))
@@ -54,12 +56,12 @@ class Scope:
 
     def __setstate__(self, state: Any) -> None:
         self.spec, self._strict, self._told, root = state
-        self._start()
-        self.attach(root)
+        self._start(root)
 
-    def attach(self, root: torch.nn.Module | None) -> None:
-        if root is not None:
-            self._root = weakref.ref(root)
+    def copy_for(self, root: torch.nn.Module) -> "Scope":
+        scope = copy.copy(self)
+        scope._start(root)  # noqa: SLF001
+        return scope
 
     @functools.cached_property
     def _checked(self) -> Checked:

@@ -1,5 +1,6 @@
 """Sends a module's calls to a build, with no tracing."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -24,7 +25,7 @@ from compilespec.runtime.runner import Runner
 from compilespec.runtime.tensors import to_torch
 from compilespec.runtime.torch.graph import as_bytes, graph_modules, is_dense
 from compilespec.runtime.torch.private import guards_of, is_any_training, pytree
-from compilespec.runtime.torch.watching import Snapshot
+from compilespec.runtime.torch.snapshot import Snapshot, names_in_use
 from compilespec.runtime.verifier import Verifier
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.sections import Axis
@@ -45,7 +46,11 @@ class Served:
         self.tally = Tally(*state)
         self._runner: Runner | None = None
         self._snapshot: Snapshot | None = None  # of the module, once it is known to be the build's
+        self._names: set[str] = set()  # in the code that the module runs
         self._harmless: set[Any] = set()  # the forms of call whose further arguments change nothing
+
+    def copy_for(self, module: torch.nn.Module) -> "Served":
+        return copy.copy(self)
 
     def _open(self, module: torch.nn.Module, method: Any) -> Runner:
         with located(self._spec):
@@ -69,7 +74,7 @@ class Served:
         if self._snapshot is None:
             with located(self._spec):
                 self._require_same_model(module, method)
-            self._snapshot = Snapshot(module, StandIn)
+            self._snapshot = Snapshot(module, StandIn, self._names)
         if path := self._snapshot.hooked():
             message = f"a hook on {path} would never fire, as the build runs in place of the submodules"
             raise SpecError(error("unsupported", message, hint="remove it, or give `compile` the spec"))
@@ -94,6 +99,7 @@ class Served:
             failing_as("not-a-model", "the module fails on the build's inputs", ("model",)),
             running_as_written(),
             torch.no_grad(),
+            names_in_use() as self._names,
         ):
             outputs = pytree.tree_leaves(method(**arguments) if is_named else method(*arguments.values()))
         plain = CompileSpec(backend=self._spec.backend, padding=self._spec.padding)
@@ -146,7 +152,7 @@ class Served:
             if (form := (job, repr(flags), repr(fixed))) in self._harmless:
                 return
             traces = [_trace_of(call, batch.args, {**batch.kwargs, **each}) for each in ({}, flags)]
-            self._snapshot = Snapshot(call.module, StandIn)  # The module's own code has run.
+            self._snapshot = Snapshot(call.module, StandIn, self._names)  # The module's own code has run.
             if traces[0] is not None and traces[0] == traces[1]:
                 self._harmless.add(form)
                 return

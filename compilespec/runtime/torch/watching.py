@@ -1,26 +1,29 @@
-"""Notices a change to a weight, or to a module, that has been frozen into a compiled graph."""
+"""Notices a change to a weight that has been frozen into a compiled graph."""
 
-import copy
+import functools
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any
+import mmap
+import weakref
+import zlib
+from collections.abc import Callable, Iterable, Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from compilespec.runtime.torch.graph import as_bytes, is_dense
-from compilespec.runtime.torch.private import forward_hooks_of, members_of, version_of
+from compilespec.runtime.torch.graph import is_dense
+from compilespec.runtime.torch.page_writes import Pages, can_track_writes
+from compilespec.runtime.torch.private import version_of
 
 _SAMPLED = 16
-_OF_EVERY_MODULE = frozenset([*vars(torch.nn.Module()), "_compiled_call_impl"])
-_ABSENT = object()
 
 
 class Watch:
-    """torch counts updates in place, but none through `.data` or NumPy. So some values are compared too."""
+    """Checks torch's count of updates in place, and the memory: that count misses `.data` and NumPy."""
 
     def __init__(self, weights: Iterable[torch.Tensor]) -> None:
         self._weights = list(weights)  # Holding them keeps any other from getting their addresses.
-        self._views = list(map(_sample_of, self._weights))
+        self._memory = [(each.data_ptr(), _memory_of(each)) for each in self._weights]
         self._states = self._states_of(self._weights)
 
     def changed(self, weights: Sequence[torch.Tensor]) -> list[int]:
@@ -31,85 +34,69 @@ class Watch:
             index for index, (was, now) in enumerate(zip(self._states, states, strict=True)) if was != now
         ]
 
-    def _states_of(self, weights: Sequence[torch.Tensor]) -> list[tuple[int, int, bytes]]:
-        pairs = zip(weights, self._views, strict=True)
-        return [(weight.data_ptr(), version_of(weight), view.tobytes()) for weight, view in pairs]
-
-
-class Snapshot:
-    """A module's members and attributes, and what is directly in those, as they are now."""
-
-    def __init__(self, root: torch.nn.Module, ignored: type) -> None:
-        """An attribute may gain or lose a value of the type `ignored`."""
-        self._ignored, self._hooks = ignored, list[tuple[str, dict[int, Any]]]()
-        holders: list[tuple[str, Any]] = []
-        for path, module in root.named_modules():
-            holders += ((path, each) for each in (vars(module), *members_of(module)))
-            self._hooks += ((path, each) for each in forward_hooks_of(module) if path)
-            for name, value in vars(module).items():
-                is_object = hasattr(value, "__dict__") and not callable(value) and not torch.is_tensor(value)
-                if name not in _OF_EVERY_MODULE and (isinstance(value, dict | list | set) or is_object):
-                    holder = value if isinstance(value, dict | list | set) else vars(value)
-                    holders.append((f"{path}.{name}", holder))
-        self._paths, self._holders = [path for path, _ in holders], [each for _, each in holders]
-        self._copies = list(map(copy.copy, self._holders))
-        self._slots = [
-            (holder, key)
-            for holder in self._holders
-            for key, value in _items(holder).items()
-            if torch.is_tensor(value) and value.layout is torch.strided
+    def _states_of(self, weights: Sequence[torch.Tensor]) -> list[object]:
+        """Gives None for a weight that has moved, whose old memory may have been freed."""
+        return [
+            (version_of(weight), fingerprint()) if weight.data_ptr() == address else None
+            for weight, (address, fingerprint) in zip(weights, self._memory, strict=True)
         ]
-        self._watch = Watch(holder[key] for holder, key in self._slots)
-
-    def change(self) -> str | None:
-        """Says what has changed, if anything has."""
-        if not _are_equal(self._holders, self._copies):
-            for path, now, before in zip(self._paths, self._holders, self._copies, strict=True):
-                if (key := self._changed_key(now, before)) is not None:
-                    return f"the module's {f'{path}.{key}'.strip('.')} has changed"
-            self._copies = list(map(copy.copy, self._holders))
-        if self._watch.changed([holder[key] for holder, key in self._slots]):
-            return "the module's weights have changed"
-        return None
-
-    def hooked(self) -> str | None:
-        """Names a submodule that has a hook. Those of torch's own, as for pruning, only compute a weight."""
-        for path, hooks in self._hooks:
-            if hooks and any(
-                not type(each).__module__.startswith("torch.nn.utils") for each in hooks.values()
-            ):
-                return path
-        return None
-
-    def _changed_key(self, now: Any, before: Any) -> str | None:
-        if not isinstance(now, dict):
-            return None if _are_equal(now, before) else ""
-        for key in {**before, **now}:
-            pair = now.get(key, _ABSENT), before.get(key, _ABSENT)
-            is_ignored = key in _OF_EVERY_MODULE or any(isinstance(each, self._ignored) for each in pair)
-            if not is_ignored and not _are_equal(pair[:1], pair[1:]):
-                return str(key)
-        return None
 
 
-def _items(holder: Any) -> dict[Any, Any]:
-    return holder if isinstance(holder, dict) else dict(enumerate(holder)) if isinstance(holder, list) else {}
+class _LargeWeight:
+    """The memory of a weight that is too large to read at each call."""
+
+    def __init__(self, data: NDArray[np.uint8], item_size: int) -> None:
+        first = -data.ctypes.data % mmap.PAGESIZE
+        last = len(data) - (len(data) - first) % mmap.PAGESIZE
+        # Its first and last pages hold other objects too, whose writes must not count.
+        self._head, self._body, self._tail = data[:first], data[first:last], data[last:]
+        self._sample = _spread_over(data.view(f"V{item_size}"))
+        self._pages = Pages(data.ctypes.data + first, data.ctypes.data + last)
+        self._checksum: Callable[[], int] = lambda: 0
+        self._is_tracked = True
+        self._track_anew()
+
+    def __call__(self) -> object:
+        """Gives a value that a write changes. Only the sample shows one that this kernel did not track."""
+        if self._is_tracked and not self._pages.are_clean():
+            self._track_anew()
+        return self._head.tobytes(), self._tail.tobytes(), self._sample.tobytes(), self._checksum()
+
+    def _track_anew(self) -> None:
+        """Marking pages clean hides their writes from every weight in them, so those are all read again."""
+        pages = self._pages
+        if not can_track_writes():
+            self._is_tracked = False
+            return
+        for each in (self, *filter(None, (reference() for reference in _large_weights.valuerefs()))):
+            each.forget_checksum(pages)
+        self._is_tracked = pages.mark_clean()
+
+    def forget_checksum(self, pages: Pages) -> None:
+        if pages.start < self._pages.end and self._pages.start < pages.end:
+            self._checksum = functools.cache(functools.partial(zlib.crc32, self._body.data))
 
 
-def _are_equal(one: Any, other: Any) -> bool:
-    """Containers compare their items by identity first. Two arrays that are not one have no truth value."""
-    try:
-        return bool(one == other)
-    except (RuntimeError, TypeError, ValueError):
-        return False
+# By address and length. The graphs of one module share them.
+_large_weights = weakref.WeakValueDictionary[tuple[int, int], _LargeWeight]()
 
 
-def _sample_of(weight: torch.Tensor) -> Any:
-    """Gives a view of the lowest bytes of values that are spread over the weight's rows and columns."""
+def _memory_of(weight: torch.Tensor) -> Callable[[], object]:
+    """Gives a function whose result changes when the weight's memory does."""
     if not is_dense(weight) or not weight.is_cpu or not weight.numel():
-        return memoryview(b"")
-    order = sorted(range(weight.dim()), key=lambda axis: -weight.stride()[axis])
-    values = as_bytes(weight.permute(order)).view(f"V{weight.element_size()}")
+        return lambda: None
+    size, steps = weight.element_size(), zip(weight.shape, weight.stride(), strict=True)
+    length = 1 + sum((count - 1) * stride for count, stride in steps)
+    storage = torch.empty(0, dtype=torch.uint8, device="cpu").set_(weight.untyped_storage()).numpy()
+    data = storage[weight.storage_offset() * size :][: length * size]
+    if len(data) < 4 * mmap.PAGESIZE:
+        return data.tobytes
+    key = weight.data_ptr(), len(data)
+    return _large_weights.get(key) or _large_weights.setdefault(key, _LargeWeight(data, size))
+
+
+def _spread_over(values: NDArray[np.void]) -> NDArray[np.void]:
+    """Gives a view of a few values, in different rows and columns."""
     step = max(len(values) // _SAMPLED, 1)
     while math.gcd(step, len(values)) > 1:
         step += 1

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import types
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ import compilespec
 from compilespec import SpecError, SpecWarning, record, report_of
 from compilespec.accuracy.batches import read_batches
 from support.launching import spec
-from support.pipelines import Net, Tagger
+from support.pipelines import Net, Scaled, Tagger
 
 pytestmark = pytest.mark.filterwarnings("error::compilespec.SpecWarning")
 
@@ -120,16 +119,6 @@ def test_the_mask_and_the_outputs_go_by_the_modules_own_names(tagger):
     }
 
 
-class Scaled(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.linear, self.factor, self.config = torch.nn.Linear(4, 4), 2.0, types.SimpleNamespace(shift=1)
-
-    def forward(self, x, times=2, clip=False, clip_many=False):
-        y = self.linear(x) * self.factor * (times or 7) + self.config.shift
-        return y.clamp(-50, 50) if clip or (clip_many and len(x) > 4) else y
-
-
 def test_a_none_that_is_not_the_default_is_recorded(tmp_path):
     module = Scaled().eval()
     with record(module, tmp_path / "calls"):
@@ -172,6 +161,9 @@ CHANGES = {
     "linear.bias has changed": lambda module: setattr(module.linear, "bias", None),
     "factor has changed": lambda module: setattr(module, "factor", 5.0),
     "config.shift has changed": lambda module: setattr(module.config, "shift", 0),
+    "config.rope.scales has changed": lambda module: module.config.rope["scales"].insert(0, 2.0),
+    "config.bounds.0.high has changed": lambda module: setattr(module.config.bounds[0], "high", 0.0),
+    "weights have changed": lambda module: module.linear.weight.data[1, 2].add_(1),
     "hook on linear would never fire": lambda module: module.linear.register_forward_hook(print),
 }
 
@@ -179,11 +171,31 @@ CHANGES = {
 @pytest.mark.parametrize("message", CHANGES)
 def test_a_change_that_the_build_lacks_is_refused(served, tmp_path, message):
     served.register_forward_hook(lambda *_: None)
+    served.tokenizer.words["new"] = 1
     with record(served.train().eval().to("cpu"), tmp_path / "more"):
         served(torch.randn(3, 4))
     CHANGES[message](served)
     with pytest.raises(SpecError, match=message):
         served(torch.randn(3, 4))
+
+
+def test_a_shallow_copy_is_checked_against_the_build_and_is_not_recorded(served, tmp_path):
+    with record(served, tmp_path / "more") as files:
+        same, other = copy.copy(served), copy.copy(served)
+        torch.testing.assert_close(same(torch.ones(3, 4)), served(torch.ones(3, 4)))
+        same(torch.zeros(3, 4))
+    assert len(files) == 1
+    other.factor = 5.0
+    with pytest.raises(SpecError, match="another model"):
+        other(torch.ones(3, 4))
+
+
+def test_recording_leaves_nothing_on_a_module_or_in_its_pickle(tmp_path):
+    names = set(vars(net := Net().eval()))
+    with record(net, tmp_path):
+        net(torch.ones(2, 8))
+        assert b"compilespec" not in pickle.dumps(net)
+    assert set(vars(net)) == names
 
 
 @pytest.mark.parametrize("flag", ["clip", "clip_many"])

@@ -15,9 +15,10 @@ import torch
 
 import compilespec
 from compilespec import SpecError, SpecWarning, report_of
+from compilespec.runtime.torch.page_writes import can_track_writes
 from support.faults import ROOT, brief
 from support.launching import spec
-from support.pipelines import Net, Translator
+from support.pipelines import Net, Scaled, Translator
 
 pytestmark = pytest.mark.filterwarnings("error::compilespec.SpecWarning")
 HALF = {"compute": "bfloat16"}
@@ -151,6 +152,7 @@ CHANGES = {
     "assign": lambda net: net.load_state_dict(Net().state_dict(), assign=True),
     "in place": lambda net: net.layers[0].down.weight.detach()[1, 2].add_(1),
     "data": lambda net: net.layers[1].down.weight.data.mul_(2),
+    "one value": lambda net: net.layers[1].down.weight.data[1, 2].add_(1),
     "new data": lambda net: setattr(net.layers[1].norm.bias, "data", torch.randn(8)),
     "buffer": lambda net: net.scale.mul_(3),
     "submodule": lambda net: net.layers.__setitem__(0, Net().eval().layers[0]),
@@ -258,6 +260,29 @@ def test_a_copy_is_compiled_with_its_own_weights(duplicate):
     assert is_rounded(twin.generate(given)[0]) and torch.equal(twin(given), before)
     torch.nn.init.zeros_(twin.decoder.scale)
     assert not twin(given).any() and torch.equal(model(given), before)
+
+
+def test_a_shallow_copy_runs_with_its_own_attributes():
+    module = Scaled().eval()
+    compilespec.compile(module, spec("onnxruntime"), strict=True)(given := torch.randn(3, 4))
+    twin = copy.copy(copy.copy(module))
+    twin.factor = 5.0
+    expected = module(given)
+    close(twin(given), (expected - 1) * 2.5 + 1), close(module(given), expected)
+    assert report_of(twin)["graphs"].actual == report_of(module)["graphs"].actual == 1
+    assert vars(twin).keys() == vars(module).keys()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_write_of_one_value_of_a_large_weight_is_seen(mode):
+    if not can_track_writes():
+        pytest.skip("this kernel does not track writes")
+    with mode():
+        module, given = torch.nn.Linear(200, 200).eval(), torch.ones(2, 200)
+        array = module.weight.detach().numpy()
+        compilespec.compile(module, spec("onnxruntime"), strict=True)(given)
+        array[100, 7] += 1
+        close(module(given), torch.nn.functional.linear(given, module.weight, module.bias))
 
 
 def test_threads(net):
