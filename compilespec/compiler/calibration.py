@@ -18,7 +18,7 @@ from compilespec.runtime.jobs import Job
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.file_names import EMBEDDED, is_build
 from compilespec.spec.rules.purposes import except_for
-from compilespec.spec.rules.scopes import launched_scopes
+from compilespec.spec.scopes import launched_scopes
 
 
 def lacking_calibration(path: KeyPath = ACTIVATIONS) -> Diagnostic:

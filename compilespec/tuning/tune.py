@@ -29,7 +29,7 @@ from compilespec.model.readers.opening import format_of
 from compilespec.runtime.backends import is_installed
 from compilespec.runtime.jobs import Job
 from compilespec.spec.compile_spec import CompileSpec
-from compilespec.spec.rules.scopes import launched_scopes
+from compilespec.spec.scopes import launched_scopes
 from compilespec.tuning.float16 import Float16Repair
 from compilespec.tuning.float16.places import Layout
 from compilespec.tuning.float16.trials import Float16Trials

@@ -60,7 +60,7 @@ from compilespec.runtime.requests import requests_of
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.rules import GUESSES, RULES
 from compilespec.spec.rules.purposes import Purpose, findings
-from compilespec.spec.rules.scopes import written
+from compilespec.spec.scopes import written
 
 __all__ = ["Checked", "SharedModel", "check"]
 

@@ -16,7 +16,7 @@ from compilespec.runtime.backends.compiling import COMPILE
 from compilespec.runtime.jobs import SERVE, Reads, as_written
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.glow_table import COUNTERPARTS
-from compilespec.spec.rules.scopes import input_set_places, launched_scopes
+from compilespec.spec.scopes import input_set_places, launched_scopes
 from compilespec.spec.sections import Fusion
 from compilespec.spec.selectors import matcher
 

@@ -13,7 +13,7 @@ from compilespec.model.plan import Plan
 from compilespec.model.wording import FALLBACK_NAMES, list_nodes, list_selectors, selectors_for
 from compilespec.runtime.jobs import Job
 from compilespec.spec.compile_spec import CompileSpec
-from compilespec.spec.rules.scopes import input_set_places
+from compilespec.spec.scopes import input_set_places
 from compilespec.spec.sections import Input
 
 DECLINED = "not supported by the backend"

@@ -26,7 +26,7 @@ from compilespec.core.settings import locate, located
 from compilespec.runtime.cache.scratch import scratch_folder
 from compilespec.runtime.libraries import failing_as, tracing_lock
 from compilespec.spec.compile_spec import CompileSpec
-from compilespec.spec.rules.scopes import launched_scopes
+from compilespec.spec.scopes import launched_scopes
 
 
 class Scope:

@@ -24,7 +24,7 @@ from compilespec.model.uses import Use, UseTracer, walk_uses
 from compilespec.model.wording import any_layer, describe_node, list_selectors, selectors_for
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.rules.purposes import except_for
-from compilespec.spec.rules.scopes import launched_scopes
+from compilespec.spec.scopes import launched_scopes
 from compilespec.spec.sections import Precision
 from compilespec.spec.selectors import matcher
 

@@ -27,7 +27,7 @@ from compilespec.model.wording import count_of, list_some
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.folding import InputFault, folded
 from compilespec.spec.rules.purposes import except_for
-from compilespec.spec.rules.scopes import input_set_places
+from compilespec.spec.scopes import input_set_places
 from compilespec.spec.sections import Input
 
 

@@ -17,7 +17,7 @@ from compilespec.model.wording import list_selectors, list_some, selectors_for
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.ops import NAMESPACES, is_catalogued, is_op_name, joined_ops_hint, split_op
 from compilespec.spec.rules.purposes import except_for
-from compilespec.spec.rules.scopes import written
+from compilespec.spec.scopes import written
 from compilespec.spec.selectors import Selector, matcher
 
 _LABELS = {"module": "module", "module_class": "module class", "node": "node", "op": "op"}

@@ -12,7 +12,7 @@ from compilespec.model.plan import Plan
 from compilespec.model.wording import list_nodes, list_some
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.rules.purposes import except_for
-from compilespec.spec.rules.scopes import launched_scopes
+from compilespec.spec.scopes import launched_scopes
 
 
 @except_for(plan="skip", dump="error")

@@ -23,7 +23,7 @@ from compilespec.model.shapes.symbols import Expression, Range, Size, as_linear,
 from compilespec.model.wording import show_shape
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.globs import is_glob
-from compilespec.spec.rules.scopes import input_set_places
+from compilespec.spec.scopes import input_set_places
 from compilespec.spec.sections import Axis, Input
 
 _SIZE_WITHOUT_EXAMPLE = 2

@@ -13,7 +13,7 @@ from compilespec.runtime.backends.rules import check_devices, fit
 from compilespec.runtime.libraries import failing_as
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.globs import is_glob
-from compilespec.spec.rules.scopes import input_set_places
+from compilespec.spec.scopes import input_set_places
 from compilespec.spec.sections import Axis
 
 

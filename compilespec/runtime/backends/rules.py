@@ -15,7 +15,7 @@ from compilespec.spec.devices import ANY, KINDS, split_device
 from compilespec.spec.plug_ins import class_of_options
 from compilespec.spec.rules.options import of_their_class
 from compilespec.spec.rules.purposes import except_for
-from compilespec.spec.rules.scopes import launched_scopes, options_to_check, written
+from compilespec.spec.scopes import launched_scopes, options_to_check, written
 
 
 @except_for(dump="warning")  # the file may be meant for another machine

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from compilespec.core.diagnostics import Diagnostic, error, quoted
 from compilespec.core.keypath import KeyPath
 from compilespec.core.suggest import did_you_mean
-from compilespec.spec.rules.scopes import Spec, input_set_places
+from compilespec.spec.scopes import Spec, input_set_places
 from compilespec.spec.sections import Axis
 
 

@@ -9,7 +9,7 @@ from compilespec.core.keypath import KeyPath
 from compilespec.spec.backend_names import GLOW_BACKENDS
 from compilespec.spec.glow_section import GlowSettings
 from compilespec.spec.rules.purposes import except_for
-from compilespec.spec.rules.scopes import Spec, launched_scopes, scopes, scopes_that_set, written
+from compilespec.spec.scopes import Spec, launched_scopes, scopes, scopes_that_set, written
 from compilespec.spec.sections import Precision, Quantization
 from compilespec.spec.selectors import Selector
 

@@ -6,7 +6,7 @@ from compilespec.core.diagnostics import Diagnostic, error
 from compilespec.core.suggest import did_you_mean
 from compilespec.spec.backend_names import BUILT_IN_BACKENDS, GLOW_BACKENDS
 from compilespec.spec.devices import ANY, KINDS, TORCHS_NAMES, split_device, with_index
-from compilespec.spec.rules.scopes import Spec, written
+from compilespec.spec.scopes import Spec, written
 
 _MAX_REPLICAS = 1024
 

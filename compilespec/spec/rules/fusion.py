@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from compilespec.core.diagnostics import Diagnostic, error
-from compilespec.spec.rules.scopes import Spec
+from compilespec.spec.scopes import Spec
 
 
 def ranges(spec: Spec) -> Iterator[Diagnostic]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from compilespec.core.diagnostics import Diagnostic, error, warning
 from compilespec.spec.backend_names import GLOW_BACKENDS
 from compilespec.spec.rules.purposes import except_for
-from compilespec.spec.rules.scopes import Spec, scopes_that_set
+from compilespec.spec.scopes import Spec, scopes_that_set
 
 _DEVICE_KEYS = ("num_devices", "scan_devices", "available_devices", "saturate_host", "saturate_k_devices")
 _DUMP_KEYS = ("write_to_onnx", "randomize_constants", "write_without_randomize")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from compilespec.core.diagnostics import Diagnostic, under
 from compilespec.spec.plug_ins import options_class, typed_options
-from compilespec.spec.rules.scopes import Spec, options_to_check
+from compilespec.spec.scopes import Spec, options_to_check
 
 
 def of_their_class(spec: Spec) -> Iterator[Diagnostic]:

@@ -8,7 +8,7 @@ from compilespec.spec.backend_names import GLOW_BACKENDS
 from compilespec.spec.dtypes import OFFSET_RANGES
 from compilespec.spec.folding import InputFault, folded, label_of
 from compilespec.spec.globs import is_glob
-from compilespec.spec.rules.scopes import Spec, input_set_places
+from compilespec.spec.scopes import Spec, input_set_places
 from compilespec.spec.sections import Axis, Input
 
 

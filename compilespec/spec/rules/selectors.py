@@ -17,7 +17,7 @@ from compilespec.spec.ops import (
     onnx_catalogue,
     split_op,
 )
-from compilespec.spec.rules.scopes import Spec, written
+from compilespec.spec.scopes import Spec, written
 from compilespec.spec.selectors import Selector, glob_covers, node_covers
 
 # These bound the work on an enormous list. Past them, a name gets no suggestion and a glob covers nothing.
