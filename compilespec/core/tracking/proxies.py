@@ -15,7 +15,7 @@ from typing import Any, Self
 from compilespec.core.declare.classes import Tracked, is_root_model, untracked
 from compilespec.core.declare.dynamic import key_text, parts_of, section_for
 from compilespec.core.declare.forms import FREE, Form
-from compilespec.core.keypath import GONE, KeyPath
+from compilespec.core.keypath import GONE, KeyPath, value_at
 from compilespec.core.tracking.reads import Place
 
 # These methods check or save the settings, so they are run on the real object.
@@ -30,12 +30,15 @@ class Spot(Place):
 
     form: Form = FREE
     is_copy: bool = False  # so that a change to it replaces nothing that the user set
+    dumped: Any = None  # the object that this is the `model_dump` of
 
     def moved(self, moves: Mapping[KeyPath, KeyPath]) -> Self:
         return dataclasses.replace(self, moves=(*self.moves, (self.path, moves)))
 
     def read(self, key: Any, value: Any) -> Any:
         """Notes that the program has fetched this entry or attribute, and gives it tracked."""
+        if compute := _computed_field(self.dumped, key):  # Running it again shows what it is made from.
+            compute(dataclasses.replace(self, dumped=None).wrap(self.dumped))
         if (below := self._below(key)) is None:
             return value
         below.fetch()
@@ -80,7 +83,8 @@ class Spot(Place):
             if after[key][0] is not before[key][0] and after[key][0] != before[key][0]
         )
         moves: Any = {(key,): (f"<{key}>",) for key in changed}
-        return dataclasses.replace(self.moved(moves), is_copy=True).wrap(copied)
+        dumped = None if type(copied) is type(original) else original
+        return dataclasses.replace(self.moved(moves), is_copy=True, dumped=dumped).wrap(copied)
 
     def fetch_all(self, value: Any) -> None:
         """For a value whose further use cannot be seen."""
@@ -95,7 +99,25 @@ class Spot(Place):
             step = next(named, key if section.is_open and not str(key).startswith("_") else None)
         if step is None:
             return None
-        return Spot(self.reads, (*self.path, step), self.moves, self.form.child(step) or FREE, self.is_copy)
+        form, dumped = self.form.child(step) or FREE, None
+        if self.dumped is not None:
+            is_section = section_for(self.dumped, self.form)
+            dumped = (
+                value_at(parts_of(self.dumped, self.form), (step, 0))
+                if is_section
+                else value_at(self.dumped, (key,))
+            )
+        return Spot(self.reads, (*self.path, step), self.moves, form, self.is_copy, dumped)
+
+
+def _computed_field(model: Any, key: Any) -> Callable[[Any], Any] | None:
+    """Finds the function of the `computed_field` that a pydantic object dumps under this key."""
+    decorators = getattr(type(model), "__pydantic_decorators__", None)
+    for name, field in decorators.computed_fields.items() if decorators else ():
+        if key in (name, field.info.alias):
+            wrapped = field.info.wrapped_property
+            return getattr(wrapped, "fget", None) or getattr(wrapped, "func", None)
+    return None
 
 
 class _Proxy(Tracked):

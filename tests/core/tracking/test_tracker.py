@@ -304,3 +304,31 @@ def test_a_setting_with_an_alias_is_confirmed_by_its_attribute():
 
     (tracked := track(Aliased(numWorkers=3))).confirm("workers", 3)
     assert tracked.report["numWorkers"].status == "confirmed"
+
+
+def test_a_computed_field_in_a_dump_reads_what_it_is_made_from():
+    class Cache(pydantic.BaseModel):
+        blocks: int = 1
+        block_size: int = 16
+        swap: bool = False
+
+        @pydantic.computed_field(alias="totalSize")
+        @functools.cached_property
+        def total(self) -> int:
+            return self.blocks * self.block_size
+
+    class Engine(pydantic.BaseModel):
+        caches: list[Cache] = []
+        shards: int = 1
+        seed: int = 0
+
+        @pydantic.computed_field
+        @property
+        def is_sharded(self) -> bool:
+            return self.shards > 1
+
+    data = {"caches": [{"blocks": 2, "block_size": 8, "swap": True}], "shards": 2, "seed": 1}
+    tracked = track(compilespec.from_dynamic(data, cls=Engine))
+    dump = tracked.settings.model_dump(by_alias=True)
+    assert (dump["is_sharded"], dump["caches"][0]["totalSize"]) == (True, 16)
+    assert unread(tracked) == {"caches[0].swap", "seed"}
