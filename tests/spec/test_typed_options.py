@@ -261,3 +261,32 @@ def test_null_is_a_value_where_the_class_takes_it(backend, write, tmp_path):
         for each in (spec, dataclasses.replace(spec, lazy=True), compilespec.load(tmp_path / "saved.yaml")):
             assert each.typed_options().limit is None
     assert CompileSpec(backend="typed").typed_options().limit == 5
+
+
+@pytest.mark.filterwarnings("error::compilespec.SpecWarning")
+def test_upgrade_brings_the_options_to_their_current_version(tmp_path):
+    base, top = tmp_path / "base.yaml", tmp_path / "top.yaml"
+    base.write_text("backend: typed\nbackend_options:\n  opt: 2  # fast\n  token: hush\n")
+    top.write_text(
+        "extends: base.yaml\nbackend_options: {opt: 3}\nprofiles:\n- backend_options: {opt: 0}\n"
+        "- {axes: {}, input_sets: [[{dtype: int64, shape: [1]}]], backend_options: {}}\n"
+    )
+    before = [compilespec.load(each) for each in (base, top)]
+    assert compilespec.upgrade([base, top]) == [base, top]
+    assert base.read_text() == (
+        "backend: typed\nbackend_options:\n  bc_version: 2\n"
+        "  level: 2  # fast\n  token: hush\n  unroll: false\n"
+    )
+    assert "backend_options: {bc_version: 2, level: 3}\n" in top.read_text()
+    assert "backend_options: {bc_version: 2, level: 0, unroll: false}\n" in top.read_text()
+    assert [compilespec.load(each) for each in (base, top)] == before
+    assert compilespec.upgrade([base, top]) == []
+
+
+def test_upgrade_leaves_options_in_a_fragment_that_names_no_backend(tmp_path):
+    base, top = tmp_path / "base.yaml", tmp_path / "top.yaml"
+    base.write_text("backend_options: {unroll: true}\n")
+    top.write_text("extends: base.yaml\nbackend: typed\nbackend_options: {opt: 3}\n")
+    assert compilespec.upgrade([base, top]) == [top]
+    options = compilespec.load(top).typed_options()
+    assert (options.level, options.unroll) == (3, True)

@@ -114,14 +114,13 @@ class Source:
 
     def origin(self, path: KeyPath) -> Origin | None:
         if self.parts and (part := self._part(path)):
-            return part[0].origin(part[1])
+            found = part[0].origin(part[1])
+            return found and dataclasses.replace(found, level=self._level(found._layer))
         layer, path = self.giver(path), self.prefix + path
         written_path = layer.document._written_at(path) if layer else None
         if layer is None or written_path is None:
             return None
-        return Origin(
-            layer, written_path, self.layers.index(layer) if layer in self.layers else len(self.layers)
-        )
+        return Origin(layer, written_path, self._level(layer))
 
     def giver(self, path: KeyPath) -> Layer | None:
         """The layer that has a value at `path`, whether its author wrote it or a migration did."""
@@ -135,6 +134,11 @@ class Source:
             each if each.file is not None else self._locate(each, parse_path(each.path))
             for each in diagnostics
         ]
+
+    def _level(self, layer: Layer) -> int:
+        """Ranks a layer by its file, since a part has layers of its own for the same files."""
+        files = [(each.name, each.file) for each in self.layers]
+        return files.index((layer.name, layer.file)) if (layer.name, layer.file) in files else len(files)
 
     def _locate(self, diagnostic: Diagnostic, path: KeyPath) -> Diagnostic:
         if part := self._part(path):

@@ -1,6 +1,7 @@
 """Rewrites files at the current version, each layer by itself, if the merged meaning is kept."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 from collections import defaultdict
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 from compilespec.core.declare.dynamic import key_text, revealed, same, unmasked
 from compilespec.core.declare.forms import FREE, Form, Section
-from compilespec.core.declare.types import section_of
+from compilespec.core.declare.types import section_of, typed_maps_in
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, has_errors, raise_or_warn, warning
 from compilespec.core.files import StrPath, require_one_name, write_atomic
 from compilespec.core.keypath import (
@@ -26,8 +27,11 @@ from compilespec.core.keypath import (
 from compilespec.core.load.building import build, resolved
 from compilespec.core.load.extending import Files, as_written
 from compilespec.core.load.interpolation import converted_templates
+from compilespec.core.load.merging import Merger
+from compilespec.core.load.migrating.migration import migrated, with_children
 from compilespec.core.load.migrating.respelling import as_typed, own_path
 from compilespec.core.load.origins import Layer, Mount, Source
+from compilespec.core.load.typed_maps import with_typed_maps
 from compilespec.core.text.parsed import BLANK, is_template
 from compilespec.core.text.text_file import STANDARD_INPUT, TextFile
 
@@ -38,7 +42,9 @@ class _Stack(NamedTuple):
     section: Section
     file: TextFile
     layer: Layer
-    source: Source
+    source: Source  # with each typed map migrated in its own layer, where it can be edited
+    loaded: Source  # as `load` merges it, which decides what it means
+    typed_maps: dict[KeyPath, Section]
 
     def again(self, texts: dict[str, TextFile]) -> "_Stack":
         return _stack(self.section, self.file.name, texts, self.layer.mount)
@@ -125,7 +131,7 @@ def _read_all(
     bases = {base for names in layers.values() for base in names[:-1]}
     for real in (each for each in stacks if each not in bases and outdated.intersection(layers[each])):
         # A base is judged through what extends it. A key that is missing may come from a variable.
-        source = stacks[real].source
+        source = stacks[real].loaded
         faults = (each for each in build(stacks[real].section, source)[1] if each.code != "missing-key")
         found += (each for each in faults if not is_template(value_at(source.data, parse_path(each.path))))
     return stacks, [each for each in found if each.code not in ("deprecated-key", "assumed-version")]
@@ -152,7 +158,25 @@ def _stack(section: Section, path: StrPath, texts: dict[str, TextFile], mount: M
     files = Files(section, texts)
     file = files.read(path)
     layer = files.add(file, mount)
-    return _Stack(section, file, layer, files.merger.source(files.diagnostics))
+    loaded = files.merger.source(files.diagnostics)
+    if not (maps := dict(typed_maps_in(section.form, loaded.data))):
+        return _Stack(section, file, layer, loaded, loaded, maps)
+    found = with_typed_maps(section, loaded)[1]
+    if has_errors(found):
+        raise SpecError(found)
+    merger = Merger(section)
+    for each in loaded.layers:
+        merger.add(layer := _with_maps_migrated(each, maps))
+    return _Stack(section, file, layer, merger.source([*loaded.warnings, *found]), loaded, maps)
+
+
+def _with_maps_migrated(layer: Layer, maps: dict[KeyPath, Section]) -> Layer:
+    children = {}
+    for path, section in maps.items():
+        if isinstance(given := value_at(layer.document.data, path), dict) and given:
+            with contextlib.suppress(SpecError):  # A higher layer replaces it, or loading would have failed.
+                children[path] = migrated(section, given)
+    return dataclasses.replace(layer, document=with_children(layer.document, children))
 
 
 def _uses(stacks: Iterable[_Stack]) -> defaultdict[str, list[_Use]]:
@@ -201,6 +225,9 @@ def _upgraded(stack: _Stack, withheld: Iterable[KeyPath], uses: list[_Use]) -> T
     data = edited(data, dict(_resets(stack.layer, below, data)))
     data = edited(data, {(*path, "extends"): bases for path, bases in layer.bases.items()})
     data = _as_written(data, root)
+    for path, section in stack.typed_maps.items():
+        if given := value_at(as_written(layer), layer.document._origin(path) or path):
+            data = edited(data, {path: as_typed(section.form, value_at(data, path), given)})
     top = layer.mount.path if layer.mount else ()
     own = value_at(data, top) or {}
     if layer.mount and layer.mount.versioned and (*layer.mount.versioned[0], "bc_version") in versions:
@@ -233,7 +260,11 @@ def _versions(stack: _Stack) -> tuple[dict[KeyPath, Any], bool]:
     outermost = mount.versioned[0] if mount and mount.versioned else ()
     changes: dict[KeyPath, Any] = {}
     is_outdated = False
-    for path, form, value in stack.section.form.places(document.data, "versioned"):
+    places = list(stack.section.form.places(document.data, "versioned"))
+    for top, section in stack.typed_maps.items():
+        if value_at(written, document._origin(top) or top):  # An empty map is of the current version.
+            places += section.form.places(value_at(document.data, top), "versioned", top)
+    for path, form, value in places:
         if (
             form.section is None
             or form.section.bc_version is None
@@ -304,10 +335,10 @@ def _changed_meaning(before: _Stack, texts: dict[str, TextFile]) -> list[Diagnos
         return [
             error("cannot-migrate", "this file would not load once it is upgraded", file=before.file.name)
         ]
-    old, new = (resolved(section, each.source) for each in (before, after))
+    old, new = (resolved(section, with_typed_maps(section, each.loaded)[0]) for each in (before, after))
     if same(old, new):
         return []
-    was, now = (build(section, each.source)[0] for each in (before, after))
+    was, now = (build(section, each.loaded)[0] for each in (before, after))
     old, new = (_as_written(each, section.form) for each in (old, new))
     # A fragment makes no settings by itself, so its data has to do.
     if (

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from compilespec.core import limits
@@ -186,10 +186,7 @@ def _is_list(form: Form | None) -> bool:
 
 
 def _with_children_migrated(root: Form, document: Document) -> Document:
-    changes: dict[KeyPath, Any] = {}
-    history: list[dict[KeyPath, KeyPath | None]] = []
-    warnings: list[Diagnostic] = []
-    notes: list[Note] = []
+    children: dict[KeyPath, Document] = {}
     faults: list[Diagnostic] = []
     pending: list[tuple[KeyPath, Form, Any]] = [((), root, document.data)]
     for parent, holder, container in pending:
@@ -205,20 +202,28 @@ def _with_children_migrated(root: Form, document: Document) -> Document:
                 continue
             try:
                 check_declaration(form.section)
-                inner = _migrated(form.section, value)
+                children[path] = _migrated(form.section, value)
             except SpecError as refused:
                 faults += (under(path, fault) for fault in refused.diagnostics)
-                continue
-            changes[path] = inner.data
-            warnings += (under(path, each) for each in inner._warnings)
-            notes += (note._replace(path=path + note.path) for note in inner._notes)
-            # Siblings share no path, so their steps can share the entries of the history.
-            history.extend({} for _ in range(len(inner._history) - len(history)))
-            for shared, moves in zip(history, inner._history, strict=False):
-                shared.update({path + new: None if old is None else path + old for new, old in moves.items()})
     if faults:
         raise SpecError(faults)
-    result = document._step(edited(document.data, changes), {}, warnings)
+    return with_children(document, children)
+
+
+def with_children(document: Document, children: Mapping[KeyPath, Document]) -> Document:
+    """Puts each migrated part at its path in the document, with its history, warnings and notes."""
+    history: list[dict[KeyPath, KeyPath | None]] = []
+    warnings: list[Diagnostic] = []
+    notes: list[Note] = []
+    for path, child in children.items():
+        warnings += (under(path, each) for each in child._warnings)
+        notes += (note._replace(path=path + note.path) for note in child._notes)
+        # Siblings share no path, so their steps can share the entries of the history.
+        history.extend({} for _ in range(len(child._history) - len(history)))
+        for shared, moves in zip(history, child._history, strict=False):
+            shared.update({path + new: None if old is None else path + old for new, old in moves.items()})
+    data = edited(document.data, {path: child.data for path, child in children.items()})
+    result = document._step(data, {}, warnings)
     for moves in history:
         result = result._step(None, moves)
     return result._step(None, {}, (), notes)
