@@ -123,7 +123,7 @@ def test_the_reference_is_what_the_docs_command_prints(cli):
 
 
 def test_the_manual_maps_each_of_glows_keys():
-    page = (ROOT / "docs/glow.md").read_text("utf-8")
+    page = (ROOT / "docs/reference/glow.md").read_text("utf-8")
     for home in HOMES:
         keys = (home.path, home.loader_key, home.part and f"{home.part}.{home.spec_key}")
         in_snake_case = not home.part and home.path.replace("_", "") == f"glow.{home.loader_key.lower()}"

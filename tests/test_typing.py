@@ -47,6 +47,7 @@ def test_a_checker_finds_the_mistakes_and_passes_the_manual(checker, tmp_path):
     files = {
         "mistakes.py": MISTAKES,
         "embedding.py": python_blocks("embedding.md"),
+        "classes.py": python_blocks("reference/classes.md"),
         "versions.py": python_blocks("versions.md"),
         "backend.py": f"import compilespec\n{backend}\nbackend: compilespec.Backend = Interpreter()\n",
         "settings.py": (ROOT / "examples/launcher/settings.py").read_text("utf-8"),
