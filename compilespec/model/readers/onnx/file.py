@@ -16,11 +16,11 @@ from compilespec.model.readers.onnx.calls import (
     Tensor,
     TooLargeError,
 )
+from compilespec.model.readers.onnx.fields import ModelProto, OperatorSetIdProto
 from compilespec.model.readers.onnx.graphs import Builder
 from compilespec.model.readers.onnx.tensors import Store
 from compilespec.model.readers.onnx.wire import Message
 
-_GRAPH, _OPSETS, _PROPERTIES = 7, 8, 14
 _NAMES_ITS_OPSET = 3  # the first IR version that does
 
 
@@ -32,19 +32,17 @@ def read_onnx(stream: IO[bytes], file: str) -> Model:
         except TooLargeError:
             message = f"the model has more than {MAX_NODES:,} nodes, or nests them more than {MAX_DEPTH} deep"
             raise SpecError(error("model-too-large", message, file=file)) from None
-        builder = Builder(resolver)
+        builder, producer = Builder(resolver), model.text(ModelProto.PRODUCER_NAME) or "an unnamed producer"
         return Model(
             graph=builder.graph,
             inputs=tuple(map(_port, resolver.main.inputs)),
             outputs=tuple(map(_port, resolver.main.outputs)),
             output_names=tuple(tensor.name for tensor in resolver.main.outputs),
             weights=tuple(builder.weights),
-            extra_files=model.pairs(_PROPERTIES),
-            producer=f"{model.text(2) or 'an unnamed producer'} {model.text(3)}".strip(),
+            extra_files=model.pairs(ModelProto.METADATA_PROPS),
+            producer=f"{producer} {model.text(ModelProto.PRODUCER_VERSION)}".strip(),
             format="onnx",
-            opset=next(
-                (each.integer(2) for each in model.messages(_OPSETS) if each.text(1) in OWN_DOMAIN), 0
-            ),
+            opset=_own_opset(model),
             data_files=store.data_files,
         )
 
@@ -52,19 +50,28 @@ def read_onnx(stream: IO[bytes], file: str) -> Model:
 def read_properties(stream: IO[bytes], file: str) -> dict[str, str]:
     """This needs no external data."""
     with _opened(stream, file) as model:
-        return model.pairs(_PROPERTIES)
+        return model.pairs(ModelProto.METADATA_PROPS)
 
 
 @contextmanager
 def _opened(stream: IO[bytes], file: str) -> Iterator[Message]:
     with reporting_damage(file, "its graph"), mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
         model = Message(data, slice(0, len(data)))
-        if _GRAPH in model and _OPSETS not in model and 0 < model.integer(1) < _NAMES_ITS_OPSET:
-            message = f"this file is of ONNX's IR version {model.integer(1)}, which no runtime takes any more"
+        has_graph, has_opset = ModelProto.GRAPH in model, ModelProto.OPSET_IMPORT in model
+        version = model.integer(ModelProto.IR_VERSION)
+        if has_graph and not has_opset and 0 < version < _NAMES_ITS_OPSET:
+            message = f"this file is of ONNX's IR version {version}, which no runtime takes any more"
             raise SpecError(error("not-a-model", message, hint="export the model again", file=file))
-        if _GRAPH not in model or _OPSETS not in model:
+        if not has_graph or not has_opset:
             raise ValueError("it has no graph or no opset, so it is probably truncated")
         yield model
+
+
+def _own_opset(model: Message) -> int:
+    for opset in model.messages(ModelProto.OPSET_IMPORT):
+        if opset.text(OperatorSetIdProto.DOMAIN) in OWN_DOMAIN:
+            return opset.integer(OperatorSetIdProto.VERSION)
+    return 0
 
 
 def _port(tensor: Tensor) -> Port:

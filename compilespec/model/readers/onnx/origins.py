@@ -13,21 +13,21 @@ _QUOTED = re.compile(r"'([^']*)'")
 _DEEPEST = 64  # modules
 
 
-class Origin(NamedTuple):
+class NodeOrigin(NamedTuple):
     modules: tuple[tuple[str, str], ...] = ()  # (path, qualified class or ""), outermost first
     op: str = ""  # the aten op, or else the function, that it is a part of
     stack_trace: str = ""
 
 
-def origin_of(name: str, metadata: Mapping[str, str], caller: Origin | None) -> Origin:
+def read_origin(name: str, metadata: Mapping[str, str], caller: NodeOrigin | None) -> NodeOrigin:
     """`caller` is that of the function's call, for a node inside a function."""
     paths = _QUOTED.findall(metadata.get(f"{_PREFIX}name_scopes", ""))
     classes = _QUOTED.findall(metadata.get(f"{_PREFIX}class_hierarchy", ""))
     if classes and len(paths) == len(classes):  # The last of each is the operator's own.
         op = canonical_op(classes[-1].removesuffix(".default"))
         modules = tuple(zip(paths[:-1], classes[:-1], strict=True))
-        return Origin(modules, op if is_op_name(op) else "", metadata.get(f"{_PREFIX}stack_trace", ""))
-    return caller or Origin(_modules_in(name.rpartition("/")[0]) if name.startswith("/") else ())
+        return NodeOrigin(modules, op if is_op_name(op) else "", metadata.get(f"{_PREFIX}stack_trace", ""))
+    return caller or NodeOrigin(_modules_in(name.rpartition("/")[0]) if name.startswith("/") else ())
 
 
 @functools.lru_cache(maxsize=1024)

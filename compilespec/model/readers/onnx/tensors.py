@@ -13,6 +13,7 @@ from compilespec.core.diagnostics import SpecError, error, quoted
 from compilespec.model.graph import ANY_SHAPE, UNKNOWN_SIZE, TensorType
 from compilespec.model.magnitudes import READABLE_DTYPES, numpy_dtype, values_of
 from compilespec.model.readers.damage import reporting_damage
+from compilespec.model.readers.onnx.fields import SparseTensorProto, TensorProto, TensorShapeProto, TypeProto
 from compilespec.model.readers.onnx.wire import Message
 from compilespec.model.shapes.symbols import Expression, Size
 
@@ -31,32 +32,34 @@ DTYPES = dict(
 FEW = 16  # values, as in a shape or the pads of one
 _NO_NAME = ("", "?", "None", "-1")  # what producers write for an axis that they do not name
 _FORMATS = {"float32": "f", "int32": "i", "int64": "q", "bool": "?"}
-_DIMS, _DTYPE, _FLOATS, _NAME, _RAW, _DOUBLES, _EXTERNAL, _IS_EXTERNAL = 1, 2, 4, 8, 9, 10, 13, 14
-_VARINTS = (5, 7, 11)
+_VARINTS = (TensorProto.INT32_DATA, TensorProto.INT64_DATA, TensorProto.UINT64_DATA)
 
 
 def read_type(kind: Message, owner: str | None = None) -> TensorType | None:
     """From a TypeProto. The unnamed axes of `owner`, an input, each get a symbol."""
-    for field, container in ((4, "sequence"), (9, "optional")):
+    for field, container in ((TypeProto.SEQUENCE_TYPE, "sequence"), (TypeProto.OPTIONAL_TYPE, "optional")):
         if field in kind:
-            item = read_type(kind.message(field).message(1))
+            item = read_type(kind.message(field).message(TypeProto.ELEM_TYPE))
             return TensorType(f"{container}({item.dtype if item else 'unknown'})", ANY_SHAPE)
-    if 1 not in kind:
-        return TensorType("map" if 5 in kind else "opaque", ANY_SHAPE) if kind.fields else None
-    tensor = kind.message(1)
-    if (dtype := DTYPES.get(tensor.integer(1), "unknown")) == "unknown":
+    if TypeProto.TENSOR_TYPE not in kind:
+        return (
+            TensorType("map" if TypeProto.MAP_TYPE in kind else "opaque", ANY_SHAPE) if kind.fields else None
+        )
+    tensor = kind.message(TypeProto.TENSOR_TYPE)
+    if (dtype := DTYPES.get(tensor.integer(TypeProto.ELEM_TYPE), "unknown")) == "unknown":
         return None
 
     def size(axis: int, dimension: Message) -> Size:
-        if 1 in dimension and dimension.integer(1) >= 0:
-            return dimension.integer(1)
+        if TensorShapeProto.DIM_VALUE in dimension and dimension.integer(TensorShapeProto.DIM_VALUE) >= 0:
+            return dimension.integer(TensorShapeProto.DIM_VALUE)
         # Even `past + 1` is only a name: files that are in use break such arithmetic.
-        if (name := dimension.text(2).strip()) not in _NO_NAME:
+        if (name := dimension.text(TensorShapeProto.DIM_PARAM).strip()) not in _NO_NAME:
             return Expression("Symbol", (name,))
         return UNKNOWN_SIZE if owner is None else Expression("Symbol", (f"{owner}[{axis}]",))
 
-    sizes = tuple(size(*each) for each in enumerate(tensor.message(2).messages(1)))
-    return TensorType(dtype, sizes if 2 in tensor else ANY_SHAPE)
+    dimensions = tensor.message(TypeProto.SHAPE).messages(TensorShapeProto.DIM)
+    sizes = tuple(size(*each) for each in enumerate(dimensions))
+    return TensorType(dtype, sizes if TypeProto.SHAPE in tensor else ANY_SHAPE)
 
 
 @dataclass(frozen=True)
@@ -88,22 +91,25 @@ class Store:
         self.data_files: dict[str, Path] = {}
 
     def describe(self, tensor: Message) -> Stored:
-        shape, dtype = tuple(tensor.integers(_DIMS)), DTYPES.get(tensor.integer(_DTYPE), "unknown")
+        name, shape = tensor.text(TensorProto.NAME), tuple(tensor.integers(TensorProto.DIMS))
+        dtype = DTYPES.get(tensor.integer(TensorProto.DATA_TYPE), "unknown")
         if len(shape) > 64 or min(shape, default=0) < 0:
-            raise ValueError(f"{tensor.text(_NAME)} has an impossible shape")
+            raise ValueError(f"{name} has an impossible shape")
         few, count = None, math.prod(shape)
-        if tensor.integer(_IS_EXTERNAL):
+        if tensor.integer(TensorProto.DATA_LOCATION):
             self._locate(tensor)
         elif count <= FEW and dtype in _FORMATS:
-            fixed = tensor.bytes(_RAW) or tensor.bytes(_FLOATS)
+            fixed = _fixed_width_data(tensor)
             few = struct.unpack(f"<{count}{_FORMATS[dtype]}", fixed) if fixed else tuple(_integers(tensor))
             if len(few) != count:
-                raise ValueError(f"{tensor.text(_NAME)} lacks values")
-        return Stored(tensor.text(_NAME), TensorType(dtype, shape), few, (self, tensor.span))
+                raise ValueError(f"{name} lacks values")
+        return Stored(name, TensorType(dtype, shape), few, (self, tensor.span))
 
     def describe_sparse(self, tensor: Message) -> Stored:
-        values = self.describe(tensor.message(1))
-        return Stored(values.name, TensorType(values.type.dtype, tuple(tensor.integers(3))))
+        values = self.describe(tensor.message(SparseTensorProto.VALUES))
+        return Stored(
+            values.name, TensorType(values.type.dtype, tuple(tensor.integers(SparseTensorProto.DIMS)))
+        )
 
     def load(self, stored: Stored, span: slice) -> NDArray[Any] | None:
         import numpy as np
@@ -113,20 +119,22 @@ class Store:
         with reporting_damage(self._file, f"the weight {stored.name}"):
             data, width = _read(self._path, span.start, span.stop - span.start), numpy_dtype(dtype).itemsize
             tensor = Message(data, slice(0, len(data)))
-            if tensor.integer(_IS_EXTERNAL):
+            if tensor.integer(TensorProto.DATA_LOCATION):
                 raw = _read(*self._locate(tensor), stored.size * width)
-            elif not (raw := tensor.bytes(_RAW) or tensor.bytes(_FLOATS) or tensor.bytes(_DOUBLES)):
+            elif not (raw := _fixed_width_data(tensor)):
                 raw = np.array(_integers(tensor), np.int64).astype(f"<u{min(width, 8)}").data
             return values_of(raw, dtype).reshape(stored.type.shape)  # type: ignore[arg-type]
 
     def _locate(self, tensor: Message) -> tuple[Path, int]:
-        entries = tensor.pairs(_EXTERNAL)
+        entries = tensor.pairs(TensorProto.EXTERNAL_DATA)
         location, offset = entries.get("location", ""), int(entries.get("offset") or 0)
         if location not in self.data_files:
             self.data_files[location] = self._data_file(location)
         path, length = self.data_files[location], int(entries.get("length") or 0)
         if min(offset, length) < 0 or offset + length > path.stat().st_size:
-            raise ValueError(f"{location} ends before {tensor.text(_NAME)} does, so it is probably truncated")
+            raise ValueError(
+                f"{location} ends before {tensor.text(TensorProto.NAME)} does, so it is probably truncated"
+            )
         return path, offset
 
     def _data_file(self, location: str) -> Path:
@@ -143,6 +151,11 @@ class Store:
             return path
         message = f"the model's weights are in {quoted(location)}, which {why}"
         raise SpecError(error("damaged-model", message, hint=hint, file=self._file))
+
+
+def _fixed_width_data(tensor: Message) -> Any:
+    data = tensor.bytes(TensorProto.RAW_DATA) or tensor.bytes(TensorProto.FLOAT_DATA)
+    return data or tensor.bytes(TensorProto.DOUBLE_DATA)
 
 
 def _integers(tensor: Message) -> list[int]:

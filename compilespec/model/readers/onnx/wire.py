@@ -4,6 +4,8 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
+from compilespec.model.readers.onnx.fields import GraphProto, ModelProto, NodeProto
+
 _WIDTHS = {1: 8, 5: 4}  # by wire type
 
 
@@ -85,8 +87,11 @@ class Message:
 
 def main_nodes(model: bytes) -> list[tuple[str, list[str]]]:
     """The op of each node in the main graph, and the names of the values that it takes and gives."""
-    nodes = Message(model, slice(0, len(model))).message(7).messages(1)
-    return [(node.text(4), node.texts(1) + node.texts(2)) for node in nodes]
+    nodes = Message(model, slice(0, len(model))).message(ModelProto.GRAPH).messages(GraphProto.NODE)
+    return [
+        (node.text(NodeProto.OP_TYPE), node.texts(NodeProto.INPUT) + node.texts(NodeProto.OUTPUT))
+        for node in nodes
+    ]
 
 
 def _varint(data: Any, at: int) -> tuple[int, int]:
