@@ -10,7 +10,7 @@ from compilespec.core.keypath import KeyPath, format_path, value_at
 from compilespec.core.settings import json_schema
 
 
-class _Spec(argparse.Action):
+class _SpecFlag(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, value: Any, option_string: str | None = None) -> None:
         _keep_past_subcommands(parser)
         if namespace.spec not in (parser.get_default(self.dest), value):
@@ -18,7 +18,7 @@ class _Spec(argparse.Action):
         namespace.spec = value
 
 
-class _Override(argparse.Action):
+class _OverrideFlag(argparse.Action):
     def __init__(self, *arguments: Any, path: str | None = None, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._prefix = f"{path}=" if path else ""
@@ -61,13 +61,16 @@ def _warn_of_replacing(earlier: str) -> None:
 
 def add_flags(parser: argparse.ArgumentParser, cls: type | None) -> None:
     parser.add_argument(
-        "--spec", metavar="FILE", action=_Spec, help="a YAML or JSON settings file, or - for standard input"
+        "--spec",
+        metavar="FILE",
+        action=_SpecFlag,
+        help="a YAML or JSON settings file, or - for standard input",
     )
     parser.add_argument(
         "--set",
         dest="overrides",
         metavar="KEY=VALUE",
-        action=_Override,
+        action=_OverrideFlag,
         default=[],
         help="override a setting; KEY+=VALUE appends to a list, and KEY=null resets",
     )
@@ -87,7 +90,7 @@ def _add_settings(group: Any, root: dict[str, Any]) -> None:
         )
         default = "" if is_section else default_text(path, setting)
         words = [setting.get("description", ""), f"({kind}{'; default: ' if default else ''}{default})"]
-        shared = {"dest": "overrides", "action": _Override, "path": path, "default": argparse.SUPPRESS}
+        shared = {"dest": "overrides", "action": _OverrideFlag, "path": path, "default": argparse.SUPPRESS}
         text = " ".join(words).strip().replace("%", "%%")
         names = list(dict.fromkeys([path, path.replace("_", "-")]))
         try:
@@ -103,10 +106,8 @@ def _add_settings(group: Any, root: dict[str, Any]) -> None:
                     help=text,
                     **shared,
                 )
-        except (
-            argparse.ArgumentError
-        ):  # The parser has such a flag already. `--set` still reaches the setting.
-            continue
+        except argparse.ArgumentError:
+            continue  # The parser has such a flag already. `--set` still reaches the setting.
     for names, shared in negations:  # Last, as a setting may be called no_cache.
         with contextlib.suppress(argparse.ArgumentError):
             group.add_argument(*names, nargs=0, const="false", help=argparse.SUPPRESS, **shared)

@@ -125,11 +125,13 @@ class Settings:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {field.attribute: getattr(self, field.attribute) for field in self._section.hashed.values()}
+        return {
+            field.attribute: getattr(self, field.attribute) for field in self._section.all_fields.values()
+        }
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         """A pickle may be older than some of the fields."""
-        for field in self._section.hashed.values():
+        for field in self._section.all_fields.values():
             if field.attribute not in state and field.default is not REQUIRED:
                 default = copy.deepcopy(field.default)
                 is_map = field.form.kind == "map"  # which the constructor would have frozen
@@ -236,7 +238,7 @@ def _fields(section: Section, forms: Mapping[str, Form]) -> list[Field]:
 
 def _own_fields(base: type) -> Iterable[Field]:
     section: Section | None = vars(base).get("_section")
-    return section.hashed.values() if section else ()
+    return section.all_fields.values() if section else ()
 
 
 def _caller_names() -> dict[str, Any]:

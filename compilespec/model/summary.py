@@ -27,8 +27,7 @@ def summarize(model: Model) -> dict[str, Any]:
 
 
 def summarize_plan(plan: Plan) -> dict[str, Any]:
-    operators = plan.graph.operators
-    compiled = len(operators) - len(plan.left_out)
+    operators, compiled = plan.graph.operators, plan.share.compiled
     left_out = [
         {
             "name": node.name,

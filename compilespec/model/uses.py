@@ -13,7 +13,7 @@ from compilespec.spec.selectors import Selector, matcher
 AUTOCAST = "higher_order::wrap_with_autocast"  # whose author has chosen its types already
 _OF_EXACT_TYPES = ("Quantize", "QLinear", "BitCast")  # parts of ONNX ops' names
 _INTEGER_SOURCES = ("onnx::MatMulInteger", "onnx::ConvInteger", "onnx::DynamicQuantizeLinear")
-_PRODUCTS = ("onnx::MatMul", "onnx::Gemm", "onnx::Conv", "aten::matmul", "aten::mm", "aten::linear")
+_MATMULS = ("onnx::MatMul", "onnx::Gemm", "onnx::Conv", "aten::matmul", "aten::mm", "aten::linear")
 _SCALING = (GETITEM, "onnx::Cast", "onnx::Mul", "onnx::Div")
 
 
@@ -72,7 +72,7 @@ def with_matrices(model: Model) -> list[Use]:
         id(use.node)
         for weight in model.weights
         for use in (tracer.uses_of(weight.input) if weight.type.dtype in ("float32", "int8") else ())
-        if weight.type.shape[1:] or use.node.op in _PRODUCTS  # which may get it reshaped
+        if weight.type.shape[1:] or use.node.op in _MATMULS  # which may get it reshaped
     }
     return [use for _, use in walk_uses(model.graph) if id(use.node) in users]
 

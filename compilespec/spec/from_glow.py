@@ -53,13 +53,8 @@ class _Writer:
         for home in HOMES:
             if home.part and home.spec_key:
                 part = _DEFAULT_GROUP if home.part == "group" else home.part
-                value = (
-                    getattr(base, home.loader_key)
-                    if home.loader_key
-                    else getattr(getattr(spec, part), home.spec_key)
-                )
                 if self._has((part, home.spec_key)) or home.part == "settings":
-                    self._put((), home, value, (part, home.spec_key))
+                    self._put((), home, _in_force(home, base, getattr(spec, part)), (part, home.spec_key))
         if spec.fuser_settings.op_blacklist:  # As it was written, where resolving sorts it.
             self.data["fusion"]["blocklist"] = list(spec.fuser_settings.op_blacklist)
         self.data.setdefault("glow", {})["saturate_host"] = base.saturateHost
@@ -82,12 +77,7 @@ class _Writer:
     ) -> None:
         for home in HOMES:
             if home.part == "group" and home.spec_key:
-                value = (
-                    getattr(resolved, home.loader_key)
-                    if home.loader_key
-                    else getattr(settings, home.spec_key)
-                )
-                self._put(here, home, value, (*there, home.spec_key))
+                self._put(here, home, _in_force(home, resolved, settings), (*there, home.spec_key))
 
     def _input(self, spec: InputSpec, path: KeyPath) -> dict[str, Any]:
         there = ("compilation_groups", *path[1:])
@@ -122,6 +112,11 @@ class _Writer:
 
     def _has(self, path: KeyPath) -> bool:
         return value_at(self._wire, wire_path(path)) is not None
+
+
+def _in_force(home: Home, resolved: LoaderSettings, part: object) -> Any:
+    """Gives the value that Glow resolves a setting to, or the written one if its loader has no such key."""
+    return getattr(resolved, home.loader_key) if home.loader_key else getattr(part, str(home.spec_key))
 
 
 def _native(home: Home, value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from compilespec.core.compat.changes import Change, Comparison
+from compilespec.core.compat.changes import Change, SchemaDiff
 from compilespec.core.declare.schema_reading import Schema
 from compilespec.core.declare.types import section_of
 from compilespec.core.diagnostics import SpecError, error
@@ -19,15 +19,15 @@ def compare(old: Format, new: Format) -> list[Change]:
     """Where `new` is a class, its migrations are tried on each break."""
     before, after = _read_schema(old), _read_schema(new)
     try:
-        found = list(Comparison(before, after).of_roots())
+        found = list(SchemaDiff(before, after).of_roots())
     except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as fault:
         message = f"these are not two schemas as compilespec generates them ({fault!r})"
         raise SpecError(error("bad-schema", message)) from None
-    if not isinstance(new, type) or section_of(new).bc_version == 0:
+    if not isinstance(new, type) or section_of(new).is_foreign:
         return list(dict.fromkeys(change for change, _ in found))
     from compilespec.core.compat.trials import Trials
 
-    return list(dict.fromkeys(Trials(section_of(new), before, after).judged(found)))
+    return list(dict.fromkeys(Trials(section_of(new), before, after).with_coverage(found)))
 
 
 def _read_schema(source: Format) -> Schema:

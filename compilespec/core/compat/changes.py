@@ -15,9 +15,7 @@ from compilespec.core.declare.schema_reading import (
     required_keys,
     tags_of,
 )
-from compilespec.core.keypath import format_path, parse_path, value_at
-
-NO_DEFAULT: Any = object()
+from compilespec.core.keypath import GONE, format_path, parse_path, value_at
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,7 +33,7 @@ class Change:
     example: dict[str, Any] | None = dataclasses.field(default=None, compare=False)
 
 
-class Spot(NamedTuple):
+class Location(NamedTuple):
     """Somewhere in an old file."""
 
     path: str
@@ -44,31 +42,31 @@ class Spot(NamedTuple):
     new: Schema
     is_migrated: bool  # A version has gone up, here or further out.
 
-    def inside(self, holder: Schema, step: str | int, spelt: str, old: Any, new: Any) -> "Spot":
+    def inside(self, holder: Schema, step: str | int, spelt: str, old: Any, new: Any) -> "Location":
         path = f"{self.path}.{spelt}" if self.path and not spelt.startswith("[") else self.path + spelt
-        return Spot(path, (*self.route, (holder, step)), _schema(old), _schema(new), self.is_migrated)
+        return Location(path, (*self.route, (holder, step)), _schema(old), _schema(new), self.is_migrated)
 
 
-Found = tuple[Change, Spot]
+Found = tuple[Change, Location]
 
 
-class Comparison:
+class SchemaDiff:
     def __init__(self, old_root: Schema, new_root: Schema) -> None:
         self._old_root, self._new_root = old_root, new_root
-        self._is_marked = "x-compilespec" in old_root and "x-compilespec" in new_root
+        self._has_extensions = "x-compilespec" in old_root and "x-compilespec" in new_root
         self._open: list[tuple[int, int]] = []  # containers being compared, which may contain themselves
 
     def of_roots(self) -> Iterator[Found]:
-        return self._values(Spot("", (), self._old_root, self._new_root, False))
+        return self._values(Location("", (), self._old_root, self._new_root, False))
 
-    def _values(self, place: Spot) -> Iterator[Found]:
+    def _values(self, place: Location) -> Iterator[Found]:
         before, after = alternatives(place.old, self._old_root), alternatives(place.new, self._new_root)
         found = [*_at(place, listed_values(before, after)), *self._types(before, after, place)]
         if not any(change.kind == "narrowed-type" and change.path == place.path for change, _ in found):
-            yield from _at(place, readings(before, after, self._is_marked))
+            yield from _at(place, readings(before, after, self._has_extensions))
         yield from found
 
-    def _types(self, before: list[Schema], after: list[Schema], place: Spot) -> Iterator[Found]:
+    def _types(self, before: list[Schema], after: list[Schema], place: Location) -> Iterator[Found]:
         for was in (each for each in before if each["type"] != "enum"):
             tags = tags_of(was, self._old_root)
             fitting = [each for each in after if _holds(each["type"], was["type"])]
@@ -95,8 +93,8 @@ class Comparison:
         was, now = tags_of(old, self._old_root), tags_of(new, self._new_root)
         return not was or not now or any(tag in now for tag in was)
 
-    def _same_type(self, old: Schema, new: Schema, place: Spot) -> Iterator[Found]:
-        if not self._is_marked and old["type"] == "string":  # Released schemas left these bounds out.
+    def _same_type(self, old: Schema, new: Schema, place: Location) -> Iterator[Found]:
+        if not self._has_extensions and old["type"] == "string":  # Released schemas left these bounds out.
             new = {
                 key: value for key, value in new.items() if key in old or key not in ("ge", "gt", "le", "lt")
             }
@@ -118,7 +116,7 @@ class Comparison:
                 )
                 self._open.pop()
 
-    def _object(self, old: Schema, new: Schema, place: Spot) -> Iterator[Found]:
+    def _object(self, old: Schema, new: Schema, place: Location) -> Iterator[Found]:
         pair = id(old.get("properties", _entry_schema(old))), id(new.get("properties", _entry_schema(new)))
         if pair in self._open:
             return
@@ -132,14 +130,14 @@ class Comparison:
             yield from self._entries(old, new, place)
         self._open.pop()
 
-    def _keys(self, old: Schema, new: Schema, section: Spot) -> Iterator[Found]:
+    def _keys(self, old: Schema, new: Schema, section: Location) -> Iterator[Found]:
         before, after = properties_of(old), properties_of(new)
         of_variant = "".join(f" ({old['x-tag']}: {tag})" for tag in tags_of(old, self._old_root)[:1])
         was_required, is_required = required_keys(old), required_keys(new)
         added = [key for key in after if key not in before]
         # The key that each old one now stands for.
-        heirs = {key: replacement(after[key]) or key for key in before if key in after}
-        supplied = {parse_path(heirs[key]) for key in was_required & heirs.keys()}
+        successors = {key: replacement(after[key]) or key for key in before if key in after}
+        supplied = {parse_path(successors[key]) for key in was_required & successors.keys()}
         for key in [*(key for key in before if key not in after), *after]:
             verdicts = []
             place = section.inside(
@@ -155,11 +153,11 @@ class Comparison:
                 verdicts.append(
                     Verdict("added-key", False, "is new" if key in is_required else "is new, and optional")
                 )
-            elif key in was_required - is_required and heirs[key] == key:
+            elif key in was_required - is_required and successors[key] == key:
                 verdicts.append(Verdict("now-optional", False, "is no longer required"))
             found = [
                 *_at(place, verdicts),
-                *(self._setting(key, old, new, place, heirs) if key in heirs else ()),
+                *(self._setting(key, old, new, place, successors) if key in successors else ()),
             ]
             for change, where in found:
                 yield dataclasses.replace(change, message=change.message + of_variant), where
@@ -175,7 +173,7 @@ class Comparison:
         )
 
     def _setting(
-        self, key: str, old: Schema, new: Schema, place: Spot, heirs: dict[str, str]
+        self, key: str, old: Schema, new: Schema, place: Location, successors: dict[str, str]
     ) -> Iterator[Found]:
         if key == "bc_version":
             was, now = place.old["const"], place.new["const"]
@@ -186,20 +184,26 @@ class Comparison:
         stood_for, verdicts = replacement(place.old), []
         if stood_for is not None:
             head, dot, rest = stood_for.partition(".")
-            if heirs.get(head, head) + dot + rest != heirs[key]:
+            if successors.get(head, head) + dot + rest != successors[key]:
                 verdicts.append(
-                    Verdict("changed-meaning", True, f"stood for {stood_for}, and now for {heirs[key]}")
+                    Verdict("changed-meaning", True, f"stood for {stood_for}, and now for {successors[key]}")
                 )
-        elif heirs[key] != key:
+        elif successors[key] != key:
             verdicts.append(Verdict("deprecated-key", False, "is now deprecated"))
             rivals = [
                 other
-                for other in heirs
-                if other != key and heirs[other] == heirs[key] and not replacement(old["properties"][other])
+                for other in successors
+                if other != key
+                and successors[other] == successors[key]
+                and not replacement(old["properties"][other])
             ]
-            if rivals or ("." in heirs[key] and _follow(old, heirs[key], self._old_root) is not None):
-                verdicts.append(Verdict("changed-meaning", True, f"was a setting apart from {heirs[key]}"))
-            place = place._replace(new=_follow(new, heirs[key], self._new_root) or {})
+            if rivals or (
+                "." in successors[key] and _follow(old, successors[key], self._old_root) is not None
+            ):
+                verdicts.append(
+                    Verdict("changed-meaning", True, f"was a setting apart from {successors[key]}")
+                )
+            place = place._replace(new=_follow(new, successors[key], self._new_root) or {})
         if lost := [
             each for each in place.old.get("x-names", ()) if each not in place.new.get("x-names", ())
         ]:
@@ -207,16 +211,16 @@ class Comparison:
         yield from _at(place, [*verdicts, *self._default(place)])
         yield from self._values(place)
 
-    def _default(self, place: Spot) -> Iterator[Verdict]:
-        was, now = (each.get("default", NO_DEFAULT) for each in (place.old, place.new))
+    def _default(self, place: Location) -> Iterator[Verdict]:
+        was, now = (each.get("default", GONE) for each in (place.old, place.new))
         if (
-            self._is_marked
+            self._has_extensions
             and place.old.get("x-varies") != place.new.get("x-varies")
-            and (was, now) != (NO_DEFAULT,) * 2
+            and (was, now) != (GONE,) * 2
         ):
             message = "no longer varies" if "x-varies" in place.old else "now varies"
             yield Verdict("changed-default", True, f"its default {message} between processes")
-        if was is NO_DEFAULT or now is NO_DEFAULT:
+        if was is GONE or now is GONE:
             return
         is_set = place.new.get("x-unordered") and isinstance(was, list) and isinstance(now, list)
         if not same(*(unordered(each) if is_set else _without_versions(each) for each in (was, now))):
@@ -228,7 +232,7 @@ class Comparison:
         ):
             yield Verdict("changed-meaning", True, f"null stood for {json.dumps(was)}, and is now a value")
 
-    def _entries(self, old: Schema, new: Schema, place: Spot) -> Iterator[Found]:
+    def _entries(self, old: Schema, new: Schema, place: Location) -> Iterator[Found]:
         was, now = (_entry_schema(each) for each in (old, new))
         if was is not False and now is False:
             yield from _at(place, [Verdict("narrowed-type", True, "no longer takes any key")])
@@ -236,7 +240,7 @@ class Comparison:
             if (was, now) != (True, True):
                 yield from self._values(place.inside(old, "*", "*", was, now))
             keys = place._replace(old=_key_schema(old), new=_key_schema(new))
-            if keys.old != keys.new and (self._is_marked or "propertyNames" in old):
+            if keys.old != keys.new and (self._has_extensions or "propertyNames" in old):
                 for change, _ in self._values(keys):
                     yield dataclasses.replace(change, message=f"its keys: {change.message}"), place
 
@@ -245,7 +249,7 @@ def is_nullable(setting: Schema, root: Schema) -> bool:
     return any(each["type"] == "null" for each in alternatives(setting, root))
 
 
-def _at(place: Spot, verdicts: Iterable[Verdict]) -> Iterator[Found]:
+def _at(place: Location, verdicts: Iterable[Verdict]) -> Iterator[Found]:
     return ((Change(path=place.path, **verdict._asdict()), place) for verdict in verdicts)
 
 

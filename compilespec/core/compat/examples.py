@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from compilespec.core.compat.changes import Spot
+from compilespec.core.compat.changes import Location
 from compilespec.core.compat.values import BOUNDS, amount, takes
 from compilespec.core.declare.schema_reading import (
     Schema,
@@ -32,7 +32,7 @@ _MOST_SIZE = 300
 _DEEPEST = 3
 
 
-class Samples:
+class Examples:
     def __init__(self, root: Schema) -> None:
         self._root = root
         self.lacking: set[str] = set()  # required keys for which no value could be made
@@ -49,7 +49,7 @@ class Samples:
             else:
                 yield from (value for value in _scalars(each) if takes(each, value))
 
-    def places(self, place: Spot, outer: tuple[int, ...] = ()) -> Iterator[Spot]:
+    def places(self, place: Location, outer: tuple[int, ...] = ()) -> Iterator[Location]:
         """Every setting below this one."""
         for each in alternatives(place.old, self._root):
             inner: list[tuple[Any, str, Any]] = [
@@ -62,7 +62,7 @@ class Samples:
                     yield (below := place.inside(each, step, spelt, setting, {}))
                     yield from self.places(below, (*outer, id(setting)))
 
-    def file_with(self, place: Spot, value: Any) -> dict[str, Any]:
+    def file_with(self, place: Location, value: Any) -> dict[str, Any]:
         """The least file that has the value at the place, or that lacks it if it is GONE."""
         for holder, step in reversed(place.route):
             if holder["type"] == "array":

@@ -10,8 +10,8 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from compilespec.core.compat.changes import Change, Found, Spot, is_nullable
-from compilespec.core.compat.samples import Samples
+from compilespec.core.compat.changes import Change, Found, Location, is_nullable
+from compilespec.core.compat.examples import Examples
 from compilespec.core.compat.values import takes
 from compilespec.core.declare.dynamic import canonical, plain, same
 from compilespec.core.declare.forms import Section
@@ -26,12 +26,12 @@ from compilespec.core.load.migrating.migration import migrated
 from compilespec.core.save.saving import given_settings
 from compilespec.core.text.writing import flow_yaml
 
-_MOST_SAMPLES = 60
-_Twins = tuple[dict[str, Any], dict[str, Any]]  # two old files that meant the same
+_MOST_EXAMPLES = 60
+_Equivalents = tuple[dict[str, Any], dict[str, Any]]  # two old files that meant the same
 
 
 @dataclasses.dataclass
-class _Outcome:
+class _Loaded:
     settings: Any
     fault: str | None = None  # With neither, a validator that no schema shows has refused the sample.
     has_warning: bool = False
@@ -41,7 +41,7 @@ class _Outcome:
         """It is slow to work out, and most trials ask only for `fault`."""
         return None if self.settings is None else meaning_of(self.settings)
 
-    def differs_from(self, other: "_Outcome") -> bool:
+    def differs_from(self, other: "_Loaded") -> bool:
         if self.settings is None or other.settings is None:
             return False
         saved = {canonical(given_settings(each)) for each in (self.settings, other.settings)}
@@ -56,29 +56,30 @@ class _Failure(NamedTuple):
 class Trials:
     def __init__(self, section: Section, old_root: Schema, new_root: Schema) -> None:
         self._section, self._old_root, self._new_root = section, old_root, new_root
-        self._samples = Samples(old_root)
+        self._examples = Examples(old_root)
 
-    def judged(self, found: list[Found]) -> Iterator[Change]:
+    def with_coverage(self, found: list[Found]) -> Iterator[Change]:
         changes = [
-            self._judged(each, place) if each.breaking and place.route else each for each, place in found
+            self._with_coverage(each, place) if each.breaking and place.route else each
+            for each, place in found
         ]
         yield from changes
         if any(change.kind == "new-version" for change in changes):
-            yield from self._swept([each for each in changes if each.breaking and not each.covered])
+            yield from self._side_effects([each for each in changes if each.breaking and not each.covered])
 
-    def _swept(self, uncovered: list[Change]) -> Iterator[Change]:
+    def _side_effects(self, uncovered: list[Change]) -> Iterator[Change]:
         """A migration can do harm where the schemas agree, and a schema can change inside what has moved."""
         told = [each.path for each in uncovered]
         reasons = {each.message.rpartition("; ")[2] for each in uncovered}
-        for place in self._samples.places(Spot("", (), self._old_root, {}, True)):
+        for place in self._examples.places(Location("", (), self._old_root, {}, True)):
             if any(place.path.startswith(path) or path.startswith(place.path) for path in told):
                 continue
-            values = itertools.islice(self._samples.of(place.old, depth=2), _MOST_SAMPLES)
-            files = (self._samples.file_with(place, value) for value in values)
-            faults = (_Failure(file, fault) for file in files if (fault := self._outcome(file).fault))
+            values = itertools.islice(self._examples.of(place.old, depth=2), _MOST_EXAMPLES)
+            files = (self._examples.file_with(place, value) for value in values)
+            faults = (_Failure(file, fault) for file in files if (fault := self._load(file).fault))
             twins = itertools.chain(self._default_spellings(place), self._converted_spellings(place))
             touched = (pair for pair in twins if any(map(self._is_rewritten, pair)))
-            failure = next(itertools.chain(faults, self._unlike(touched)), None)
+            failure = next(itertools.chain(faults, self._diverging(touched)), None)
             if failure is not None and failure.reason not in reasons:
                 told.append(place.path)
                 reasons.add(failure.reason)
@@ -90,17 +91,17 @@ class Trials:
                     example=failure.example,
                 )
 
-    def _judged(self, change: Change, place: Spot) -> Change:
-        values = list(itertools.islice(self._samples.of(place.old), _MOST_SAMPLES))
+    def _with_coverage(self, change: Change, place: Location) -> Change:
+        values = list(itertools.islice(self._examples.of(place.old), _MOST_EXAMPLES))
         is_narrowed = change.kind.startswith("narrowed")
         if is_narrowed:  # Those that show the break come first.
             values.sort(key=lambda value: self._fits(place.new, value))
-        files = [self._samples.file_with(place, value) for value in values]
+        files = [self._examples.file_with(place, value) for value in values]
         holder, step = place.route[-1]
         is_optional = "default" in place.old and step != holder.get("x-tag")
         if not values or is_optional or change.kind == "new-required-key":
             first = change.kind in ("changed-default", "new-required-key")
-            files.insert(0 if first else len(files), self._samples.file_with(place, GONE))
+            files.insert(0 if first else len(files), self._examples.file_with(place, GONE))
         failure = next(self._failures(change, place, files), None)
         if failure is None and is_narrowed and all(self._fits(place.new, value) for value in values):
             failure = _Failure(
@@ -111,8 +112,8 @@ class Trials:
         message = f"{change.message}; {failure.reason}" if place.is_migrated else change.message
         return dataclasses.replace(change, message=message, example=failure.example)
 
-    def _failures(self, change: Change, place: Spot, files: list[dict[str, Any]]) -> Iterator[_Failure]:
-        outcomes = [self._outcome(file) for file in files]
+    def _failures(self, change: Change, place: Location, files: list[dict[str, Any]]) -> Iterator[_Failure]:
+        outcomes = [self._load(file) for file in files]
         yield from (
             _Failure(file, each.fault) for file, each in zip(files, outcomes, strict=True) if each.fault
         )
@@ -120,56 +121,58 @@ class Trials:
         if not loaded:
             yield _Failure(files[0], "no file could be made that loads: add `examples` to the old schema")
         pairs = [*self._default_spellings(place), *self._other_spellings(place)]
-        yield from self._unlike(pairs)
-        is_deaf = len({each.meaning for _, each in loaded}) == 1 and not any(e.has_warning for _, e in loaded)
-        if change.kind in ("removed-key", "renamed-key") and is_deaf and len(dict(loaded)) > 2:
+        yield from self._diverging(pairs)
+        is_ignored = len({each.meaning for _, each in loaded}) == 1 and not any(
+            e.has_warning for _, e in loaded
+        )
+        if change.kind in ("removed-key", "renamed-key") and is_ignored and len(dict(loaded)) > 2:
             yield _Failure(files[-1], "its value is lost without a warning: move or drop it")
         if change.kind == "changed-meaning" and not any(
             map(self._is_rewritten, files + [a for a, _ in pairs])
         ):
             yield _Failure(files[0], "no migration touches it")
 
-    def _default_spellings(self, place: Spot) -> Iterator[_Twins]:
+    def _default_spellings(self, place: Location) -> Iterator[_Equivalents]:
         """Leaving a setting out, resetting it and giving its default all meant the same."""
         if "default" not in place.old or place.old.get("writeOnly") or self._has_other_default(place):
             return
         default, choices = place.old["default"], alternatives(place.old, self._old_root)
         if not isinstance(default, dict | list) and not any(takes(each, default) for each in choices):
             return  # An adopted class does not check its defaults, as with `size: int = None`.
-        explicit = self._samples.file_with(place, default)
-        yield self._samples.file_with(place, GONE), explicit
+        explicit = self._examples.file_with(place, default)
+        yield self._examples.file_with(place, GONE), explicit
         if not is_nullable(place.old, self._old_root) and place.route[-1][1] != place.route[-1][0].get(
             "x-tag"
         ):
-            yield self._samples.file_with(place, None), explicit
+            yield self._examples.file_with(place, None), explicit
 
-    def _has_other_default(self, place: Spot) -> bool:
+    def _has_other_default(self, place: Location) -> bool:
         """A section's default may be an instance with values of its own."""
         holder, step = place.route[-1]
         return step == holder.get("x-tag") or (
             isinstance(holder.get("default"), dict) and step in holder["default"]
         )
 
-    def _other_spellings(self, place: Spot) -> Iterator[_Twins]:
+    def _other_spellings(self, place: Location) -> Iterator[_Equivalents]:
         takes_text = _takes_text(alternatives(place.new, self._new_root))
-        yield from (self._twins(place, pair) for pair in self._synonyms(place, any_case=takes_text))
+        yield from (self._files_with(place, pair) for pair in self._synonyms(place, any_case=takes_text))
         yield from self._converted_spellings(place)
         if target := replacement(place.old):
             holder = place._replace(route=place.route[:-1])
-            least = self._samples.file_with(Spot("", place.route[-1:], {}, {}, False), GONE)
-            for value in itertools.islice(self._samples.of(place.old), 3):
+            least = self._examples.file_with(Location("", place.route[-1:], {}, {}, False), GONE)
+            for value in itertools.islice(self._examples.of(place.old), 3):
                 spelt_out = edited(least, {parse_path(target): value})
-                yield self._samples.file_with(place, value), self._samples.file_with(holder, spelt_out)
+                yield self._examples.file_with(place, value), self._examples.file_with(holder, spelt_out)
 
-    def _converted_spellings(self, place: Spot) -> Iterator[_Twins]:
+    def _converted_spellings(self, place: Location) -> Iterator[_Equivalents]:
         """A migration's `convert` gets a value as it was typed, and may know only one of its spellings."""
         for pair in self._synonyms(place, any_case=True):
-            twins = self._twins(place, pair)
+            twins = self._files_with(place, pair)
             one, other = (getattr(self._migrated(file), "data", None) for file in twins)
             if not _differ_only_by(one, other, pair):
                 yield twins
 
-    def _synonyms(self, place: Spot, any_case: bool) -> Iterator[tuple[Any, Any]]:
+    def _synonyms(self, place: Location, any_case: bool) -> Iterator[tuple[Any, Any]]:
         choices = alternatives(place.old, self._old_root)
         listed = [value for each in choices for value in each.get("enum", ())]
         for each in choices:
@@ -183,12 +186,12 @@ class Trials:
         texts = (value for value in listed if any_case and isinstance(value, str))
         yield from ((text.swapcase(), text) for text in texts if text.swapcase() not in listed)
 
-    def _twins(self, place: Spot, values: tuple[Any, Any]) -> _Twins:
-        return self._samples.file_with(place, values[0]), self._samples.file_with(place, values[1])
+    def _files_with(self, place: Location, values: tuple[Any, Any]) -> _Equivalents:
+        return self._examples.file_with(place, values[0]), self._examples.file_with(place, values[1])
 
-    def _unlike(self, pairs: Iterable[_Twins]) -> Iterator[_Failure]:
+    def _diverging(self, pairs: Iterable[_Equivalents]) -> Iterator[_Failure]:
         for one, other in pairs:
-            first, second = self._outcome(one), self._outcome(other)
+            first, second = self._load(one), self._load(other)
             if second.settings is not None and first.fault:
                 yield _Failure(one, first.fault)
             elif first.settings is not None and second.fault:
@@ -198,21 +201,21 @@ class Trials:
                     one, f"{flow_yaml(one)} meant the same as {flow_yaml(other)}, and no longer does"
                 )
 
-    def _outcome(self, file: dict[str, Any]) -> _Outcome:
+    def _load(self, file: dict[str, Any]) -> _Loaded:
         try:
             settings, found = build_from_data(self._section, file)
         except SpecError as refused:
             settings, found = None, refused.diagnostics
         if settings is not None:
-            return _Outcome(settings, has_warning=bool(found))
+            return _Loaded(settings, has_warning=bool(found))
         first = next(each for each in found if each.severity == "error")
         if first.code != "cannot-migrate" and self._is_valid_by_schema(file):
-            return _Outcome(None)
-        if first.path.rpartition(".")[2] in self._samples.lacking:
-            return _Outcome(
+            return _Loaded(None)
+        if first.path.rpartition(".")[2] in self._examples.lacking:
+            return _Loaded(
                 None, f"no value could be made for {first.path}: add `examples` to it in the old schema"
             )
-        return _Outcome(None, f"{first.path or 'the file'}: {first.message}")
+        return _Loaded(None, f"{first.path or 'the file'}: {first.message}")
 
     def _migrated(self, file: dict[str, Any]) -> Document | None:
         try:

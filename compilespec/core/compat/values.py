@@ -71,13 +71,13 @@ def listed_values(before: list[Schema], after: list[Schema]) -> Iterator[Verdict
             yield Verdict("changed-meaning", True, f"{json.dumps(was[name])} no longer means {name}")
 
 
-def readings(before: list[Schema], after: list[Schema], is_marked: bool) -> Iterator[Verdict]:
+def readings(before: list[Schema], after: list[Schema], has_extensions: bool) -> Iterator[Verdict]:
     """A value that both take may still come out as something else."""
     for kind, spelt in (("string", "text"), ("number", "a number"), ("array", "a list")):
-        old, new = (list(dict.fromkeys(_readers(side, kind, is_marked))) for side in (before, after))
+        old, new = (list(dict.fromkeys(_readers(side, kind, has_extensions))) for side in (before, after))
         # What is gone is reported as narrowed, and a boolean's words come last.
         arrived = [each for each in new if each not in old and each != "a boolean"]
-        if not is_marked or "as it stands" not in old:
+        if not has_extensions or "as it stands" not in old:
             arrived = [each for each in arrived if each != "a listed value" or _shadows(before, after)]
         is_reordered = [each for each in old if each in new] != [each for each in new if each in old]
         if old and (arrived or is_reordered or (kind == "string" and _shadows(before, after))):
@@ -115,13 +115,13 @@ def amount(bound: Any) -> float:
     return value.total_seconds() if isinstance(value, datetime.timedelta) else float(value)
 
 
-def _readers(side: list[Schema], kind: str, is_marked: bool) -> Iterator[str]:
+def _readers(side: list[Schema], kind: str, has_extensions: bool) -> Iterator[str]:
     for each in side:
         listed = {"string" if isinstance(value, str) else "number" for value in each.get("enum", ())}
         own = "number" if each["type"] == "integer" else each["type"]
-        reads = each.get("x-reads", each.get("format")) if is_marked else None
+        reads = each.get("x-reads", each.get("format")) if has_extensions else None
         if kind in listed:
-            is_member = is_marked and "x-members" in each
+            is_member = has_extensions and "x-members" in each
             yield (
                 "an enum's member" if is_member else "a listed value" if kind == "string" else "as it stands"
             )

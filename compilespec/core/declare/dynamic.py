@@ -155,7 +155,7 @@ def masked_settings(settings: Any) -> dict[str, Any]:
 def changed_settings(settings: Any) -> dict[str, Any]:
     """`bc_version`, and what differs from the defaults. Another tool's format is always written whole."""
     section = section_of(type(settings))
-    return settings.to_dynamic() if section.bc_version == 0 else _section(settings, section, "changed")
+    return settings.to_dynamic() if section.is_foreign else _section(settings, section, "changed")
 
 
 def fingerprint(value: Any) -> str:
@@ -271,7 +271,7 @@ def _section(
     # A default object lends its values, except under pydantic's rules. An adopted one may have derived some.
     lends = section.is_own or not (section.is_lax or extent == "meaning" or section.is_blank(default))
     lends, pinned = lends and isinstance(default, section.cls), _pinned(section, extent)
-    for key, field in (section.hashed if extent == "meaning" else section.fields).items():
+    for key, field in (section.all_fields if extent == "meaning" else section.fields).items():
         value, form = getattr(settings, field.attribute, REQUIRED), field.form
         if value is REQUIRED or not field.is_stored:
             continue
@@ -301,7 +301,7 @@ def _section(
         and not section.is_own
         and not all(field.is_stored for field in section.fields.values())
     ):
-        attributes = {field.attribute for field in section.hashed.values() if field.is_stored}
+        attributes = {field.attribute for field in section.all_fields.values() if field.is_stored}
         made = {
             name: each for name, each in getattr(settings, "__dict__", {}).items() if name not in attributes
         }
@@ -314,7 +314,7 @@ def _section(
 @functools.cache
 def _pinned(section: Section, extent: _Extent) -> set[str]:
     """The keys of sections whose defaults may differ between processes."""
-    forms = {key: field.form for key, field in section.hashed.items()}
+    forms = {key: field.form for key, field in section.all_fields.items()}
     derived = (key for key, form in forms.items() if form.holds("adopted") and form.holds("derives"))
     varying = (key for key, form in forms.items() if form.holds("varying") and extent != "declared")
     return {*varying, *(derived if extent == "meaning" else ())}
@@ -326,5 +326,5 @@ def _extras(settings: Any, section: Section) -> dict[str, Any]:
         return {}
     if hasattr(settings, "model_extra"):
         return settings.model_extra or {}
-    declared = {field.attribute for field in section.hashed.values()}
+    declared = {field.attribute for field in section.all_fields.values()}
     return {key: value for key, value in vars(settings).items() if key not in declared and key[0] != "_"}

@@ -273,6 +273,9 @@ class Section:
         self.is_own = kind == "settings"
         self.form = Form("section", cls, section=self)
         self.bc_version: int | None = self.member("bc_version", object)
+        self.is_foreign = (
+            self.is_own and self.bc_version == 0
+        )  # It is in another tool's format, as Glow's are.
         self.migrations: Mapping[int, Callable[[Any], Any]] = self.member("migrations", Mapping) or {}
         self.deprecated: Mapping[str, str] = self.member("deprecated", Mapping) or {}
         self.known_as: Mapping[str, str] = self.member("known_as", Mapping) or {}
@@ -310,13 +313,13 @@ class Section:
         return self.cls()
 
     @functools.cached_property
-    def hashed(self) -> dict[Any, Field]:
+    def all_fields(self) -> dict[Any, Field]:
         """By key: the fields, and those with `init=False`."""
         return {field.keys[0]: field for field in self._describe(self)}
 
     @functools.cached_property
     def fields(self) -> dict[Any, Field]:
-        return {key: field for key, field in self.hashed.items() if field.is_argument}
+        return {key: field for key, field in self.all_fields.items() if field.is_argument}
 
     @functools.cached_property
     def spellings(self) -> dict[str, str]:

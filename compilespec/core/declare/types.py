@@ -55,7 +55,7 @@ _OWN_SCHEMA = "__get_pydantic_core_schema__"
 _BOOLEAN: Any = Annotated[bool, Strict(), BeforeValidator(spellings.boolean_word)]
 
 
-class _Reads:
+class _ReadAs:
     """Tells the schema, and so the compatibility gate, that text here is not taken as it stands."""
 
     def __init__(self, name: str) -> None:
@@ -65,7 +65,7 @@ class _Reads:
         return {**handler(schema), "x-reads": self.name}
 
 
-_FROM_ITS_FILE = _Reads("relative path")
+_FROM_ITS_FILE = _ReadAs("relative path")
 RelativePath = Annotated[Path, AfterValidator(spellings.absolute), _FROM_ITS_FILE]
 """A path that is relative to the file that gives it. In Python it is an absolute `Path`."""
 
@@ -161,7 +161,7 @@ class Describer:
             or hasattr(origin, "__type_params__")
         ):
             return self._wrapped(annotation, origin, arguments)
-        return self._other(annotation, origin)
+        return self._pydantic_type(annotation, origin)
 
     @property
     def _free(self) -> Form:
@@ -186,12 +186,12 @@ class Describer:
         if isinstance(annotation, typing.NewType):
             return inside.form(annotation.__supertype__)
         if isinstance(origin, type) or not hasattr(origin, "__value__") or origin in self.aliases:
-            return self._other(annotation, origin)
+            return self._pydantic_type(annotation, origin)
         module = vars(sys.modules[origin.__module__])
         inside = dataclasses.replace(inside, names=collections.ChainMap(module, self.names))  # type: ignore[arg-type]
         form = inside.form(origin.__value__[arguments] if arguments else origin.__value__)
         is_recursive = any(part.annotation is annotation for part in form.parts())
-        return self._other(annotation, origin) if is_recursive else form
+        return self._pydantic_type(annotation, origin) if is_recursive else form
 
     def _root_model(self, cls: Any) -> Form:
         """A file gives what it wraps."""
@@ -215,7 +215,7 @@ class Describer:
     def _annotated(self, inner: Any, extras: tuple[Any, ...]) -> Form:
         chooser, extras = without_discriminator(extras)
         if any(isinstance(extra, pydantic.ImportString) for extra in extras):
-            return Form("text", Annotated[inner, *extras, _Reads("import")], marks=frozenset({"custom"}))
+            return Form("text", Annotated[inner, *extras, _ReadAs("import")], marks=frozenset({"custom"}))
         form = (dataclasses.replace(self, tag=chooser) if isinstance(chooser, str) else self).form(inner)
         if isinstance(chooser, Discriminator) and not all(each.is_own for each in form.sections):
             members = (self.form(each).annotation for each in typing.get_args(inner))
@@ -350,20 +350,20 @@ class Describer:
             annotation = Annotated[annotation, AfterValidator(FrozenMap)]
         return Form("map", annotation, marks=frozenset(marks), key=key, item=item)
 
-    def _other(self, annotation: Any, origin: Any) -> Form:
+    def _pydantic_type(self, annotation: Any, origin: Any) -> Form:
         """A type that pydantic reads and writes."""
         if hasattr(origin, "get_secret_value"):
             guarded = Annotated[annotation, BeforeValidator(spellings.no_mask)]
             return Form("text", guarded, marks=frozenset({"secret"}))
         if annotation is pydantic.ImportString:
-            return Form("text", Annotated[annotation, _Reads("import")], marks=frozenset({"custom"}))
+            return Form("text", Annotated[annotation, _ReadAs("import")], marks=frozenset({"custom"}))
         marks: frozenset[Mark] = frozenset({"custom"})
         if annotation in (datetime.timedelta, pydantic.ByteSize):
             extras: list[Any] = [BeforeValidator(spellings.no_boolean)]
             if annotation is datetime.timedelta:
-                extras += BeforeValidator(spellings.duration), _Reads("duration")
+                extras += BeforeValidator(spellings.duration), _ReadAs("duration")
             else:
-                extras += (_Reads("size"),)
+                extras += (_ReadAs("size"),)
             return Form("scalar", Annotated[annotation, *extras], marks=marks | {"spelt", "number"})
         if isinstance(origin, type) and issubclass(origin, os.PathLike):
             return Form("text", annotation, marks=marks | {"text"})

@@ -33,7 +33,7 @@ Rules = Callable[[Any], Iterable[Diagnostic]]
 
 def build_from_data(section: Section, data: Any, rules: Rules | None = None) -> tuple[Any, list[Diagnostic]]:
     limits.check_size(data)
-    if section.bc_version == 0 and section.is_own:
+    if section.is_foreign:
         return section.cls._decode(data)  # type: ignore[no-any-return]
     if not isinstance(data, Mapping):
         return None, [error("wrong-type", f"expected a mapping of settings, got {quoted(data)}")]
@@ -70,7 +70,7 @@ def build(
 
     With `defer_rules` the caller runs them, unless there are no settings to run them on.
     """
-    settings, faults, of_maps = None, _mass_faults(section, source), list[Diagnostic]()
+    settings, faults, of_maps = None, _faults_of_huge_document(section, source), list[Diagnostic]()
     documents = (
         source.data,
         *(each.document.data for each in source.layers[: None if source.assignments else -1]),
@@ -150,7 +150,7 @@ def _errors(diagnostics: list[Diagnostic]) -> list[Diagnostic]:
     return [each for each in diagnostics if each.severity == "error"]
 
 
-def _mass_faults(section: Section, source: Source) -> list[Diagnostic]:
+def _faults_of_huge_document(section: Section, source: Source) -> list[Diagnostic]:
     """pydantic cannot stop at the thousandth fault, so windows of a huge document are tried first."""
     texts = [layer.file.text for layer in source.layers if layer.file]
     size = sum(map(len, texts)) // 5 if texts else limits.size_of(source.data)  # roughly, in values

@@ -23,7 +23,7 @@ def with_defaults(value: Any, form: Form, default: Any = REQUIRED) -> Any:
     if form is ANY or (item is ANY and form.kind == "map" and form.key is None):
         value = _with_number_keys(value)
     if section is not None and isinstance(value, dict):
-        baseline = _lent(section, form, default) if isinstance(default, section.cls) else {}
+        baseline = _values_from_default(section, form, default) if isinstance(default, section.cls) else {}
         result = baseline | value
         for key, entry in value.items():
             if entry is None or entry is BLANK:
@@ -65,7 +65,7 @@ def _with_number_keys(value: Any) -> Any:
     return {scalar_in(k) if type(k) is NumberKey else k: _with_number_keys(each) for k, each in value.items()}
 
 
-def _lent(section: Section, form: Form, default: Any) -> dict[str, Any]:
+def _values_from_default(section: Section, form: Form, default: Any) -> dict[str, Any]:
     """A section's default may be an object with values of its own, which the absent keys keep.
 
     A pydantic class does not keep them, and so neither do we for it.

@@ -11,7 +11,7 @@ from compilespec.core import limits
 from compilespec.core.declare.forms import Form, Section
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, warning
 from compilespec.core.files import StrPath, has_spec_suffix
-from compilespec.core.keypath import GONE, KeyPath, edited, entries, is_within, value_at
+from compilespec.core.keypath import GONE, KeyPath, ancestors, edited, entries, is_within, value_at
 from compilespec.core.load.building import migrated_layer
 from compilespec.core.load.merging import Merger
 from compilespec.core.load.origins import Layer, Mount
@@ -206,14 +206,12 @@ def _trimmed(layer: Layer, form: Form, written: dict[str, Any]) -> Layer:
     ]
     if mount is not None:
         for path in document._noted("supplied"):
-            if is_within(path, mount.path) and mount.supplied.get(path, GONE) != value_at(
-                document.data, path
-            ):
+            is_own_default = mount.supplied.get(path, GONE) != value_at(document.data, path)
+            if is_within(path, mount.path) and is_own_default:
                 continue
-            heads = (path[:depth] for depth in range(1, len(path) + 1))
             made = (
                 each
-                for each in heads
+                for each in (*ancestors(path), path)
                 if not is_within(mount.path, each) and document._written_at(each) is None
             )
             gone += [each for each in made if value_at(document.data, each, GONE) is not GONE][:1]

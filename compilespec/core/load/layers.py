@@ -51,7 +51,7 @@ def read_settings(
     try:
         if file is not None:
             file = file if isinstance(file, TextFile) else files.read(file)
-        if section.bc_version == 0 and section.is_own:
+        if section.is_foreign:
             return _read_foreign(section, file, is_layered=bool(overrides or env_prefix or interpolate))
         if file is not None:
             files.add(file)
@@ -93,9 +93,9 @@ def read_settings(
 def _revised(section: Section, source: Source | None, found: list[Diagnostic]) -> list[Diagnostic]:
     if not found or not section.form.holds("typed maps"):
         return found
-    from compilespec.core.load.typed_maps import told_again
+    from compilespec.core.load.typed_maps import revised_diagnostics
 
-    return told_again(section, source, found)
+    return revised_diagnostics(section, source, found)
 
 
 def _read_foreign(section: Section, file: TextFile | None, is_layered: bool) -> tuple[Any, list[Diagnostic]]:

@@ -9,10 +9,19 @@ from compilespec.core import limits
 from compilespec.core.declare.dynamic import unmasked, unwrapped
 from compilespec.core.declare.forms import REQUIRED, Form, Section
 from compilespec.core.diagnostics import Diagnostic, SpecError, error
-from compilespec.core.keypath import GONE, KeyPath, edited, entries, format_path, has_step, value_at
+from compilespec.core.keypath import (
+    GONE,
+    KeyPath,
+    ancestors,
+    edited,
+    entries,
+    format_path,
+    has_step,
+    value_at,
+)
 from compilespec.core.load.defaults import own_values, without_versions
 from compilespec.core.load.origins import DEFAULTS, Assignment, Layer, Source, writer_of
-from compilespec.core.text.parsed import BLANK, MISSING
+from compilespec.core.text.parsed import BLANK, MISSING, is_mapping
 
 
 class Merger:
@@ -87,7 +96,7 @@ class Merger:
         if not supplied:
             return source
         # An old default does not switch on an optional section that no layer gives.
-        holders = {path[:depth] for path in supplied for depth in range(1, len(path))} - supplied
+        holders = {above for path in supplied for above in ancestors(path)} - supplied
         off = [
             p for p in holders if source.giver(p) and not source.origin(p) and self._default_object(p) is None
         ]
@@ -100,14 +109,14 @@ class Merger:
 
     def _merged(self, below: Any, above: Any, path: KeyPath, layer: Layer, form: Form | None) -> Any:
         is_given = layer.document._written_at(path) is not None
-        if form and form.kind == "map" and _is_mapping(below) and layer in self._layers:
+        if form and form.kind == "map" and is_mapping(below) and layer in self._layers:
             # As a map in a file replaces the default, so it does an old default.
             if _is_old_default(layer, path):
                 return below
-            if _is_mapping(above) and _is_old_default(writer_of(path, self._writers), path):
+            if is_mapping(above) and _is_old_default(writer_of(path, self._writers), path):
                 self._forget(below, path)
                 below = BLANK
-        if _is_mapping(below) and _is_mapping(above):
+        if is_mapping(below) and is_mapping(above):
             if form and form.variants and is_given:
                 below = self._kept_for_variant(form, below, above, path)
             if path and is_given:
@@ -212,10 +221,6 @@ class Merger:
         if isinstance(data, dict):
             self._writers.update({(*path, key): DEFAULTS for key in data})
         return data
-
-
-def _is_mapping(value: Any) -> bool:
-    return isinstance(value, dict) and value is not BLANK
 
 
 def _is_old_default(layer: Layer | None, path: KeyPath) -> bool:

@@ -7,14 +7,15 @@ The map stays a map, of the current version, from which the class's object is ma
 import dataclasses
 import functools
 import itertools
-import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import pydantic
 
 from compilespec.core.declare.dynamic import revealed, unmasked
 from compilespec.core.declare.forms import FREE, Section
+from compilespec.core.declare.spellings import absolute
 from compilespec.core.declare.types import section_of, typed_maps_in
 from compilespec.core.diagnostics import MASK, Diagnostic, SpecError, under
 from compilespec.core.frozen_map import freeze
@@ -25,7 +26,7 @@ from compilespec.core.load.origins import Assignment, Layer, Source
 from compilespec.core.load.overrides import assign_again
 from compilespec.core.load.secrecy import public_words
 from compilespec.core.text.masking import with_masks
-from compilespec.core.text.parsed import BLANK
+from compilespec.core.text.parsed import is_mapping
 
 
 def with_typed_maps(root: Section, source: Source) -> tuple[Source, list[Diagnostic]]:
@@ -110,7 +111,7 @@ def _read_resolved(assignment: Assignment, source: Source, *where: Any) -> Any:
 
 def _resolved(own: Any, path: KeyPath, source: Source, layer: Layer) -> Any:
     """Interpolation has run on the merged data, so a `${...}` that is in force is looked up there."""
-    if isinstance(own, dict) and own is not BLANK:
+    if is_mapping(own):
         return {key: _resolved(entry, (*path, key), source, layer) for key, entry in own.items()}
     return value_at(source.data, path, own) if "${" in repr(own) and source.giver(path) is layer else own
 
@@ -164,20 +165,16 @@ def _with_secrets(section: Section, data: Any) -> Any:
     )
 
 
-def told_again(root: Section, source: Source | None, found: list[Diagnostic]) -> list[Diagnostic]:
+def revised_diagnostics(root: Section, source: Source | None, found: list[Diagnostic]) -> list[Diagnostic]:
     """Revises what was reported before the maps' classes were known. With no source, they never were."""
     if source is not None:
         maps = dict(typed_maps_in(root.form, source.data))
         inner = (each for each in source.assignments for path in maps if is_within(each.path[:-1], path))
         read_again = {each.layer.name for each in inner}
         words = {each.name: each.file.public_words for each in source.layers if each.file}
-        if any(section.form.holds("secret") for section in maps.values()):
-            found = [
-                dataclasses.replace(each, file=_without_value(each.file))
-                for each in found
-                if each.file not in read_again
-            ]
         found = [each for each in found if each.file not in read_again]
+        if any(section.form.holds("secret") for section in maps.values()):
+            found = [dataclasses.replace(each, file=_without_value(each.file)) for each in found]
         return [with_masks(each, public) if (public := words.get(each.file)) else each for each in found]
     holders = (section for section in root.form.sections_inside if "typed maps" in section.marks)
     possible = [section_of(cls) for each in holders for cls in each.cls.typed_maps(None).values()]
@@ -194,7 +191,7 @@ def as_held(cls: type, given: Any) -> Any:
     changes: dict[KeyPath, Any] = {}
     for path, form, value in section.form.places(data, "path"):
         if "path" in form.marks and isinstance(value, str):
-            changes[path] = os.path.abspath(os.path.expanduser(value))  # noqa: PTH100, PTH111
+            changes[path] = str(absolute(Path(value)))
     return freeze(_with_secrets(section, edited(data, changes)), keeps_nulls=True)
 
 

@@ -19,7 +19,7 @@ from compilespec.core.declare.forms import Form
 from compilespec.core.declare.types import section_of, typed_maps_in
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn, warning
 from compilespec.core.files import StrPath
-from compilespec.core.keypath import GONE, KeyPath, edited, entries, overlaps, value_at
+from compilespec.core.keypath import GONE, KeyPath, ancestors, edited, entries, overlaps, value_at
 from compilespec.core.load.building import build_from_data, reads_as_path
 from compilespec.core.load.defaults import state_from, without_derived
 from compilespec.core.load.provenance import assigned, derived, source_of
@@ -86,29 +86,26 @@ def given_settings(settings: Any) -> dict[str, Any]:
     state = unmasked(settings, "state", root)
     secrets = [str(secret.get_secret_value()) for _, secret in secrets_in(state)]
     for path, value in derived(settings).items():
-        if any(
-            _quotes(value, secret) for secret in filter(None, secrets)
-        ):  # A validator made a secret of it.
-            continue
+        if any(_contains(value, secret) for secret in filter(None, secrets)):
+            continue  # A validator made a secret of it.
         is_there = value is not GONE or value_at(data, path, GONE) is not GONE
         data = edited(data, {path: value}) if is_there and not overlaps(path, mine) else data
     # A derived value is needed after all, if the program has since changed what it came from.
     for path in _lost(settings, data):
-        heads = (path[:depth] for depth in range(1, len(path)))
-        path = next((each for each in heads if value_at(data, each) is None), path)
+        path = next((each for each in ancestors(path) if value_at(data, each) is None), path)
         data = edited(data, {path: value_at(unmasked(settings, "all", root), path, GONE)}) if path else data
 
     def is_set(path: KeyPath) -> bool:
         return overlaps(path, mine) or value_at(given, path, GONE) is not GONE
 
-    return dict(_without_hollows(root, without_derived(root, data, state, is_set), changed))
+    return dict(_without_empty_sections(root, without_derived(root, data, state, is_set), changed))
 
 
-def _without_hollows(root: Form, data: Any, changed: Any, path: KeyPath = ()) -> Any:
+def _without_empty_sections(root: Form, data: Any, changed: Any, path: KeyPath = ()) -> Any:
     """A section that held only derived values need not be named, unless that switches it on."""
     for key, entry in list(value_at(data, path).items()):
         if isinstance(entry, dict):
-            data = _without_hollows(root, data, changed, here := (*path, key))
+            data = _without_empty_sections(root, data, changed, here := (*path, key))
             if value_at(data, here) == {} != value_at(changed, here):
                 fewer = edited(data, {here: GONE})
                 is_needless = same(state_from(root, fewer), state_from(root, data))
@@ -128,10 +125,10 @@ def _lost(settings: Any, data: Any) -> list[KeyPath]:
     return []
 
 
-def _quotes(data: Any, text: str) -> bool:
+def _contains(data: Any, text: str) -> bool:
     if type(data) in (str, int, float):
         return text in str(data)
-    return any(_quotes(entry, text) for _, entry in entries(data))
+    return any(_contains(entry, text) for _, entry in entries(data))
 
 
 def _has_number_key(data: Any) -> bool:

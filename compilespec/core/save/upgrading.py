@@ -32,7 +32,7 @@ from compilespec.core.load.migrating.migration import migrated, with_children
 from compilespec.core.load.migrating.respelling import as_typed, own_path
 from compilespec.core.load.origins import Layer, Mount, Source
 from compilespec.core.load.typed_maps import with_typed_maps
-from compilespec.core.text.parsed import BLANK, is_template
+from compilespec.core.text.parsed import BLANK, is_mapping, is_template
 from compilespec.core.text.text_file import STANDARD_INPUT, TextFile
 
 
@@ -50,7 +50,7 @@ class _Stack(NamedTuple):
         return _stack(self.section, self.file.name, texts, self.layer.mount)
 
 
-class _Use(NamedTuple):
+class _BaseUse(NamedTuple):
     """A file as one of a stack's bases, where it may lie over files that it does not extend."""
 
     stack: _Stack
@@ -72,8 +72,12 @@ def upgrade_files(
         # Bases come first, so that a run that is cut short leaves every file with its meaning.
         for real, stack in sorted(stacks.items(), key=lambda each: len(each[1].source.layers)):
             now = stack.again(texts)
-            beaten = {path: use.stack.file.name for use in uses[real] for path in _beaten_defaults(use)}
-            withheld = {path: name for path, name in beaten.items() if now.source.giver(path) is now.layer}
+            overridden = {
+                path: use.stack.file.name for use in uses[real] for path in _overridden_defaults(use)
+            }
+            withheld = {
+                path: name for path, name in overridden.items() if now.source.giver(path) is now.layer
+            }
             found += _withholding(stack.file, withheld)
             try:
                 if (upgraded := _upgraded(now, withheld, uses[real])) is not None:
@@ -179,17 +183,17 @@ def _with_maps_migrated(layer: Layer, maps: dict[KeyPath, Section]) -> Layer:
     return dataclasses.replace(layer, document=with_children(layer.document, children))
 
 
-def _uses(stacks: Iterable[_Stack]) -> defaultdict[str, list[_Use]]:
+def _uses(stacks: Iterable[_Stack]) -> defaultdict[str, list[_BaseUse]]:
     """By each base's real path."""
-    found: defaultdict[str, list[_Use]] = defaultdict(list)
+    found: defaultdict[str, list[_BaseUse]] = defaultdict(list)
     for stack in stacks:
         layers = stack.source.layers
         for level, layer in enumerate(layers[:-1]):
-            found[os.path.realpath(layer.name or "")].append(_Use(stack, layer, layers[:level]))
+            found[os.path.realpath(layer.name or "")].append(_BaseUse(stack, layer, layers[:level]))
     return found
 
 
-def _beaten_defaults(use: _Use) -> Iterator[KeyPath]:
+def _overridden_defaults(use: _BaseUse) -> Iterator[KeyPath]:
     """The old defaults that give way to another file's value here, and would not if they were written."""
     document = use.layer.document
     for path in document._noted("supplied"):
@@ -210,7 +214,7 @@ def _withholding(file: TextFile, withheld: dict[KeyPath, str]) -> Iterator[Diagn
         yield warning("default-withheld", message, path, hint=hint, file=file.name)
 
 
-def _upgraded(stack: _Stack, withheld: Iterable[KeyPath], uses: list[_Use]) -> TextFile | None:
+def _upgraded(stack: _Stack, withheld: Iterable[KeyPath], uses: list[_BaseUse]) -> TextFile | None:
     versions, is_outdated = _versions(stack)
     if not is_outdated:
         return None
@@ -268,8 +272,7 @@ def _versions(stack: _Stack) -> tuple[dict[KeyPath, Any], bool]:
         if (
             form.section is None
             or form.section.bc_version is None
-            or not isinstance(value, dict)
-            or value is BLANK
+            or not is_mapping(value)
             or not is_within(path, outermost)
             or (path and path in stack.layer.bases and not value)
         ):
@@ -321,7 +324,7 @@ def _resets(layer: Layer, below: list[Layer], data: Any) -> Iterator[tuple[KeyPa
 def _as_written(value: Any, form: Form) -> Any:
     """A migration may hand over any value that the field takes, such as a section or an enum's member."""
     member = form.of(value)
-    if isinstance(value, dict) and value is not BLANK:
+    if is_mapping(value):
         return {key_text(key): _as_written(entry, member.child(key) or FREE) for key, entry in value.items()}
     if isinstance(value, list | tuple):
         return [_as_written(entry, member.child(index) or FREE) for index, entry in enumerate(value)]

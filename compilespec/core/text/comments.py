@@ -14,7 +14,7 @@ _OF_THE_FILE = re.compile(r"\s*|%.*|---.*|#!.*|#\s*yaml-language-server.*")
 _LEAD_WORDS = 5  # with the #. A new comment replaces one of an earlier run that starts the same.
 
 
-class Remarks:
+class Comments:
     def __init__(self, text: str) -> None:
         self._lines = text.removesuffix("\n").split("\n")
         self._aliases = _alias_lines(text)
@@ -135,13 +135,13 @@ def _scalar_spans(text: str) -> dict[int, list[tuple[int, int]]]:
 
 def without_comments(text: str) -> str:
     """On the same lines. ruamel.yaml refuses a tab before a comment or at the end of a line."""
-    remarks, inside = Remarks(text), _scalar_spans(text)
+    found, inside = Comments(text), _scalar_spans(text)
     lines = text.removesuffix("\n").split("\n")
     for number, line in enumerate(lines):
         if not any(end > len(line) for _, end in inside.get(number, ())):
             code = (
-                line.removesuffix(remarks.beside[number])
-                if number in remarks.beside
+                line.removesuffix(found.beside[number])
+                if number in found.beside
                 else re.sub("#.*", "#", line.strip())
             )
             lines[number] = code.rstrip()

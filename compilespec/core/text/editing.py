@@ -18,15 +18,14 @@ from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, ScalarNode, SequenceNode
 
 from compilespec.core.diagnostics import SpecError
-from compilespec.core.keypath import KeyPath, entries, value_at
-from compilespec.core.text.comments import Remarks, without_comments
-from compilespec.core.text.parsed import BLANK
+from compilespec.core.keypath import GONE, KeyPath, entries, value_at
+from compilespec.core.text.comments import Comments, without_comments
+from compilespec.core.text.parsed import BLANK, is_mapping
 from compilespec.core.text.text_file import TextFile
 from compilespec.core.text.writing import to_yaml
 
 # Where a path of the new data stood in the old, or None if it is new.
 Origins = Callable[[KeyPath], KeyPath | None]
-_ABSENT: Any = object()
 
 
 def with_data(
@@ -67,7 +66,7 @@ def _edited(
     above: dict[int, list[str]] = {}
     for path, remarks in comments.items():
         above.setdefault(_line_of(written, path), []).extend(remarks)
-    return Remarks(text).put_into(stream.getvalue(), lines, above)
+    return Comments(text).put_into(stream.getvalue(), lines, above)
 
 
 def _in_old_order(value: Any, old: Any, origins: Origins, path: KeyPath) -> Any:
@@ -75,7 +74,7 @@ def _in_old_order(value: Any, old: Any, origins: Origins, path: KeyPath) -> Any:
 
     def place(key: str) -> list[float]:
         origin, holder, ranks = origins((*path, key)), old, []
-        if origin is None or value_at(old, origin, _ABSENT) is _ABSENT:
+        if origin is None or value_at(old, origin, GONE) is GONE:
             return [-1 if key == "bc_version" else math.inf]
         for step in origin:
             if id(holder) not in indices:
@@ -89,7 +88,7 @@ def _in_old_order(value: Any, old: Any, origins: Origins, path: KeyPath) -> Any:
     indices: dict[int, dict[Any, Any]] = {}
     if isinstance(value, list | tuple):
         return [_in_old_order(item, old, origins, (*path, index)) for index, item in enumerate(value)]
-    if not isinstance(value, dict) or value is BLANK:
+    if not is_mapping(value):
         return value
     return {key: _in_old_order(value[key], old, origins, (*path, key)) for key in sorted(value, key=place)}
 
@@ -112,7 +111,7 @@ class _Tree:
             return old
         if old in self._remade and _is_spelt_alike(self._remade[old][0], value):
             return self._remade[old][1]  # An alias follows its anchor.
-        if isinstance(value, dict) and value is not BLANK:
+        if is_mapping(value):
             node: Any = MappingNode("tag:yaml.org,2002:map", self._pairs(path, value, old))
         elif isinstance(value, list) and isinstance(old, SequenceNode):
             items = [self.node_for((*path, index), item) for index, item in enumerate(value)]
@@ -184,7 +183,7 @@ class _Tree:
             origin = self._origins((*path, key))
             old_key: Any = None if origin is None else self._entry(origin)[0]
             is_own = old_key is not None and own.get(old_key.value, (None,))[0] is old_key
-            if is_own or not _is_spelt_alike(inherited.get(key, _ABSENT), item):
+            if is_own or not _is_spelt_alike(inherited.get(key, GONE), item):
                 is_same = old_key is not None and old_key.value == key
                 node = ScalarNode(old_key.tag, key, style=old_key.style) if is_same else _fresh(key)
                 # A mapping made around a value leaves the comments to that value's own key.
@@ -284,7 +283,7 @@ def _indentation(root: Any) -> tuple[int, int, int]:
 
 
 def _is_spelt_alike(one: Any, other: Any) -> bool:
-    if isinstance(one, dict) and isinstance(other, dict) and BLANK is not one and BLANK is not other:
+    if is_mapping(one) and is_mapping(other):
         return one.keys() == other.keys() and all(_is_spelt_alike(one[key], other[key]) for key in one)
     if isinstance(one, list | tuple) and isinstance(other, list | tuple):
         return len(one) == len(other) and all(map(_is_spelt_alike, one, other))

@@ -1,7 +1,7 @@
 """What the YAML and JSON readers have in common."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from compilespec.core.diagnostics import Diagnostic, SpecError
 from compilespec.core.keypath import KeyPath
@@ -13,6 +13,11 @@ class Blank(dict[str, Any]):
 
 BLANK = Blank()
 MISSING = "???"  # OmegaConf's mark for a value that must be given
+
+
+def is_mapping(value: Any) -> TypeGuard[dict[Any, Any]]:
+    """Whether this is a mapping that was written. `BLANK` is a dict too."""
+    return isinstance(value, dict) and value is not BLANK
 
 
 def is_template(value: Any) -> bool:

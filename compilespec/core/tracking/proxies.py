@@ -16,7 +16,7 @@ from compilespec.core.declare.classes import Tracked, is_root_model, untracked
 from compilespec.core.declare.dynamic import key_text, parts_of, section_for
 from compilespec.core.declare.forms import FREE, Form
 from compilespec.core.keypath import GONE, KeyPath, value_at
-from compilespec.core.tracking.reads import Place
+from compilespec.core.tracking.reads import TrackedPath
 
 # These methods check or save the settings, so they are run on the real object.
 _NO_READ = {"check", "to_dynamic", "fingerprint", "inherited", "model_dump_json", "json"}
@@ -25,7 +25,7 @@ _PROTOCOLS = ("call", "getitem", "setitem", "contains", "iter", "len", "bool", "
 
 
 @dataclasses.dataclass(frozen=True)
-class Spot(Place):
+class Recorder(TrackedPath):
     """A place, with the type that is declared for it."""
 
     form: Form = FREE
@@ -48,10 +48,10 @@ class Spot(Place):
         if (
             not self.is_copy
             and (below := self._below(key))
-            and below.written() not in self.reads.fetched
+            and below.written() not in self.usage.fetched
             and old is not GONE
         ):
-            self.reads.overwritten.setdefault(below.written(), untracked(new))
+            self.usage.overwritten.setdefault(below.written(), untracked(new))
 
     def wrap(self, value: Any) -> Any:
         if value is None or type(value) in (str, int, float, bool):
@@ -90,12 +90,14 @@ class Spot(Place):
         """For a value whose further use cannot be seen."""
         for step, (entry, form) in parts_of(value, self.form).items():
             self.fetch(step)
-            Spot(self.reads, (*self.path, step), self.moves, form).fetch_all(entry)
+            Recorder(self.usage, (*self.path, step), self.moves, form).fetch_all(entry)
 
-    def _below(self, key: Any) -> "Spot | None":
+    def _below(self, key: Any) -> "Recorder | None":
         step: Any = key if self.form.kind != "map" and isinstance(key, int) else key_text(key)
         if section := self.form.section:
-            named = (each for each, field in section.hashed.items() if key in (field.attribute, *field.keys))
+            named = (
+                each for each, field in section.all_fields.items() if key in (field.attribute, *field.keys)
+            )
             step = next(named, key if section.is_open and not str(key).startswith("_") else None)
         if step is None:
             return None
@@ -107,7 +109,7 @@ class Spot(Place):
                 if is_section
                 else value_at(self.dumped, (key,))
             )
-        return Spot(self.reads, (*self.path, step), self.moves, form, self.is_copy, dumped)
+        return Recorder(self.usage, (*self.path, step), self.moves, form, self.is_copy, dumped)
 
 
 def _computed_field(model: Any, key: Any) -> Callable[[Any], Any] | None:
@@ -122,7 +124,7 @@ def _computed_field(model: Any, key: Any) -> Callable[[Any], Any] | None:
 
 class _Proxy(Tracked):
     __slots__ = ()
-    __tracked_at__: Spot
+    __tracked_at__: Recorder
 
     def __new__(cls, *entries: Any) -> Any:
         """`dataclasses.asdict` rebuilds a container by calling its type."""
@@ -162,7 +164,7 @@ class _Proxy(Tracked):
         return operator.getitem, ((self.__wrapped__,), 0)
 
 
-class _Section(_Proxy):
+class _SectionProxy(_Proxy):
     __slots__ = ("__tracked_at__", "__weakref__", "__wrapped__")
 
     @property
@@ -173,9 +175,9 @@ class _Section(_Proxy):
         return dir(self.__wrapped__)
 
     def __getattr__(self, name: str) -> Any:
-        real, spot = self.__wrapped__, self.__tracked_at__
+        real, recorder = self.__wrapped__, self.__tracked_at__
         if name == "__pydantic_extra__":
-            return spot.wrap(getattr(real, name))
+            return recorder.wrap(getattr(real, name))
         # A dataclass that stands on the left of `==` fetches each field of the object on the right.
         caller = sys._getframe(1)
         if name.startswith("__") or caller.f_code.co_name == "__eq__" or _is_replacing(caller):
@@ -183,11 +185,11 @@ class _Section(_Proxy):
         member = _member(type(real), name)
         is_stored = name in getattr(real, "__dict__", ()) or isinstance(member, types.MemberDescriptorType)
         if is_stored or not hasattr(member, "__get__"):
-            return spot.read(name, getattr(real, name))
+            return recorder.read(name, getattr(real, name))
         if name in _NO_READ:
             return getattr(real, name)
         if name in _GIVE_COPIES and member.__module__.startswith("pydantic."):
-            return lambda *arguments, **options: spot.wrap_copy(
+            return lambda *arguments, **options: recorder.wrap_copy(
                 real, getattr(real, name)(*arguments, **options)
             )
         return member.__get__(self, type(real))  # so that what a method or a property reads is noted
@@ -214,7 +216,7 @@ def _proxy_class(cls: type) -> type:
     """Python, and `dataclasses`, look for these on an object's real type."""
     names = ("__dataclass_fields__", "__match_args__", "__doc__", *(f"__{each}__" for each in _PROTOCOLS))
     members = {name: member for name in names if (member := _member(cls, name)) is not None}
-    return type(cls.__name__, (_Section,), {"__slots__": (), "__module__": cls.__module__, **members})
+    return type(cls.__name__, (_SectionProxy,), {"__slots__": (), "__module__": cls.__module__, **members})
 
 
 class _Map(_Proxy):

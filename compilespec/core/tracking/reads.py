@@ -18,7 +18,7 @@ _EVIDENCE: dict[str, Evidence | None] = {
 
 
 @dataclass
-class Reads:
+class Usage:
     """Each change is one atomic step, and a report works on copies, so any thread may add to it."""
 
     fetched: set[KeyPath] = field(default_factory=set)  # values, sections and containers alike
@@ -28,10 +28,10 @@ class Reads:
 
 
 @dataclass(frozen=True)
-class Place:
+class TrackedPath:
     """Where an object is among the tracked settings."""
 
-    reads: Reads
+    usage: Usage
     path: KeyPath = ()
     # From a path in a rearranged copy, such as one profile's spec, to that of the same value as written.
     moves: tuple[tuple[KeyPath, Mapping[KeyPath, KeyPath]], ...] = ()
@@ -46,15 +46,15 @@ class Place:
 
     def fetch(self, *steps: str | int) -> None:
         path = self.written(steps)
-        self.reads.fetched.update([path[:depth] for depth in range(1, len(path) + 1)])
+        self.usage.fetched.update([path[:depth] for depth in range(1, len(path) + 1)])
 
 
 def report_into(settings: Any, outcomes: Callable[[], Iterable[Outcome]]) -> None:
     """Tells the tracker of `settings`, if it has one. The outcomes are asked for with each report."""
     if untracked(settings) is not settings:
-        place: Place = settings.__tracked_at__
+        place: TrackedPath = settings.__tracked_at__
         place.fetch()
-        place.reads.sources.append(
+        place.usage.sources.append(
             lambda: [replace(each, path=place.written(each.path)) for each in outcomes()]
         )
 

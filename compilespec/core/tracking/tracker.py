@@ -37,8 +37,8 @@ from compilespec.core.load.provenance import assigned, source_of
 from compilespec.core.report import Outcome, Report, Request, make_report
 from compilespec.core.save.saving import given_settings
 from compilespec.core.suggest import did_you_mean
-from compilespec.core.tracking.proxies import Spot
-from compilespec.core.tracking.reads import Reads
+from compilespec.core.tracking.proxies import Recorder
+from compilespec.core.tracking.reads import Usage
 
 S = TypeVar("S")
 
@@ -57,7 +57,7 @@ class Tracker(Generic[S]):
 
     def __init__(self, settings: S, strict: bool) -> None:
         self._root, self._source = section_of(type(settings)).form, source_of(settings)
-        self._strict, self._reads, self._confirmed = strict, Reads(), list[Outcome]()
+        self._strict, self._usage, self._confirmed = strict, Usage(), list[Outcome]()
         # The program may go on to change or remove values, so they are noted now.
         self._leaves = {
             path: leaf.unmasked
@@ -65,7 +65,7 @@ class Tracker(Generic[S]):
             if leaf.written_at == path and path[-1:] != ("bc_version",)
         }
         self._given, self._assigned = given_settings(settings), assigned(settings)
-        self._tracked: S = Spot(self._reads, form=self._root).wrap(settings)
+        self._tracked: S = Recorder(self._usage, form=self._root).wrap(settings)
 
     @property
     def settings(self) -> S:
@@ -81,7 +81,7 @@ class Tracker(Generic[S]):
         top = next((each for each in (*ancestors(path), path) if each in self._leaves), None)
         if top and (requested := value_at(self._leaves[top], path[len(top) :], GONE)) is not GONE:
             self._confirmed.append(_compared(path, requested, actual, note))
-            Spot(self._reads).fetch(*path)
+            Recorder(self._usage).fetch(*path)
         elif top or not any(is_within(each, path) for each in self._leaves):
             hint = did_you_mean(format_path(path), map(format_path, self._leaves))
             raise SpecError(error("unknown-key", "there is no such setting to confirm", path, hint=hint))
@@ -110,20 +110,20 @@ class Tracker(Generic[S]):
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        while self._reads.sources:  # Each may hold a runner.
-            self._reads.outcomes += self._reads.sources.pop(0)()
+        while self._usage.sources:  # Each may hold a runner.
+            self._usage.outcomes += self._usage.sources.pop(0)()
         if kind is None:
             raise_or_warn(self._source.locate(self._report()[1]), self._strict)
 
     def _report(self) -> tuple[Report, list[Diagnostic]]:
-        reads, by_path = self._reads, defaultdict[KeyPath, list[Outcome]](list)
-        fetched = reads.fetched.copy()
-        for outcome in (*reads.outcomes.copy(), *(each for one in reads.sources.copy() for each in one())):
+        usage, by_path = self._usage, defaultdict[KeyPath, list[Outcome]](list)
+        fetched = usage.fetched.copy()
+        for outcome in (*usage.outcomes.copy(), *(each for one in usage.sources.copy() for each in one())):
             by_path[outcome.path].append(outcome)
         for outcome in self._confirmed.copy():  # The program knows better than a call that handed it over.
             known = (each for each in by_path[outcome.path] if each.evidence in ("measured", "read-back"))
             by_path[outcome.path] = [*known, outcome]
-        for path, new in reads.overwritten.copy().items():
+        for path, new in usage.overwritten.copy().items():
             for leaf in (each for each in self._leaves if is_within(each, path) and self._is_set(each)):
                 actual = value_at(unmasked(new, "all", FREE), leaf[len(path) :])
                 outcome = _compared(leaf, self._leaves[leaf], actual, "the program replaced it unread")
@@ -146,9 +146,8 @@ class Tracker(Generic[S]):
                 found.append(Outcome(path, None, "handed-over", f"{format_path(user)} is derived from it"))
             if is_set or any(each.evidence for each in found):
                 yield Request(path, masked(value), False, found)
-            for part in inside.get(
-                path, ()
-            ):  # such as a selector that matched nothing, or one entry confirmed
+            # Such as a selector that matched nothing, or one entry that was confirmed.
+            for part in inside.get(path, ()):
                 if (entry := value_at(value, part[len(path) :], GONE)) is not GONE and (
                     path not in fetched or part not in fetched or any(one.evidence for one in by_path[part])
                 ):

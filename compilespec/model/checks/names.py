@@ -20,7 +20,7 @@ class Meaning:
     selectors: tuple[dict[str, str], ...]  # the conditions of each
 
 
-class Names:
+class ModelNames:
     """Every name that a user may have seen for a part of the model."""
 
     def __init__(self, model: Model) -> None:

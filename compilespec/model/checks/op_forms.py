@@ -39,12 +39,12 @@ _DECOMPOSED = {
 
 
 @dataclass(frozen=True)
-class Form:
+class OpForm:
     description: str  # completes "the model has only ..."
     nodes: list[Node]
 
 
-def other_forms(op: str, operators: Sequence[Node]) -> Iterator[Form]:
+def other_forms(op: str, operators: Sequence[Node]) -> Iterator[OpForm]:
     """The forms of `op`, which the model lacks, that it does have: the likeliest first."""
     namespace, _, name = op.rpartition("::")
     plain = name.removesuffix("_")
@@ -54,12 +54,14 @@ def other_forms(op: str, operators: Sequence[Node]) -> Iterator[Form]:
         return [node for node in operators if node.op in ops]
 
     forms = [
-        Form("its in-place form", having(f"{name}_")),
-        Form("its out-of-place form", having(plain)),
+        OpForm("its in-place form", having(f"{name}_")),
+        OpForm("its out-of-place form", having(plain)),
         # Tracing notes the function that the user called, whatever it turned into.
-        Form("its decomposed form", [node for node in operators if _called_function(node) in (name, plain)]),
-        Form("its decomposed form", having(*_DECOMPOSED.get(plain, ()))),
-        Form(
+        OpForm(
+            "its decomposed form", [node for node in operators if _called_function(node) in (name, plain)]
+        ),
+        OpForm("its decomposed form", having(*_DECOMPOSED.get(plain, ()))),
+        OpForm(
             "what it is a decomposition of",
             having(*(whole for whole, parts in _DECOMPOSED.items() if name in parts)),
         ),

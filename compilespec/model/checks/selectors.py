@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from compilespec.core.diagnostics import Diagnostic, error, quoted, warning
 from compilespec.core.keypath import KeyPath
 from compilespec.core.suggest import is_near_miss
-from compilespec.model.checks.names import Names
+from compilespec.model.checks.names import ModelNames
 from compilespec.model.checks.op_forms import other_forms
 from compilespec.model.checks.spans import short_name
 from compilespec.model.graph import Model, Node
@@ -39,7 +39,7 @@ def kept_in_float(spec: CompileSpec, model: Model, plan: Plan) -> Iterator[Diagn
 def selector_faults(selectors: Sequence[Selector], model: Model, path: KeyPath) -> Iterator[Diagnostic]:
     if not selectors:
         return
-    names = Names(model)
+    names = ModelNames(model)
     idle = {index: _conditions(selectors[index]) for index in _unmatched(selectors, names.operators)}
     for index, selector in enumerate(selectors if model.why_lost else ()):
         reasons = (model.why_lost(*each, index not in idle) for each in _conditions(selector).items())  # type: ignore[misc]
@@ -126,7 +126,7 @@ def _unrecorded(
     )
 
 
-def _unknown_name(key: str, conditions: dict[str, str], names: Names, path: KeyPath) -> Diagnostic:
+def _unknown_name(key: str, conditions: dict[str, str], names: ModelNames, path: KeyPath) -> Diagnostic:
     name = conditions[key]
     message = f"this selector matches no operator: the model has no {_LABELS[key]} {quoted(name)}"
     if key == "op" and (hint := joined_ops_hint(name)):
@@ -165,8 +165,8 @@ def _is_real(written: str, operators: Sequence[Node], model: Model) -> bool:
         return is_catalogued(written)
     # There is no catalogue of torch's other ops, so one of them is trusted unless it looks like a slip.
     namespace = op.rpartition("::")[0]
-    is_slip = any(is_near_miss(op, present) for present in {node.op for node in operators})
-    return namespace in ("", *NAMESPACES) and not is_slip
+    is_typo = any(is_near_miss(op, present) for present in {node.op for node in operators})
+    return namespace in ("", *NAMESPACES) and not is_typo
 
 
 def _other_form(written: str, operators: Sequence[Node]) -> tuple[str, list[dict[str, str]]] | None:

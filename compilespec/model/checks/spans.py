@@ -91,7 +91,8 @@ class Spans:
                 math.exp(min(max(power * math.log(size), -700), 700)) if isinstance(power, int | float) else 1
             )
         if carrier is None and name in ("mul", "multiply", *_DIVIDING) and isinstance(other, int | float):
-            return 1 if name in _DIVIDING and size > 1 else 1 / size if name in _DIVIDING else size
+            # The value is this constant itself. Dividing by a large one gives nothing large.
+            return max(1, 1 / size) if name in _DIVIDING else size
         factor = abs(other) if isinstance(other, int | float) and other else None
         if name in _DIVIDING:
             return size / factor if factor else 1

@@ -11,6 +11,7 @@ from compilespec.model.graph import Graph, Model, Named, Node, remembered
 from compilespec.model.plan import Plan
 from compilespec.model.wording import list_nodes, list_some
 from compilespec.spec.compile_spec import CompileSpec
+from compilespec.spec.devices import ANY, with_index
 from compilespec.spec.rules.purposes import except_for
 from compilespec.spec.scopes import launched_scopes
 
@@ -70,13 +71,9 @@ def devices(spec: CompileSpec, model: Model, plan: Plan) -> Iterator[Diagnostic]
         others = [
             device
             for device in spec.value_in_force(index, "devices")
-            if device != "any" and _with_index(device) != _with_index(fixed)
+            if device != ANY and with_index(device) != with_index(fixed)
         ]
         if others:
             message = f"the graph has {fixed} written into it, but is to run on {', '.join(others)}: "
             hint = "`launch` and `dump` move these; for any other use, export the model on that device"
             yield warning("fixed-device", message + list_nodes(nodes), path, hint=hint)
-
-
-def _with_index(device: str) -> str:
-    return device if ":" in device else f"{device}:0"

@@ -26,14 +26,14 @@ _MOST_GLOBS = 50
 
 
 def names(spec: Spec) -> Iterator[Diagnostic]:
-    yield from (fault for fault, is_slip in _op_faults(spec) if is_slip)
+    yield from (fault for fault, is_typo in _op_faults(spec) if is_typo)
     for path, selectors in selector_lists(spec):
         for index, selector in enumerate(selectors):
             yield from _pattern_faults(selector, (*path, index))
 
 
 def stray_ops(spec: Spec) -> Iterator[Diagnostic]:
-    return (fault for fault, is_slip in _op_faults(spec) if not is_slip)
+    return (fault for fault, is_typo in _op_faults(spec) if not is_typo)
 
 
 def redundancy(spec: Spec) -> Iterator[Diagnostic]:
@@ -75,31 +75,32 @@ def _op_fault(name: str, suggest: bool) -> tuple[Diagnostic, bool] | None:
     if not is_op_name(name):
         hint = _naming_hint(name) if suggest else None
         return error("bad-op-name", f"{quoted(name)} is no op name", hint=hint), False
-    op, overload = split_op(name)
+    op = split_op(name)[0]
     namespace, _, bare = op.partition("::")
     if namespace == "onnx":
-        match = nearest(bare, _onnx_names()) if suggest else None
-        hint = f"did you mean onnx::{match}?" if match else None
-        if match and is_near_miss(bare, match):
-            return error("misspelt-op", f"ONNX has no {name}", hint=hint), True
-        message = f"{quoted(name)} is not in the catalogue, but a newer ONNX may have it"
-        return warning("unfamiliar-op", message, hint=hint), False
+        return _uncatalogued(name, "ONNX", "onnx::", _onnx_names() if suggest else ())
     if namespace != "aten":
         if namespace not in NAMESPACES and is_near_miss(namespace, "aten") and f"aten::{bare}" in catalogue():
             message = f"there is no namespace {quoted(namespace)}"
             return error("misspelt-op", message, hint=f"did you mean aten::{bare}?"), True
         return None
-    if op in catalogue():
-        word, choices, spelt = overload or "", catalogue()[op], f"{op}."
-        fallback = f"its overloads are {', '.join(choices)}"
-    else:
-        word, choices, spelt = bare, _bare_names(), "aten::"
-        fallback = None
-    match = nearest(word, choices) if suggest else None
-    hint = f"did you mean {spelt}{match}?" if match else fallback
-    if match and is_near_miss(word, match):
-        return error("misspelt-op", f"torch has no {name}", hint=hint), True
-    message = f"{quoted(name)} is not in the catalogue, but a newer torch may have it"
+    if op not in catalogue():
+        return _uncatalogued(name, "torch", "aten::", _bare_names() if suggest else ())
+    overloads = catalogue()[op]
+    listing = f"its overloads are {', '.join(overloads)}"
+    return _uncatalogued(name, "torch", f"{op}.", overloads if suggest else (), listing)
+
+
+def _uncatalogued(
+    name: str, library: str, prefix: str, choices: tuple[str, ...], hint: str | None = None
+) -> tuple[Diagnostic, bool]:
+    """Looks among `choices` for the word that follows `prefix` in the name."""
+    word = name.removeprefix(prefix).partition(".")[0]
+    if match := nearest(word, choices):
+        hint = f"did you mean {prefix}{match}?"
+        if is_near_miss(word, match):
+            return error("misspelt-op", f"{library} has no {name}", hint=hint), True
+    message = f"{quoted(name)} is not in the catalogue, but a newer {library} may have it"
     return warning("unfamiliar-op", message, hint=hint), False
 
 

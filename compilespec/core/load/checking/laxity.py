@@ -14,7 +14,7 @@ from compilespec.core.declare.types import scalar_form
 from compilespec.core.keypath import KeyPath, edited, entries
 
 
-class Slip(NamedTuple):
+class Overlooked(NamedTuple):
     """A value that `form` refuses, or with no form, an unknown key."""
 
     path: KeyPath
@@ -50,9 +50,9 @@ class _Reader(NamedTuple):
         return False
 
 
-def slips(
+def overlooked_faults(
     form: Form, given: Any, made: Any, path: KeyPath = (), is_lax: bool = False, reader: _Reader | None = None
-) -> Iterator[Slip]:
+) -> Iterator[Overlooked]:
     """`made` is what became of `given`, or REQUIRED if that is not known."""
     if not is_lax and not form.holds("lax"):
         return
@@ -75,11 +75,12 @@ def slips(
         key, here = form.key_for(step), (*path, step)
         child, field = form.child(key), form.field(key)
         if is_lax and form.entries is not None and child is None and reader is None:
-            yield Slip(here)
+            yield Overlooked(here)
         elif section is None or (step in field.keys if field else child is not None):
-            yield from slips(child or FREE, entry, parts.get(key, [REQUIRED])[0], here, is_lax, reader)
+            result = parts.get(key, [REQUIRED])[0]
+            yield from overlooked_faults(child or FREE, entry, result, here, is_lax, reader)
         elif is_lax and step not in section.nested_aliases and (not reader or reader.ignores(here, section)):
-            yield Slip(here)
+            yield Overlooked(here)
 
 
 def _coerced(given: Any, made: Any) -> Form:
@@ -89,9 +90,9 @@ def _coerced(given: Any, made: Any) -> Form:
     return scalar_form(kind) if kind and read == made else FREE
 
 
-def _refused(form: Form, given: Any, path: KeyPath) -> Iterator[Slip]:
+def _refused(form: Form, given: Any, path: KeyPath) -> Iterator[Overlooked]:
     try:
         if form.marks & {"number", "spelt"}:
             form.adapter.validate_python([given])
     except pydantic.ValidationError as failure:
-        yield Slip(path, form, failure)
+        yield Overlooked(path, form, failure)

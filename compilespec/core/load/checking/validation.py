@@ -21,7 +21,7 @@ from compilespec.core.keypath import KeyPath, edited, format_path, value_at
 from compilespec.core.load.origins import Source
 
 if TYPE_CHECKING:
-    from compilespec.core.load.checking.laxity import Slip
+    from compilespec.core.load.checking.laxity import Overlooked
 
 # Whether the data that pydantic is checking is ours, and so has been migrated and has its defaults.
 IS_PREPARED: ContextVar[bool] = ContextVar("is_prepared", default=False)
@@ -43,21 +43,21 @@ def validated(form: Form, data: Any, source: Source, make: Callable[[Any], Any] 
         value, failure = _attempt(form, data, make)
         if failure is None and not form.holds("lax"):
             return Validated(value, warnings, data)
-        from compilespec.core.load.checking.laxity import slips
+        from compilespec.core.load.checking.laxity import overlooked_faults
         from compilespec.core.load.checking.type_faults import refused_values
 
         skipped = 0 if make else 1
-        missed = list(itertools.islice(slips(form, data, value), limits.MAX_FAULTS_EXPLAINED))
+        missed = list(itertools.islice(overlooked_faults(form, data, value), limits.MAX_FAULTS_EXPLAINED))
         if failure is None and not missed:
             return Validated(value, warnings, data)
-        refused = {slip.path: (slip.form, "value") for slip in missed if slip.form}
+        refused = {fault.path: (fault.form, "value") for fault in missed if fault.form}
         is_hopeless = not form.holds("lax") and not _has_number_text(data)  # Listing the faults is slow.
         for path, part in refused_values(failure, form, data, skipped) if failure and not is_hopeless else ():
             refused.setdefault(path, (form.along(path, data)[-2 if part == "key" else -1], part))  # type: ignore[arg-type]
         refused = {path: each for path, each in refused.items() if path not in tried}
         tried |= refused.keys()
-        is_glows = section is not None and section.bc_version == 0
-        mended = data if is_glows else _mended(data, refused, form.holds("lax"), warnings)
+        is_foreign = section is not None and section.is_foreign  # Its own tool takes no other spellings.
+        mended = data if is_foreign else _mended(data, refused, form.holds("lax"), warnings)
         if mended is data:
             break
         data = mended
@@ -130,27 +130,27 @@ def _faults(
     data: Any,
     source: Source,
     failure: pydantic.ValidationError | None,
-    missed: "Iterable[Slip]",
+    missed: "Iterable[Overlooked]",
     skipped_steps: int,
 ) -> list[Diagnostic]:
     from compilespec.core.load.checking.type_faults import explain, meant_key, unknown_key
 
-    def explained(slip: "Slip") -> Iterator[Diagnostic]:
-        if slip.form is None or slip.failure is None:
-            yield unknown_key(root, data, slip.path)
+    def explained(fault: "Overlooked") -> Iterator[Diagnostic]:
+        if fault.form is None or fault.failure is None:
+            yield unknown_key(root, data, fault.path)
             return
-        here = dataclasses.replace(source, prefix=(*source.prefix, *slip.path))
-        found = explain(slip.failure, slip.form, value_at(data, slip.path), here, skipped_steps=1)
-        yield from (under(slip.path, each) for each in found)
+        here = dataclasses.replace(source, prefix=(*source.prefix, *fault.path))
+        found = explain(fault.failure, fault.form, value_at(data, fault.path), here, skipped_steps=1)
+        yield from (under(fault.path, each) for each in found)
 
     missed = list(itertools.islice(missed, limits.MAX_DIAGNOSTICS + 1))
     # What pydantic says of the same value, of a section around it or of a misspelt key follows from ours.
-    told = {format_path(slip.path[:depth]) for slip in missed for depth in range(len(slip.path) + 1)}
-    meant = {format_path(meant_key(root, data, slip.path)) for slip in missed if slip.form is None}
+    told = {format_path(fault.path[:depth]) for fault in missed for depth in range(len(fault.path) + 1)}
+    meant = {format_path(meant_key(root, data, fault.path)) for fault in missed if fault.form is None}
     theirs = explain(failure, root, data, source, skipped_steps) if failure else []
     others = (
         each
         for each in theirs
         if each.path not in told and (each.code != "missing-key" or each.path not in meant)
     )
-    return [*(fault for slip in missed for fault in explained(slip)), *others]
+    return [*(fault for each in missed for fault in explained(each)), *others]

@@ -10,6 +10,7 @@ from compilespec.core.diagnostics import Diagnostic, SpecError, at, error, quote
 from compilespec.core.keypath import (
     GONE,
     KeyPath,
+    ancestors,
     edited,
     entries,
     format_path,
@@ -19,7 +20,6 @@ from compilespec.core.keypath import (
 )
 from compilespec.core.text.parsed import BLANK, is_template
 
-_ABSENT: Any = object()
 _WILDCARD = re.compile(r"""\["(?:[^"\\]|\\.)*"\]|(?P<map>(?:^|\.)\*)|(?P<list>\[(?:([\w-]+)=([^\]]*))?\])""")
 # Where each new path stood one step earlier; None for a value that a migration supplied.
 Moves = Mapping[KeyPath, KeyPath | None]
@@ -83,11 +83,11 @@ class Document:
     def drop(self, path: str, reason: str) -> "Document":
         """Remove a setting that is gone, and tell the file's author why."""
         matches = [(entry, target) for entry, (target,) in self._expanded([path])]
-        given = [(entry, target) for entry, target in matches if self._at(target) is not _ABSENT]
+        given = [(entry, target) for entry, target in matches if self._at(target) is not GONE]
         message = f"this setting no longer has any effect: {reason}"
         warnings = [warning("removed-key", message, target) for _, target in given]
         data, notes = _without(self.data, given)
-        notes += (note for _, each in matches for note in _hollow_above(self.data, each))
+        notes += (note for _, each in matches for note in _empty_above(self.data, each))
         gone, moves = {target for _, target in given}, {}
         for parent in {target[:-1] for target in gone if isinstance(target[-1], int)}:
             kept = [
@@ -122,7 +122,7 @@ class Document:
             sources, targets = paths[: len(old)], paths[len(old) :]
             onward.update(dict.fromkeys(sources, targets))
             values = [self._at(source) for source in sources]
-            present = [source for source, value in zip(sources, values, strict=True) if value is not _ABSENT]
+            present = [source for source, value in zip(sources, values, strict=True) if value is not GONE]
             if all(source in fallbacks for source in sources):
                 usual = _converted(convert, [fallbacks[source] for source in sources], sources[0], new)
                 notes += (Note("fallback", *pair) for pair in zip(targets, usual, strict=True))
@@ -130,17 +130,17 @@ class Document:
                 null = null_above(self.data, sources[0])
                 if null is not None or any(sources[0][:depth] in cleared for depth in range(len(sources[0]))):
                     notes += (Note("cleared", target) for target in targets)
-                notes += _hollow_above(self.data, sources[0])
+                notes += _empty_above(self.data, sources[0])
                 continue
             given = [source for source in present if self._written_at(source) is not None]
-            if any(value is not None and value is not BLANK and value is not _ABSENT for value in values):
+            if any(value is not None and value is not BLANK and value is not GONE for value in values):
                 values = [fallbacks.get(s) if v is None else v for s, v in zip(sources, values, strict=True)]
-                if any(value is None or value is BLANK or value is _ABSENT for value in values):
+                if any(value is None or value is BLANK or value is GONE for value in values):
                     message = f"{' and '.join(old)} become {new[0]}, so a file that gives one must give each"
                     raise SpecError(error("cannot-migrate", message, present[0]))
                 notes += [Note("partial", targets[0])] if 0 < len(given) < len(sources) else []
             taken += ((entry, source) for source in present)
-            values = [self._at(present[0])] if _ABSENT in values else values
+            values = [self._at(present[0])] if GONE in values else values
             results = _converted_as_meant(convert, values, present[0], new, warnings)
             if any(map(is_template, values)) and list(results) != values:
                 notes += (Note("template", target) for target in targets)
@@ -152,9 +152,7 @@ class Document:
         rest, vacated = _without(self.data, [(entry, source) for entry, source in taken if entry != source])
         rest = edited(rest, {source: BLANK for entry, source in taken if entry == source})
         # An old default gives way to a value that is given, whichever of the two is moving.
-        for target in [
-            each for each in arrivals if self._at(each) is not _ABSENT and not is_free(rest, each)
-        ]:
+        for target in [each for each in arrivals if self._at(each) is not GONE and not is_free(rest, each)]:
             if self._written_at(target) is None:
                 rest = edited(rest, {target: GONE})
             elif self._written_at(arrivals[target][0]) is None:
@@ -242,7 +240,7 @@ class Document:
                     yield misdirected(path, depth)
 
     def _at(self, path: KeyPath) -> Any:
-        return value_at(self.data, path, _ABSENT)
+        return value_at(self.data, path, GONE)
 
     def _noted(self, kind: str) -> set[KeyPath]:
         return {note.path for note in self._notes if note.kind == kind}
@@ -287,20 +285,17 @@ def is_free(data: Any, path: KeyPath) -> bool:
 
 def null_above(data: Any, path: KeyPath) -> KeyPath | None:
     """The path of the null that stands at `path`, or in place of what would hold it."""
-    return next(
-        (path[:n] for n in range(1, len(path) + 1) if value_at(data, path[:n], _ABSENT) is None), None
-    )
+    return next((path[:n] for n in range(1, len(path) + 1) if value_at(data, path[:n], GONE) is None), None)
 
 
-def _hollow_above(data: Any, path: KeyPath) -> list[Note]:
+def _empty_above(data: Any, path: KeyPath) -> list[Note]:
     """A section that is null or empty may be one that the new version no longer has."""
-    heads = (path[:depth] for depth in range(1, len(path)))
-    return [Note("vacated", head) for head in heads if value_at(data, head, _ABSENT) in (None, {})][:1]
+    return [Note("vacated", head) for head in ancestors(path) if value_at(data, head, GONE) in (None, {})][:1]
 
 
 def _first_made(data: Any, path: KeyPath, kept: set[KeyPath]) -> KeyPath:
-    heads = (path[:depth] for depth in range(1, len(path)))
-    return next((head for head in heads if value_at(data, head, BLANK) is BLANK and head not in kept), path)
+    absent = (head for head in ancestors(path) if value_at(data, head, BLANK) is BLANK)
+    return next((head for head in absent if head not in kept), path)
 
 
 def _converted_as_meant(

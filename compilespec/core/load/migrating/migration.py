@@ -95,7 +95,9 @@ def check_declaration(section: Section) -> None:
         raise TypeError(
             f"{name} has migrations, so it needs a class attribute such as `bc_version: ClassVar = 2`"
         )
-    if version is not None and (type(version) is not int or version < (0 if _is_foreign(section) else 1)):
+    if version is not None and (
+        type(version) is not int or version < (0 if _has_own_decoder(section) else 1)
+    ):
         raise TypeError(f"{name}.bc_version must be an integer from 1")
     needed = set(range(min([1, *steps]), version or 0))
     if needed - steps:
@@ -111,7 +113,7 @@ def check_declaration(section: Section) -> None:
             raise TypeError(f"{name}.deprecated must map a former key to a setting, not {old} to {new}")
 
 
-def _is_foreign(section: Section) -> bool:
+def _has_own_decoder(section: Section) -> bool:
     return sum("_decode" in vars(base) for base in section.cls.__mro__) > 1
 
 

@@ -32,16 +32,18 @@ _WEIGHT_NAME_KEYS = {
 
 
 @dataclass(frozen=True)
-class Layout:
+class ArchiveLayout:
     program: str
     weight_tables: list[str]
     extra_folder: str
 
 
-def find_layout(archive: Container) -> Layout | None:
+def find_layout(archive: Container) -> ArchiveLayout | None:
     """Where the parts of the program are; None if this zip holds no exported program."""
     if _FLAT_PROGRAM in archive.names:
-        return Layout(_FLAT_PROGRAM, ["serialized_state_dict.pt", "serialized_constants.pt"], "extra_files/")
+        return ArchiveLayout(
+            _FLAT_PROGRAM, ["serialized_state_dict.pt", "serialized_constants.pt"], "extra_files/"
+        )
     matches = (re.fullmatch(r"([^/]*)/models/([^/]+)\.json", member) for member in archive.names)
     programs = {
         match[2]: match for match in matches if match and f"{match[1]}/archive_format" in archive.names
@@ -58,10 +60,10 @@ def find_layout(archive: Container) -> Layout | None:
     for kind in ("weights", "constants"):
         raw, pickled = f"{root}/data/{kind}/{name}_{kind}_config.json", f"{root}/data/{kind}/{name}.pt"
         tables.append(pickled if pickled in archive.names else raw)
-    return Layout(program[0], tables, f"{root}/extra/")
+    return ArchiveLayout(program[0], tables, f"{root}/extra/")
 
 
-def read_archive(archive: Container, layout: Layout) -> Model:
+def read_archive(archive: Container, layout: ArchiveLayout) -> Model:
     with reporting_damage(archive.file, "its graph"):
         store = WeightStore(archive, layout.weight_tables)
         model = read_program(archive.read(layout.program), store.load, archive.file)

@@ -20,7 +20,7 @@ class View:
 
 
 @dataclass(frozen=True, eq=False)
-class _Call:
+class _Reduce:
     function: Any  # a dotted name, as text
     arguments: Any
 
@@ -33,17 +33,17 @@ def find_tensors(pickle: bytes) -> dict[str, View]:
 
 def _as_view(value: Any) -> View | None:
     match value:
-        case _Call(
+        case _Reduce(
             "torch._utils._rebuild_parameter" | "torch._utils._rebuild_parameter_with_state", (inner, *_)
         ):
             return _as_view(inner)
-        case _Call(
+        case _Reduce(
             "torch._utils._rebuild_tensor_v2" | "torch._utils._rebuild_tensor_v3",
             (("storage", _, str(key), *_), offset, sizes, strides, *_),
         ):
             return View(key, expect(int, offset), _integers(sizes), _integers(strides))
-        case _Call("torch._tensor._rebuild_from_type_v2", (rebuild, "torch.Tensor", arguments, *_)):
-            return _as_view(_Call(rebuild, arguments))  # a plain tensor that was given attributes
+        case _Reduce("torch._tensor._rebuild_from_type_v2", (rebuild, "torch.Tensor", arguments, *_)):
+            return _as_view(_Reduce(rebuild, arguments))  # a plain tensor that was given attributes
     return None
 
 
@@ -85,7 +85,7 @@ def _apply(opcode: str, argument: Any, operands: list[Any]) -> Any:
         case "STACK_GLOBAL":
             return ".".join(operands)
         case "REDUCE":
-            return {} if operands[0] == "collections.OrderedDict" else _Call(*operands)
+            return {} if operands[0] == "collections.OrderedDict" else _Reduce(*operands)
         case "EMPTY_DICT":
             return {}
         case "EMPTY_TUPLE" | "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
