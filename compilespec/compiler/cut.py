@@ -104,16 +104,18 @@ class Cut:
         lowered, outcomes = self.files.lowered
         log.info("Cutting the graph into its groups")
         manifest, programs = lowered.cut(self.plan, self.files.state_names)
-        groups = [dataclasses.replace(each, shapes=self._shapes(each)) for each in manifest.groups]
+        groups = list(map(self.with_shapes, manifest.groups))
         return dataclasses.replace(manifest, groups=groups, outcomes=outcomes), programs
 
-    def _shapes(self, group: GroupEntry) -> list[list[list[int]]]:
+    def with_shapes(self, group: GroupEntry) -> GroupEntry:
+        """Adds the least, typical and largest shape of each input, as `axes` bounds them."""
         input_set = self.files.job.input_set
         kinds = map(input_set.model.graph.types.get, group.inputs if input_set.bounded else ())
         found: Any = [
             input_set.extremes(each.shape) if isinstance(each, TensorType) else [] for each in kinds
         ]
-        return [[] if any(None in shape for shape in each) else each for each in found]
+        shapes: Any = [[] if any(None in shape for shape in each) else each for each in found]
+        return dataclasses.replace(group, shapes=shapes)
 
     def program(self, index: int) -> Any:
         if index not in self._programs:

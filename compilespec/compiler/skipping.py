@@ -43,7 +43,7 @@ class SkippingCut(RewrittenCut):
     def _with_mask(self, entry: GroupEntry) -> GroupEntry:
         if not entry.compiled or self._mask in entry.inputs:
             return entry
-        return dataclasses.replace(entry, inputs=[*entry.inputs, self._mask], shapes=[])
+        return self.with_shapes(dataclasses.replace(entry, inputs=[*entry.inputs, self._mask]))
 
     @functools.cached_property
     def manifest(self) -> JobSteps:

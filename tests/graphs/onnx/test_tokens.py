@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import compilespec
+from compilespec.runtime.backends import onnxruntime
 from support.encoders import Encoder, batch, saved_encoder
 from support.faults import brief, refusal
 from support.launching import ONNX_BACKENDS, launch, spec
@@ -98,6 +99,26 @@ def test_padding_that_reaches_real_positions_is_an_error(encoder, head):
     assert brief(refusal(launch, encoder(head, ".pt2")[1], "onnxruntime", padding=SKIP)) == [
         ("wrong-result", "padding.skip")
     ]
+
+
+def test_a_group_that_gains_the_mask_keeps_the_shapes_of_its_axes(encoder, monkeypatch):
+    targets, compile = [], onnxruntime.Adapter.compile
+    monkeypatch.setattr(
+        onnxruntime.Adapter, "compile", lambda *given: targets.append(given[2]) or compile(*given)
+    )
+    inputs = [{"name": name, "dtype": "int64", "shape": ["rows", "length"]} for name in ("ids", "mask")]
+    launch(
+        encoder("tokens", ".pt2")[1],
+        "onnxruntime",
+        padding=SKIP,
+        fusion={"blocklist": ["aten::layer_norm"]},
+        profiles=[{"input_sets": [inputs]}],
+        axes={"rows": {"min": 2, "typical": 3, "max": 8}, "length": {"min": 2, "typical": 5, "max": 16}},
+    )
+    assert {name: list(each[-1]) for name, each in targets[-1].shapes.items()} == {
+        "input:0": [8, 16, 32],
+        "input:1": [8, 16],
+    }
 
 
 def test_a_pooled_output_as_wide_as_the_mask_gets_no_zeros():
