@@ -15,6 +15,7 @@ from compilespec.spec.ops import split_op
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+CAPTURED = "compilespec_captured"  # a key of `Node.custom`
 GETITEM = "getitem"
 PART = "\0"  # follows the name of a node of Dynamo's, in those of the ops that it calls
 _Subject = TypeVar("_Subject", "Graph", "Model")
@@ -104,6 +105,11 @@ class Node:
     def op(self) -> str:
         """The target without its overload."""
         return split_op(self.target)[0]
+
+    @property
+    def is_selectable_by_name(self) -> bool:
+        """False in a graph that `torch.compile` captured, whose nodes have other names than in an export."""
+        return CAPTURED not in self.custom
 
     @property
     def is_onnx(self) -> bool:

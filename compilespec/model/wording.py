@@ -69,6 +69,8 @@ def selectors_for(nodes: Iterable[Node]) -> list[dict[str, str]]:
         {"op": op, "module": common_pattern(node.module for node in alike)}
         if alike[0].module and is_writable(alike[0].module)
         else {"node": place}
+        if alike[0].is_selectable_by_name
+        else {"op": op}
         for (op, place), alike in places.items()
     ]
 

@@ -24,6 +24,8 @@ from compilespec.graphs.torch.dynamo import DynamoGraph
 from compilespec.graphs.torch.program import TorchProgram
 from compilespec.model.graph import Model
 from compilespec.model.plan import Share
+from compilespec.model.shapes.input_sets import InputSet
+from compilespec.runtime import calls
 from compilespec.runtime.cache import Cache, make_key
 from compilespec.runtime.runner import Runner
 from compilespec.runtime.tensors import share_memory, to_torch
@@ -54,6 +56,7 @@ class Launch(NamedTuple):
     runner: Runner
     spec: CompileSpec  # with only the settings that bear on its graph
     share: Share
+    input_set: InputSet
     positions: dict[str, int]  # of its inputs, among Dynamo's arguments
     frozen: list[int]
     written: list[int]
@@ -116,10 +119,11 @@ class Site:
             if changed := each.watch.changed([values[index] for index in each.frozen]):
                 self._forget(each, [each.frozen[position] for position in changed], values)
                 continue
+            inputs = {name: values[index] for name, index in each.positions.items()}
             try:
-                outputs = each.runner(**{name: values[index] for name, index in each.positions.items()})
-            except SpecError as refusal:
-                if not refusal.diagnostics[0].message.startswith(_MISFITS):
+                outputs = each.runner(**inputs)
+            except SpecError:
+                if _fits(each.input_set, list(inputs.values())):
                     raise
                 tried.add(id(each))
                 continue
@@ -163,12 +167,12 @@ class Site:
             runner = Runner(Verifier(spec, build, strict))
         told += build.told
         cache.finish()
-        interface = build.interface_of(build.jobs[0])
+        interface = build.interface_of(job := build.jobs[0])
         pairs = zip(interface.inputs, positions.values(), strict=True)
         written = [index for name, index in pairs if name in interface.writes]
         self.launches = [
             *self.launches,
-            Launch(runner, spec, build.jobs[0].share, positions, frozen, written, watch, floats),
+            Launch(runner, spec, job.share, job.input_set, positions, frozen, written, watch, floats),
         ]
         return self.launches[-1]
 
@@ -214,4 +218,10 @@ def _overlap(values: Sequence[Any], written: Sequence[int]) -> bool:
     )
 
 
-_MISFITS = ("the call does not fit", "the call fits none")
+def _fits(input_set: InputSet, inputs: Sequence[Any]) -> bool:
+    """Whether an export takes inputs of these types and sizes."""
+    try:
+        calls.choose([input_set], inputs)
+    except SpecError:
+        return False
+    return True

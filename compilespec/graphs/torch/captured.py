@@ -12,7 +12,18 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.graphs.torch.operators import is_getitem, op_name
-from compilespec.model.graph import GETITEM, PART, Argument, Graph, Model, Named, Node, Ref, TensorType
+from compilespec.model.graph import (
+    CAPTURED,
+    GETITEM,
+    PART,
+    Argument,
+    Graph,
+    Model,
+    Named,
+    Node,
+    Ref,
+    TensorType,
+)
 from compilespec.model.shapes.symbols import Expression, parse_size
 from compilespec.runtime.libraries import failing_as, quietly
 from compilespec.runtime.torch.graph import all_nodes, placeholders, results, value_of
@@ -161,6 +172,7 @@ def _graph(
             tuple(Argument(key, value(each)) for key, each in given),
             modules(node),
             node.meta.get("stack_trace") or "",
+            custom={} if modules is _stack_of else {CAPTURED: True},
             selected_as="" if whole in (None, split_op(target)[0]) else str(whole),
         )
 

@@ -16,6 +16,7 @@ from compilespec.graphs.torch.describing import describe, interface_of
 from compilespec.graphs.torch.operators import is_mutation
 from compilespec.graphs.torch.preparing import prepare
 from compilespec.graphs.torch.tracing import export
+from compilespec.model.graph import CAPTURED
 from compilespec.runtime.libraries import failing_as, quietly
 from compilespec.runtime.torch.graph import all_nodes, graph_modules, placeholders
 from compilespec.runtime.torch.private import SerializedArtifact, deserialize, graph_json, set_grad_enabled
@@ -181,7 +182,7 @@ class DynamoGraph:
             custom = {key: each for key, each in node.meta.pop("custom", {}).items() if key != CALLER}
             if node.op == "call_function":
                 node.meta["nn_module_stack"] = {str(n): each for n, each in enumerate(custom.pop(_LABEL, ()))}
-                node.meta |= {"custom": custom} if custom else {}
+                node.meta["custom"] = custom | {CAPTURED: True}
                 node.meta.pop("source_fn_stack", None)
         return program
 

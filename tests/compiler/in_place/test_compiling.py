@@ -107,6 +107,18 @@ def test_a_selector_that_matches_nothing(net, write):
     net(x())
 
 
+class Draws(torch.nn.Module):
+    def forward(self, x):
+        return x + torch.rand_like(x)
+
+
+def test_a_hint_names_a_selector_that_holds_in_place():
+    with pytest.warns(SpecWarning, match="add aten::rand_like to fusion.blocklist"):
+        compilespec.compile(Draws().eval(), spec("onnxruntime"))(x())
+    accepted = spec("onnxruntime", fusion={"blocklist": ["aten::rand_like"]})
+    assert compilespec.compile(Draws().eval(), accepted, strict=True)(torch.zeros(3, 8)).any()
+
+
 def test_submodules_that_a_method_calls_are_compiled_too():
     model = compilespec.compile(Translator().eval(), spec(precision=HALF), strict=True)
     encoded, decoded = model.generate(x())
