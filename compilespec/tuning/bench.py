@@ -17,7 +17,7 @@ from compilespec.core.diagnostics import SpecError, error
 from compilespec.runtime.cache.scratch import scratch_folder
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.file_names import is_build
-from compilespec.tuning.candidates.process import Process, Timeouts
+from compilespec.tuning.candidates.process import Limits, Process, thread_settings
 from compilespec.tuning.candidates.timing import Timing, time_interleaved, unchecked
 from compilespec.tuning.candidates.variants import Vary, combinations, label, varied
 from compilespec.tuning.candidates.workload import Workload, workload_of
@@ -71,6 +71,7 @@ def bench(
         for changes in variants
     ]
     given = [] if batches is None else list(read_batches(batches))
+    limits = Limits(timeout, thread_settings())
     with scratch_folder() as scratch:
         timings: list[Timing] = []
         workloads: dict[Any, Workload] = {}
@@ -85,15 +86,15 @@ def bench(
             timings.append(
                 Timing(name, spec, path, samples, Evaluator(spec, described) if has_reference else None)
             )
-            _build(timings[-1], folder / "build", Timeouts(timeout))
-        time_interleaved(timings, rounds, Timeouts(timeout))
+            _build(timings[-1], folder / "build", limits)
+        time_interleaved(timings, rounds, limits)
         return [measurement_of(each, [other for other in timings if not other.failure]) for each in timings]
 
 
-def _build(timing: Timing, folder: Path, timeouts: Timeouts) -> None:
+def _build(timing: Timing, folder: Path, limits: Limits) -> None:
     if not is_build(timing.path):
         log.info("Building %s", timing.name)
-        with timing.may_fail(), Process(timeouts) as process:
+        with timing.may_fail(), Process(limits) as process:
             process.ask("build", unchecked(timing.spec), timing.path, str(folder))
             timing.path = str(folder)
 
@@ -107,7 +108,7 @@ def measurement_of(timing: Timing, rivals: Sequence[Timing]) -> Measurement:
     return Measurement(
         name=timing.name,
         spec=timing.spec,
-        substitutions=tuple(timing.substitutions),
+        substitutions=tuple(timing.substitutions.values()),
         error=max((each.error for each in timing.compared.values()), default=None),
         median=median,
         spread=(high - low) / 2 / median,

@@ -7,11 +7,15 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import Executor, Future
 
 import pytest
 
 import compilespec
 from compilespec import Selector
+from compilespec.runtime.backends import onnxruntime
+from compilespec.tuning.candidates.scheduler import in_order_of_promise
+from compilespec.tuning.candidates.trial import Candidate
 from support.encoders import batch, saved_encoder
 from support.faults import brief, refusal
 from support.launching import spec
@@ -96,6 +100,40 @@ def test_an_interrupt_writes_the_best_so_far(given, tmp_path, sent):
         process.send_signal(sent)
         assert "cut short" in process.communicate()[0]
     assert process.returncode == 0 and compilespec.load(given[-1]).backend == "paced"
+
+
+class Lost(Executor):
+    """It runs one trial. Then it cancels one, as Dask does when its scheduler goes, and refuses the rest."""
+
+    calls = 0
+
+    def submit(self, function, *arguments):
+        self.calls, future = self.calls + 1, Future()
+        if self.calls == 1:
+            future.set_result(function(*arguments))
+        elif self.calls == 2:
+            future.cancel(), future.set_running_or_notify_cancel()
+        else:
+            raise RuntimeError("it has been shut down")
+        return future
+
+
+def test_an_executor_that_is_lost_gives_the_best_so_far(tmp_path):
+    model, files = with_outlier(tmp_path)
+    vary = IN_FLOAT | {"backend_options": [{"pause": each} for each in (0, 1, 2)]}
+    given = spec("paced", backend_options={"pause": 0})
+    found = compilespec.search(given, model, files, vary=vary, executor=Lost())
+    assert (found.met, found.is_complete) == (True, False) and found.error_held_out < 1e-5
+    assert [bool(each.failure) for each in found.trials] == [False, True, True]
+
+
+@pytest.mark.parametrize(("device", "first"), [("cpu", "int8"), ("cuda:0", "float16")])
+def test_int8_is_tried_first_on_a_cpu_and_float16_on_a_gpu(monkeypatch, device, first):
+    monkeypatch.setattr(onnxruntime.Adapter, "find_devices", lambda self: [device, "cpu"])
+    int8 = {"quantization": {"weights": "int8", "activations": "dynamic"}}
+    settings = {"int8": int8, "float16": {"precision": {"compute": "float16"}}}
+    space = [Candidate(name, spec("onnxruntime", devices=["any"], **each)) for name, each in settings.items()]
+    assert [each.name for each in in_order_of_promise(space)[0]] == [first]
 
 
 def dask_cluster(**options):

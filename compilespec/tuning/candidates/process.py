@@ -1,4 +1,4 @@
-"""Starts a candidate's process, and makes its crash or its hang one exception."""
+"""Runs a candidate in a process of its own, and turns a crash or a hang into an exception."""
 
 import contextlib
 import os
@@ -6,7 +6,7 @@ import pickle
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
@@ -17,26 +17,47 @@ from compilespec.tuning.candidates.worker import Question
 _START = "from compilespec.tuning.candidates.worker import serve_requests; serve_requests()"
 
 
+# What Dask's nanny gives each worker, and with a LocalCluster the caller's own process too.
+_NANNY_SETS = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+_TRIM = "MALLOC_TRIM_THRESHOLD_"
+_NANNY_SETS[_TRIM] = "65536"
+
+
 class FailedError(Exception):
-    """Its text says why."""
+    """A request failed, crashed or timed out. `path` is that of the setting at fault, if one is."""
+
+    def __init__(self, message: str, path: str = "") -> None:
+        super().__init__(f"{path}: {message}" if path else message)
+        self.path = path
 
 
-class Timeouts(NamedTuple):
+def thread_settings() -> dict[str, str]:
+    """Gives the variables of this process that change a library's speed, without those that Dask set."""
+    own = {name: os.environ[name] for name in _NANNY_SETS if name in os.environ}
+    has_nanny = own.get(_TRIM) == _NANNY_SETS[_TRIM]
+    return {name: value for name, value in own.items() if not (has_nanny and value == _NANNY_SETS[name])}
+
+
+class Limits(NamedTuple):
+    """The time and the threads that a candidate's process gets."""
+
     seconds: float  # for one request
+    threads: Mapping[str, str]  # the caller's `thread_settings`, which replace those of an executor's worker
     deadline: float = float("inf")  # for all, by `time.time`, which other hosts have too
 
 
 class Process:
-    def __init__(self, timeouts: Timeouts) -> None:
-        self._timeouts, self._waiter = timeouts, ThreadPoolExecutor(1)
+    def __init__(self, limits: Limits) -> None:
+        self._limits, self._waiter = limits, ThreadPoolExecutor(1)
         self._is_idle = True
         search_path = os.pathsep.join(map(os.path.abspath, sys.path))  # with any plug-in
+        inherited = {name: value for name, value in os.environ.items() if name not in _NANNY_SETS}
         self._child = subprocess.Popen(
             [sys.executable, "-P", "-c", _START],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env={**os.environ, "PYTHONPATH": search_path},
+            env={**inherited, **limits.threads, "PYTHONPATH": search_path},
         )
         self._backends = {}
         for name, plug_in in registered.items():
@@ -59,11 +80,11 @@ class Process:
         self._waiter.shutdown(wait=False)
 
     def ask(self, method: str, *arguments: Any, answer: Callable[..., Any] | None = None) -> Any:
-        """`answer` takes any `Question` that the process asks back."""
+        """Calls a method of its Worker. `answer` takes any `Question` that the process asks back."""
         if backends := self._backends:
             self._backends = {}
             self.ask("register", backends)
-        seconds, left = self._timeouts.seconds, self._timeouts.deadline - time.time()
+        seconds, left = self._limits.seconds, self._limits.deadline - time.time()
         self._is_idle = False
         try:
             result, failure = self._waiter.submit(self._exchange, (method, arguments), answer).result(
@@ -81,7 +102,7 @@ class Process:
             ) from None
         self._is_idle = True
         if failure is not None:
-            raise FailedError(failure)
+            raise FailedError(*failure)
         return result
 
     def _exchange(self, message: Any, answer: Any) -> Any:

@@ -14,7 +14,7 @@ from compilespec.accuracy.evaluation import Comparison
 from compilespec.accuracy.evaluator import Evaluator
 from compilespec.accuracy.samples import Sample
 from compilespec.spec.compile_spec import CompileSpec
-from compilespec.tuning.candidates.process import FailedError, Process, Timeouts
+from compilespec.tuning.candidates.process import FailedError, Limits, Process
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,8 @@ class Timing:
     samples: Sequence[Sample]
     evaluator: Evaluator | None = None  # where its error is to be measured
     failure: str | None = None
-    substitutions: list[str] = field(default_factory=list)
+    failed_setting: str = ""  # its path, if one is to blame
+    substitutions: dict[str, str] = field(default_factory=dict)  # by path
     compared: dict[str, Comparison] = field(default_factory=dict)  # by the digest of each sample
     rounds: list[float] = field(default_factory=list)  # the seconds of a call, in each
     calls: list[float] = field(default_factory=list)
@@ -67,7 +68,7 @@ class Timing:
         try:
             yield
         except FailedError as failure:
-            self.failure = str(failure)
+            self.failure, self.failed_setting = str(failure), failure.path
 
 
 def unchecked(spec: CompileSpec) -> CompileSpec:
@@ -77,7 +78,7 @@ def unchecked(spec: CompileSpec) -> CompileSpec:
 
 
 def time_interleaved(
-    timings: Sequence[Timing], rounds: int, timeouts: Timeouts, *, timed: int | None = None
+    timings: Sequence[Timing], rounds: int, limits: Limits, *, timed: int | None = None
 ) -> None:
     """It fills in their figures. With `timed`, it times so many batches, and measures no throughput."""
     with contextlib.ExitStack() as stack:
@@ -85,7 +86,7 @@ def time_interleaved(
         for timing in (each for each in timings if not each.failure):
             log.info("Starting %s", timing.name)
             start = time.perf_counter()
-            running.append((timing, process := stack.enter_context(Process(timeouts))))
+            running.append((timing, process := stack.enter_context(Process(limits))))
             with timing.may_fail():
                 _start(timing, process, start, timed)
         for number in range(rounds):

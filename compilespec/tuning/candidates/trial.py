@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -13,7 +13,7 @@ from compilespec.accuracy.own_metric import call_metric
 from compilespec.core.keypath import KeyPath
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.tuning.bench import Measurement, measurement_of
-from compilespec.tuning.candidates.process import FailedError, Process, Timeouts
+from compilespec.tuning.candidates.process import FailedError, Limits, Process
 from compilespec.tuning.candidates.timing import Speed, Timing, compare_in, time_interleaved, unchecked
 
 _TIMED_BATCHES = 2
@@ -33,6 +33,7 @@ class TrialResult:
     measurement: Measurement
     compared: Mapping[str, Comparison] = field(default_factory=dict)  # by the digest of each sample
     speed: Speed = Speed(0, 0, 0)  # noqa: RUF009 (a tuple)
+    unmet_settings: Collection[str] = ()  # the paths of those that made it fail, or were substituted
 
     @classmethod
     def failed(cls, candidate: Candidate, why: str) -> "TrialResult":
@@ -48,7 +49,7 @@ class SearchContext:
     evaluator: Evaluator
     split: Split
     tolerance: float
-    timeouts: Timeouts
+    limits: Limits
 
     def time(self, candidates: Sequence[Candidate], rounds: int) -> list[TrialResult]:
         samples = [*self.split.searched, *self.split.validation]
@@ -59,25 +60,27 @@ class SearchContext:
         ]
         if len(others) == len(candidates):
             first.evaluator = None
-        time_interleaved(timings, rounds, self.timeouts, timed=_TIMED_BATCHES)
+        time_interleaved(timings, rounds, self.limits, timed=_TIMED_BATCHES)
         results = []
         for candidate in candidates:
             timing = rest[others.index(candidate)] if candidate in others else first
             if why := timing.failure or first.failure:
-                results.append(TrialResult.failed(candidate, why))
+                result = TrialResult.failed(candidate, why)
             else:
                 measured = measurement_of(timing, [each for each in timings if not each.failure])
-                results.append(TrialResult(candidate, measured, timing.compared, timing.speed_over(first)))
+                result = TrialResult(candidate, measured, timing.compared, timing.speed_over(first))
+            unmet = tuple(filter(None, (timing.failed_setting, *timing.substitutions)))
+            results.append(dataclasses.replace(result, unmet_settings=unmet))
         return results
 
     def tune(self, candidates: Sequence[Candidate], rounds: int) -> list[TrialResult]:
         [given] = candidates
         given = dataclasses.replace(given, name=f"{given.name}, tuned", is_tuned=True)
         batches = [each.inputs for each in self.split.searched]
-        deadline = (time.time() + self.timeouts.deadline) / 2  # A coarse answer is better than one too late.
+        deadline = (time.time() + self.limits.deadline) / 2  # A coarse answer is better than one too late.
         function = self.evaluator.function
         try:
-            with Process(self.timeouts) as process:
+            with Process(self.limits) as process:
                 request = given.spec, self.path, batches, self.tolerance, deadline, bool(function)
                 spec, comments = process.ask(
                     "tune", *request, answer=function and partial(call_metric, function)
@@ -88,6 +91,6 @@ class SearchContext:
 
     def test(self, spec: CompileSpec) -> dict[str, Comparison]:
         """Measures the winner on the samples that no trial has run."""
-        with Process(self.timeouts) as process:
+        with Process(self.limits) as process:
             process.ask("launch", unchecked(spec), self.path, self.split.searched[0].inputs)
             return compare_in(process, self.split.test, self.evaluator)

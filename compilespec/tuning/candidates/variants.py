@@ -70,7 +70,7 @@ def threads_of(spec: CompileSpec) -> Any:
 def describe(spec: CompileSpec) -> str:
     quantization, threads = spec.quantization, threads_of(spec)
     numbers = f"int8 {quantization.activations}" if quantization.weights else spec.precision.compute
-    parts = spec.backend, numbers.replace("int8 float", "int8 weights"), "no padding" * spec.padding.skip
+    parts = spec.backend, numbers.replace("int8 float", "int8 weights"), "padding skipped" * spec.padding.skip
     return ", ".join(filter(None, (*parts, threads and f"threads={threads}")))
 
 

@@ -92,7 +92,8 @@ class Worker:
         state = self._dispatcher.build.state()
         return [copy.call(values, state).in_numpy() for copy in self._dispatcher.copies(job)]
 
-    def substitutions(self) -> list[str]:
+    def substitutions(self) -> dict[str, str]:
+        """Describes each setting that is not in force, by its path."""
         report = self._runner.report
         rows = [row for row in report if row.status == "substituted"]
         rows += (
@@ -100,7 +101,9 @@ class Worker:
             for row in report
             if row.path == "padding.skip" and row.requested and row.status == "no-effect"
         )
-        return [f"{row.path} is {row.actual}" + (f": {row.note}" if row.note else "") for row in rows]
+        return {
+            row.path: f"{row.path} is {row.actual}" + (f": {row.note}" if row.note else "") for row in rows
+        }
 
     def set_batches(self, batches: Sequence[Inputs]) -> None:
         self._batches = batches
@@ -156,9 +159,9 @@ def serve_requests() -> None:
             result = getattr(worker, method)(*arguments)
         except SpecError as refusal:
             fault = next(each for each in refusal.diagnostics if each.severity == "error")
-            failure = f"{fault.path}: {fault.message}" if fault.path else fault.message
+            failure = fault.message, fault.path
         except Exception as exception:
-            failure = reason(exception)
+            failure = reason(exception), ""
         send((result, failure))
 
 
