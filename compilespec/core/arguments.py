@@ -32,7 +32,7 @@ class _OverrideFlag(argparse.Action):
 
 
 class _Subcommands(argparse.Action):
-    """argparse parses what follows a subcommand afresh, and lets that replace all that came before."""
+    """Keeps the flags that came before a subcommand, which argparse would replace with those after it."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
         spec, overrides = namespace.spec, namespace.overrides
@@ -48,7 +48,7 @@ class _Subcommands(argparse.Action):
 
 
 def _keep_past_subcommands(parser: Any) -> None:
-    """Done when a flag is used, as a parser may get its subcommands later, or our flags from a parent."""
+    """Patches the parser's subcommands. This waits until a flag is used, as they may be added later."""
     for action in parser._actions:  # noqa: SLF001
         if action.nargs == argparse.PARSER and not isinstance(action, _Subcommands):
             action.__class__ = type(type(action).__name__, (_Subcommands, type(action)), {})

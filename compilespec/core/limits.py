@@ -38,7 +38,7 @@ def size_of(data: Any) -> int:
 
 
 def window_of(data: Any, start: float, values: int) -> Any:
-    """About this many of the values, from that share of the way into the first long container."""
+    """Cuts out about this many values, starting at the fraction `start` of the first long container."""
     budget = itertools.repeat(None, values)
 
     def cut(value: Any) -> Any:

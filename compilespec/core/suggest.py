@@ -26,7 +26,7 @@ def nearest(word: str, choices: Iterable[str], cutoff: float = 0.65) -> str | No
 
 
 def is_near_miss(word: str, name: str) -> bool:
-    """Whether `word` is within a slip or two of `name`."""
+    """Whether `word` is within a typo or two of `name`."""
     import difflib
 
     typed, meant = _letters(word), _letters(name)

@@ -24,7 +24,7 @@ class Use:
 
     @property
     def address(self) -> str:
-        """A subgraph may reuse its parent's names."""
+        """The node's name after those of the calls around it, as a subgraph may reuse its parent's names."""
         return " ".join(each.name for each in (*self.enclosing, self.node))
 
     @property
@@ -90,14 +90,14 @@ def _scaling_integer_sums(graph: Graph) -> set[str]:
 
 
 def _can_be_lowered(graph: Graph, node: Node, results: Sequence[str]) -> bool:
-    """Of an ONNX node. A scale of a quantised tensor needs float32, and other domains have few kernels."""
+    """Whether an ONNX node can run in 16 bits. Scales need float32, and other domains have few kernels."""
     types = [graph.types.get(name) for name in (*node.inputs, *(results[1:] or results))]
     is_plain = node.op.startswith("onnx::") and not any(each in node.op for each in _OF_EXACT_TYPES)
     return is_plain and all(each is not None and is_numeric(each) for each in types)
 
 
 def kept_by(selectors: Sequence[Selector], uses: Sequence[Use]) -> dict[int, set[int]]:
-    """By the id of each operator that a list of selectors selects, the positions of the entries that do."""
+    """Maps the id of each selected operator to the positions of the selectors that match it."""
     matching = matcher(selectors)
     entries = (
         (id(use.node), {entry for node in (use.node, *use.enclosing) for entry in matching(node)})
@@ -155,7 +155,7 @@ class UseTracer:
         return uses
 
     def _uses_inside(self, call: Node, name: str) -> Iterator[Use]:
-        """A call's last arguments are its subgraphs' inputs."""
+        """Yields a value's uses in a call's subgraphs, whose inputs are the call's last arguments."""
         operands = [leaf.name for leaf in call.leaves if isinstance(leaf, Ref)]
         for subgraph, tracer in zip(call.subgraphs, self._inner[call.name], strict=True):
             for operand, inner_name in zip(reversed(operands), reversed(subgraph.inputs), strict=False):

@@ -12,7 +12,7 @@ _FEW = 2  # faults in different places, which are worth a line each
 
 
 def folded(faults: Iterable[InputFault]) -> Iterator[Diagnostic]:
-    """Faults are one if they are in one place, as a glob's are, or if many differ only in the name."""
+    """Merges the faults that share a path, as a glob's do, or that differ only in the input's name."""
     found = list(faults)
     in_place = Counter((fault.code, fault.path) for _, fault in found if fault.path)
     groups: dict[Hashable, list[int]] = defaultdict(list)

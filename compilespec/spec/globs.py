@@ -4,12 +4,12 @@ from collections.abc import Container
 
 
 def is_glob(name: str | None, real_names: Container[str] = ()) -> bool:
-    """A name that something really bears is no glob, whatever it holds."""
+    """Whether the name is a pattern. One of `real_names` is not, even if it contains `*`."""
     return name is not None and "*" in name and name not in real_names
 
 
 def name_covers(pattern: str, name: str) -> bool:
-    """In linear time: each piece is taken at its first place, which never rules out a match."""
+    """Whether the glob matches the name. Taking each piece at its first place makes this linear."""
     first, *pieces = pattern.split("*")
     if not pieces:
         return pattern == name

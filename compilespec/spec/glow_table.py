@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class Home(NamedTuple):
+    """A setting's path in a `CompileSpec`, and its keys in Glow's two root documents."""
+
     path: str
     loader_key: str | None
     # In a CompilationSpec: its part, where "group" is any CompilationGroupSettings, and its key.

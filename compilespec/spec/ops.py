@@ -13,7 +13,7 @@ _PYTHON_FUNCTION = re.compile(r"_operator\.\w+|math\.\w+|torch\._?sym_\w+")
 
 
 def canonical_op(name: str) -> str:
-    """`aten.add` and `torch.ops.aten.add` as `aten::add`. Other text stays, for a rule to explain."""
+    """Spells `aten.add` and `torch.ops.aten.add` as `aten::add`. Other text stays, for a rule to explain."""
     name = re.sub(r"^(?i:(ai\.)?onnx)(\.(?=[A-Z])|::)", "onnx::", name.strip())
     match = re.fullmatch(r"(torch\.ops\.)?(\w+)(\.|::)(\w+(?:\.\w+)?)", name)
     if match is None:
@@ -29,7 +29,7 @@ def is_op_name(name: str) -> bool:
 
 
 def joined_ops_hint(name: str) -> str | None:
-    """For several ops that were written as one."""
+    """Gives a hint if the name is really several ops that were written as one entry."""
     parts = [canonical_op(each) for each in re.findall(r"[^\s;,|+]+", name)]
     return (
         f"give each its own entry: {', '.join(parts)}" if parts[1:] and all(map(is_op_name, parts)) else None

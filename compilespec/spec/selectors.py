@@ -151,7 +151,7 @@ def class_covers(name: str, qualified: str) -> bool:
 
 
 def node_covers(pattern: str, name: str) -> bool:
-    """An ONNX node's name may have dots, which mean nothing there."""
+    """Whether the pattern matches a node's name. Dots in an ONNX node's name separate nothing."""
     return name_covers(pattern, name) if "." in name else glob_covers(pattern, name)
 
 

@@ -16,7 +16,7 @@ Format = type | Mapping[str, object] | StrPath
 
 
 def compare(old: Format, new: Format) -> list[Change]:
-    """Where `new` is a class, its migrations are tried on each break."""
+    """Lists the changes between two formats. If `new` is a class, its migrations are tried on each break."""
     before, after = _read_schema(old), _read_schema(new)
     try:
         found = list(SchemaDiff(before, after).of_roots())

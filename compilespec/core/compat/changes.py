@@ -22,7 +22,7 @@ from compilespec.core.keypath import GONE, format_path, parse_path, value_at
 class Change:
     """One difference between two schemas. In `path`, `[]` is any entry of a list and `*` any of a map.
 
-    `covered` says that a migration was seen to mend the break. `example` is an old file that shows it.
+    `covered` is true if the migrations handle this breaking change. `example` is an old file that it affects.
     """
 
     path: str
@@ -34,7 +34,7 @@ class Change:
 
 
 class Location(NamedTuple):
-    """Somewhere in an old file."""
+    """A position in a file of the old format, with the old and the new schema for it."""
 
     path: str
     route: tuple[tuple[Schema, str | int], ...]  # each old container on the way, and the step taken in it
@@ -51,6 +51,8 @@ Found = tuple[Change, Location]
 
 
 class SchemaDiff:
+    """Lists the changes from an old schema to a new one, each with its location."""
+
     def __init__(self, old_root: Schema, new_root: Schema) -> None:
         self._old_root, self._new_root = old_root, new_root
         self._has_extensions = "x-compilespec" in old_root and "x-compilespec" in new_root

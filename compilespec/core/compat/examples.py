@@ -1,4 +1,4 @@
-"""Values and files that an old schema takes."""
+"""Generates values and files that are valid under an old schema."""
 
 import math
 import re
@@ -33,12 +33,14 @@ _DEEPEST = 3
 
 
 class Examples:
+    """Makes values for the settings of one schema, and small files that hold them."""
+
     def __init__(self, root: Schema) -> None:
         self._root = root
         self.lacking: set[str] = set()  # required keys for which no value could be made
 
     def of(self, schema: Any, depth: int = 0) -> Iterator[Any]:
-        """The plainest come first."""
+        """Yields values that the schema accepts, the simplest first."""
         if isinstance(schema, dict):
             yield from schema.get("examples", ())
         for each in alternatives(schema, self._root):
@@ -50,7 +52,7 @@ class Examples:
                 yield from (value for value in _scalars(each) if takes(each, value))
 
     def places(self, place: Location, outer: tuple[int, ...] = ()) -> Iterator[Location]:
-        """Every setting below this one."""
+        """Yields the location of every setting below this one."""
         for each in alternatives(place.old, self._root):
             inner: list[tuple[Any, str, Any]] = [
                 (key, format_path((key,)), setting) for key, setting in properties_of(each).items()
@@ -63,7 +65,7 @@ class Examples:
                     yield from self.places(below, (*outer, id(setting)))
 
     def file_with(self, place: Location, value: Any) -> dict[str, Any]:
-        """The least file that has the value at the place, or that lacks it if it is GONE."""
+        """Makes the smallest file that has the value at this location, or lacks it if the value is GONE."""
         for holder, step in reversed(place.route):
             if holder["type"] == "array":
                 least: Any = next(self._lists(holder, _DEEPEST), [])
@@ -150,7 +152,7 @@ def _scalars(schema: Schema) -> Iterator[Any]:
 
 
 def _matching(pattern: str) -> Iterator[str]:
-    """A guess, which does for the usual patterns."""
+    """Guesses a text that matches the regular expression. This works for the usual patterns."""
     steps = {
         r"^\^|\$$|\(\?:": lambda found: "(" * found[0].startswith("("),
         r"\[(\\?.)[^\]]*\]": lambda found: "a" if found[1] == "^" else found[1],

@@ -38,7 +38,7 @@ class _Loaded:
 
     @functools.cached_property
     def meaning(self) -> str | None:
-        """It is slow to work out, and most trials ask only for `fault`."""
+        """The values in force, as text. It is slow to compute, and most trials need only `fault`."""
         return None if self.settings is None else meaning_of(self.settings)
 
     def differs_from(self, other: "_Loaded") -> bool:
@@ -54,6 +54,8 @@ class _Failure(NamedTuple):
 
 
 class Trials:
+    """Decides whether the migrations cover each breaking change, by loading example files."""
+
     def __init__(self, section: Section, old_root: Schema, new_root: Schema) -> None:
         self._section, self._old_root, self._new_root = section, old_root, new_root
         self._examples = Examples(old_root)
@@ -68,7 +70,7 @@ class Trials:
             yield from self._side_effects([each for each in changes if each.breaking and not each.covered])
 
     def _side_effects(self, uncovered: list[Change]) -> Iterator[Change]:
-        """A migration can do harm where the schemas agree, and a schema can change inside what has moved."""
+        """Finds breaks that the schemas do not show: harm done by a migration, or a change in a moved key."""
         told = [each.path for each in uncovered]
         reasons = {each.message.rpartition("; ")[2] for each in uncovered}
         for place in self._examples.places(Location("", (), self._old_root, {}, True)):
@@ -133,7 +135,7 @@ class Trials:
             yield _Failure(files[0], "no migration touches it")
 
     def _default_spellings(self, place: Location) -> Iterator[_Equivalents]:
-        """Leaving a setting out, resetting it and giving its default all meant the same."""
+        """Pairs a file that gives the default with one that leaves it out, and with one that resets it."""
         if "default" not in place.old or place.old.get("writeOnly") or self._has_other_default(place):
             return
         default, choices = place.old["default"], alternatives(place.old, self._old_root)
@@ -147,7 +149,7 @@ class Trials:
             yield self._examples.file_with(place, None), explicit
 
     def _has_other_default(self, place: Location) -> bool:
-        """A section's default may be an instance with values of its own."""
+        """Whether the section's tag, or its default object, supplies this setting's default."""
         holder, step = place.route[-1]
         return step == holder.get("x-tag") or (
             isinstance(holder.get("default"), dict) and step in holder["default"]
@@ -165,7 +167,7 @@ class Trials:
                 yield self._examples.file_with(place, value), self._examples.file_with(holder, spelt_out)
 
     def _converted_spellings(self, place: Location) -> Iterator[_Equivalents]:
-        """A migration's `convert` gets a value as it was typed, and may know only one of its spellings."""
+        """Pairs the spellings of a value that a migration's `convert` changes, as it may know only one."""
         for pair in self._synonyms(place, any_case=True):
             twins = self._files_with(place, pair)
             one, other = (getattr(self._migrated(file), "data", None) for file in twins)
@@ -236,7 +238,7 @@ class Trials:
         return bool(document._history) or not same(unversioned | document.data, file | unversioned)
 
     def _fits(self, schema: Any, value: Any) -> bool:
-        """As a validator of JSON Schema would say, but with the bounds that it has no words for."""
+        """Validates a value against the schema, including the bounds that JSON Schema cannot express."""
         from jsonschema import Draft202012Validator
 
         choices = alternatives(schema, self._new_root)

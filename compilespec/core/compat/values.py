@@ -72,7 +72,7 @@ def listed_values(before: list[Schema], after: list[Schema]) -> Iterator[Verdict
 
 
 def readings(before: list[Schema], after: list[Schema], has_extensions: bool) -> Iterator[Verdict]:
-    """A value that both take may still come out as something else."""
+    """Reports values that both schemas accept, but read in different ways."""
     for kind, spelt in (("string", "text"), ("number", "a number"), ("array", "a list")):
         old, new = (list(dict.fromkeys(_readers(side, kind, has_extensions))) for side in (before, after))
         # What is gone is reported as narrowed, and a boolean's words come last.
@@ -86,7 +86,7 @@ def readings(before: list[Schema], after: list[Schema], has_extensions: bool) ->
 
 
 def takes(alternative: Schema, value: Any) -> bool:
-    """For a scalar. The bounds of durations and sizes count as well."""
+    """Whether this member of a union accepts the scalar. The bounds of durations and sizes count too."""
     from jsonschema import Draft202012Validator
 
     kind = alternative["type"]

@@ -27,12 +27,12 @@ class Tracked:
 
 
 def untracked(value: Any) -> Any:
-    """Gives the real object, whose reads nobody notes. `isinstance` would ask the real one."""
+    """Unwraps a tracking proxy. This goes by `type`, as a proxy passes for the real class in `isinstance`."""
     return value.__wrapped__ if issubclass(type(value), Tracked) else value
 
 
 def kind_of(cls: Any) -> Kind | None:
-    """None for anything but a class of settings."""
+    """Says what kind of settings class this is, or None if it is not one."""
     if not isinstance(cls, type) or is_root_model(cls):
         return None
     if isinstance(vars(cls).get("_section"), Section):
@@ -180,7 +180,7 @@ def names_for(cls: type) -> Mapping[str, Any]:
 
 
 def _local_names(cls: type) -> dict[str, Any]:
-    """Those of the function that defined the class, if it is still running."""
+    """Finds the local variables of the function that defined the class, if it is still running."""
     function, is_local, _ = cls.__qualname__.rpartition(".<locals>.")
     frame = inspect.currentframe() if is_local else None
     while frame and (frame.f_code.co_qualname, frame.f_globals.get("__name__")) != (function, cls.__module__):

@@ -14,7 +14,7 @@ from compilespec.core.text.parsed import BLANK
 
 
 class Constructed:
-    """An annotation's marker. pydantic asks it for a schema once every field has been described."""
+    """An `Annotated` marker that makes pydantic build the section with the class's own constructor."""
 
     def __init__(self, section: Section) -> None:
         self._section = section
@@ -37,7 +37,7 @@ def _copied(data: Any) -> Any:
 def construct(
     section: Section, data: Any, check_fields: Callable[[Any], Any] = _copied, **options: Any
 ) -> Any:
-    """A pydantic class checks its own fields. An object that is passed from Python is taken as it is."""
+    """Makes the section's object from data. An object that is passed from Python is taken as it is."""
     if isinstance(data, section.cls):
         return data
     try:
@@ -54,7 +54,7 @@ def construct(
 
 
 def _placed(refusal: ValueError, data: Any, check_fields: Callable[[Any], Any]) -> ValueError:
-    """pydantic does not say in which section such an exception was raised, so each is made by itself."""
+    """Finds the section that raised the exception, which pydantic does not say, by making each one alone."""
     try:
         check_fields(_copied(data))
     except pydantic.ValidationError as failure:
@@ -67,7 +67,7 @@ def _placed(refusal: ValueError, data: Any, check_fields: Callable[[Any], Any]) 
 
 @functools.cache
 def _stand_in(section: Section) -> Any:
-    """The fields under our own rules. The class itself is left alone."""
+    """Makes a TypedDict that checks the class's fields by our rules, so that the class is left alone."""
     fields = {
         key: field.form.annotation if field.is_required else NotRequired[field.form.annotation]
         for key, field in section.fields.items()

@@ -20,8 +20,13 @@ from compilespec.core.diagnostics import MASK
 from compilespec.core.keypath import GONE, KeyPath, edited, entries
 from compilespec.core.text.parsed import NumberKey
 
-# "declared" is "changed", less what differs between processes. "state" is "all", with unexpected classes.
-_Extent = Literal["all", "state", "changed", "declared", "meaning"]
+_Extent = Literal[
+    "all",  # every setting
+    "state",  # the same, and the class of each section that is not the declared one
+    "changed",  # what differs from the defaults
+    "declared",  # the same, without what differs between processes
+    "meaning",  # what a fingerprint covers
+]
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _UNKNOWN: Any = object()  # The default of the process that will read the file.
 CLASS_KEY = "<class>"
@@ -133,7 +138,7 @@ def parts_of(value: Any, form: Form) -> dict[Any, tuple[Any, Form]]:
 
 
 def every_setting(settings: Any) -> dict[str, Any]:
-    """All but the Python objects. Secrets are still objects."""
+    """Gives every setting as plain data, without the Python objects. Secrets stay wrapped."""
     section = section_of(type(settings))
     data = _section(settings, section, "all")
     if not section.form.holds_any("objects", "adopted", "lax"):
@@ -153,13 +158,13 @@ def masked_settings(settings: Any) -> dict[str, Any]:
 
 
 def changed_settings(settings: Any) -> dict[str, Any]:
-    """`bc_version`, and what differs from the defaults. Another tool's format is always written whole."""
+    """Gives `bc_version` and what differs from the defaults. Another tool's format is written whole."""
     section = section_of(type(settings))
     return settings.to_dynamic() if section.is_foreign else _section(settings, section, "changed")
 
 
 def fingerprint(value: Any) -> str:
-    """A digest of the meaning of any settings object, the same in every process."""
+    """Hashes the values of any settings object with SHA-256. The digest is the same in every process."""
     import hashlib
 
     # Defaults are left out, so that a new optional field changes nothing. The version pins what they are.
@@ -183,7 +188,7 @@ def same(one: Any, other: Any) -> bool:
 
 
 def differences(one: Any, other: Any, path: KeyPath = ()) -> Iterator[KeyPath]:
-    """The deepest paths at which two lots of data differ. A list of scalars counts as one value."""
+    """Yields the deepest paths at which two documents differ. A list of scalars counts as one value."""
     if same(one, other):
         return
     if isinstance(one, dict) and isinstance(other, dict) and one.get(CLASS_KEY) == other.get(CLASS_KEY):
@@ -250,7 +255,7 @@ def _in_its_place(value: Any, section: Section, extent: _Extent, form: Form, def
 
 
 def _as_pydantic_writes(value: Any, extent: _Extent, form: Form, default: Any) -> Any:
-    """A serializer is followed only if its result reads back, and a fingerprint does not depend on one."""
+    """Dumps a value with its own serializer, if the result loads back equal. Fingerprints avoid it."""
     if extent == "meaning" or form.holds("secret"):
         data = _by_its_class(value, extent, form.of(value), default)
         if not object_keys(data):

@@ -129,7 +129,7 @@ def has_fields(cls: type) -> bool:
 
 
 def attribute_docstrings(cls: type) -> dict[str, str]:
-    """The text that stands under each field. Reading the source is slow, so only the schema asks."""
+    """Reads the docstring under each field from the source. That is slow, so only the schema asks."""
     import ast
     import itertools
     import textwrap

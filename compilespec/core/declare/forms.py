@@ -41,7 +41,7 @@ Mark = Literal[
     "spelt",  # we read it in another way than pydantic does
     "text",
     # Of sections:
-    "adopted",  # its class is not a `Settings`
+    "adopted",  # its class is a user's own dataclass or pydantic class, and not a `Settings`
     "aliased",  # a key has other names
     "derives",  # its class may work values out for itself
     "migrates",  # it has had several versions
@@ -66,6 +66,8 @@ def describing(function: Callable[..., T], *arguments: Any, **options: Any) -> T
 
 @dataclasses.dataclass(eq=False, repr=False)  # Freezing would slow down every start.
 class Form:
+    """A type: how a file gives it, how pydantic checks it, and the forms of its parts."""
+
     kind: Literal["section", "list", "map", "text", "free", "scalar"]
     annotation: Any = Any  # as pydantic should check it
     nullable: bool = False
@@ -137,7 +139,7 @@ class Form:
 
     @property
     def sections_here(self) -> "tuple[Section, ...]":
-        """Its own, or those of the members of its union."""
+        """The sections of this form, or of the members of its union."""
         return self.sections or tuple(each for member in self.members for each in member.sections)
 
     @functools.cached_property
@@ -159,7 +161,7 @@ class Form:
         return forms
 
     def default_at(self, step: str | int, own_default: Any) -> Any:
-        """A section's default may be an instance with values of its own."""
+        """Gives the default one step down, where this section's default is `own_default`."""
         field = self.field(step)
         if field is None:
             return value_at(own_default, (step,))
@@ -181,7 +183,7 @@ class Form:
         return not self._marks_inside.isdisjoint(marks)
 
     def is_or_lists(self, mark: Mark) -> bool:
-        """As `holds`, but not looking into sections or a TypedDict."""
+        """Whether this type, or the items of its lists and maps, has the mark. Sections are not entered."""
         inner = (*self.members, *self.items, *filter(None, [self.item]))
         return mark in self.marks or any(part.is_or_lists(mark) for part in inner)
 
@@ -196,12 +198,12 @@ class Form:
 
     @functools.cached_property
     def adapter(self) -> pydantic.TypeAdapter[Any]:
-        """For one value in a tuple, since a model by itself would refuse our configuration."""
+        """pydantic's validator for a tuple of one such value. A bare model would refuse our configuration."""
         return describing(pydantic.TypeAdapter, types.GenericAlias(tuple, self.annotation), config=CONFIG)
 
     @functools.cached_property
     def sections_inside(self) -> "list[Section]":
-        """Its own, and those at any depth below."""
+        """The sections of this form, and those at any depth below."""
         found: dict[Section, None] = {}
         pending = [self]
         for section in (each for form in pending for part in form.parts() for each in part.sections):
@@ -243,7 +245,7 @@ class Field:
 
     @functools.cached_property
     def default(self) -> Any:
-        """REQUIRED where there is none to be had. A factory may be slow, so it is called late."""
+        """The default, or REQUIRED if there is none. A factory may be slow, so it is called on first use."""
         plain = next((each for each in self.form.sections if each.cls is self.factory), None)
         try:
             return plain.blank if plain else self.factory() if self.factory else self.constant
@@ -264,7 +266,7 @@ class Field:
 
 
 class Section:
-    """A class of settings, of any kind. Its fields are described late, as they may lead back to it."""
+    """A settings class of any kind. Its fields are described on first use, as they may refer back to it."""
 
     def __init__(
         self, cls: Any, kind: Kind, is_lax: bool, describe: "Callable[[Section], list[Field]]"
@@ -291,7 +293,7 @@ class Section:
         self.has_typed_maps = False
 
     def member(self, name: str, kind: Any) -> Any:
-        """An adopted class may have a field or a member of that name for ends of its own."""
+        """Gives a class attribute of this type. A user's field, or a member of another type, is ignored."""
         fields = (
             dataclasses.fields(self.cls) if dataclasses.is_dataclass(self.cls) and not self.is_own else ()
         )
@@ -314,7 +316,7 @@ class Section:
 
     @functools.cached_property
     def all_fields(self) -> dict[Any, Field]:
-        """By key: the fields, and those with `init=False`."""
+        """Every field by its key, including those with `init=False`, which no file can give."""
         return {field.keys[0]: field for field in self._describe(self)}
 
     @functools.cached_property
@@ -349,7 +351,7 @@ class Section:
 
 
 class Variants:
-    """The sections of a union. One of them may still be being defined, so they are looked at late."""
+    """The sections of a union. They are inspected on first use, as one may not be fully defined yet."""
 
     def __init__(self, sections: Iterable[Section], tag: str | None) -> None:
         self.sections = tuple(sections)
@@ -390,7 +392,7 @@ class Variants:
         return self.by_tag.get(tag) if isinstance(tag, str | int) else None
 
     def likeliest(self, data: Any) -> Section | None:
-        """For data with no tag, such as one layer of several."""
+        """Guesses the section from the keys of data with no tag, such as one layer of several."""
         return self.by_likelihood(data)[0] if isinstance(data, Mapping) and (data or not self.tag) else None
 
     def by_likelihood(self, data: Mapping[Any, Any]) -> list[Section]:

@@ -16,7 +16,7 @@ _PIECE = 2**16  # elements of a tensor
 
 
 def object_form(kind: Any, name: str) -> Form:
-    """`kind` is the class of its values, or None if that is not known."""
+    """Describes a type that only Python can give. `kind` is its class, or None if that is not known."""
     check = PlainValidator(functools.partial(_from_python, kind, name))
     return Form("scalar", Annotated[Any, check, SkipJsonSchema()], marks=frozenset({"object", "objects"}))  # type: ignore[type-arg]
 
@@ -29,7 +29,7 @@ def _from_python(kind: Any, name: str, value: Any) -> Any:
 
 
 class PythonObject:
-    """Stands for such a value among plain data."""
+    """Wraps a function, a tensor or another Python object among plain data."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -44,7 +44,7 @@ class PythonObject:
         return f"<{self.value.__name__ if is_named else type(self.value).__name__}>"
 
     def digest(self) -> str:
-        """Equal only for objects with the same content. One that cannot be pickled equals itself alone."""
+        """Hashes the object's content. One that cannot be pickled is equal only to itself."""
         import hashlib
         import pickle
 

@@ -42,7 +42,7 @@ def written(member: Any) -> Any:
 
 
 def one_of(values: Mapping[Any, Any], names: Mapping[str, Any]) -> Callable[[Any], Any]:
-    """`values` and `names` map spellings to what they stand for. A value wins, in any letter case."""
+    """Makes a validator that takes these values or names in any letter case. A value wins over a name."""
     by_rank = [
         {text: each for text, each in side.items() if isinstance(text, str)} for side in (values, names)
     ]
@@ -64,7 +64,7 @@ def one_of(values: Mapping[Any, Any], names: Mapping[str, Any]) -> Callable[[Any
 
 
 def duration(value: Any) -> Any:
-    """`90s` or `1h30m`. A capital M could be a month, so it is left for pydantic to refuse."""
+    """Reads a duration such as `90s` or `1h30m`. A capital M could be a month, so pydantic refuses it."""
     if not isinstance(value, str) or not re.fullmatch(f"(?:{_SPAN}){{1,7}}", text := _units_folded(value)):
         return value
     seconds = sum(float(count) * _SECONDS[unit] for count, unit in re.findall(_SPAN, text))
@@ -94,7 +94,7 @@ def absolute(path: Path) -> Path:
 
 
 def typed_keys(entries: Any, validate: Callable[[Any], Any]) -> Any:
-    """A file's keys are text, as JSON has no others."""
+    """Validates a map, and refuses two keys that are read as the same value, such as `1` and `01`."""
     typed = validate(entries)
     if len(typed) < len(entries):
         raise ValueError("two of these keys are spellings of the same one")

@@ -103,7 +103,7 @@ def _adopted(cls: Any, is_lax: bool) -> Section:
 
 @functools.cache
 def scalar_form(kind: type, is_finite: bool = False) -> Form:
-    """An adopted class may hold infinity, which is a usual default for a limit."""
+    """Describes `bool`, `int`, `float` or `str`. A user's class may hold infinity, as a limit often does."""
     if kind is bool:
         return Form("scalar", _BOOLEAN, marks=frozenset({"boolean", "spelt"}))
     if kind is str:
@@ -116,6 +116,8 @@ def scalar_form(kind: type, is_finite: bool = False) -> Form:
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Describer:
+    """Turns the annotations of one class's fields into forms."""
+
     holder: Section  # whose field this is
     names: abc.Mapping[str, Any]  # what a quoted annotation may refer to
     # `Settings` freezes free-form data and drops a map's nulls, but not inside an alias or a rarer container.
@@ -178,7 +180,7 @@ class Describer:
         return self.form(found)
 
     def _wrapped(self, annotation: Any, origin: Any, arguments: tuple[Any, ...]) -> Form:
-        """`Final`, a `NewType` or an alias."""
+        """Describes the type inside a `Final`, a `NewType` or an alias."""
         inside = dataclasses.replace(self, is_frozen=False, aliases=(*self.aliases, origin))
         if origin is typing.Final:
             form = inside.form(arguments[0] if arguments else Any)
@@ -194,7 +196,7 @@ class Describer:
         return self._pydantic_type(annotation, origin) if is_recursive else form
 
     def _root_model(self, cls: Any) -> Form:
-        """A file gives what it wraps."""
+        """Describes a `RootModel` as the type that it wraps, which is what a file gives."""
         holder = Section(cls, "pydantic", True, lambda _: [])
         inside = Describer(holder, {}, is_frozen=False, aliases=(*self.aliases, cls))
         form = inside.form(with_metadata(cls.model_fields["root"]))
@@ -279,7 +281,7 @@ class Describer:
         )
 
     def _words_last(self, members: list[Form]) -> abc.Iterator[Any]:
-        """`on` is a boolean only if no other member takes it."""
+        """Orders a union's members so that `on` is a boolean only if no other member takes it."""
         is_boolean = [member.annotation == _BOOLEAN for member in members]
         for member, is_so in zip(members, is_boolean, strict=True):
             yield Annotated[bool, Strict()] if is_so else member.annotation
@@ -351,7 +353,7 @@ class Describer:
         return Form("map", annotation, marks=frozenset(marks), key=key, item=item)
 
     def _pydantic_type(self, annotation: Any, origin: Any) -> Form:
-        """A type that pydantic reads and writes."""
+        """Describes any other type, which is left to pydantic to read and write."""
         if hasattr(origin, "get_secret_value"):
             guarded = Annotated[annotation, BeforeValidator(spellings.no_mask)]
             return Form("text", guarded, marks=frozenset({"secret"}))

@@ -59,7 +59,7 @@ class _TaggedBy:
 
 
 def without_discriminator(extras: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
-    """The tag's name, or the `Discriminator` of a function, and the rest. Our own reads any letter case."""
+    """Separates the discriminator from the other `Annotated` extras, as ours takes any letter case."""
     tag: Any = None
     rest = []
     for extra in extras:

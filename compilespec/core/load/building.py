@@ -66,7 +66,7 @@ def migrated_layer(
 def build(
     section: Section, source: Source, rules: Rules | None = None, defer_rules: bool = False
 ) -> tuple[Any, list[Diagnostic]]:
-    """The settings, unless a type or range is at fault, and everything that there is to report.
+    """Builds the settings, or None if a type or range is wrong, and lists every diagnostic.
 
     With `defer_rules` the caller runs them, unless there are no settings to run them on.
     """
@@ -128,7 +128,7 @@ def reads_as_path(form: Form, text: str) -> bool:
 
 
 def own_rules(settings: Any) -> Iterable[Diagnostic]:
-    """An adopted class's `check` may be older than our use of it, and raise or return something else."""
+    """Runs the object's `check`. That of a user's class may raise, or return anything."""
     section = section_of(type(settings))
     if section.is_own:
         return settings.check()  # type: ignore[no-any-return]
@@ -151,7 +151,7 @@ def _errors(diagnostics: list[Diagnostic]) -> list[Diagnostic]:
 
 
 def _faults_of_huge_document(section: Section, source: Source) -> list[Diagnostic]:
-    """pydantic cannot stop at the thousandth fault, so windows of a huge document are tried first."""
+    """Checks slices of a huge document first, as pydantic cannot stop at the thousandth fault."""
     texts = [layer.file.text for layer in source.layers if layer.file]
     size = sum(map(len, texts)) // 5 if texts else limits.size_of(source.data)  # roughly, in values
     windows = size // limits.MAX_FAULTS_EXPLAINED

@@ -66,7 +66,7 @@ def _with_number_keys(value: Any) -> Any:
 
 
 def _values_from_default(section: Section, form: Form, default: Any) -> dict[str, Any]:
-    """A section's default may be an object with values of its own, which the absent keys keep.
+    """Gives the values of a section's default object, which the keys that a file leaves out keep.
 
     A pydantic class does not keep them, and so neither do we for it.
     """
@@ -78,7 +78,7 @@ def _values_from_default(section: Section, form: Form, default: Any) -> dict[str
 
 
 def _copy(value: Any) -> Any:
-    """A default's containers and sections must not be shared with the objects that are made from it."""
+    """Copies a default's containers and sections, so that the objects made from it do not share them."""
     return copy.deepcopy(value) if isinstance(value, list | dict | set) or has_fields(type(value)) else value
 
 
@@ -145,7 +145,7 @@ def without_derived(
 
 
 def _optional_keys(form: Form, data: Any) -> Iterator[KeyPath]:
-    """The last come first, as a value is more often derived from one above it."""
+    """Yields the optional keys, last first, as a value is usually derived from an earlier one."""
     form = form.of(data)
     for key in reversed(data) if form.section and isinstance(data, dict) else ():
         field = form.field(key)

@@ -20,7 +20,7 @@ from compilespec.core.text.text_file import TextFile
 
 
 class Files:
-    """Merges them, lowest first. A section's base is read as if it were written in that section."""
+    """Reads and merges a file and its bases. A section's base is read as if written in that section."""
 
     def __init__(
         self, section: Section, in_place_of: Mapping[str, TextFile] | None = None, interpolate: bool = False
@@ -166,7 +166,7 @@ def _mount(root: Form, extender: Layer, path: KeyPath, around: Any) -> Mount:
 
 
 def _with_own_version(mount: Mount, data: dict[str, Any], root: Form) -> Mount:
-    """A file for a section with no version is of its extender's, unless it says another."""
+    """Applies the `bc_version` that a section's base states. With none, it has its extender's version."""
     if mount.versioned is None or "bc_version" not in data:
         return mount
     (holder, written), version = mount.versioned, data.pop("bc_version")
@@ -187,7 +187,7 @@ def as_written(layer: Layer) -> dict[str, Any]:
 
 
 def _nested(around: Any, path: KeyPath, data: Any) -> Any:
-    """The data at `path`, with nothing of what is around it but the versions."""
+    """Nests the data at `path`, keeping only the `bc_version` keys of the document around it."""
     if not path:
         return data
     step, inner = path[0], _nested(value_at(around, path[:1]), path[1:], data)
@@ -197,7 +197,7 @@ def _nested(around: Any, path: KeyPath, data: Any) -> Any:
 
 
 def _trimmed(layer: Layer, form: Form, written: dict[str, Any]) -> Layer:
-    """Without its `extends`. A mounted file leaves old defaults to its extender, where it can."""
+    """Removes a layer's `extends` keys and, from a section's base, the old defaults that its extender has."""
     document, mount, version = layer.document, layer.mount, layer.bc_version
     gone = [
         (*path, "extends")

@@ -30,7 +30,7 @@ class Interpolation(NamedTuple):
     defaults: Sequence[tuple[KeyPath, KeyPath, Any]] = ()  # where one is referred to, its path, and its value
 
     def outdated(self, root: Form, settings: Any) -> list[Diagnostic]:
-        """The references to a default that the class then replaced."""
+        """Reports each reference to a default that the class replaced with a derived value."""
         in_force = plain(settings, "all", root) if self.defaults else None
         hint = "give that setting a value"
         return self.source.locate(
@@ -59,7 +59,7 @@ def left_as_text(root: Form, source: Source) -> list[Diagnostic]:
 
 
 def converted_templates(source: Source) -> list[Diagnostic]:
-    """A migration that converts a value gets the template, and not what it stands for."""
+    """Reports each `${...}` that a migration converted, as it got the template and not its value."""
     message, hint = (
         "a migration converts this value, so it cannot be interpolated",
         "write it for the current version",
@@ -74,7 +74,7 @@ def converted_templates(source: Source) -> list[Diagnostic]:
 
 
 def interpolated(root: Form, source: Source, variables: Mapping[str, str] | None) -> Interpolation:
-    """A reference may be to a default. In a section's base, it is first looked for in that section."""
+    """Resolves every template. A reference sees defaults, and in a section's base that section first."""
     try:
         from omegaconf.errors import OmegaConfBaseException
     except ImportError:
@@ -156,7 +156,7 @@ def _with_every_default(form: Form, data: Any, default: Any) -> Any:
 def _for_omegaconf(
     root: Form, whole: Any, source: Source, path: KeyPath, text: str, variables: Mapping[str, str] | None
 ) -> str:
-    """Each plain reference from the top, by the settings' own keys."""
+    """Rewrites each plain reference as a path from the root, with the keys spelt as declared."""
     layer = source.giver(path)
     homes = [layer.mount.path, ()] if layer and layer.mount else [()]
 
@@ -185,7 +185,7 @@ def _references(template: str) -> list[KeyPath]:
 
 
 def _too_long(whole: Any, templates: Mapping[KeyPath, str]) -> KeyPath | None:
-    """OmegaConf resolves a reference anew each time, so a few lines could keep it busy for ever."""
+    """Finds a template that expands past the limit. A few nested ones could keep OmegaConf busy for ever."""
     sizes: dict[KeyPath, int] = {}
 
     def size(path: KeyPath, depth: int = 0) -> int:
@@ -202,7 +202,7 @@ def _too_long(whole: Any, templates: Mapping[KeyPath, str]) -> KeyPath | None:
 
 
 def _config(whole: Any, templates: Mapping[KeyPath, str]) -> Any:
-    """With no template as yet, as one that does not parse would spoil the whole."""
+    """Makes the OmegaConf config without the templates, as one that does not parse would fail it all."""
     from omegaconf import OmegaConf, __version__
 
     if not OmegaConf.has_resolver(_ENV_RESOLVER):
@@ -212,7 +212,7 @@ def _config(whole: Any, templates: Mapping[KeyPath, str]) -> Any:
 
 
 def _variable(name: str, *default: Any) -> str | None:
-    """As `oc.env`, for a mapping of variables."""
+    """Resolves `oc.env` from the mapping that was passed as `env`."""
     if name not in _variables.get() and not default:
         raise KeyError(f"there is no variable {quoted(name)}")
     found = _variables.get().get(name, *default)
@@ -227,7 +227,7 @@ def _as_data(value: Any) -> Any:
 
 
 def _as_its_type(form: Form, value: Any) -> Any:
-    """A variable is always text, and its author had no quotes to leave out."""
+    """Converts a resolved value to the setting's type, as an environment variable is always text."""
     if form.kind == "text" and type(value) in (bool, int, float):
         return str(value)
     if type(value) is str and form.of(value).marks & {"number", "spelt"}:

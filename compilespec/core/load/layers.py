@@ -40,7 +40,7 @@ def read_settings(
     rules: Rules = run_rules,
     defer_rules: bool = False,
 ) -> tuple[S | None, list[Diagnostic]]:
-    """The settings, if they can be built at all, and every diagnostic. Bad input raises nothing."""
+    """Loads every layer. Returns the settings or None, and the diagnostics. Bad input raises nothing."""
     if env is not None and env_prefix is None and not interpolate:
         raise TypeError("nothing would read env: give env_prefix too, or interpolate=True")
     if not isinstance(overrides, Mapping):

@@ -25,7 +25,7 @@ from compilespec.core.text.parsed import BLANK, MISSING, is_mapping
 
 
 class Merger:
-    """Mappings merge, and everything else replaces. Nulls stay in the data until it is built."""
+    """Merges layers: mappings key by key, and other values by replacing. Nulls stay until it is built."""
 
     def __init__(self, section: Section, interpolate: bool = False) -> None:
         self._root, self._interpolate = section.form, interpolate
@@ -149,7 +149,7 @@ class Merger:
     def _kept_for_variant(
         self, form: Form, below: dict[str, Any], above: Any, path: KeyPath
     ) -> dict[str, Any]:
-        """What a lower file says of another variant does not carry over."""
+        """Drops what lower files gave for another member of the union, when a layer changes the tag."""
         was, now = (form.variants and form.variants.named_by(each) for each in (below, above))
         if not was or not now or was is now:
             return below
@@ -161,7 +161,7 @@ class Merger:
         return kept
 
     def _claim(self, mapping: Any, path: KeyPath, layer: Layer) -> None:
-        """A mapping is the highest layer's that gives any of it, and each entry stays its own writer's."""
+        """Records this layer as the origin of a mapping. Its entries keep the origins that they had."""
         if (earlier := writer_of(path, self._writers)) is not None:
             for key, _ in entries(mapping):
                 self._writers.setdefault((*path, key), earlier)
@@ -173,7 +173,7 @@ class Merger:
             self._forget(entry, (*path, step))
 
     def _own_parent(self, layer: Layer, path: KeyPath) -> Any:
-        """The container of `path`, copied on the way down, as YAML aliases share their values."""
+        """Gives the container of `path`, copied on the way down, as YAML aliases share their values."""
         parent: Any = self.data
         for depth, step in enumerate(path[:-1]):
             here, following = path[: depth + 1], path[depth + 1]

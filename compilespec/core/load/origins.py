@@ -38,7 +38,7 @@ class Layer:
     bases: Mapping[KeyPath, Any] = dataclasses.field(default_factory=dict)  # each `extends`, by its section
 
     def in_file(self, written_path: KeyPath) -> KeyPath:
-        """A mounted file lacks the keys that lead to its section."""
+        """Gives the path in this layer's file. A section's base lacks the keys that lead to the section."""
         prefix = self.mount.written if self.mount else ()
         return written_path[len(prefix) :] if is_within(written_path, prefix) else written_path[-1:]
 
@@ -74,7 +74,7 @@ class Origin:
     _layer: Layer
     _path: KeyPath
     level: int
-    """Greater for a higher layer. Variables and flags share the top level."""
+    """The layer's precedence: a greater level overrides a lesser. Variables and flags have the greatest."""
 
     @property
     def name(self) -> str | None:
@@ -100,6 +100,8 @@ class Origin:
 
 @dataclasses.dataclass(frozen=True)
 class Source:
+    """The merged data of a settings object, and the layer that gave each value."""
+
     layers: tuple[Layer, ...]
     # The layer that gave the value at a path, and below it where no longer path says otherwise.
     writers: Mapping[KeyPath, Layer] = dataclasses.field(default_factory=dict)

@@ -95,7 +95,7 @@ def _path_or_none(text: str) -> KeyPath | None:
 def apply_environment(
     merger: Merger, section: Section, prefix: str, environment: Mapping[str, str]
 ) -> Iterator[Diagnostic]:
-    """`APP_PRECISION__COMPUTE` sets `precision.compute`; one underscore will do where it is unambiguous."""
+    """Applies variables such as `APP_PRECISION__COMPUTE`. One underscore will do if it is unambiguous."""
     prefix = prefix.removesuffix("_") + "_"
     names = _variable_names(section)
     setters: dict[KeyPath, str] = {}

@@ -24,7 +24,7 @@ _held: collections.deque[Any] = collections.deque()  # Those with slots, which n
 
 
 def remember(settings: Any, source: Source, given: Any) -> None:
-    """`given` is the data that it was made from."""
+    """Attaches the source to an object that was just loaded. `given` is the data that it was made from."""
     section = section_of(type(settings))
     state = unmasked(settings, "state", section.form) if section.form.holds("adopted") else None
     source = dataclasses.replace(source, given=given, state=state)
@@ -52,7 +52,7 @@ def rearranged(settings: Any, copy: S, moves: Mapping[KeyPath, KeyPath]) -> S:
 
 
 def source_of(settings: Any) -> Source:
-    """It has no layers for an object that was not loaded, such as a copy."""
+    """Gives the layers that an object was loaded from. There are none if it was not loaded, as for a copy."""
     source: Source | None = (
         settings._source if section_of(type(settings)).is_own else _sources.get(id(settings))
     )
@@ -67,7 +67,7 @@ def assigned(settings: Any) -> list[KeyPath]:
 
 
 def derived(settings: Any) -> dict[KeyPath, Any]:
-    """The values that the class made something else of: what was given for each, or GONE."""
+    """Finds the values that the class derived or changed, with what was given for each, or GONE."""
     source, form = source_of(settings), section_of(type(settings)).form
     if source.given is None or not form.holds_any("derives", "adopted"):
         return {}
@@ -103,7 +103,7 @@ def _derived(
 
 
 def _is_judged(field: Field, entry: Any, given: Any) -> bool:
-    """Nothing says what a factory gave, nor what an object from Python was given."""
+    """Whether the field's input is known. It is not for a factory's result, or in an object from Python."""
     return entry is not GONE or (not field.varies and (given is GONE or isinstance(given, dict)))
 
 

@@ -23,7 +23,7 @@ def public_words(section: Section, current: Any = None, as_written: Any = None) 
 
 
 def without_secrets(diagnostics: list[Diagnostic], root: Form, data: Any) -> list[Diagnostic]:
-    """A validator or a rule may quote one, and an interpolation may copy one."""
+    """Masks secrets in messages and hints. A validator may quote one, and an interpolation may copy one."""
     given = (value for _, _, value in root.places(data, "secret") if type(value) is str and value.strip())
     pattern = "|".join(map(re.escape, sorted(set(given), key=len, reverse=True)))
 

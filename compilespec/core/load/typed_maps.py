@@ -110,14 +110,14 @@ def _read_resolved(assignment: Assignment, source: Source, *where: Any) -> Any:
 
 
 def _resolved(own: Any, path: KeyPath, source: Source, layer: Layer) -> Any:
-    """Interpolation has run on the merged data, so a `${...}` that is in force is looked up there."""
+    """Replaces a layer's `${...}` with its value in the merged data, which is already interpolated."""
     if is_mapping(own):
         return {key: _resolved(entry, (*path, key), source, layer) for key, entry in own.items()}
     return value_at(source.data, path, own) if "${" in repr(own) and source.giver(path) is layer else own
 
 
 def _versioned(section: Section, data: dict[str, Any]) -> dict[str, Any]:
-    """A migration or an override may have given objects, such as a path or an enum."""
+    """Gives plain data with each `bc_version` filled in. A migration may have given objects."""
     plain = unmasked(data, "all", FREE)
     for path, form, value in section.form.places(plain, "versioned"):
         if form.section and form.section.bc_version and isinstance(value, dict):

@@ -23,7 +23,7 @@ from compilespec.core.text.writing import to_json, to_yaml, write_text
 def write_edited(
     changed: Settings, given: Any, comments: Mapping[KeyPath, Sequence[str]], path: StrPath
 ) -> None:
-    """`comments` has the lines to put above each new entry."""
+    """Saves `changed` as an edit of the file that `given` came from. `comments` go above new entries."""
     from compilespec.core.text.editing import with_data
 
     whole, name = saved_data(changed, path), os.fspath(path)
@@ -64,7 +64,7 @@ def _own_layer(spec: Any) -> Any:
 
 
 def _read(cls: type[Settings], file: TextFile) -> Settings | None:
-    """Without what flags and variables added."""
+    """Loads the file alone, without what flags and variables added."""
     return read_settings(cls, file, defer_rules=True)[0]
 
 
@@ -85,7 +85,7 @@ def _with_changes(data: Any, written: Settings, changed: Settings, whole: Any) -
 
 
 def _rebased(root: Form, data: Any, file: TextFile, path: StrPath) -> Any:
-    """`extends` is relative to the file that says it."""
+    """Rewrites each relative `extends` for the folder that the file is saved to."""
     folder = Path(path).parent.resolve()
     if folder == Path(file.name).parent.resolve():
         return data

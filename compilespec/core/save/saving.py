@@ -102,7 +102,7 @@ def given_settings(settings: Any) -> dict[str, Any]:
 
 
 def _without_empty_sections(root: Form, data: Any, changed: Any, path: KeyPath = ()) -> Any:
-    """A section that held only derived values need not be named, unless that switches it on."""
+    """Removes each section that held only derived values, unless naming it is what switches it on."""
     for key, entry in list(value_at(data, path).items()):
         if isinstance(entry, dict):
             data = _without_empty_sections(root, data, changed, here := (*path, key))
@@ -114,7 +114,7 @@ def _without_empty_sections(root: Form, data: Any, changed: Any, path: KeyPath =
 
 
 def _lost(settings: Any, data: Any) -> list[KeyPath]:
-    """Where the data gives something else. A derived value that is new each time does not count."""
+    """Lists the paths at which the data would load differently. Values derived anew each time are ignored."""
     root = section_of(type(settings)).form
     twin = state_from(root, data)
     if lost := list(differences(twin, unmasked(settings, "state", root))):
@@ -147,7 +147,7 @@ def _relative_paths(root: Form, data: Any, path: StrPath) -> dict[KeyPath, str]:
 
 
 def seen_from(folder: Path, target: Path) -> str:
-    """Relative, unless the two have only the root in common and so are unlikely to move together."""
+    """Gives `target` relative to `folder`, or absolute if they share only the root and so may move apart."""
     if folder.parts[:2] != target.parts[:2]:
         return target.as_posix()
     relative = Path(os.path.relpath(target, folder)).as_posix()

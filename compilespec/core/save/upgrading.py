@@ -61,7 +61,7 @@ class _BaseUse(NamedTuple):
 def upgrade_files(
     cls: type, paths: Iterable[StrPath], check: bool, extenders: Iterable[StrPath] = ()
 ) -> list[Path]:
-    """`extenders` are not rewritten, but must keep their meaning too."""
+    """Rewrites the files, and returns those that changed. `extenders` are only checked for their meaning."""
     section = section_of(cls)
     readable = functools.cache(lambda: _readable(section, extenders))
     stacks, found = _read_all(section, list(paths), readable)
@@ -142,7 +142,7 @@ def _read_all(
 
 
 def _of_section(path: StrPath, extender: _Stack, mount: Mount) -> _Stack:
-    """A section's base stands by itself, unless its version is that of a class further out."""
+    """Reads a section's base: by itself if that section has a version, and otherwise in its extender."""
     form = extender.section.form.along(mount.path, extender.source.data)[-1]
     if mount.versioned is None and form and form.section:
         return _stack(form.section, path, {})
@@ -150,7 +150,7 @@ def _of_section(path: StrPath, extender: _Stack, mount: Mount) -> _Stack:
 
 
 def _readable(section: Section, paths: Iterable[StrPath]) -> list[_Stack]:
-    """A file that cannot be read has no meaning to lose."""
+    """Reads those of the files that can be read. The others have no meaning to lose."""
     stacks = []
     for path in (each for each in paths if each != STANDARD_INPUT):
         with contextlib.suppress(SpecError):
@@ -184,7 +184,7 @@ def _with_maps_migrated(layer: Layer, maps: dict[KeyPath, Section]) -> Layer:
 
 
 def _uses(stacks: Iterable[_Stack]) -> defaultdict[str, list[_BaseUse]]:
-    """By each base's real path."""
+    """Lists the stacks that use each base, by its real path."""
     found: defaultdict[str, list[_BaseUse]] = defaultdict(list)
     for stack in stacks:
         layers = stack.source.layers
@@ -305,7 +305,7 @@ def _without_unused_defaults(stack: _Stack, withheld: Iterable[KeyPath]) -> Any:
 
 
 def _resets(layer: Layer, below: list[Layer], data: Any) -> Iterator[tuple[KeyPath, Any]]:
-    """Nulls, for what the file reset in those below it."""
+    """Yields a null for each value of a lower file that this one reset."""
 
     def over(lower: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
         own = value_at(data, path, BLANK)
@@ -322,7 +322,7 @@ def _resets(layer: Layer, below: list[Layer], data: Any) -> Iterator[tuple[KeyPa
 
 
 def _as_written(value: Any, form: Form) -> Any:
-    """A migration may hand over any value that the field takes, such as a section or an enum's member."""
+    """Gives plain data. A migration may return any value that a field takes, such as an enum's member."""
     member = form.of(value)
     if is_mapping(value):
         return {key_text(key): _as_written(entry, member.child(key) or FREE) for key, entry in value.items()}
@@ -356,7 +356,7 @@ def _changed_meaning(before: _Stack, texts: dict[str, TextFile]) -> list[Diagnos
 
 
 def _first_difference(old: Any, new: Any) -> KeyPath:
-    """As deep as either side goes."""
+    """Gives the path of the first difference, as deep as either side goes."""
     was, now = (each if isinstance(each, dict) else {} for each in (old, new))
     for key in was | now:
         if not same(was.get(key, GONE), now.get(key, GONE)):

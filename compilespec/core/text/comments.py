@@ -15,6 +15,8 @@ _LEAD_WORDS = 5  # with the #. A new comment replaces one of an earlier run that
 
 
 class Comments:
+    """Takes the comments of a text, and puts them back once its lines have moved."""
+
     def __init__(self, text: str) -> None:
         self._lines = text.removesuffix("\n").split("\n")
         self._aliases = _alias_lines(text)
@@ -43,7 +45,7 @@ class Comments:
         self._header, first[:] = first[:end], first[end:]
 
     def _less_trailing(self, comments: list[str], next_line: str) -> list[str]:
-        """Those that are indented further than what follows belong to what went before."""
+        """Takes off the comments that are indented further than the next line, for the line before them."""
         trailing = list(itertools.takewhile(lambda each: _indent(each) > _indent(next_line), comments))
         if not self.beside:
             return comments
@@ -53,7 +55,7 @@ class Comments:
     def put_into(
         self, text: str, moved: Mapping[int, Sequence[int]], added: Mapping[int, Sequence[str]]
     ) -> str:
-        """`moved` has the lines of `text` that each old line became. `added` has new comments, by line."""
+        """Puts the comments into `text`. `moved` has each old line's new ones, `added` new comments."""
         lines, inside = text.removesuffix("\n").split("\n"), _scalar_spans(text)
         for name, new in _alias_lines(text).items():  # An alias is no node, so it cannot be traced.
             if len(new) == len(self._aliases.get(name, ())):
@@ -134,7 +136,7 @@ def _scalar_spans(text: str) -> dict[int, list[tuple[int, int]]]:
 
 
 def without_comments(text: str) -> str:
-    """On the same lines. ruamel.yaml refuses a tab before a comment or at the end of a line."""
+    """Strips comments and trailing space, keeping the line numbers. ruamel.yaml refuses a tab in either."""
     found, inside = Comments(text), _scalar_spans(text)
     lines = text.removesuffix("\n").split("\n")
     for number, line in enumerate(lines):
@@ -161,5 +163,5 @@ def _indent(line: str) -> str:
 
 
 def _bare(line: str) -> tuple[str, str]:
-    """Less the spaces that an author may add or leave out around a value."""
+    """Splits a line into its indentation and its text, without the optional spaces around values."""
     return _indent(line), re.sub(r"(?<=[:,\[{]) +| +(?=[,\]}]|$)", "", line)

@@ -70,7 +70,7 @@ def _edited(
 
 
 def _in_old_order(value: Any, old: Any, origins: Origins, path: KeyPath) -> Any:
-    """A key stands where its value stood. A new one goes last, except that the version goes first."""
+    """Orders the keys as their values stood in the old file. New ones go last, and the version first."""
 
     def place(key: str) -> list[float]:
         origin, holder, ranks = origins((*path, key)), old, []
@@ -94,7 +94,7 @@ def _in_old_order(value: Any, old: Any, origins: Origins, path: KeyPath) -> Any:
 
 
 class _Tree:
-    """New nodes, which are the old ones wherever the data is unchanged."""
+    """Builds the YAML nodes of the new data, reusing the old ones wherever the data is unchanged."""
 
     def __init__(self, root: Any, old: Any, origins: Origins) -> None:
         self._root, self._old, self._origins = root, old, origins
@@ -138,7 +138,7 @@ class _Tree:
             self.trace(child, twin, lines, seen)
 
     def unshared(self, node: Any, anchored: dict[str, Any]) -> Any:
-        """A node may stand twice only as an alias, and an anchor belongs to the first node that has it."""
+        """Copies the tree so that only aliases share a node. An anchor stays with its first node."""
         name = getattr(node.anchor, "value", None)
         if name is not None and anchored.get(name) is not None and anchored[name][0] is node:
             return anchored[name][1]
@@ -252,7 +252,7 @@ def _children(node: Any) -> list[Any]:
 
 
 def _line_of(node: Any, path: KeyPath) -> int:
-    """Of the entry or its key. For one that is not written, of the nearest that holds it."""
+    """Gives the line of an entry or its key. For one that is not written, that of its nearest parent."""
     line = node.start_mark.line
     for step in path:
         pairs = (
@@ -268,7 +268,7 @@ def _line_of(node: Any, path: KeyPath) -> int:
 
 
 def _indentation(root: Any) -> tuple[int, int, int]:
-    """Of a mapping, of a list's entry and of its dash, as the file first has them."""
+    """Detects the file's indentation of a mapping, of a list's entry and of its dash."""
     steps: dict[type, int] = {}
     pending, seen = [root], {root}
     for node in pending:

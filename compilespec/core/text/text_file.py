@@ -87,7 +87,7 @@ class TextFile:
 
     @property
     def has_hyphenated_key(self) -> bool:
-        """Whether it may have one. This is far quicker than looking through the data."""
+        """Whether some key may contain a hyphen. Searching the text is far quicker than walking the data."""
         return re.search(r"""-(?<=\w-)[\w-]*["']?\s*:""", self.text) is not None
 
     def find(self, path: KeyPath, at_key: bool = False) -> Position:

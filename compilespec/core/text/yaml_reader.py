@@ -37,7 +37,7 @@ _IN_LIST = object()
 
 
 def parse_yaml(text: str, any_keys: bool = False) -> Parsed:
-    """With `any_keys`, a key such as 1 is read as the text that spells it."""
+    """Parses YAML text. With `any_keys`, a key such as 1 is read as the text that spells it."""
     if len(text) > 2 * limits.MAX_VALUES and _has_too_many_keys(text):
         raise refusal(limits.TOO_MANY_VALUES, Position(1, 1))
     try:
@@ -59,7 +59,7 @@ def plain_scalar(text: str) -> Any:
 
 
 def _has_too_many_keys(text: str) -> bool:
-    """A key and its value are two events, which makes these the slowest files to count by parsing."""
+    """Counts keys without parsing. A file that is all keys is the slowest to refuse by parsing it."""
 
     def keys(text: str) -> int:
         return sum(map(text.count, (": ", ":\n", ":\r")))
@@ -69,7 +69,7 @@ def _has_too_many_keys(text: str) -> bool:
 
 
 def _build(events: Iterator[Any], any_keys: bool) -> Parsed:
-    """One loop with its state in locals, as it runs for every token of the file."""
+    """Builds the data from the parser's events. It is one loop with local state, as it runs per token."""
     scalar, alias = yaml.ScalarEvent, yaml.AliasEvent
     mapping_start, list_start = yaml.MappingStartEvent, yaml.SequenceStartEvent
     mapping_end, list_end = yaml.MappingEndEvent, yaml.SequenceEndEvent

@@ -26,7 +26,7 @@ _PROTOCOLS = ("call", "getitem", "setitem", "contains", "iter", "len", "bool", "
 
 @dataclasses.dataclass(frozen=True)
 class Recorder(TrackedPath):
-    """A place, with the type that is declared for it."""
+    """Records the reads and writes of one section or container, and wraps the values taken from it."""
 
     form: Form = FREE
     is_copy: bool = False  # so that a change to it replaces nothing that the user set
@@ -72,7 +72,7 @@ class Recorder(TrackedPath):
         return proxy
 
     def wrap_copy(self, original: Any, copied: Any) -> Any:
-        """To read a value that the copy was given is not to read the user's."""
+        """Tracks a copy of this object. A value that was replaced in it no longer stands for the user's."""
         before, after = (
             parts_of(original, self.form),
             parts_of(copied, self.form) if type(copied) is type(original) else {},
@@ -87,7 +87,7 @@ class Recorder(TrackedPath):
         return dataclasses.replace(self.moved(moves), is_copy=True, dumped=dumped).wrap(copied)
 
     def fetch_all(self, value: Any) -> None:
-        """For a value whose further use cannot be seen."""
+        """Marks everything in a value as read, where its further use cannot be seen."""
         for step, (entry, form) in parts_of(value, self.form).items():
             self.fetch(step)
             Recorder(self.usage, (*self.path, step), self.moves, form).fetch_all(entry)
@@ -127,7 +127,7 @@ class _Proxy(Tracked):
     __tracked_at__: Recorder
 
     def __new__(cls, *entries: Any) -> Any:
-        """`dataclasses.asdict` rebuilds a container by calling its type."""
+        """Makes a plain container, since `dataclasses.asdict` rebuilds one by calling its type."""
         return next(base for base in (list, tuple, dict) if base is dict or issubclass(cls, base))(*entries)
 
     @property  # type: ignore[misc]
@@ -213,14 +213,14 @@ def _member(cls: type, name: str) -> Any:
 
 @functools.cache
 def _proxy_class(cls: type) -> type:
-    """Python, and `dataclasses`, look for these on an object's real type."""
+    """Makes a proxy class with the special members of `cls`, which Python looks up on the real type."""
     names = ("__dataclass_fields__", "__match_args__", "__doc__", *(f"__{each}__" for each in _PROTOCOLS))
     members = {name: member for name in names if (member := _member(cls, name)) is not None}
     return type(cls.__name__, (_SectionProxy,), {"__slots__": (), "__module__": cls.__module__, **members})
 
 
 class _Map(_Proxy):
-    """To list or count its keys is to read no value."""
+    """A tracked mapping. Listing or counting its keys reads no value."""
 
     keys, items, values = Mapping.keys, Mapping.items, Mapping.values
 
@@ -244,7 +244,7 @@ class _Map(_Proxy):
 
 
 class _Dict(_Map, dict[Any, Any]):  # type: ignore[misc]
-    """A real dict, with the same entries, for the sake of code that is not Python."""
+    """A tracked dict. It also holds the entries itself, for C code that bypasses its methods."""
 
     update, setdefault = MutableMapping.update, MutableMapping.setdefault
     popitem, clear = MutableMapping.popitem, MutableMapping.clear
@@ -277,7 +277,7 @@ class _Dict(_Map, dict[Any, Any]):  # type: ignore[misc]
 
 
 class _Sequence(_Proxy):
-    """If the program takes no entry by itself, it is taken to have used them all, as with `len` or `in`."""
+    """A tracked list or tuple. If no single entry is taken, as with `len` or `in`, all count as read."""
 
     def __getitem__(self, index: Any) -> Any:
         real = self.__wrapped__
@@ -310,7 +310,7 @@ class _Tuple(_Sequence, tuple[Any, ...]):
 
 
 def _changing(name: str) -> Callable[..., Any]:
-    """Entries may change places, so it is no longer known which is read."""
+    """Wraps a method that changes the list. Entries may move, so it marks them all as read."""
 
     def change(self: Any, *arguments: Any, **options: Any) -> Any:
         real = self.__wrapped__

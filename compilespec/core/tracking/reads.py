@@ -19,7 +19,7 @@ _EVIDENCE: dict[str, Evidence | None] = {
 
 @dataclass
 class Usage:
-    """Each change is one atomic step, and a report works on copies, so any thread may add to it."""
+    """What a program has done with its settings. Each update is atomic, so any thread may add to it."""
 
     fetched: set[KeyPath] = field(default_factory=set)  # values, sections and containers alike
     overwritten: dict[KeyPath, Any] = field(default_factory=dict)  # before they were read
@@ -29,7 +29,7 @@ class Usage:
 
 @dataclass(frozen=True)
 class TrackedPath:
-    """Where an object is among the tracked settings."""
+    """The path of an object among the tracked settings."""
 
     usage: Usage
     path: KeyPath = ()
@@ -60,7 +60,7 @@ def report_into(settings: Any, outcomes: Callable[[], Iterable[Outcome]]) -> Non
 
 
 def hand_over(settings: Any, function: str) -> None:
-    """For a function that applies all that it is given, or says why not."""
+    """Marks every setting as passed to a function that applies them all, or says why not."""
     report_into(settings, lambda: [Outcome((), None, "handed-over", f"given to {function}")])
 
 

@@ -44,16 +44,16 @@ S = TypeVar("S")
 
 
 def track(settings: S, *, strict: bool = False) -> "Tracker[S]":
-    """Watch which of `settings` your program reads, to be told of those that the user set in vain.
+    """Record which settings your program reads, and report those that the user set but it never read.
 
-    Read them from the result's `settings`. At the end of a `with` block, each setting without effect is a
+    Use it in a `with` block, and read from the result's `settings`. At the end, each unread setting is a
     warning, or under `strict` an error, with its file and line.
     """
     return Tracker(untracked(settings), strict)
 
 
 class Tracker(Generic[S]):
-    """What `track` returns. Any thread may use it."""
+    """Records the reads of a settings object. `track` returns one, and any thread may use it."""
 
     def __init__(self, settings: S, strict: bool) -> None:
         self._root, self._source = section_of(type(settings)).form, source_of(settings)
@@ -69,11 +69,11 @@ class Tracker(Generic[S]):
 
     @property
     def settings(self) -> S:
-        """The settings, which note each value that is read from them."""
+        """A proxy for the settings, which records each value that is read from it."""
         return self._tracked
 
     def confirm(self, path: str | KeyPath, actual: Any, note: str = "") -> None:
-        """Say what is in force for a setting, which is then `confirmed`, or `substituted` if that differs.
+        """Report the value really used for a setting: `confirmed` if it is as asked, else `substituted`.
 
         For a section or a map, `actual` is a mapping or an object with some or all of its keys.
         """
@@ -93,7 +93,7 @@ class Tracker(Generic[S]):
             raise SpecError(error("wrong-type", message, path))
 
     def _keys_of(self, path: KeyPath) -> KeyPath:
-        """A program knows a setting by its attribute, and a file may know it by an alias."""
+        """Turns a path of attribute names into one of a file's keys, which may be aliases."""
         keys: KeyPath = ()
         for step in path:
             form = self._root.along(keys, self._given)[-1]
@@ -191,7 +191,7 @@ def _unread(value: Any, path: KeyPath, fetched: set[KeyPath]) -> Iterator[tuple[
 
 
 def _compared(path: KeyPath, requested: Any, actual: Any, note: str) -> Outcome:
-    """A library gives a value back in a type of its own, such as an enum or one of NumPy's."""
+    """Compares a value with the request. A library may return its own type, such as an enum or an array."""
     with contextlib.suppress(AttributeError, ValueError):
         actual = actual.tolist()
     spellings = [unmasked(each, "changed", FREE) for each in (actual, getattr(actual, "name", actual))]

@@ -27,6 +27,6 @@ RULES = (
 def check_model(
     spec: CompileSpec, model: Model, purpose: Purpose = "validate", plan: Plan | None = None
 ) -> list[Diagnostic]:
-    """Every fault, once, though several profiles may inherit the setting that has it."""
+    """Checks the spec against the model. A fault is listed once, even if several profiles inherit it."""
     plan = plan or make_plan(model, spec.fusion)
     return list(dict.fromkeys(findings(RULES, purpose, spec, model, plan)))

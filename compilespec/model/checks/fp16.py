@@ -58,7 +58,7 @@ def ranges(spec: CompileSpec, model: Model, plan: Plan) -> Iterator[Diagnostic]:
 
 
 class Fp16Checker:
-    """Reads each weight at most once, however many profiles there are, and none that is kept well."""
+    """Predicts what float16 would break. It reads a weight at most once, and not if `keep_fp32` covers it."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -72,7 +72,7 @@ class Fp16Checker:
             return tuple(use for use in uses if not any(map(matching, (use.node, *use.enclosing))))
 
         def spanned(finding: _Finding, source: str | None = None) -> Iterator[_Finding]:
-            """It stands until all is kept, from where the value leaves the range to where it is back."""
+            """Keeps a finding unless `keep_fp32` covers every operator at which the value is out of range."""
             span = (each for use in finding.uses for each in self._spans.of(use, finding.size, source))
             if uses := exposed(span):
                 yield replace(

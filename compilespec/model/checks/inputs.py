@@ -103,7 +103,7 @@ def _wrong_shapes(binding: Binding, match: ShapeMatch, path: KeyPath) -> Iterato
 
 
 def _with_safe_hints(faults: Sequence[InputFault], binding: Binding) -> Iterator[InputFault]:
-    """To change a glob's entry for some of its inputs would break the others."""
+    """Replaces a hint that suits only some of a glob's inputs, as following it would break the others."""
     counts = Counter((fault.path, fault.hint) for _, fault in faults)
     for name, fault in faults:
         if counts[fault.path, fault.hint] < len(binding.matches.get(binding.named.get(name, -1), ())):
@@ -127,7 +127,7 @@ def _wrong_count(binding: Binding, model: Model, path: KeyPath) -> Diagnostic:
 
 
 def largest_symbols(entries: Sequence[Input], model: Model) -> dict[str, int]:
-    """The sizes that an input set gives. One it leaves open is at its limit or, with none, as traced."""
+    """Gives each symbol's largest value: the input set's, else the model's limit, else the traced size."""
     values = example_symbols(model)
     for symbol in values:
         values[symbol] = size_range(model, Expression("Symbol", (symbol,)))[1] or values[symbol]

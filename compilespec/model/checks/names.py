@@ -28,7 +28,7 @@ class ModelNames:
         self.operators = [node for _, node in model.graph.walk()]
 
     def explain(self, key: str, name: str) -> tuple[str, Meaning] | None:
-        """The model's name that `name` is, or else is nearest to. Names of the kind `key` come first."""
+        """Finds `name` among the model's names, or else the nearest. Names of the kind `key` come first."""
         tables = [self._tables[key], *(table for kind, table in self._tables.items() if kind != key)]
         for spelling in _spellings(name, self._model.format == "onnx"):
             for table in tables:
@@ -96,7 +96,7 @@ class ModelNames:
         return classes
 
     def _values(self) -> dict[str, Meaning]:
-        """Tensors, which people take for the operators that make or use them."""
+        """Lists the names of tensors, which people mistake for the operators that make or use them."""
         graph = self._model.graph
         values: dict[str, Meaning] = {}
         tracer = UseTracer(graph, ())

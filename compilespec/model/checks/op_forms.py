@@ -45,7 +45,7 @@ class OpForm:
 
 
 def other_forms(op: str, operators: Sequence[Node]) -> Iterator[OpForm]:
-    """The forms of `op`, which the model lacks, that it does have: the likeliest first."""
+    """Yields the forms that the model has of an op that it lacks, the likeliest first."""
     namespace, _, name = op.rpartition("::")
     plain = name.removesuffix("_")
 

@@ -17,7 +17,7 @@ _ALONG_DIM = {
 
 
 def reduced_length(node: Node, graph: Graph, symbols: Mapping[str, int]) -> int | None:
-    """None for an operator that is no reduction, and where a size depends on the data."""
+    """Counts the values summed for each result. None if it is no reduction, or a size depends on the data."""
     op = short_name(node)
     shape = _shape(graph, node.inputs[0], symbols) if node.inputs else None
     if not shape:

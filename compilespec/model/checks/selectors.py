@@ -97,7 +97,7 @@ def _write(alternatives: Iterable[dict[str, str]], rest: dict[str, str]) -> str:
 
 
 def _recorded(operators: Sequence[Node]) -> set[str]:
-    """The conditions that the model's file gives something to match."""
+    """Says which selector keys can match, as a model's file need not record modules, classes or aten ops."""
     has = {
         "module": any(node.modules for node in operators),
         "module_class": any(name for node in operators for _, name in node.modules),
@@ -144,7 +144,7 @@ def _unknown_name(key: str, conditions: dict[str, str], names: ModelNames, path:
 def _absent_op(
     conditions: dict[str, str], operators: Sequence[Node], model: Model, path: KeyPath
 ) -> Diagnostic | None:
-    """A spec may serve several models, so a real op that this one lacks is only a warning."""
+    """Warns of a real op that the model lacks. It is no error, as a spec may serve several models."""
     written, rest = conditions["op"], _without("op", conditions)
     if not is_op_name(written):
         return None

@@ -31,7 +31,7 @@ _LIKE_IN_TORCH = {
 
 
 def short_name(node: Node) -> str:
-    """An ONNX op goes by the name of its like in torch."""
+    """Gives the op's name without its namespace. An ONNX op gets the name of its counterpart in torch."""
     if node.is_onnx:
         name = node.op.partition("::")[2].lower()
         return _LIKE_IN_TORCH.get(name, name.removeprefix("reduce"))
@@ -39,12 +39,14 @@ def short_name(node: Node) -> str:
 
 
 class Spans:
+    """Follows a value through the graph, from operator to operator."""
+
     def __init__(self, model: Model) -> None:
         self._graph_of = {id(use.node): graph for graph, use in walk_uses(model.graph)}
         self._tracers: dict[int, UseTracer] = {}
 
     def of(self, first: Use, magnitude: float, source: str | None = None) -> list[Use]:
-        """From the operator that takes a value of this size, a constant or `source`, to where it is back."""
+        """Lists the operators that a value of this magnitude passes until it is back in float16's range."""
         found: dict[int, Use] = {}
         pending = [(first, magnitude, source)]
         while pending:
@@ -57,7 +59,7 @@ class Spans:
         return list(found.values())
 
     def into_periodic(self, first: Use) -> list[Use]:
-        """From here to each sine or the like, through products and sums only. Empty if there is none."""
+        """Lists the multiplications and sums from here to each periodic function, such as a sine."""
         reached: dict[int, list[Use]] = {}
 
         def onward(use: Use, depth: int) -> list[Use]:
@@ -79,7 +81,7 @@ class Spans:
         return iter(self._tracers[id(graph)].uses_of(use.node.name))
 
     def _result(self, node: Node, size: float, carrier: str | None, is_first: bool, was_tiny: bool) -> float:
-        """The size of its result, or 1 for any that is in range."""
+        """Estimates the magnitude of the operator's result, or gives 1 if it is in range."""
         name, graph, other = short_name(node), self._graph_of[id(node)], node.argument("other")
         result = graph.types.get(node.name)
         if (isinstance(result, TensorType) and "float" not in result.dtype) or any(

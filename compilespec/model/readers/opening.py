@@ -67,7 +67,7 @@ def read_model(path: str | os.PathLike[str]) -> Model:
 
 
 def format_of(model: object) -> Format:
-    """Bad input raises nothing. A file that cannot be read goes by its name."""
+    """Says whether a model is torch's or ONNX. A file that cannot be read goes by its name."""
     if not isinstance(model, str | os.PathLike):
         return "torch"
     file = os.fspath(model)

@@ -2,7 +2,7 @@
 
 from compilespec.spec.rules import axes, dependencies, devices, fusion, glow, options, profiles, selectors
 
-# A model knows better what a stray name is. These speak only of the values that it has nothing on.
+# With a model, its own checks explain an unknown name better. These then report only what those do not.
 GUESSES = (selectors.stray_ops,)
 RULES = (
     selectors.names,

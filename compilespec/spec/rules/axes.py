@@ -19,7 +19,7 @@ def order(spec: Spec) -> Iterator[Diagnostic]:
 
 
 def names(spec: Spec, own_names: Collection[str] | None = None) -> Iterator[Diagnostic]:
-    """`own_names` are those of the model's own signature, which are not known without the model."""
+    """Reports axes that name no dimension. `own_names` are the model's own, or None without a model."""
     if not (written := list(_written(spec))):
         return
     named: dict[int | None, list[Collection[str] | None]] = {}

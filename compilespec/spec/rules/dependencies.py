@@ -82,7 +82,7 @@ _NEEDS: dict[tuple[str, ...], _Need] = {
 
 
 def without_effect(spec: Spec) -> Iterator[Diagnostic]:
-    """A value at the top is not blamed while the top, or any profile that inherits it, has what it needs."""
+    """Warns of each setting that lacks what it needs. A top-level one is fine if any profile can use it."""
 
     def is_met(need: _Need, scope: int | None) -> bool:
         return need[0](lambda *path: spec.value_in_force(scope, *path))
@@ -126,7 +126,7 @@ def skipping_without_mask(spec: Spec) -> Iterator[Diagnostic]:
 
 
 def _is_glows_default(spec: Spec, path: KeyPath, value: Any) -> bool:
-    """A CompilationSpec has other defaults than ours for some settings, and Glow writes them all out."""
+    """Whether this is only a default of Glow's CompilationSpec, which Glow always writes out."""
     layer = spec._source.giver(path)
     if layer is None or layer.bc_version != 0:
         return False
@@ -165,7 +165,7 @@ def int8_in_16_bits(spec: Spec) -> Iterator[Diagnostic]:
 
 
 def overridden_everywhere(spec: Spec) -> Iterator[Diagnostic]:
-    """A profile's author sees what it overrides. The author of a higher layer does not."""
+    """Warns of a value from a higher layer that every profile overrides, which its author cannot see."""
     indices = range(len(spec.profiles))
     for path in spec.profiles[0]._overrides if spec.profiles else ():
         if all(spec.path_in_force(index, *path) != path for index in indices) and (

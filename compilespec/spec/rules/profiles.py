@@ -61,7 +61,7 @@ def input_sets(spec: Spec) -> Iterator[Diagnostic]:
 
 
 def holds_nothing(shapes: Iterable[Sequence[object]]) -> bool:
-    """Scalars aside. An empty input beside a full one is usual, as a cache is before the first token."""
+    """Whether every input but the scalars is empty. One empty input is usual, as a KV cache is at first."""
     return {0 in shape for shape in shapes if shape} == {True}
 
 
@@ -82,7 +82,7 @@ def _entry_faults(inputs: Sequence[Input], path: KeyPath) -> Iterator[InputFault
 
 
 def _signature(inputs: tuple[Input, ...], axes: Mapping[str, Axis]) -> Hashable:
-    """Equal for input sets that take the same calls, whatever their dimensions are called."""
+    """Makes a key that is equal for input sets that take the same calls, whatever their axes are called."""
     numbers: dict[str, int] = {}
     # Beside a glob, an entry's position does not say which inputs it is for.
     signature: list[Hashable] = [tensor.name for tensor in inputs] if _has_globs(inputs) else []

@@ -71,7 +71,7 @@ def _op_faults(spec: Spec) -> Iterator[tuple[Diagnostic, bool]]:
 
 @functools.lru_cache(maxsize=2 * _MOST_SUGGESTIONS)
 def _op_fault(name: str, suggest: bool) -> tuple[Diagnostic, bool] | None:
-    """What is wrong with the name, and whether it is a slip from that of a known op."""
+    """Says what is wrong with an op's name, and whether it is a typo for a known op."""
     if not is_op_name(name):
         hint = _naming_hint(name) if suggest else None
         return error("bad-op-name", f"{quoted(name)} is no op name", hint=hint), False

@@ -53,7 +53,7 @@ class _Reader(NamedTuple):
 def overlooked_faults(
     form: Form, given: Any, made: Any, path: KeyPath = (), is_lax: bool = False, reader: _Reader | None = None
 ) -> Iterator[Overlooked]:
-    """`made` is what became of `given`, or REQUIRED if that is not known."""
+    """Yields the faults in `given` that pydantic accepted. `made` is its result, or REQUIRED if unknown."""
     if not is_lax and not form.holds("lax"):
         return
     form = form.of(given if made is REQUIRED else (made := unrooted(made)))
@@ -84,7 +84,7 @@ def overlooked_faults(
 
 
 def _coerced(given: Any, made: Any) -> Form:
-    """The form of what was made, if that is only what was given, as another type."""
+    """Gives the form of `made` if pydantic only converted `given` to that type, and otherwise FREE."""
     read = scalar_in(boolean_word(given.strip())) if isinstance(given, str) else given
     kind = next((each for each in (bool, int, float) if isinstance(made, each)), None)
     return scalar_form(kind) if kind and read == made else FREE

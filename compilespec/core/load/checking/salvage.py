@@ -10,7 +10,7 @@ from compilespec.core.keypath import KeyPath, is_within, parse_path, value_at
 def independent_faults(
     data: dict[str, Any], faults: list[Diagnostic], rules: Callable[[Any], Iterable[Diagnostic]]
 ) -> list[Diagnostic]:
-    """The errors that the rules find once the faulty values are gone, less those that their going may cause.
+    """Runs the rules without the ill-typed values, and drops the errors that removing those may cause.
 
     Warnings are left for the next pass: most say that a setting lacks another, which may be a faulty one.
     """
@@ -35,7 +35,7 @@ def independent_faults(
 
 
 def _removable(path: KeyPath) -> KeyPath:
-    """A fault inside a list costs the whole entry, whose other keys may make no sense without it."""
+    """Gives what to remove for a fault. In a list it is the whole entry, whose keys belong together."""
     first_index = next((depth for depth, step in enumerate(path) if isinstance(step, int)), len(path))
     return path[: first_index + 1]
 

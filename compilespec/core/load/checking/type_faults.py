@@ -146,7 +146,7 @@ def _path_in(root: Form, data: Any, details: ErrorDetails) -> KeyPath | None:
 
 
 def _is_other_variant(form: Form, branch: str) -> bool:
-    """With no discriminator, pydantic lists the faults of every member of a union."""
+    """Whether a fault is from a member of the union that was not meant. pydantic lists every member's."""
     if form.variants is None or form.section is None:
         return False
     words = set(re.findall(r"\w+", branch))
@@ -261,7 +261,7 @@ def _forms(root: Form, data: Any, path: KeyPath) -> list[Form]:
 
 
 def _key_hint(holders: list[Form], path: KeyPath) -> str | None:
-    """`holders` are the forms of the root and of each container down to the unknown key."""
+    """Suggests what an unknown key should be. `holders` are the forms from the root down to its section."""
     key, holder = str(path[-1]), holders[-1]
     if (section := holder.section) is None:
         return did_you_mean(key, holder.entries or ())

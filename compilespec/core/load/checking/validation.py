@@ -34,7 +34,7 @@ class Validated(NamedTuple):
 
 
 def validated(form: Form, data: Any, source: Source, make: Callable[[Any], Any] | None = None) -> Validated:
-    """`make` is pydantic's validation of the form, if there is a quicker one than its adapter."""
+    """Validates data as the form's type. `make` is a quicker validator than the form's adapter, if any."""
     section, warnings = form.section, list[Diagnostic]()
     if make is None and section and section.is_own:
         make = vars(section.cls)["__pydantic_validator__"].validate_python
@@ -110,7 +110,7 @@ def _mended(data: Any, refused: dict[KeyPath, Any], is_lax: bool, warnings: list
 
 
 def _our_key(form: Form, key: Any) -> Any:
-    """A file's keys are all text."""
+    """Reads a map's key, which in a file is always text, as the declared type."""
     read = _our_reading(form, key)
     if read is key and "number" in form.marks and (number := number_in(key)) is not None:
         return number

@@ -42,9 +42,9 @@ class Note(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Document:
-    """Plain data on its way through a migration. Each method returns a new document.
+    """The data of an old file, as a migration gets it. Each method returns a new document.
 
-    A document may be one layer of several, so any key can be absent. Do not change `data` in place.
+    The file may extend others or be extended, so any key can be absent. Do not change `data` in place.
     In a path, `[]` is each entry of a list, `[kind=fuse]` each with that value, and `*` each entry of a map.
     """
 
@@ -58,19 +58,19 @@ class Document:
     )
 
     def move(self, old: str, new: str, convert: Callable[[Any], Any] | None = None) -> "Document":
-        """Rename or move a value, if it is there. `convert` maps it, and may raise ValueError."""
+        """Rename or move a setting, if present. `convert` gives its new value, and may raise ValueError."""
         return self._carry([old], [new], lambda value: [convert(value) if convert else value])
 
     def split(self, old: str, new: Sequence[str], convert: Callable[[Any], Sequence[Any]]) -> "Document":
-        """Make several settings of one. `convert` gives a value for each."""
+        """Split one setting into several. `convert` returns a value for each new path."""
         return self._carry([old], new, convert)
 
     def join(self, old: Sequence[str], new: str, convert: Callable[..., Any]) -> "Document":
-        """Make one setting of several. A layer must give all or none, unless `default` supplied the rest."""
+        """Combine several settings into one. A file must give all or none, unless `default` gave the rest."""
         return self._carry(old, [new], lambda *values: [convert(*values)])
 
     def default(self, path: str, value: Any) -> "Document":
-        """Keep an old default in force. It never beats a value that any layer gives."""
+        """Keep a default that the new version changes. A value from any file or flag overrides it."""
         changes, notes = {}, []
         targets = [target for _, (target,) in self._expanded([path])]
         for target in targets:
@@ -81,7 +81,7 @@ class Document:
         return self._supplied(changes)._step(None, {}, self._misdirected(targets), notes)
 
     def drop(self, path: str, reason: str) -> "Document":
-        """Remove a setting that is gone, and tell the file's author why."""
+        """Remove a setting. A file that gives it gets a warning with `reason`."""
         matches = [(entry, target) for entry, (target,) in self._expanded([path])]
         given = [(entry, target) for entry, target in matches if self._at(target) is not GONE]
         message = f"this setting no longer has any effect: {reason}"
@@ -102,7 +102,7 @@ class Document:
         origins: Mapping[Any, str | KeyPath | None],
         warnings: Iterable[Diagnostic] = (),
     ) -> "Document":
-        """Any other change. `origins` maps each path that is new in `data` to its path in this document."""
+        """Replace all the data. `origins` maps each new path to its old one, so errors keep their lines."""
         moves = {parse_path(new): None if old is None else parse_path(old) for new, old in origins.items()}
         return self._step(
             data, moves, warnings, [Note("supplied", new) for new in moves if moves[new] is None]
@@ -184,7 +184,7 @@ class Document:
         notes: Iterable[Note] = (),
         onward: Mapping[KeyPath, Sequence[KeyPath]] | None = None,
     ) -> "Document":
-        """`onward` has the new paths for each old one, which earlier notes follow."""
+        """Makes the next document. Earlier notes follow `onward`, which has the new paths of each old one."""
         onward = {old: [new] for new, old in moves.items() if old} if onward is None else onward
 
         def followed(note: Note) -> list[Note]:
@@ -202,7 +202,7 @@ class Document:
         )
 
     def _expanded(self, patterns: Sequence[str]) -> Iterator[tuple[KeyPath, list[KeyPath]]]:
-        """Each entry that the wildcards stand for, and the paths in it."""
+        """Yields each entry that the wildcards match, with the path of each pattern in it."""
         heads, tails = set(), []
         for pattern in patterns:
             end = max((found.end() for found in _WILDCARD.finditer(pattern) if found.lastgroup), default=0)
@@ -258,7 +258,7 @@ class Document:
         return path
 
     def _written_at(self, path: KeyPath) -> KeyPath | None:
-        """As `_origin`, but a mapping that a migration made stands where the first value in it stood."""
+        """Finds where `path` was written. A mapping that a migration made is placed at its first value."""
         origin = self._origin(path)
         if origin is None and isinstance(made := self._at(path), dict):
             return next(filter(None, (self._written_at((*path, key)) for key in made)), None)
@@ -289,7 +289,7 @@ def null_above(data: Any, path: KeyPath) -> KeyPath | None:
 
 
 def _empty_above(data: Any, path: KeyPath) -> list[Note]:
-    """A section that is null or empty may be one that the new version no longer has."""
+    """Notes a null or empty section above `path`, which the new version may no longer have."""
     return [Note("vacated", head) for head in ancestors(path) if value_at(data, head, GONE) in (None, {})][:1]
 
 
@@ -305,7 +305,7 @@ def _converted_as_meant(
     new: Sequence[str],
     warnings: list[Diagnostic],
 ) -> Sequence[Any]:
-    """Text that spells a number is one where the conversion needs one: `"4" * 2` is "44"."""
+    """Converts the values, reading text as a number where the conversion needs one: `"4" * 2` is "44"."""
     numbers = [each if (number := number_in(each)) is None else number for each in values]
     outcomes: list[Any] = []
     for given in (values, numbers) if numbers != values else ():
@@ -343,7 +343,7 @@ def _converted(
 def _without(
     data: dict[str, Any], removed: list[tuple[KeyPath, KeyPath]]
 ) -> tuple[dict[str, Any], list[Note]]:
-    """The data less the second path of each pair, and less the mappings that this empties below the first."""
+    """Removes the second path of each pair, and any mapping below the first that this leaves empty."""
     notes = []
     while removed:
         data = edited(data, {path: GONE for _, path in removed})

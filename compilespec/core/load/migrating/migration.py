@@ -16,7 +16,7 @@ from compilespec.core.text.parsed import BLANK
 
 
 def migrated(section: Section, data: dict[str, Any], may_respell: bool = True) -> Document:
-    """The data in the current version, with the settings' own keys. Faults carry the paths as given.
+    """Migrates the data to the current version and the declared keys. Faults carry the paths as written.
 
     A migration sees the keys as they are typed, as a former key may have had hyphens. If that leaves keys
     that are spelt another way, they are put right in the data, and it runs again.
@@ -89,7 +89,7 @@ def deprecation(path: KeyPath, replacement: str) -> Diagnostic:
 
 @functools.cache
 def check_declaration(section: Section) -> None:
-    """Fail when a class is defined or first used, and not when an old file first meets it."""
+    """Checks a class's version, migrations and deprecated keys, before any old file depends on them."""
     name, version, steps = section.cls.__name__, section.bc_version, set(section.migrations)
     if steps and version is None:
         raise TypeError(
@@ -153,7 +153,7 @@ def _move(document: Document, old: str, new: str) -> Document:
 
 
 def _settled(root: Form, document: Document) -> Document:
-    """The document after the notes that only needed the final class."""
+    """Resolves the notes that depend on the current class alone, and not on other layers."""
     changes: dict[KeyPath, Any] = {}
     fallbacks: dict[KeyPath, Any] = {}
     notes, warnings = [], []

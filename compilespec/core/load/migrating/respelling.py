@@ -12,7 +12,7 @@ from compilespec.core.load.migrating.document import Document
 def respellings(
     form: Form | None, data: Any, guess: int = 0, path: KeyPath = ()
 ) -> Iterator[tuple[KeyPath, str]]:
-    """The path of each such key, and the setting's own. A map's keys are left alone.
+    """Yields the path of each key that is spelt another way, and its declared key. Maps are left alone.
 
     An unknown key may be a former version's. To a depth of `guess` among those, hyphens become underscores.
     """
@@ -39,7 +39,7 @@ def respellings(
 
 
 def respelt(document: Document, keys: Mapping[KeyPath, str]) -> Document:
-    """Two spellings of one key are an error among the document's warnings, and the second is dropped."""
+    """Renames these keys. If two spell the same setting, the second is dropped and reported as an error."""
     holders = {path[:depth] for path in keys for depth in range(len(path))}
     moves, faults = {}, []
 

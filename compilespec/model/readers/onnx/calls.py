@@ -70,6 +70,8 @@ class _Scope:
 
 
 class Resolver:
+    """Parses the main graph into a Body, linking names to tensors and inlining functions."""
+
     def __init__(self, model: Message, store: Store) -> None:
         self.constants: list[Tensor] = []  # of every graph
         self._store, self._places, self._visited = store, itertools.count(), 0
@@ -108,7 +110,7 @@ class Resolver:
         return Body(inputs, list(filter(None, outputs)), calls)
 
     def _optional_inputs(self, graph: Message, stored: Sequence[Stored]) -> dict[str, Tensor]:
-        """An input with an initializer has that as its default. But some exporters list every weight so."""
+        """Finds the inputs whose initializer is a default, unless the exporter listed every weight as one."""
         by_name, found = {each.name: each for each in stored}, {}
         listed = [by_name[name] for name, _ in _value_infos(graph, GraphProto.INPUT) if name in by_name]
         if len(listed) == len(by_name) and any(each.type.shape[1:] for each in listed):
@@ -203,7 +205,7 @@ def _value_infos(graph: Message, *numbers: int) -> Iterator[tuple[str, Message]]
 
 
 def _find(name: str, scope: _Scope) -> Tensor | None:
-    """An optional input or output that is left out has no name."""
+    """Looks a value up by its name. An optional input or output that is left out has none."""
     if name and name not in scope.tensors:
         raise ValueError(f"nothing gives the value {name}")
     return scope.tensors[name] if name else None

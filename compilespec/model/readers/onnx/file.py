@@ -48,7 +48,7 @@ def read_onnx(stream: IO[bytes], file: str) -> Model:
 
 
 def read_properties(stream: IO[bytes], file: str) -> dict[str, str]:
-    """This needs no external data."""
+    """Reads the model's metadata properties, which needs none of its external data."""
     with _opened(stream, file) as model:
         return model.pairs(ModelProto.METADATA_PROPS)
 

@@ -32,6 +32,8 @@ _ON_SIZES = frozenset(
 
 
 class Builder:
+    """Converts the resolved main graph into a Graph and its weights."""
+
     def __init__(self, resolver: Resolver) -> None:
         self._taken: set[str] = set()
         self._suffixes: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
@@ -50,7 +52,7 @@ class Builder:
                 yield Weight(each.name, self._name(each), each.stored.type, each.stored.load)
 
     def _graph(self, body: Body, name: str, captured: list[Tensor] | None) -> Graph:
-        """A subgraph's last inputs are the outer values that it reads."""
+        """Converts a graph. A subgraph gets the outer values that it reads as its last inputs."""
         self._names |= {each: self._unique(each.name) for each in body.inputs if each not in self._names}
         nodes = tuple(node for call in self._in_order(body) for node in self._nodes(call))
         outputs = tuple(Ref(self._name(each)) for each in body.outputs)
@@ -115,7 +117,7 @@ class Builder:
         return self._names[tensor]
 
     def _unique(self, wanted: str, has_claim: bool = False) -> str:
-        """Nodes and values have separate names in the file, and a node's may be repeated."""
+        """Makes a name unique. In the file, a node may share its name with a value or with another node."""
         name = wanted
         while name in self._taken or (name in self._claimed and not (has_claim and name == wanted)):
             name = f"{wanted}_{next(self._suffixes[wanted])}"
@@ -123,7 +125,7 @@ class Builder:
         return name
 
     def _in_order(self, body: Body) -> list[NodeCall]:
-        """Some converters append their nodes at the end, and ONNX Runtime accepts that."""
+        """Sorts the nodes topologically. Some converters append theirs, and ONNX Runtime accepts that."""
         producers = {each: call for call in body.calls for each in call.outputs}
         before = {
             call: [producers[each] for each in self._reads(call) if each in producers] for call in body.calls

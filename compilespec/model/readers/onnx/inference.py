@@ -21,7 +21,7 @@ _CONTAINERS = ("sequence", "optional")
 
 
 def result_types(call: NodeCall) -> list[str | None]:
-    """None where it cannot be told, as for an op of an unknown domain."""
+    """Infers each result's dtype, or None where it cannot, as for an op of an unknown domain."""
     if call.bodies:
         results = call.bodies[0][1].outputs[call.op == "onnx::Loop" :]  # A loop's first is its condition.
         return [_dtype(each) for each in results] if call.op in _CONTROL_FLOW else []
@@ -64,5 +64,5 @@ def _dtype(tensor: Tensor | None) -> str | None:
 
 
 def _repeated(variables: tuple[str, ...], count: int) -> tuple[str, ...]:
-    """The last parameter may take any number of values."""
+    """Repeats the last type variable up to `count`, as the last parameter may be variadic."""
     return (variables + variables[-1:] * count)[:count]

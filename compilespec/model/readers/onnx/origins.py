@@ -20,7 +20,7 @@ class NodeOrigin(NamedTuple):
 
 
 def read_origin(name: str, metadata: Mapping[str, str], caller: NodeOrigin | None) -> NodeOrigin:
-    """`caller` is that of the function's call, for a node inside a function."""
+    """Reads a node's modules and aten op. In a function, `caller` is the origin of the function's call."""
     paths = _QUOTED.findall(metadata.get(f"{_PREFIX}name_scopes", ""))
     classes = _QUOTED.findall(metadata.get(f"{_PREFIX}class_hierarchy", ""))
     if classes and len(paths) == len(classes):  # The last of each is the operator's own.
@@ -32,7 +32,7 @@ def read_origin(name: str, metadata: Mapping[str, str], caller: NodeOrigin | Non
 
 @functools.lru_cache(maxsize=1024)
 def _modules_in(scope: str) -> tuple[tuple[str, str], ...]:
-    """The TorchScript exporter writes `layer1.0.conv` as `/layer1/layer1.0/conv`."""
+    """Reads module paths from a node's name, where `layer1.0.conv` is written `/layer1/layer1.0/conv`."""
     paths, previous = [""], ""
     for segment in itertools.islice(filter(None, scope.split("/")), _DEEPEST):
         own = segment.removeprefix(f"{previous}.") if previous else segment

@@ -36,7 +36,7 @@ _VARINTS = (TensorProto.INT32_DATA, TensorProto.INT64_DATA, TensorProto.UINT64_D
 
 
 def read_type(kind: Message, owner: str | None = None) -> TensorType | None:
-    """From a TypeProto. The unnamed axes of `owner`, an input, each get a symbol."""
+    """Reads a TypeProto. If it is that of the input `owner`, each unnamed axis gets a symbol."""
     for field, container in ((TypeProto.SEQUENCE_TYPE, "sequence"), (TypeProto.OPTIONAL_TYPE, "optional")):
         if field in kind:
             item = read_type(kind.message(field).message(TypeProto.ELEM_TYPE))

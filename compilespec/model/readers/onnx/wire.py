@@ -10,7 +10,7 @@ _WIDTHS = {1: 8, 5: 4}  # by wire type
 
 
 class Message:
-    """Fields by their numbers in onnx.proto. Bytes that are no message raise ValueError or IndexError."""
+    """A protobuf message, with its fields by number. Malformed bytes raise ValueError or IndexError."""
 
     __slots__ = ("data", "fields", "span")
 
@@ -40,7 +40,7 @@ class Message:
         return _signed(self.fields[field][-1]) if field in self.fields else 0
 
     def integers(self, field: int) -> Iterator[int]:
-        """Packed or not."""
+        """Yields the values of a repeated integer field, packed or not."""
         for value in self.fields.get(field, ()):
             if isinstance(value, int):
                 yield _signed(value)
@@ -54,7 +54,7 @@ class Message:
         return tuple(each for (each,) in struct.iter_unpack("<f", self.bytes(field)))
 
     def bytes(self, field: int) -> Any:
-        """Fixed-width numbers give the same bytes, packed or not."""
+        """Gives a field's bytes. Repeated fixed-width numbers give the same bytes, packed or not."""
         parts = [self.data[span] for span in self._spans(field)]
         return parts[0] if len(parts) == 1 else b"".join(parts)
 
@@ -68,7 +68,7 @@ class Message:
         return (Message(self.data, span) for span in self._spans(field))
 
     def message(self, field: int) -> "Message":
-        """Protobuf merges the copies of a field, as when weights were appended to a file."""
+        """Gives a nested message. Protobuf merges its copies, as when weights were appended to a file."""
         first, *later = self.messages(field) if field in self.fields else [Message(self.data, slice(0, 0))]
         for copy in later:
             for number, values in copy.fields.items():

@@ -71,7 +71,7 @@ def read_archive(archive: Container, layout: ArchiveLayout) -> Model:
 
 
 def read_program(document: bytes, load: _Load, file: str | None = None) -> Model:
-    """From the JSON that torch serialises a program as. `load` gives a weight's values, by name and dtype."""
+    """Reads a program from torch's JSON. `load` gives a weight's values, by name and dtype."""
     program = json.loads(document)
     graph = read_graph(program["graph_module"]["graph"], _check_version(program["schema_version"], file))
     signature = program["graph_module"]["signature"]
@@ -135,7 +135,7 @@ def _read_weights(specs: list[tuple[str, Json]], graph: Graph, load: _Load) -> I
 
 
 def _read_ranges(constraints: Json, graph: Graph) -> dict[str, Range]:
-    """Like torch, drop the ranges of symbols that are no longer in the graph."""
+    """Reads the range constraints. Like torch, it drops those of symbols that are no longer in the graph."""
 
     def bound(value: Json) -> int | None:
         return int(expect(int, value)) if isinstance(value, int) else None
@@ -152,7 +152,7 @@ def _read_ranges(constraints: Json, graph: Graph) -> dict[str, Range]:
 
 
 class _ExtraFiles(Mapping[str, str]):
-    """Read on demand: one may be a whole tokenizer."""
+    """The archive's extra files, which are read on demand, as one may be a whole tokenizer."""
 
     def __init__(self, archive: Container, folder: str) -> None:
         self._archive = archive

@@ -38,7 +38,7 @@ class Container:
             return member.read(size)  # with a size, it never inflates more than was declared
 
     def open(self, name: str) -> IO[bytes]:
-        """A member that can be sought in at no cost, which zipfile's own cannot before Python 3.12."""
+        """Opens a member as a stream with a free `seek`, which zipfile's own lacks before Python 3.12."""
         info = self._zip.getinfo(name)
         if info.compress_type != zipfile.ZIP_STORED:
             return io.BytesIO(self.read(name, MAX_INFLATED_BYTES))

@@ -65,7 +65,7 @@ _ELEMENTS = {
 
 
 def union(data: Json) -> tuple[str, Json]:
-    """The archive writes a choice as an object with one key."""
+    """Unpacks a tagged union, which the archive writes as an object with one key."""
     ((kind, payload),) = data.items()
     return kind, payload
 
@@ -108,7 +108,7 @@ def read_tensor_type(data: Json) -> TensorType:
 
 
 def read_value(data: Json, read_subgraph: Callable[[Json], Graph], is_known: Callable[[str], bool]) -> Value:
-    """An argument of any kind. `is_known` tells which names a kind from a newer torch may be using."""
+    """Reads an argument. For a kind from a newer torch, `is_known` says which names are graph values."""
 
     def read(kind: str, payload: Json) -> Value:
         if kind in _ELEMENTS:

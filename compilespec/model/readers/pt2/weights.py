@@ -20,7 +20,7 @@ _STRIDED = 7
 
 
 class WeightStore:
-    """`tables` are the members that list weights: JSON from torch 2.9, a zip with a pickle before."""
+    """Loads an archive's weights. `tables` list them: as JSON from torch 2.9, and in a pickle before."""
 
     def __init__(self, archive: Container, tables: list[str]) -> None:
         self._archive, self._tables = archive, tables
