@@ -56,7 +56,7 @@ def input_ranges(job: Job) -> dict[str, list[float]]:
 
 
 def calibration_digests(spec: CompileSpec, model: Model) -> set[str]:
-    """A sample with one of these digests cannot stand for inputs that the model has never seen."""
+    """Gives the digests of the calibration batches, which cannot serve as held-out ones."""
     files = {file for scope in launched_scopes(spec) for file in calibration_files(spec.for_profile(scope))}
     read = (_values(read_arrays(str(file)), InputSet(model, None, (), {}, "float32")) for file in files)
     return {digest_of(values) for values in read if isinstance(values, list)}
@@ -64,7 +64,7 @@ def calibration_digests(spec: CompileSpec, model: Model) -> set[str]:
 
 @except_for(plan="skip")
 def calibration_faults(spec: CompileSpec, input_sets: Sequence[InputSet]) -> Iterator[Diagnostic]:
-    """With no model there are no input sets, and the files are only read."""
+    """Checks the calibration files against the input sets. With no model, it only reads them."""
     users: dict[KeyPath, list[int | None]] = {}
     for scope in launched_scopes(spec):
         if spec.value_in_force(scope, *WEIGHTS) and spec.value_in_force(scope, *ACTIVATIONS) == "static":

@@ -34,7 +34,7 @@ def find_guilty(operators: Sequence[Node], is_wrong: IsWrong) -> Iterator[Guilty
 
 
 def _in_shortest_range(operators: Sequence[Node], is_wrong: IsWrong) -> Guilty:
-    """It is the shortest suffix, of the shortest prefix, that is wrong."""
+    """Finds the shortest wrong prefix, and then the shortest wrong suffix of that."""
     end = bisect.bisect_left(range(len(operators)), True, 1, key=lambda n: is_wrong(operators[:n]))
     if is_wrong([last := operators[end - 1]]):
         return Guilty(last, [last])

@@ -35,7 +35,10 @@ _TOOLS = {
 
 @functools.cache
 def tool_versions(model_format: Format) -> dict[str, str]:
-    """Of everything that shapes a cached file, but for the backend. Nothing is imported."""
+    """Gives the versions of the libraries that shape a cached file, but for the backend's.
+
+    It imports none.
+    """
     from importlib.metadata import distributions
 
     tools = _TOOLS[model_format]
@@ -89,7 +92,10 @@ class Cut:
         return JobSteps.from_json(self.files.cache.file(self.key, "manifest.json", write).read_text())
 
     def compile(self, device: str, groups: Groups | None = None) -> CompiledJob:
-        """`groups` stands in for the cut's own, to see what the backend asks of them."""
+        """Compiles the job for a device.
+
+        `groups` replaces the cut's own, to see what the backend asks of them.
+        """
         files = self.files
         groups, use_cache = groups or self.group, self.cache.is_enabled
         return CompiledJob(
@@ -123,11 +129,11 @@ class Cut:
         return self._programs[index]
 
     def example_inputs(self, index: int) -> list[Any]:
-        """What reaches this group when the model runs eagerly on sample inputs."""
+        """Gives a group's inputs when the model runs eagerly on its sample inputs."""
         return self.reaching(index, self._example_values)
 
     def reaching(self, index: int, values: dict[str, Any]) -> list[Any]:
-        """A group's inputs, from the model's. `values` gains the results of the groups before it."""
+        """Computes a group's inputs from the model's. `values` gains the results of the groups before it."""
         for earlier, entry in enumerate(self.manifest.groups[:index]):
             if any(name not in values for name in entry.outputs):
                 inputs = [values[name] for name in entry.inputs]
@@ -148,7 +154,7 @@ class Cut:
         return program.weights() | dict(zip(self.files.interface.inputs, inputs, strict=True))
 
     def file(self, parts: Sequence[object], name: str, write: Write) -> Path:
-        """One that a backend asked for. The report says whether any had to be made."""
+        """Gives a cached file for a backend, and notes for the report whether it had to be made."""
         cache = self.cache
 
         def write_anew(path: Path) -> None:
@@ -161,7 +167,7 @@ class Cut:
 
 
 class RewrittenCut(Cut, ABC):
-    """It starts from another cut's ONNX files, so it never exports again."""
+    """A cut that rewrites another cut's ONNX files, and so never exports again."""
 
     def __init__(self, source: Cut, key: str) -> None:
         super().__init__(source.files, source.plan)

@@ -26,7 +26,7 @@ def diagnose(
     sample: Sample,
     bound: float,
 ) -> Diagnosis:
-    """If it is as far off with the same precision and no backend, the backend is not to blame."""
+    """Finds the cause of an error. If it is as large with no backend, the backend is not to blame."""
 
     def passes_without(left_out: Iterable[str]) -> bool:
         return evaluator_of(job).compare(sample, on_each(compile_without(left_out))(sample)).error <= bound

@@ -18,12 +18,12 @@ log = logging.getLogger(__name__)
 
 
 def known_refusals(cut: Cut) -> dict[str, str]:
-    """What an earlier launch found, so that a warm one need not fail first."""
+    """Gives the refusals that an earlier launch cached, so that a warm one need not fail first."""
     return _stored(cut, {}) if cut.files.cache.has(_key(cut)) else {}
 
 
 def find_refusals(cut: Cut, failure: SpecError) -> dict[str, str]:
-    """Why each operator is refused, by its name. There are none if no one operator is to blame."""
+    """Gives the reason for each refused operator, by its name. It is empty if no one operator is to blame."""
     tries_compiling = optional(cut.files.backend, "fails_by_operator")
     is_export = failure.diagnostics[0].code == "export-failed"
     if not is_export and not (failure.diagnostics[0].code == "compile-failed" and tries_compiling):

@@ -1,4 +1,4 @@
-"""Asks whether a backend computes the graph that it was given, whatever that graph's precision.
+"""Checks that a backend computes the graph that it was given, whatever that graph's precision.
 
 Made-up inputs will do for that. Whether the precision is good enough is another question, for real ones.
 """

@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 class Quantizer:
     def __init__(self, job: PlannedJob, settings: Quantization, also_kept: Collection[str] = ()) -> None:
-        """What the plan leaves out stays in float. A trial keeps more operators, by their addresses."""
+        """Operators in `also_kept`, by address, and those that the plan leaves out stay in float."""
         self._job, self._model, self._settings = job, job.input_set.model, settings
         self._kept = {*int8.kept_operators(self._model, settings), *job.plan.left_out, *also_kept}
         self.tallies: dict[int, int8.Tally] = {}  # by the position of each graph
@@ -41,7 +41,7 @@ class Quantizer:
         return model
 
     def calibrate(self, model: Any, inputs: Iterable[tuple[str, Sequence[Any]]] | None = None) -> int8.Ranges:
-        """A whole graph has no input for an argument that was frozen in tracing."""
+        """Measures the ranges of the activations. A whole graph has no input for a frozen argument."""
         from compilespec.graphs.int8.ranges import measure_ranges
 
         log.info("Calibrating")
@@ -69,7 +69,7 @@ class QuantizedCut(RewrittenCut):
 
     @functools.cached_property
     def tallies(self) -> dict[int, int8.Tally]:
-        """By the position of each group that the backend has."""
+        """Gives what was quantised in each compiled group, by the group's position."""
         for index in (index for index, entry in enumerate(self.source.manifest.groups) if entry.compiled):
             text = self.onnx_file(index).with_name("tally.json").read_text()
             self._quantizer.tallies[index] = int8.Tally(**json.loads(text))
@@ -133,5 +133,8 @@ class QuantizedCut(RewrittenCut):
 
     @functools.cached_property
     def _calibration_values(self) -> list[tuple[str, dict[str, Any]]]:
-        """Each group adds its results, so that the next need not run it again."""
+        """Holds the calibration batches.
+
+        Each group adds its results, so that the next need not run it again.
+        """
         return list(self._read_calibration())

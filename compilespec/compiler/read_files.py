@@ -49,7 +49,7 @@ def _behind(path: StrPath) -> Iterable[str]:
 
 
 def is_among(output: StrPath, files: Iterable[StrPath]) -> bool:
-    """Under any name, symbolic and hard links included."""
+    """Whether the output is one of the files, under any name, symbolic and hard links included."""
     return _identity(output) in map(_identity, files)
 
 

@@ -144,7 +144,10 @@ def random_model() -> SpecError:
 
 
 def non_finite_outputs(sample: Sample) -> Iterator[Diagnostic]:
-    """Some infinities are healthy, as in masked logits. NaN is not, though it leaves the rest to compare."""
+    """Reports a reference that cannot be compared with.
+
+    Some infinities are healthy, as in masked logits. NaN is not, though it leaves the rest to compare.
+    """
     hint = "check the inputs; no choice of precision repairs a model that fails in float32"
     try:
         arrays = {

@@ -37,43 +37,46 @@ class Program(Protocol):
 
     @property
     def digest(self) -> str | None:
-        """Of the content, if that can be had."""
+        """Gives a digest of the content, or None if some weights cannot be read."""
 
     @property
     def interface(self) -> Interface: ...
 
     def weights(self) -> dict[str, Any]:
-        """By the name of the graph's input that carries each."""
+        """Gives the weights, by the name of the graph input that carries each."""
 
     def as_file(self, path: Path) -> Path:
-        """The model as it was given, for another process. It is written to `path` unless it is a file."""
+        """Gives the model as a file, for another process.
+
+        It is written to `path` unless it is a file already.
+        """
 
     def samples(self) -> list[Any]:
-        """For each input, what it was traced with, or None."""
+        """Gives the value that each input was traced with, or None."""
 
     def run(self, inputs: Sequence[Any], state: Mapping[str, Any] | None = None) -> Results:
         """Runs it on flat inputs, with no backend. `state` stands in for some of the weights."""
 
     def reference(self, inputs: Sequence[Any], state: Mapping[str, Any] | None = None) -> Results:
-        """What the user's own program gives, before any rewriting. It changes nothing."""
+        """Runs the user's own program, without any rewriting. It changes nothing."""
 
     def lower(self, precision: Precision, input_set: InputSet | None = None) -> tuple[Self, list[Outcome]]:
-        """With the precision applied, and the sizes that the input set fixes or bounds."""
+        """Applies the precision, and the sizes that the input set fixes or bounds."""
 
     def cut(self, plan: Plan, state: Collection[str]) -> tuple[JobSteps, Callable[[int], Any]]:
-        """How the plan's groups are wired, and a function from a group's position to its own graph.
+        """Cuts it by a plan. Gives the groups' wiring, and a function from a group's position to its graph.
 
         `state` names the weights that change, which groups take as inputs.
         """
 
     def save_group(self, group: Any, path: Path) -> None:
-        """One of the graphs that `cut` gives, as the ONNX file that a backend is given."""
+        """Writes a graph from `cut` as the ONNX file that a backend is given."""
 
     def run_group(self, group: Any, inputs: Sequence[Any]) -> list[Any]:
-        """One of those graphs, with no backend."""
+        """Runs a graph from `cut` with no backend."""
 
     def pruned(self, randomize: bool) -> tuple[Self, Redrawn | None]:
-        """Without what no output needs, and perhaps with its weights redrawn."""
+        """Drops what no output needs, and redraws the weights on request."""
 
     def save(self, file: DumpFile) -> Path | None:
         """Writes a dump. Gives any file of external data."""
@@ -100,7 +103,7 @@ def description_of(model: Any) -> Model:
 
 
 def open_program(model: Any, *, own_copy: bool = False, module: Any = None) -> Program:
-    """From a `.pt2` or ONNX file, or an ExportedProgram, whose weights are copied on request.
+    """Opens a `.pt2` or ONNX file, or an ExportedProgram, whose weights are copied on request.
 
     `module` is the one that was exported, if that is known.
     """

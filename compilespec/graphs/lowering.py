@@ -1,4 +1,4 @@
-"""What `lower` reads, and what it says of that, for a model of any format."""
+"""The `lower` stage's settings and outcomes, for a model of any format."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
@@ -26,7 +26,7 @@ class Changes:
 def outcomes_of(
     precision: Precision, changes: Changes, types: Collection[str], evidence: Evidence = "changed"
 ) -> Iterator[Outcome]:
-    """`types` are those that the operators compute in."""
+    """Reports on each setting of `precision`. `types` are those that the operators compute in."""
     compute, path = precision.compute, ("precision", "compute")
     traced = min({"float16", "bfloat16"}.intersection(types), default=None)
     if changes.lowered:
@@ -56,12 +56,15 @@ def outcomes_of(
 
 
 def types_to_report(model: Model, precision: Precision) -> Collection[str]:
-    """An ONNX file is often published in float16, and the default spec asks nothing of such operators."""
+    """Gives the types that the report compares with `precision.compute`.
+
+    An ONNX file is often published in float16, and the default spec asks nothing of such operators.
+    """
     return () if model.format == "onnx" and precision.compute == "float32" else computed_types(model)
 
 
 def foresee(model: Model, precision: Precision) -> Iterator[Outcome]:
-    """What `lower` will say, as far as the model's description shows it. The rest is left unfinished."""
+    """Predicts the outcomes of `lower` from the model's description. The rest are left unfinished."""
     changes = Changes()
     if precision.compute != "float32":
         uses = convertible(model)

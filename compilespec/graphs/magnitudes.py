@@ -22,7 +22,7 @@ class Magnitude:
 def measure(
     arrays: Sequence[Any], inputs: Sequence[Magnitude], limit: float, brings_mask: Callable[[], bool] | None
 ) -> Magnitude:
-    """Of an operator's float32 results, or with no `brings_mask`, of an input or a weight."""
+    """Measures an operator's float32 results or, with no `brings_mask`, an input or a weight."""
     peak = max((_peak(each, math.inf) for each in arrays), default=0.0)
     if peak <= limit:
         return Magnitude(peak)

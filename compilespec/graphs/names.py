@@ -1,4 +1,4 @@
-"""A dump as its writer sees it, and what its inputs and outputs are called."""
+"""Describes a dump for its writer, and chooses the names of its inputs and outputs."""
 
 import itertools
 import keyword
@@ -46,7 +46,10 @@ class DumpFile(NamedTuple):
 def choose_names(
     input_set: InputSet, result: Tree, extension: str, output_names: Sequence[str] | None, prefer_traced: bool
 ) -> Names:
-    """`result` is the structure of what the model returns. No two of the names are equal."""
+    """Chooses a unique name for each input and output.
+
+    `result` is the structure of what the model returns.
+    """
     model = input_set.model
     inputs = [_input_name(str(port.name), input_set, prefer_traced) for port in model.inputs]
     defaults = [key or port.name for key, port in zip(_keys(result), model.outputs, strict=True) if port.name]
@@ -71,7 +74,7 @@ def choose_names(
 def make_unique(
     names: Sequence[str], *, taken: Collection[str] = (), avoid: Collection[str] = (), suffix: str = "[{}]"
 ) -> list[str]:
-    """A name that is held once, and is not `taken`, stays. The others get the first suffix that is free.
+    """Makes names unique. A repeated or `taken` one gets the first suffix that is free.
 
     So `x, x, x[0]` become `x[1], x[2], x[0]`. No new name is one of `avoid`.
     """
@@ -89,7 +92,7 @@ def make_unique(
 
 
 def as_identifier(name: str) -> str:
-    """The names in a .pt2 graph become Python variables."""
+    """Makes a name a Python identifier, as the names in a .pt2 graph become variables."""
     name = re.sub(r"\W+", "_", name.removesuffix("]"), flags=re.ASCII)
     if not re.match(r"_?[A-Za-z]", name):
         return "v" + name
@@ -97,7 +100,7 @@ def as_identifier(name: str) -> str:
 
 
 def is_users_trace(stack_trace: str) -> bool:
-    """Code that torch generated has a running number in its file name, and tells the reader nothing."""
+    """Whether a stack trace is of the user's code, and not of code that torch generated."""
     return "<eval_with_key>" not in stack_trace
 
 
@@ -108,7 +111,7 @@ def _input_name(traced: str, input_set: InputSet, prefer_traced: bool) -> str:
 
 
 def _keys(tree: Tree, key: object = None) -> Iterator[str | None]:
-    """For each leaf, the dictionary key or the field that holds it."""
+    """Gives the dictionary key or the field that holds each leaf."""
     if tree.kind == "leaf":
         yield key if isinstance(key, str) else None
     for child, child_key in itertools.zip_longest(tree.children, tree.keys):

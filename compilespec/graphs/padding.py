@@ -1,4 +1,4 @@
-"""The `skip` stage: what it reads, and what it says of that. It rewrites ONNX, for either format."""
+"""The `skip` stage's settings and outcomes. It rewrites ONNX, for either format."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -12,7 +12,7 @@ SKIP = Reads("padding.mask", "padding.skip")
 
 
 class Skipped(NamedTuple):
-    """Of the MatMuls of one graph that have a weight, those that skip, and the sizes of their weights."""
+    """How many of a graph's MatMuls with a weight skip padding, and the sizes of their weights."""
 
     products: int = 0
     of_products: int = 0

@@ -34,7 +34,7 @@ class Operator:
 
 @dataclass(frozen=True, order=True)
 class Symptom:
-    """Of two symptoms, the greater explains more."""
+    """A sign that an operator goes wrong in 16 bits. Of two, the greater explains more."""
 
     is_cause: bool  # the trouble starts here, and is not handed on from a neighbour
     severity: float
@@ -57,7 +57,10 @@ class OperatorStats:
     def record(
         self, op: str, magnitude: Magnitude, inputs: Sequence[Magnitude], length: int, limit: float
     ) -> bool:
-        """One call of the operator, whose bare name is `op`. Returns whether its ranges show a symptom."""
+        """Records one call of the operator, whose bare name is `op`.
+
+        Says whether its ranges show a symptom.
+        """
         peak, reads = magnitude.peak, max((each.peak for each in inputs), default=0.0)
         self.gives, self.reads = max(self.gives, peak), max(self.reads, reads)
         self.length = max(self.length, length)
@@ -101,4 +104,4 @@ class ActivationStatistics(Protocol):
     def add(self, inputs: Sequence[Any], compute: str) -> None: ...
 
     def shares(self, lowered: Any) -> Shares:
-        """`lowered` is what `lower` made of the program that is measured."""
+        """Measures how much is in 16 bits in `lowered`, which `lower` made of the measured program."""

@@ -21,7 +21,10 @@ _UNTRAINED = (0, 1, -1)
 
 
 def without_values(model: Model, is_empty: Callable[[Weight], bool]) -> Iterator[Diagnostic]:
-    """A meta tensor shows in the archive, and a fake one only once it is loaded: hence `is_empty`."""
+    """Reports the weights that the outputs need, and that have no values.
+
+    A meta tensor shows in the archive, and a fake one only once it is loaded: hence `is_empty`.
+    """
     empty = [weight for weight in model.weights if is_empty(weight)]
     if not empty:
         return
@@ -46,7 +49,7 @@ class Redrawn:
 
 
 def secret_generator(weights: Iterable[Any]) -> np.random.Generator:
-    """Seeded by the weights' bytes: the draws repeat, yet nobody without the model can undo them."""
+    """Seeds a generator by the weights: its draws repeat, yet only the model's owner can undo them."""
     import numpy as np
 
     digest = hashlib.sha256()
@@ -56,7 +59,7 @@ def secret_generator(weights: Iterable[Any]) -> np.random.Generator:
 
 
 def redraw(values: NDArray[np.float64], generator: np.random.Generator) -> bool:
-    """In place. Returns whether there was anything to hide."""
+    """Redraws values in place. Says whether there was anything to hide."""
     import numpy as np
 
     free = np.isfinite(values)

@@ -1,1 +1,1 @@
-"""Loops over specs: `tune`, `bisect`, `bench` and `search`."""
+"""Loops over specs and batches: `evaluate`, `tune`, `bisect`, `bench` and `search`."""

@@ -1,4 +1,4 @@
-"""What `bench` does."""
+"""`bench`: measures the speed, error, size and memory of specs side by side."""
 
 import dataclasses
 import logging
@@ -55,7 +55,7 @@ class Measurement:
 def bench(
     named: Sequence[tuple[str, CompileSpec, Any]], batches: Any, vary: Vary, rounds: int, timeout: float
 ) -> list[Measurement]:
-    """`named` has each spec's name and model."""
+    """Measures every variant of each spec. `named` has each spec with its name and its model."""
     variants = combinations(vary)
     if not 0 < len(named) * len(variants) <= MOST_CANDIDATES or rounds < FEWEST_ROUNDS or not timeout > 0:
         message = f"it takes 1 to {MOST_CANDIDATES} candidates, {FEWEST_ROUNDS} rounds or more, "
@@ -100,7 +100,7 @@ def _build(timing: Timing, folder: Path, limits: Limits) -> None:
 
 
 def measurement_of(timing: Timing, rivals: Sequence[Timing]) -> Measurement:
-    """`rivals` ran in the same rounds. Its speed is set against the first."""
+    """Sums a timing up. `rivals` ran in the same rounds, and the speedup is over the first."""
     if timing.failure:
         return Measurement(name=timing.name, spec=timing.spec, failure=timing.failure)
     low, median, high = statistics.quantiles(timing.rounds, method="inclusive")

@@ -44,7 +44,7 @@ class Culprit:
 
 @dataclass(frozen=True, kw_only=True)
 class Bisection(EditedSpec):
-    """Its `spec` has `selectors` added to `fusion.blocklist`."""
+    """The result of `bisect`. Its `spec` has `selectors` added to `fusion.blocklist`."""
 
     culprits: tuple[Culprit, ...]
     selectors: tuple[Selector, ...]
@@ -108,7 +108,7 @@ class _Search:
         self.errors: dict[frozenset[str], float] = {}
 
     def error(self, compiled: Sequence[Node]) -> float:
-        """With only these operators on the backend."""
+        """Gives the error with only these operators on the backend."""
         names = frozenset(each.name for each in compiled)
         if names not in self.errors:
             counts = len(self.errors) + 1, len(names), len(self.operators)
@@ -132,7 +132,7 @@ class _Search:
         raise SpecError(error("tolerance-exceeded", message, ("precision", "compute"), hint=TUNE))
 
     def require_sound_in_int8(self) -> None:
-        """The search itself quantises nothing."""
+        """Raises if int8 causes the error, which the search would miss, as it quantises nothing."""
         compiled = functools.cache(lambda job: on_each(self._build.compile(job, job.devices)))
         for sample, job in (each for each in self._jobs.items() if each[1].spec.quantization.weights):
             found = evaluator_of(job).compare(sample, compiled(job)(sample)).error
@@ -141,7 +141,7 @@ class _Search:
                 raise SpecError(error("tolerance-exceeded", message, ("quantization", "weights"), hint=TUNE))
 
     def require_steady_model(self) -> None:
-        """Or nearly every operator would be found guilty."""
+        """Raises if the model magnifies rounding, as nearly every operator would then be blamed."""
         for sample, job in self._jobs.items():
             if why := magnifies_rounding(self._build.reference(job), sample, self.tolerance):
                 hint = "give other inputs, a larger tolerance or another metric"

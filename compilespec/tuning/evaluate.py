@@ -1,4 +1,4 @@
-"""What `evaluate` does: compares a spec or a build with its source, one batch at a time."""
+"""`evaluate`: compares a spec or a build with its source, one batch at a time."""
 
 import dataclasses
 import functools

@@ -33,7 +33,7 @@ class Repair(ABC):
 
     @abstractmethod
     def changes(self) -> dict[KeyPath, Any]:
-        """The new value of each setting."""
+        """Gives the new value of each setting."""
 
     @abstractmethod
     def findings(self) -> Iterator[Finding]: ...

@@ -22,7 +22,7 @@ class EditedSpec:
     reasons: Mapping[KeyPath, Sequence[str]] = field(repr=False, compare=False)
 
     def save(self, path: StrPath) -> None:
-        """Write the file that was given, with each change under its reason."""
+        """Write the file that was given, with each change under a comment that says why."""
         require_format_name(path)
         require_unread(path, files_read(self.given, in_place=True))
         write_edited(self.spec, self.given, self.reasons, path)
@@ -54,7 +54,7 @@ class Peak:
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning(EditedSpec):
-    """Each error is the largest over its batches, against the reference."""
+    """The result of `tune`. Each error is the largest over its batches, against the reference."""
 
     met: bool  # on every batch, held out or not
     tolerance: float

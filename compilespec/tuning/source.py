@@ -17,7 +17,7 @@ def origin_of(node: Node) -> dict[str, Any]:
 
 
 def source_line(node: Node) -> str:
-    """The innermost line that is not torch's own. It names no folder, since specs get shared."""
+    """Gives the innermost line that is not torch's own. It names no folder, since specs get shared."""
     frames = [
         (PureWindowsPath(file), line, code)
         for file, line, code in _FRAME.findall(node.stack_trace)

@@ -28,7 +28,7 @@ def positive(name: str, value: Any, command: str) -> Iterator[Diagnostic]:
 def with_built_in_tolerance(
     spec: CompileSpec, function: MetricFunction, tolerance: float, found: Iterable[Comparison]
 ) -> tuple[CompileSpec, dict[KeyPath, list[str]]]:
-    """A spec never names code, so it gets what the batches met by `metric`, and a comment."""
+    """Sets `tolerance` to what the batches met by the spec's own metric, as a spec cannot name a function."""
     worst = max(each.built_in for each in found)
     if not math.isfinite(worst):
         return spec, {}

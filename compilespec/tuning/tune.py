@@ -1,4 +1,4 @@
-"""One call of `tune`, from the checks of what it was given to the result."""
+"""`tune`: checks its arguments, repairs each list of selectors, and makes the result."""
 
 import dataclasses
 import functools
@@ -54,7 +54,7 @@ def tune(
     deadline: float = math.inf,
     hold_out: bool = True,
 ) -> Tuning:
-    """`search` holds its own batches out, sets the tolerance itself, and has a `deadline`."""
+    """Repairs a spec. `search` holds its own batches out, sets the tolerance itself, and has a `deadline`."""
     modules, packages = _NEEDS[format_of(model)]
     if missing := [each for each in modules if not is_installed(each)]:
         message = f"tune cannot run here, for lack of {', '.join(missing)}"

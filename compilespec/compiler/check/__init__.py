@@ -178,7 +178,7 @@ class Checked:
 
     @property
     def faults(self) -> list[Diagnostic]:
-        """What the rules say, with one fault for each value."""
+        """Lists what the rules found, with one fault for each value."""
         if self._of_calibration is None:
             self._of_calibration = self._calibration(())
         return self._faults_with(self._of_calibration + (self._without_model if self.program is None else []))
@@ -196,13 +196,16 @@ class Checked:
 
     @property
     def diagnostics(self) -> list[Diagnostic]:
-        """The faults, and the settings that no later stage will find anything to do with."""
+        """Lists the faults, and a warning for each setting that no later stage will apply."""
         if is_glow_only(self.spec.backend):  # Its stages are Glow's, which only the rules know.
             return self.faults
         return self.faults + self.report(each for job in self.jobs for each in job.expected)[1]
 
     def report(self, outcomes: Iterable[Outcome]) -> tuple[Report, list[Diagnostic]]:
-        """From the later stages' outcomes and those of the checks, with the warnings that no rule gave."""
+        """Makes the report from these outcomes and the checks' own.
+
+        Also gives the warnings that no rule gave.
+        """
         report, warnings = make_report(
             requests_of(self.spec, [*outcomes, *self.outcomes()]), self._why_unread
         )
@@ -235,7 +238,7 @@ class Checked:
         return found
 
     def leave_out(self, job: PlannedJob, refused: Mapping[str, str]) -> None:
-        """Plan the job again, without the operators that its backend has refused for these reasons."""
+        """Plans the job again, without the operators that its backend has refused for these reasons."""
         job.plan = self.plan_without(job.input_set.model, refused)
         job.share = job.plan.share
         self._of_model = list(

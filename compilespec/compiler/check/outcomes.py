@@ -25,7 +25,7 @@ STAGES = (PLAN, Reads("axes"), LOWER, padding.SKIP, int8.QUANTIZE, COMPILE, SERV
 
 
 def unstarted(spec: CompileSpec) -> Iterator[Outcome]:
-    """With no model, all that is known of a setting is whether some stage will read it."""
+    """Gives the outcomes without a model, which say only whether a stage will read each setting."""
     for index in launched_scopes(spec):
         is_on = {int8.QUANTIZE: spec.value_in_force(index, *int8.WEIGHTS), padding.SKIP: spec.padding.skip}
         stages = (each for each in STAGES if is_on.get(each, True))
@@ -54,7 +54,7 @@ def bounded(spec: CompileSpec, input_set: InputSet) -> Iterator[Outcome]:
 
 
 def unread_defaults(spec: CompileSpec, evidence: Evidence | None) -> Iterator[Outcome]:
-    """A key that no stage reads, and that is left at its default, is one row however many settings it has."""
+    """Gives one outcome for each section that no stage reads and that is left at its default."""
     read = {"model", "profiles", *(path[0] for stage in STAGES for path in stage.paths)}
     for name, field in spec._section.fields.items():
         if name not in read and getattr(spec, name) == field.default:

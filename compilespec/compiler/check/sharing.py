@@ -12,7 +12,10 @@ from compilespec.spec.sections import Fusion
 
 
 class SharedModel:
-    """It is read once, and a backend is asked once about each operator."""
+    """A model that many specs are checked against.
+
+    It is read once, and a backend is asked once per operator.
+    """
 
     def __init__(self, model: Any) -> None:
         self.given = model

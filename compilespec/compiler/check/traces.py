@@ -38,7 +38,7 @@ def traces_of(
     own_copy: bool,
     judge: Callable[[Program], Trace],
 ) -> dict[KeyPath, Trace]:
-    """One for all input sets, and one for each that it does not fit, as when `forward` branches."""
+    """Traces a module once for all input sets, and again for each that takes another branch of `forward`."""
     from compilespec.graphs.torch.tracing import trace
 
     def traced(input_sets: Mapping[KeyPath, Sequence[Input]]) -> Trace:
@@ -62,7 +62,10 @@ def traces_of(
 
 
 def joined(traces: Mapping[KeyPath, Trace]) -> list[Diagnostic]:
-    """An input set is judged by its own trace, and a selector is at fault only if it is in every one."""
+    """Merges the faults of several traces.
+
+    An input set is judged by its own trace, and a selector is at fault only if it is in every one.
+    """
     everywhere = set.intersection(
         *({(each.code, each.path) for each in trace.faults} for trace in traces.values())
     )
@@ -80,7 +83,7 @@ def joined(traces: Mapping[KeyPath, Trace]) -> list[Diagnostic]:
 
 
 def fallback_warnings(plan: Plan, model: Model) -> Iterator[Diagnostic]:
-    """A backend that declines operators by design is not warned of."""
+    """Warns of operators that fall back, but not of those that a backend declines by design."""
     by_reason: dict[str, list[str]] = {}
     for name, why in plan.left_out.items():
         if why.code == "unsupported" and not why.message.endswith(DECLINED):

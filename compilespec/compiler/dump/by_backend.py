@@ -48,7 +48,10 @@ class BackendFile:
         self._compiled: Compiled | None = None
 
     def write(self, output: StrPath, save: Write, verify: Callable[[Compiled], None]) -> None:
-        """`save` writes the archive. `verify` may refuse the result, before it takes its name."""
+        """Writes the file.
+
+        `save` writes the archive, and `verify` may refuse the result before it is renamed.
+        """
         with atomic_path(output) as temporary, tempfile.TemporaryDirectory(dir=temporary.parent) as scratch:
             save(archive := Path(scratch) / "dump.pt2")
             self._compiled = self._compile(open_program(archive), Path(scratch))

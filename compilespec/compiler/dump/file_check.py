@@ -33,7 +33,7 @@ _Call = Callable[[Sequence[Any], Results], Results]  # of the values, and what i
 
 
 class FileCheck:
-    """It takes the batches that were given, or else those of calibration. With neither it does nothing."""
+    """Checks a dumped file on the batches that were given, or else on those of calibration, if any."""
 
     def __init__(self, job: PlannedJob, batches: Sequence[Batch], is_redrawn: bool) -> None:
         if batches and draws_random_numbers(job.program.model):
@@ -52,7 +52,7 @@ class FileCheck:
         return conclude(spec, self._evaluations)[0] if self._given or self._evaluations else []
 
     def run(self, file: Path | Compiled, names: Names) -> list[Diagnostic]:
-        """`file` may have been loaded by a backend."""
+        """Compares the file with the reference. `file` may have been loaded by a backend."""
         if not self._given and not self._is_calibrated:
             return []
         log.info("Running the file, to check it")
@@ -93,7 +93,7 @@ def _open_archive(file: Path, source: Model) -> _Call:
 
 
 def _open_onnx(file: Path, names: Names, is_int8: bool) -> _Call:
-    """It has no output for None or text. That it drops the writes has been said."""
+    """Opens an ONNX dump, which has no output for None or text, and drops the model's writes."""
     from compilespec.graphs.onnx.running import Session
 
     session = Session.stock(file) if is_int8 else Session.rounding(file)

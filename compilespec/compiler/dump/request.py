@@ -45,16 +45,16 @@ class Request:
 
     @cached_property
     def backend(self) -> Backend | None:
-        """The spec's, if the file is to be in that backend's own format."""
+        """Gives the spec's backend, if the file is to be in that backend's own format."""
         return None if self.suffix in (".onnx", ".pt2") else _dumping(self.spec.backend, self.suffix)
 
     @property
     def extension(self) -> str:
-        """Of the graph, from which such a backend makes its file."""
+        """Gives the format of the graph. A backend makes its own file from a `.pt2`."""
         return ".pt2" if self.backend else self.suffix
 
     def profile_index(self) -> int | None:
-        """None for a spec without profiles."""
+        """Gives the index of the profile to dump, or None for a spec without profiles."""
         return profile_index(self.spec, 0 if self.profile is None and self.spec.profiles else self.profile)
 
 

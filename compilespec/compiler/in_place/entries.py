@@ -1,4 +1,4 @@
-"""What is put on a module and its submodules, so that their calls go through Dynamo."""
+"""Intercepts the calls of a module and its submodules, and sends them through Dynamo."""
 
 import contextlib
 import functools
@@ -64,7 +64,7 @@ class Entry(StandIn):
         return _run(call, call.function, self)
 
     def put_on_copy(self, module: torch.nn.Module) -> None:
-        """Direct calls of the submodules, which the two share, keep the original's spec."""
+        """Compiles a shallow copy too. Direct calls of the shared submodules keep the original's scope."""
         Entry(module, self.name, self.scope and self.scope.copy_for(module), with_submodules=False)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -123,7 +123,7 @@ def backend(module: fx.GraphModule, spec: CompileSpec, strict: bool) -> Callable
 
 
 def report_of(module: Any) -> Report:
-    """The rows of a submodule's or a method's own spec start with its name."""
+    """Reports on a module. The rows of a submodule's or a method's own spec start with its name."""
     module = private.unwrapped(module)
     scopes: dict[str, Scope | Served] = {"": _scopes[module]} if module in _scopes else {}
     for path, each in module.named_modules() if isinstance(module, torch.nn.Module) else ():

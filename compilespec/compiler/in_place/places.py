@@ -23,7 +23,10 @@ def has_forward(module: torch.nn.Module) -> bool:
 
 
 class Places:
-    """It holds no module, as Dynamo's cache may hold this for good. With no root, Dynamo's paths stand."""
+    """The paths of a module's submodules and weights.
+
+    It holds no module, as Dynamo's cache may hold this for good. With no root, Dynamo's paths stand.
+    """
 
     def __init__(self, root: torch.nn.Module | None) -> None:
         modules = list(root.named_modules()) if root is not None else []
@@ -47,7 +50,7 @@ class Places:
         return self._weights.get(id(weight))
 
     def modules_of(self, caller: Modules, node: fx.Node) -> Modules:
-        """Dynamo records each module that it inlined under its `id`, and `@1` for a second call."""
+        """Gives the modules around a node. Dynamo keys each by its `id`, with `@1` for a second call."""
         if not self._modules:
             return module_paths(list(node.graph.nodes))(node)
         ids = (key.partition("@")[0] for key in node.meta.get("nn_module_stack") or {})

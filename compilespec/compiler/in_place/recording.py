@@ -67,7 +67,7 @@ class _Recorder:
 
 
 class _Recording(StandIn):
-    """It is no hook, as some libraries call `forward` itself."""
+    """Records the calls of `forward`. It is no hook, as some libraries call `forward` directly."""
 
     def __init__(self, module: torch.nn.Module, recorder: _Recorder) -> None:
         super().__init__(module, "forward", is_outermost=True)

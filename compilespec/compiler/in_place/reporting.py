@@ -59,7 +59,7 @@ class Tally:
         return bool(self._breaks) or not self._has_finished
 
     def follow_dynamo(self) -> None:
-        """For a `torch.compile` of the user's own, whose calls past the limit on recompiles go unseen."""
+        """Watches Dynamo's counters, as `torch.compile` hides the calls past its limit on recompiles."""
         self._before = dynamo_complaints()
 
     def note(self, events: Iterable[str]) -> None:
@@ -102,7 +102,7 @@ class Tally:
 def joined_report(
     checked: Checked, sites: Sequence[Site], of_profiles: Iterable[Outcome], tally: Tally
 ) -> tuple[Report, list[Diagnostic]]:
-    """A setting is without effect only if it is in every graph."""
+    """Merges the reports of all graphs. A setting is without effect only if it is so in every one."""
     spec, launches = checked.spec, [(site, each) for site in sites for each in site.launches]
     if not launches:
         return Report([*checked.report([])[0], tally.row(0)]), []

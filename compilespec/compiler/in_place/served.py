@@ -167,7 +167,7 @@ class Served:
 
 
 class _Method(torch.nn.Module):
-    """Has the module's weights, and calls one of its methods."""
+    """A module that holds another's weights, and calls one of its methods."""
 
     def __init__(self, module: torch.nn.Module, run: Callable[[Any], Any]) -> None:
         super().__init__()

@@ -87,7 +87,7 @@ class Site:
         write_arrays(str(path), numeric({self._names[index]: values[index] for index in self.graph.inputs}))
 
     def name_outputs(self, outputs: Sequence[Any], result: Any) -> None:
-        """A graph's outputs have no names, so they are looked for in the result of the call."""
+        """Finds the graph's outputs that `verify.outputs` names, by looking for them in the call's result."""
         found = {}
         for position, (path, leaf) in enumerate(pytree.tree_leaves_with_path(result)):
             found[id(leaf)] = f"output_{position}", flat_name(path[:1])

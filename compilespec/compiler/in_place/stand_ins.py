@@ -10,7 +10,7 @@ import torch
 
 
 class StandIn:
-    """Several may be on one method, each around the next."""
+    """Replaces a method on one module. Several may be on one method, each around the next."""
 
     def __init__(self, module: torch.nn.Module, name: str, is_outermost: bool) -> None:
         self.module, self.name = module, name
@@ -49,7 +49,10 @@ def follow_copies(module: torch.nn.Module) -> None:
 
 
 class _Copier(StandIn):
-    """`copy.copy` looks `__reduce_ex__` and `__setstate__` up on the instance, so the class is unchanged."""
+    """Intercepts `copy.copy` of a module.
+
+    `copy.copy` looks `__reduce_ex__` and `__setstate__` up on the instance, so the class is unchanged.
+    """
 
     def __call__(self, protocol: int) -> Any:
         make, arguments, *rest = self.__wrapped__(protocol)

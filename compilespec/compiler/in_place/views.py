@@ -18,7 +18,7 @@ class _View(NamedTuple):
 
 
 class Views:
-    """Made in the backend, while the graph has Dynamo's example values."""
+    """Records which outputs of a graph are views. It needs Dynamo's example values, as in a backend."""
 
     def __init__(self, module: fx.GraphModule, ends_in_a_break: bool) -> None:
         arguments, outputs = placeholders(module.graph), results(module.graph)

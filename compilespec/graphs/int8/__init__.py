@@ -1,4 +1,4 @@
-"""The `quantize` stage: what it reads, and what it says of that. It rewrites ONNX, for either format."""
+"""The `quantize` stage's settings and outcomes. It rewrites ONNX, for either format."""
 
 import math
 from collections import Counter
@@ -52,12 +52,12 @@ class Tally:
 
     @property
     def integers(self) -> dict[str, int]:
-        """How many of each kind should run as integers."""
+        """Counts the operators of each kind that should run as integers."""
         return dict(Counter(kind for kind, activations in self.int8 if activations != "float"))
 
 
 def kept_operators(model: Model, quantization: Quantization) -> dict[str, set[int]]:
-    """By its address, the entries of `keep_float` that select each."""
+    """Gives the entries of `keep_float` that select each operator, by its address."""
     uses = [use for _, use in walk_uses(model.graph)]
     entries = kept_by(quantization.keep_float, uses)
     return {use.address: entries[id(use.node)] for use in uses if id(use.node) in entries}
@@ -121,7 +121,7 @@ def _share(model: Model, tallies: Sequence[Tally], left_out: Collection[str]) ->
 
 
 def foresee(model: Model, quantization: Quantization) -> Iterator[Outcome]:
-    """What `quantize` will say, as far as the model's description shows it."""
+    """Predicts the outcomes of `quantize` from the model's description."""
     if not quantization.weights:
         return
     candidates, selected = with_matrices(model), kept_operators(model, quantization)

@@ -39,7 +39,7 @@ def static_convolution(rewriter: Rewriter, site: Site) -> None:
 
 
 def dynamic_convolution(rewriter: Rewriter, site: Site) -> None:
-    """Each item of the batch has its own scale."""
+    """Rewrites a convolution for dynamic activations, with a scale for each item of the batch."""
     op, get, rank = rewriter.edit.before(site.node).op, site.node.attributes, site.weight.ndim
     steps, zero = (255, np.uint8(0)) if _is_rectified(site.operand) else (weights.LARGEST, MIDDLE)
     peaks = rewriter.peaks(site.operand, rank - 1)

@@ -14,7 +14,7 @@ from compilespec.graphs.onnx.editing import constant_of, only_reader
 
 
 def rewrite_products(rewriter: Rewriter, sites: Sequence[Site], is_static: bool) -> None:
-    """Those with one operand share its rounding."""
+    """Rewrites MatMuls for integer activations. Those with one operand share its quantisation."""
     by_operand: dict[ir.Value, list[Site]] = defaultdict(list)
     peaks: dict[ir.Value | None, Any] = {}  # by weight, so that one which several layers share has one form
     for site in sites:
@@ -30,7 +30,7 @@ def rewrite_products(rewriter: Rewriter, sites: Sequence[Site], is_static: bool)
 
 
 def _dynamic_products(rewriter: Rewriter, sites: Sequence[Site]) -> None:
-    """Each row is brought to one fixed grid, so no other row has a say in its result."""
+    """Scales each row to one fixed grid, so that no other row affects its result."""
     op, operand = rewriter.edit.before(sites[0].node).op, sites[0].operand
     if (rotation := outliers.rotation(len(sites[0].matrix))) is not None:
         blocks = op("MatMul", op("Reshape", operand, [-1, len(rotation)]), rotation)

@@ -52,7 +52,7 @@ class Rewriter:
         return self.edit.constant(integers, f"{next(sources(site.node.inputs[site.index])).name}_int8")
 
     def replace(self, site: Site, core: ir.Value, result: ir.Value) -> None:
-        """`core` is the result of the node that now does the operator's work, which takes its name."""
+        """Replaces an operator. The node that gives `core` now does its work, and takes its name."""
         old, node, heir = site.node.outputs[0], site.node, core.producer()
         assert heir is not None
         heir.name, node.name = node.name, None

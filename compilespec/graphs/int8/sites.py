@@ -48,7 +48,7 @@ class Site:
 
     @property
     def operand(self) -> ir.Value:
-        """The activations, or a table's indices."""
+        """Gives the activations, or an embedding's indices."""
         value = self.node.inputs[self.kind == EMBEDDING]
         assert value is not None
         return value
@@ -59,14 +59,14 @@ class Site:
 
     @property
     def matrix(self) -> Any:
-        """A MatMul's weight, as [inputs, outputs], with any factor of a Gemm's."""
+        """Gives a MatMul's weight, as [inputs, outputs], with any factor of a Gemm's."""
         get = self.node.attributes
         matrix, factor = self.weight.T if get.get_int("transB") else self.weight, get.get_float("alpha", 1)
         return matrix if factor == 1 else matrix * np.float32(factor)
 
     @property
     def summed_axes(self) -> tuple[int, ...]:
-        """Those of `weight` that share a scale."""
+        """Gives the axes of `weight` that share a scale."""
         if self.kind == MATMUL:
             return (int(bool(self.node.attributes.get_int("transB"))),)
         return tuple(range(2 if self.kind == RECURRENT else 1, self.weight.ndim))
@@ -87,7 +87,7 @@ class Site:
 
 
 def find_sites(model: ir.Model) -> Iterator[Site]:
-    """Those in a branch or a loop are left as they are."""
+    """Finds the weights that operators read, outside branches and loops."""
     for node in (each for each in model.graph if each.op_type in KIND_OF_OP and not each.domain):
         for index in _WEIGHTS_AT[KIND_OF_OP[node.op_type]]:
             weight = _stored(node.inputs[index], model, _DEEPEST)

@@ -17,7 +17,7 @@ class Rounded(NamedTuple):
 
 
 def for_floats(weight: Any, axes: tuple[int, ...], largest: int = LARGEST, least: Any = 0) -> Rounded:
-    """`axes` share a scale, which is at least `least`."""
+    """Quantises a weight. `axes` share a scale, which is at least `least`."""
     peaks = np.maximum(weight.max(axes, keepdims=True), -weight.min(axes, keepdims=True))
     scales = np.maximum(np.maximum(peaks / largest, least), _SMALLEST_SCALE).astype(np.float32)
     return Rounded(np.rint(weight / scales).astype(np.int8, order="C"), scales)
@@ -28,7 +28,10 @@ def for_matmul(matrix: Any, largest: int) -> Rounded:
 
 
 def for_convolution(weight: Any, groups: int, largest: int, bias: Any = None) -> Rounded:
-    """`bias` is in steps of the activations. A channel of tiny weights would put it beyond int32."""
+    """Quantises a convolution's weight.
+
+    `bias` is in steps of the activations. A channel of tiny weights would put it beyond int32.
+    """
     is_depthwise = weight.shape[:2] == (groups, 1)  # Its kernels multiply in 16 bits.
     least = 0 if is_depthwise else _least_scales(list(_orders_of_summing(weight)))
     least = least if bias is None else np.maximum(least, np.abs(bias) / LARGEST_SUM)

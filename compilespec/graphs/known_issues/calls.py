@@ -20,7 +20,7 @@ class OperatorCall(NamedTuple):
 
     @property
     def tensors(self) -> list[TensorType]:
-        """Those that it takes, and then its result."""
+        """Lists the types of its tensor arguments, and then of its result."""
         values = (*self.arguments.values(), self.result)
         flat = (item for value in values for item in (value if isinstance(value, tuple) else (value,)))
         return [each for each in flat if isinstance(each, TensorType)]

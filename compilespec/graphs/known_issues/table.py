@@ -1,4 +1,4 @@
-"""The table. The tests hold an example for each row, which fails when a release makes the row needless."""
+"""The known issues. Each has an example in the tests, which fails once a release makes it needless."""
 
 import math
 from collections.abc import Callable
@@ -80,7 +80,7 @@ def _asserts_on_values(call: OperatorCall) -> bool:
 
 
 def _adds_epsilon_to_offset(call: OperatorCall) -> bool:
-    """As in `1 - p + 1e-9`, or with a factor between the two."""
+    """Whether it adds an epsilon to an offset, as in `1 - p + 1e-9`, perhaps after a factor."""
     if not isinstance(call("other"), float) or not 0 < abs(call("other")) < 1e-4:
         return False
     source = call.source()

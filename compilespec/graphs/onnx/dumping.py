@@ -1,4 +1,4 @@
-"""What a dumped ONNX graph is called, keeps and must pass, whichever format it came from."""
+"""Names, cleans and validates a dumped ONNX graph, whichever format it came from."""
 
 import re
 
@@ -57,7 +57,7 @@ def _renamed(size: ir.SymbolicDim, input_set: InputSet) -> int | str | None:
 
 
 def require_valid(model: ir.Model) -> None:
-    """The checker is spared two things that runtimes take: ONNX Runtime's own ops, and ports of any rank."""
+    """Runs ONNX's checker, but allows ONNX Runtime's own ops and ports of unknown rank, as runtimes do."""
     copy, opset = hollow(model), model.opset_imports.get("", 1)
     for node in (each for each in copy.graph.all_nodes() if not each.domain):
         if not onnx.defs.has(node.op_type, opset):

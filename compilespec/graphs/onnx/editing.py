@@ -30,7 +30,7 @@ class Editor:
         return self
 
     def after(self, value: ir.Value) -> Self:
-        """New nodes go just after the one that gives it, or at the start."""
+        """Puts new nodes just after the one that gives this value, or at the start."""
         last = value.producer()
 
         def place(node: ir.Node) -> None:
@@ -42,7 +42,7 @@ class Editor:
         return self
 
     def op(self, op: str, *inputs: Any, **attributes: Any) -> ir.Value:
-        """An input may be an array, a list of int64 or a float32 number."""
+        """Adds a node. An input may be an array, a list of int64 or a float32 number."""
         values = [each if isinstance(each, ir.Value) else self.constant(each) for each in inputs]
         result = ir.Value(name=self._name(self._stem))
         node = ir.node(op, values, attributes, outputs=[result], name=self._name(f"{self._stem}_{op}"))
@@ -69,7 +69,7 @@ class Editor:
         return self._shared[key]
 
     def follow(self, value: ir.Value, make: Callable[[ir.Value], ir.Value]) -> ir.Value:
-        """Has the readers of a node's result, and the graph's caller, get what `make` makes of it."""
+        """Replaces every use of a node's result, as a graph output too, with what `make` makes of it."""
         readers = list(value.uses())
         self.after(value)
         replace_value(value, made := make(value), readers)

@@ -24,7 +24,10 @@ _LARGEST_INLINE_BYTES, _MOST_SIZES = 1024, 2**16
 
 
 def is_stored_apart(tensor: ir.TensorProtocol) -> bool:
-    """Shape inference, and some operators, must have sizes and axes in the graph. Text has no raw form."""
+    """Whether a tensor goes into external data.
+
+    Shape inference, and some operators, must have sizes and axes in the graph. Text has no raw form.
+    """
     may_be_sizes = tensor.dtype is ir.DataType.INT64 and len(tensor.shape) == 1 and tensor.size <= _MOST_SIZES
     return (
         tensor.dtype is not ir.DataType.STRING and tensor.nbytes > _LARGEST_INLINE_BYTES and not may_be_sizes
@@ -32,7 +35,7 @@ def is_stored_apart(tensor: ir.TensorProtocol) -> bool:
 
 
 def operator_of(node: ir.Node) -> Node | None:
-    """None for a node that we added."""
+    """Gives the Model's node for it, or None for a node that we added."""
     operator: Node | None = node.meta.get(OPERATOR)
     return operator
 
@@ -46,7 +49,7 @@ def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
 
 
 def with_inner(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
-    """Each is followed by the nodes of its subgraphs."""
+    """Gives each node, followed by the nodes of its subgraphs."""
     for node in nodes:
         yield node
         for graph in subgraphs(node):
@@ -60,7 +63,7 @@ def values_in(graph: ir.Graph) -> Iterator[ir.Value]:
 
 
 def read_by(node: ir.Node) -> list[ir.Value]:
-    """Its inputs, and what its subgraphs take from the graph that holds it."""
+    """Lists a node's inputs, and what its subgraphs take from the graph that holds it."""
     taken = (value for inner in with_inner([node]) for value in inner.inputs)
     return [value for value in dict.fromkeys(taken) if value is not None and value.graph is node.graph]
 
@@ -70,7 +73,7 @@ def is_float32(value: ir.Value | None) -> bool:
 
 
 def float_weights(graph: ir.Graph, fewest: int = 0) -> dict[ir.Value, ir.TensorProtocol]:
-    """Those in float32, with at least so many values."""
+    """Gives the float32 initializers that have at least `fewest` values."""
     weights = filter(is_float32, graph.initializers.values())
     return {
         each: each.const_value for each in weights if each.const_value and each.const_value.size >= fewest
@@ -78,7 +81,7 @@ def float_weights(graph: ir.Graph, fewest: int = 0) -> dict[ir.Value, ir.TensorP
 
 
 def retype(value: ir.Value, dtype: ir.DataType) -> None:
-    """The setter of `dtype` would change the graph's clones too, which share their types."""
+    """Changes a value's dtype. The setter would change the graph's clones too, which share their types."""
 
     def changed(kind: ir.TypeProtocol | None) -> ir.TypeProtocol:
         if isinstance(kind, ir.SequenceType | ir.OptionalType):
@@ -94,7 +97,7 @@ def result_like(value: ir.Value, suffix: str, dtype: ir.DataType | None = None) 
 
 
 def cast(value: ir.Value, dtype: ir.DataType) -> ir.Node:
-    """It is in no graph yet."""
+    """Makes a Cast node, which is in no graph yet."""
     to = ir.AttrInt64("to", dtype)
     return ir.Node("", "Cast", [value], [to], outputs=[result_like(value, dtype.name.lower(), dtype)])
 
@@ -102,13 +105,13 @@ def cast(value: ir.Value, dtype: ir.DataType) -> ir.Node:
 def parameter_at(
     parameters: Sequence[onnx.defs.OpSchema.FormalParameter], index: int
 ) -> tuple[str, set[str]]:
-    """Its type variable, such as "T", and the types that it takes. The last parameter may repeat."""
+    """Gives a parameter's type variable, such as "T", and its types. The last parameter may repeat."""
     parameter = parameters[min(index, len(parameters) - 1)]
     return parameter.type_str, parameter.types
 
 
 def hollow(model: ir.Model) -> ir.Model:
-    """A copy with inputs for its large weights. ONNX's own tools cannot take more than 2 GB."""
+    """Copies a model with inputs in place of its large weights. ONNX's own tools take no more than 2 GB."""
     copy = model.clone()
     for name, weight in list(copy.graph.initializers.items()):
         if (
@@ -150,7 +153,7 @@ def forget_shapes(model: ir.Model) -> None:
 
 
 def fix_names(model: ir.Model) -> None:
-    """The library's pass also names an optional result that is left out, and so has it computed."""
+    """Makes names unique. onnx-ir's pass also names an omitted optional result, and so has it computed."""
     left_out = [value for value in values_in(model.graph) if value.name == "" and not value.uses()]
     NameFixPass()(model)
     for value in left_out:
@@ -158,7 +161,10 @@ def fix_names(model: ir.Model) -> None:
 
 
 def remove_unused(graph: ir.Graph) -> None:
-    """The library's pass also trims optional results, and so ends a batch norm's training mode."""
+    """Removes dead nodes.
+
+    onnx-ir's pass also trims optional results, which ends a batch norm's training mode.
+    """
     for node in reversed(graph):
         if any(value.uses() or value.is_graph_output() for value in node.outputs):
             for inner in subgraphs(node):

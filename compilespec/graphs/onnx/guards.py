@@ -23,7 +23,7 @@ _UNEQUAL, _QUOTIENTS = ("Unequality", "Ne"), ("FloorDiv", "CleanDiv")
 def enforce(
     graph: ir.Graph, inputs: Sequence[ir.Value], input_set: InputSet, guards: Sequence[Guard]
 ) -> None:
-    """`inputs` has the graph's value for each of the model's inputs that is no constant."""
+    """Adds a check of each guard. `inputs` has the graph's value for each input that is no constant."""
     tape = ir.tape.Tape()
 
     def number(value: int | list[int]) -> ir.Value:

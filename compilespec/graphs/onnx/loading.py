@@ -120,7 +120,7 @@ def _order_inputs(graph: ir.Graph, described: Model) -> None:
 
 
 def fix_sizes(model: ir.Model, described: Model, sizes: Mapping[str, int]) -> None:
-    """Of the inputs alone. Elsewhere a name is only its producer's word, which a runtime would act on."""
+    """Fixes the sizes of the inputs alone. A file's inner shapes may be stale, and a runtime acts on them."""
     for value, (name, kind) in zip(model.graph.inputs, tensor_inputs(described).items(), strict=False):
         if kind.shape != ANY_SHAPE:
             value.shape = ir.Shape(
@@ -132,7 +132,7 @@ def fix_sizes(model: ir.Model, described: Model, sizes: Mapping[str, int]) -> No
 
 
 def _pair(graph: ir.Graph, described: Graph) -> None:
-    """By their places in the file. The Model also knows types that the file does not record."""
+    """Pairs each node with the Model's, by place in the file, and adds types that only the Model knows."""
     nodes = list(with_inner(graph))
     for node in nodes:
         node.domain = "" if node.domain in OWN_DOMAIN else node.domain

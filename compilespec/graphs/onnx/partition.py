@@ -117,7 +117,7 @@ class Partition:
 
     @cached_property
     def _crossing(self) -> dict[ir.Value, ir.Value]:
-        """For each value that only passes between steps, one with its type and shape.
+        """Gives the type and shape of each value that only passes between steps, as a value that has them.
 
         The shapes that a file records are often stale, so they are inferred again, or else seen in a run.
         """
@@ -160,7 +160,7 @@ def _extracted(
 
 
 def _retype_ports(graph: ir.Graph, dtypes: Sequence[ir.DataType | None]) -> None:
-    """For the inputs, and then the outputs."""
+    """Casts the inputs, and then the outputs, to these types."""
     for index, (value, dtype) in enumerate(zip(graph.inputs, dtypes, strict=False)):
         if dtype and value.dtype and value.dtype is not dtype:
             graph.inputs[index] = port = ir.val(value.name, dtype, value.shape)

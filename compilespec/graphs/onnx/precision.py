@@ -1,4 +1,4 @@
-"""Applies a spec's `precision` to an ONNX graph, by the rules of `torch/precision.py`.
+"""Applies a spec's `precision` to an ONNX graph, by the rules of `torch/precision/casting.py`.
 
 Values enter and leave a branch or a loop in float32. An operator that the model's opset does not define for
 the 16-bit type computes in float32, and its result is rounded.
@@ -45,7 +45,7 @@ _CLIP_TAKES_INPUTS = 11  # from this opset on
 def apply_precision(
     model: ir.Model, precision: Precision, convertible: Collection[int], kept: Mapping[int, set[int]]
 ) -> Changes:
-    """In place. Operators go by their ids, as in `kept_by`."""
+    """Applies the precision in place. Operators go by their ids, as in `kept_by`."""
     low = FLOAT_TYPES[precision.compute]
     changes, graph = Changes(kept=dict(kept)), model.graph
     io_type = FLOAT if precision.keep_io_types else low
@@ -75,7 +75,7 @@ def has_mask_scalar(node: ir.Node, limit: float) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _following_of(op: str, opset: int, low: ir.DataType, inputs: int, outputs: int) -> tuple[list[bool], ...]:
-    """For each input, whether it may be lowered, and for each output, whether it then is."""
+    """Says of each input whether it may be lowered, and of each output whether it then is."""
     if not onnx.defs.has(op, opset):  # ONNX Runtime has some ops of its own in ONNX's domain.
         return [False] * inputs, [False] * outputs
     schema = onnx.defs.get_schema(op, opset)
@@ -113,7 +113,7 @@ class _Rewriter:
                 node.resize_inputs(1)
 
     def cast_weights(self) -> None:
-        """Those that nothing reads in float32. A scalar is rounded for each operator apart."""
+        """Casts the weights that nothing reads in float32. A scalar is rounded for each operator apart."""
         weights = float_weights(self._main)
         staying = set(filter(self._is_read_whole, weights))
         for weight, tensor in weights.items():
@@ -154,7 +154,7 @@ class _Rewriter:
         return is_free and not (operator and operator.subgraphs)
 
     def _is_passive(self, node: ir.Node) -> bool:
-        """Of a node that is not rewritten yet."""
+        """Whether a node that is not rewritten yet only moves float32 data."""
         operator, first = operator_of(node), node.inputs[0] if node.inputs else None
         if operator and (operator.on_sizes or id(operator) in self._changes.kept):
             return False
@@ -218,7 +218,7 @@ class _Rewriter:
             self._versions[value] = {result_type: result}
 
     def _swallow_scores(self, result: ir.Value, mask: ir.Value, is_subtracted: bool) -> ir.Value:
-        """As `torch/precision/masking.py` does."""
+        """Gives the mask itself where it is at the limit, as `torch/precision/masking.py` explains."""
         tape, limit = ir.tape.Tape(), self._bound(-self._limit, self._low)
         signed = tape.op("Neg", [mask], output=result_like(mask, "negated")) if is_subtracted else mask
         is_open = tape.op("Greater", [signed, limit], output=result_like(mask, "open", ir.DataType.BOOL))

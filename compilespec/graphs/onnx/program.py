@@ -65,7 +65,7 @@ class OnnxProgram:
         return Interface.flat(inputs, outputs)
 
     def weights(self) -> dict[str, Any]:
-        """No call changes one, so nothing asks for them."""
+        """Gives none, as no call of an ONNX model changes a weight."""
         return {}
 
     def as_file(self, path: Path) -> Path:
@@ -139,7 +139,7 @@ class OnnxProgram:
         return Session.of(group.clone(), rounds=False)(inputs)
 
     def pruned(self, randomize: bool) -> tuple[Self, Redrawn | None]:
-        """Loading has pruned it."""
+        """Redraws the weights on request. Loading has pruned the graph already."""
         from compilespec.graphs.onnx import randomizing
 
         if not randomize:

@@ -12,7 +12,7 @@ _TAKE_SCALES = ("Resize", "Upsample")
 
 
 def randomize(model: ir.Model) -> Redrawn:
-    """In place."""
+    """Redraws the weights in place."""
     graph = model.graph
     if learnt := [str(node.name) for node in with_inner(graph) if node.domain == "ai.onnx.ml"]:
         message = f"cannot redraw {list_some(learnt)}: such an operator holds its weights as attributes"

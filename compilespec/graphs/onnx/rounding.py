@@ -13,13 +13,13 @@ _SOURCE, _EXTREMES, _AS_FLOAT32 = "compilespec.source", "compilespec.extremes", 
 
 
 def limits_of(dtype: ir.DataType) -> tuple[float, float]:
-    """The smallest normal number, and the largest."""
+    """Gives the smallest normal number, and the largest."""
     limits = ml_dtypes.finfo(dtype.numpy())
     return float(limits.smallest_normal), float(limits.max)
 
 
 def extremes(tensor: ir.TensorProtocol) -> tuple[float, float, bool]:
-    """The lowest and the highest finite value, and whether any is infinite."""
+    """Gives the lowest and the highest finite value, and whether any is infinite."""
     if _EXTREMES not in tensor.meta:
         values = tensor.numpy()
         found = float(values.min(initial=0)), float(values.max(initial=0)), False
@@ -31,7 +31,7 @@ def extremes(tensor: ir.TensorProtocol) -> tuple[float, float, bool]:
 
 
 def saturated(tensor: ir.TensorProtocol, dtype: ir.DataType) -> ir.TensorProtocol:
-    """In `dtype`, once it is read. Finite values stay finite, so a mask of -3.4e38 still gives no NaN."""
+    """Casts a tensor lazily. Finite values stay finite, so a mask of -3.4e38 still gives no NaN."""
 
     def rounded() -> ir.TensorProtocol:
         values, limit = tensor.numpy(), limits_of(dtype)[1]
@@ -45,7 +45,7 @@ def saturated(tensor: ir.TensorProtocol, dtype: ir.DataType) -> ir.TensorProtoco
 
 
 def as_float32(tensor: ir.TensorProtocol) -> Any:
-    """It is remembered with the model's own weight, since every trial of `tune` asks again."""
+    """Gives a float32 array, which is kept with the source weight for the next trial of `tune`."""
     known, key = tensor.meta.get(_SOURCE, tensor).meta, f"{_AS_FLOAT32}.{tensor.dtype}"
     if key not in known:
         known[key] = np.asarray(tensor.numpy(), np.float32)
@@ -53,7 +53,7 @@ def as_float32(tensor: ir.TensorProtocol) -> Any:
 
 
 def use_cast_pairs(model: ir.Model) -> None:
-    """Make the graph float32, with each value that was of 16 bits cast to that type and back.
+    """Makes the graph float32, with each value that was of 16 bits cast to that type and back.
 
     ONNX Runtime computes a 16-bit graph in float32, with no rounding between its nodes. It keeps the pairs.
     """

@@ -15,7 +15,7 @@ from compilespec.runtime.libraries import import_onnxruntime
 
 
 class Session:
-    """From a value for each input to one for each output."""
+    """An ONNX Runtime session that takes its inputs, and gives its outputs, as lists."""
 
     def __init__(
         self,
@@ -39,7 +39,10 @@ class Session:
 
     @classmethod
     def of(cls, model: ir.Model, *, rounds: bool) -> "Session":
-        """It uses the model up. Weights are fed like inputs, so that they are never copied."""
+        """Opens a model in memory, which it uses up.
+
+        Weights are fed like inputs, so they are never copied.
+        """
         if rounds:
             use_cast_pairs(model)
         fix_names(model)
@@ -56,12 +59,15 @@ class Session:
 
     @classmethod
     def stock(cls, file: Path) -> "Session":
-        """It has the default optimisations, which choose the integer kernels. It is given every input."""
+        """Opens a file with the default optimisations, which choose the integer kernels.
+
+        It takes every input.
+        """
         return cls(file, optional=None, optimises=True)
 
     @classmethod
     def rounding(cls, file: Path) -> "Session":
-        """It is given every input, those with a default too."""
+        """Opens a file with true 16-bit rounding. It takes every input, those with a default too."""
         model = read_graph(file)
         for value in (each for each in model.graph.inputs if each.is_initializer()):
             del model.graph.initializers[str(value.name)]

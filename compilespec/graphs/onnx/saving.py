@@ -23,7 +23,7 @@ _DIGEST_LENGTH = 16
 
 
 def copy_group(source: Path, target: Path, store: StoreWeight) -> None:
-    """Into a folder whose graphs share one file of weights."""
+    """Copies a group's file into a folder whose graphs share one file of weights."""
     model = ir.load(source)
     for value in (each for graph in model.graphs() for each in graph.initializers.values()):
         if isinstance(tensor := value.const_value, ir.ExternalTensor):
@@ -35,7 +35,7 @@ def copy_group(source: Path, target: Path, store: StoreWeight) -> None:
 
 
 def write_onnx(model: ir.Model, file: DumpFile) -> Path | None:
-    """Atomically. Returns the file of external data, if one file cannot hold the weights.
+    """Writes a dump atomically. Gives the file of external data, if one file cannot hold the weights.
 
     That file is named after its content. So it never overwrites the data of an earlier dump, and replacing
     the model's own file switches from one whole dump to the next.

@@ -121,7 +121,9 @@ def _stack_of(node: fx.Node) -> Modules:
 
 
 def module_paths(nodes: list[fx.Node]) -> Callable[[fx.Node], Modules]:
-    """Dynamo starts a path at a variable, which stands for the root unless there are several.
+    """Gives a function from a node to its modules, with paths as in an export.
+
+    Dynamo starts a path at a variable, which stands for the root unless there are several.
 
     A global, such as an activation that many models share, is no submodule.
     """

@@ -1,4 +1,4 @@
-"""A live program in no framework's terms: its model, and how it is called."""
+"""Describes an ExportedProgram as a Model and an Interface, which need no torch."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -19,7 +19,7 @@ from compilespec.runtime.trees import LiveTree, Tree
 
 
 def describe(program: ExportedProgram) -> Model:
-    """Through the reader of archives, so that both give one description. The weights stay where they are."""
+    """Describes a program through the reader of archives, so that the two agree. No weight is copied."""
     weights = {**program.constants, **program.state_dict}
 
     def load(name: str, dtype: str) -> Any:

@@ -29,7 +29,10 @@ _KNOWN_CODE = ("torch", "_operator", "operator", "math", "builtins")
 
 
 class DynamoGraph:
-    """Dynamo passes tensors, weights, sizes and numbers alike as arguments, which go by position here."""
+    """A graph from Dynamo.
+
+    Its tensors, weights, sizes and numbers are all arguments, which go by position.
+    """
 
     def __init__(self, module: fx.GraphModule) -> None:
         self.module, nodes = module, placeholders(module.graph)
@@ -205,7 +208,7 @@ class _Float(float):
 
 
 class CapturedGraph(torch.nn.Module):
-    """Has each weight under the name that it has in the user's module."""
+    """A module that runs a graph, and has each weight under the name that it has in the user's module."""
 
     def __init__(self, run: Callable[..., Any], weights: Mapping[str, torch.Tensor]) -> None:
         super().__init__()

@@ -25,7 +25,7 @@ _CONTAINER_MODULE = re.compile(rb'\\"type\\": ?\\"([\w.]+)\.\w+\\"')
 
 
 def load_archive(path: Path, producer: str = "") -> ExportedProgram:
-    """The archive's program, on the CPU. `producer` names what wrote it, for the message on failure."""
+    """Loads the archive's program on the CPU. `producer` names what wrote it, for the message on failure."""
     try:
         with quietly(), path.open("rb") as stream, zipfile.ZipFile(stream) as archive:
             graphs = b"".join(

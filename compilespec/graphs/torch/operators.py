@@ -34,18 +34,18 @@ class Origin:
 
     @property
     def planned_as(self) -> str:
-        """The name under which a plan places it."""
+        """Gives the name under which a plan places it."""
         return (self.enclosing[0] if self.enclosing else self.operator).name
 
 
 def origin_of(node: fx.Node) -> Origin | None:
-    """None for inputs, weights and their casts. A getitem or another cast has the origin of its source."""
+    """Gives None for inputs, weights and their casts. A getitem or another cast has its source's origin."""
     origin: Origin | None = node.meta.get(ORIGIN)
     return origin
 
 
 def op_name(node: fx.Node) -> str:
-    """`aten::add` for any overload of it; "" for what is not a torch op."""
+    """Gives `aten::add` for any overload of it; "" for what is not a torch op."""
     return str(schema_of(node.target).name) if isinstance(node.target, OpOverload) else ""
 
 
@@ -86,7 +86,7 @@ def only_moves_data(node: fx.Node) -> bool:
 
 
 def asserts_on_values(node: fx.Node) -> bool:
-    """Those on the inputs' sizes are checked at each call, and those on other sizes hold by themselves."""
+    """Whether it asserts something of a tensor's values. Assertions on sizes are checked elsewhere."""
     pending = node.all_input_nodes if aten_name(node) == "_assert_scalar" else []
     while pending:
         if aten_name(source := pending.pop()) in ("item", "_local_scalar_dense"):
@@ -96,7 +96,7 @@ def asserts_on_values(node: fx.Node) -> bool:
 
 
 def float_types(nodes: Iterable[fx.Node]) -> list[str]:
-    """The floating-point types that these nodes compute in."""
+    """Lists the floating-point types that these nodes compute in."""
     computing = (node for node in nodes if node.op == "call_function" and not only_moves_data(node))
     values = pytree.tree_leaves([value_of(node) for node in computing if not is_getitem(node)])
     tensors = (value for value in values if isinstance(value, torch.Tensor) and value.is_floating_point())
@@ -104,7 +104,7 @@ def float_types(nodes: Iterable[fx.Node]) -> list[str]:
 
 
 def infer(node: fx.Node, target: Any = None) -> Any:
-    """The fake result of the node, or of `target` on its arguments. None if torch cannot tell."""
+    """Gives the fake result of the node, or of `target` on its arguments, or None if torch cannot tell."""
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), value_of)
     known = pytree.tree_leaves((value_of(node), args, kwargs))
     mode = next((value.fake_mode for value in known if isinstance(value, FakeTensor)), None)
@@ -151,7 +151,7 @@ def replace_with(node: fx.Node, rewrite: Callable[..., Any], keep_composites: bo
 
 
 def loosen_views(module: fx.GraphModule) -> None:
-    """Turn `view` into `reshape`, in place: another backend or device may lay a tensor out differently.
+    """Turns `view` into `reshape`, in place: another backend or device may lay a tensor out differently.
 
     Nothing can tell them apart in a graph without mutation.
     """

@@ -44,7 +44,7 @@ class Partition:
         self.manifest = JobSteps([self._describe(step) for step in self._steps], names, literals)
 
     def _place_nodes(self) -> dict[fx.Node, int]:
-        """Each node goes to its operator's step, or waits for its inputs if they come later.
+        """Puts each node in its operator's step, or in a later one if its inputs come later.
 
         The plan is of the graph as it was traced. Removing a write adds nodes, such as a view that is taken
         again from the written tensor, which bear the name of an operator that ran before the write.

@@ -37,7 +37,7 @@ _UNSAFE_VIEWS: dict[object, OpOverload] = {
 
 
 def prepare(program: ExportedProgram, model: Model) -> ExportedProgram:
-    """A copy in which no op writes into a tensor, and `origin_of` knows every op.
+    """Makes a copy in which no op writes into a tensor, and `origin_of` knows every op.
 
     `model` describes the same program. What it did to its buffers and inputs becomes extra results, which
     the signature declares as mutations. Casting or cutting a graph is only safe in this form: a cast or a

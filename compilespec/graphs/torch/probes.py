@@ -35,7 +35,7 @@ def one_output() -> Probe:
 
 
 def several_outputs() -> Probe:
-    """Two have one shape, so that only their order tells them apart."""
+    """Makes a probe with four outputs. Two have one shape, so that only their order tells them apart."""
     return Probe(lambda hidden, x: (hidden - x, hidden * x, (hidden * hidden).sum(), x.t() + 1))
 
 

@@ -221,7 +221,10 @@ class TorchProgram:
 
     @cached_property
     def with_values(self) -> ExportedProgram:
-        """A weight exported as a fake tensor is saved without values, and torch loads it as zeros."""
+        """Gives the program, or raises if a weight that it needs has no values.
+
+        A weight exported as a fake tensor is saved without values, and torch loads it as zeros.
+        """
         weights = self.weights()
         from compilespec.runtime.torch.graph import as_bytes, is_dense
         from compilespec.runtime.torch.private import FakeTensor

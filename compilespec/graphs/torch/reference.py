@@ -23,7 +23,7 @@ from compilespec.runtime.torch.private import pytree
 def run_as_given(
     program: ExportedProgram, module: torch.nn.Module | None, inputs: Sequence[Any], state: Mapping[str, Any]
 ) -> Results:
-    """`module` is run if there is one, with the program's weights."""
+    """Runs the program, or `module` with the program's weights if there is one."""
     names = [node.name for node in placeholders(program.graph)]
     before = dict(zip(names, arguments_of(program, inputs, state), strict=True))
     specs = program.graph_signature.input_specs
@@ -65,7 +65,7 @@ def run_as_given(
 
 
 def without_weights(module: torch.nn.Module) -> torch.nn.Module | None:
-    """A copy that its owner's later changes do not reach, or None if it cannot be copied."""
+    """Copies a module with meta weights, so later changes do not reach it. Gives None if it cannot."""
     hollow = {id(each): torch.nn.Parameter(each.to("meta"), False) for each in module.parameters()}
     try:
         return copy.deepcopy(module, hollow)
@@ -83,7 +83,7 @@ def positional_names(module: torch.nn.Module) -> list[str] | None:
 
 
 def defaults_of(module: torch.nn.Module) -> dict[str, Any]:
-    """Has `inspect.Parameter.empty` for a parameter with none."""
+    """Gives the default of each parameter of `forward`, or `inspect.Parameter.empty`."""
     return {name: each.default for name, each in inspect.signature(module.forward).parameters.items()}
 
 

@@ -22,7 +22,7 @@ _SIZE_WITHOUT_EXAMPLE = 3  # torch treats 0 and 1 specially
 def specialise(
     program: ExportedProgram, sizes: Mapping[str, int], ranges: Mapping[str, Range] = _NONE
 ) -> ExportedProgram:
-    """The program with these symbols, such as `{"s43": 2}`, made constants, and others given `ranges`.
+    """Makes these symbols, such as `{"s43": 2}`, constants, and gives others their `ranges`.
 
     It has no sample inputs. No op is run: the sizes are substituted into what tracing recorded.
     """
@@ -35,7 +35,7 @@ def specialise(
 
 
 def renew_sizes(draft: Draft, sizes: Mapping[str, int], ranges: Mapping[str, Range] = _NONE) -> None:
-    """Substitute `sizes`, and give the draft a shape environment of its own.
+    """Substitutes `sizes`, and gives the draft a shape environment of its own.
 
     Do this before torch traces a draft again. Tracing writes what it assumes into the environment, which
     other programs share, and it fails on the one that `torch.export.load` builds for a size like `2*s0`.
@@ -115,7 +115,10 @@ class _Renewal:
                 self._shapes.add_backed_var_to_val(symbol, min(max(example, bounds.lower), bounds.upper))
 
     def narrowed(self, size: sympy.Expr, bounds: Any) -> Any:
-        """torch traces as if a size were never below 2, and may yet record that it can be."""
+        """Narrows a size's recorded bounds to those of the new environment.
+
+        torch traces as if a size were never below 2, and may yet record that it can be.
+        """
         now = self._shapes.bound_sympy(size)
         return type(bounds)(bounds.lower if now.lower <= 2 else now.lower, min(now.upper, bounds.upper))
 

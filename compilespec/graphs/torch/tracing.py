@@ -32,7 +32,10 @@ def trace(
     calls: Sequence[Batch] = (),
     axes: Mapping[KeyPath, Mapping[str, Axis]] | None = None,
 ) -> ExportedProgram:
-    """With no input sets, the axes in which the calls differ are dynamic. `axes` has those of each set."""
+    """Exports a module for input sets or for calls.
+
+    With no input sets, the axes in which the calls differ are dynamic. `axes` has those of each set.
+    """
     if input_sets or not calls:
         return _trace_input_sets(module, input_sets, axes or {})
     try:
@@ -77,7 +80,7 @@ def export(
     kwargs: Mapping[str, Any],
     dynamic_axes: Sequence[Mapping[int, Axis]] = (),
 ) -> ExportedProgram:
-    """`dynamic_axes` has an entry for each leaf of the arguments. An integer that has any is dynamic."""
+    """Exports a module. `dynamic_axes` has an entry for each leaf; an integer that has any is dynamic."""
     log.info("Tracing %s", type(module).__name__)
     device = next(
         (weight.device for weight in module.state_dict().values() if torch.is_tensor(weight)), "cpu"

@@ -23,7 +23,10 @@ tracer = private.get_eval_frame_callback
 
 
 def with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:
-    """torch counts recompiles by code object, and learns sizes by its name. Other functions share one."""
+    """Wraps a function in one with its own code object.
+
+    torch counts recompiles by code object, and learns sizes by its name. Other functions share one.
+    """
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
@@ -33,13 +36,13 @@ def with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def never_traced(function: F) -> F:
-    """Dynamo leaves this function alone, and goes on tracing those that it calls."""
+    """Has Dynamo leave this function alone, and go on tracing those that it calls."""
     private.skip_code(function.__code__)
     return function
 
 
 def compiled(function: Any, backend: Callable[..., Any]) -> Callable[..., Any]:
-    """Every size is dynamic from the start, as each graph is slow to compile."""
+    """Compiles a function with every size dynamic from the start, as each graph is slow to compile."""
     is_new = "isolate_recompiles" in inspect.signature(torch.compile).parameters
     more: Any = {"isolate_recompiles": True} if is_new else {}
     return torch.compile(with_own_code(function), backend=backend, dynamic=True, **more)

@@ -20,7 +20,7 @@ _holders = 0
 
 @contextlib.contextmanager
 def exact_float32(kind: str = "cpu") -> Iterator[None]:
-    """The switches are put back when the last thread has left."""
+    """Switches TF32 and bfloat16 shortcuts off, until the last thread has left the block."""
     global _holders
     with _lock:
         if any(each.fp32_precision in ("tf32", "bf16") for each in _LIBRARIES.get(kind, ())):

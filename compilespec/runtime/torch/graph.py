@@ -35,7 +35,7 @@ def placeholders(graph: fx.Graph) -> list[fx.Node]:
 
 
 def user_inputs(program: ExportedProgram) -> list[fx.Node]:
-    """The placeholders of the caller's inputs: flattened, in call order, frozen constants included."""
+    """Lists the placeholders of the caller's inputs: flattened, in call order, frozen constants included."""
     pairs = zip(placeholders(program.graph), program.graph_signature.input_specs, strict=True)
     return [node for node, spec in pairs if spec.kind is InputKind.USER_INPUT]
 
@@ -46,7 +46,7 @@ def results(graph: fx.Graph) -> list[Any]:
 
 
 def graph_modules(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
-    """The module and all its subgraphs."""
+    """Gives the module and all its subgraphs."""
     return (inner for inner in module.modules() if isinstance(inner, fx.GraphModule))
 
 
@@ -55,13 +55,16 @@ def all_nodes(module: fx.GraphModule) -> list[fx.Node]:
 
 
 def subgraphs(module: fx.GraphModule, node: fx.Node) -> list[fx.GraphModule]:
-    """The branches or the body of a higher-order op."""
+    """Lists the branches or the body of a higher-order op."""
     attributes = [getattr(module, str(used.target)) for used in node.all_input_nodes if used.op == "get_attr"]
     return [attribute for attribute in attributes if isinstance(attribute, fx.GraphModule)]
 
 
 def value_of(argument: Any) -> Any:
-    """What is known of a node without running it, such as a fake tensor. A literal stands for itself."""
+    """Gives what is known of a node without running it, such as a fake tensor.
+
+    A literal stands for itself.
+    """
     return argument.meta.get("val") if isinstance(argument, fx.Node) else argument
 
 
@@ -81,7 +84,7 @@ def as_bytes(weight: torch.Tensor) -> NDArray[np.uint8]:
 
 
 def storage_key(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """Equal for tied weights, which loading turns into separate objects over one storage."""
+    """Gives a key that tied weights share, though loading makes them separate objects."""
     if not is_dense(tensor):
         return (id(tensor),)
     return (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
@@ -90,7 +93,7 @@ def storage_key(tensor: torch.Tensor) -> tuple[Any, ...]:
 def arguments_of(
     program: ExportedProgram, inputs: Sequence[Any], state: Mapping[str, Any] | None = None
 ) -> list[Any]:
-    """What its graph is called with. `state` stands in for some of the weights."""
+    """Lists the arguments of the program's graph. `state` stands in for some of the weights."""
     names = (node.name for node in user_inputs(program))
     values = {**weights_of(program), **(state or {}), **dict(zip(names, inputs, strict=True))}
     return [values[node.name] for node in placeholders(program.graph)]
@@ -99,13 +102,13 @@ def arguments_of(
 def run_flat(
     program: ExportedProgram, inputs: Sequence[Any], state: Mapping[str, Any] | None = None
 ) -> list[Any]:
-    """Run a prepared program eagerly, from flat inputs to its writes and outputs. It changes nothing."""
+    """Runs a prepared program eagerly, from flat inputs to its writes and outputs. It changes nothing."""
     with torch.no_grad(), exact_float32():
         return list(program.graph_module(*arguments_of(program, inputs, state)))
 
 
 def copy_module(module: fx.GraphModule) -> fx.GraphModule:
-    """A copy of the graph and its subgraphs, with the same node names."""
+    """Copies the graph and its subgraphs, with the same node names."""
     graph = copy.deepcopy(module.graph)
     for copied, original in zip(graph.nodes, module.graph.nodes, strict=True):
         copied.name = original.name  # FX renames what shadows a builtin, such as `input`
@@ -137,7 +140,7 @@ class Draft:
         self._guards = guards_of(program)
 
     def tied_weights(self) -> list[list[str]]:
-        """The names of the tensors among the weights, with those of one tensor together."""
+        """Groups the names of the weights by tensor."""
         tied: dict[tuple[Any, ...], list[str]] = {}
         for name, weight in self.weights.items():
             if isinstance(weight, torch.Tensor):
@@ -145,12 +148,12 @@ class Draft:
         return list(tied.values())
 
     def replace_weights(self, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        """Tied weights stay tied: `change` sees only the first of them."""
+        """Replaces each weight with what `change` makes of it. Tied weights stay tied."""
         for names in self.tied_weights():
             self.weights.update(dict.fromkeys(names, change(self.weights[names[0]])))
 
     def flatten_call(self) -> None:
-        """Take the inputs by position, and return every result, mutations too, in one tuple."""
+        """Has it take its inputs by position, and return every result, mutations too, in one tuple."""
         graph = self.module.graph
         inputs = tuple(node.name for node in placeholders(graph) if node.name not in self.weights)
         outputs = tuple(range(len(results(graph))))
@@ -207,7 +210,7 @@ def _describe(argument: Any) -> signatures.ArgumentSpec:
 
 
 def move_to_device(program: ExportedProgram, device: str) -> ExportedProgram:
-    """The program with its weights, its sample inputs and every device fixed in its graph on `device`.
+    """Moves a program's weights, its sample inputs and every device in its graph to `device`.
 
     torch's `move_to_device_pass` would untie tied weights, and leave an autocast region on the old device.
     """

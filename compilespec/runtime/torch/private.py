@@ -65,13 +65,16 @@ __all__ = [
 
 @_as_tried()
 def inductor_options() -> tuple[dict[str, Any], dict[str, Any]]:
-    """The type of each option, and the options that each mode stands for."""
+    """Gives the type of each option, and the options that each mode stands for."""
     types = {name: inductor_config.get_type(name) for name in inductor.list_options()}  # type: ignore[attr-defined]
     return types, inductor.list_mode_options()
 
 
 def outside_dynamo() -> Any:
-    """While Dynamo calls a backend, any other trace would take its fake tensors and add to its guards."""
+    """Hides Dynamo's tracing context.
+
+    While Dynamo calls a backend, any other trace would take its fake tensors and add to its guards.
+    """
     return tracing(None)
 
 
@@ -84,7 +87,7 @@ def dynamic_integer(value: int, shapes: Any) -> Any:
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """How often it has been changed in place. One that was made in inference mode keeps no count."""
+    """Counts a tensor's updates in place. One that was made in inference mode keeps no count."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -98,7 +101,7 @@ def is_transformed() -> bool:
 
 
 def is_any_training(root: torch.nn.Module) -> bool:
-    """It runs at each call, and `modules()` takes several times as long."""
+    """Whether any module is in training mode. It runs at each call, and `modules()` is much slower."""
     found, seen = [root], {id(root), id(None)}
     for module in found:
         if module.training:
@@ -120,17 +123,17 @@ def compiled_call_of(module: torch.nn.Module) -> Any:
 
 
 def set_compiled_call(module: torch.nn.Module, call: Any) -> None:
-    """As `Module.compile` does. Dynamo ignores it when it inlines the module."""
+    """Replaces a module's call, as `Module.compile` does. Dynamo ignores that when it inlines the module."""
     vars(module)["_compiled_call_impl"] = call
 
 
 def plain_call_of(module: Any) -> Any:
-    """Its `forward`, with its hooks."""
+    """Gives a module's `forward`, with its hooks."""
     return module._call_impl
 
 
 def members_of(module: torch.nn.Module) -> list[dict[str, Any]]:
-    """Its own parameters, buffers and submodules."""
+    """Gives the dicts of a module's own parameters, buffers and submodules."""
     return [module._parameters, module._buffers, module._modules]
 
 
@@ -145,7 +148,7 @@ def forward_hooks_of(module: torch.nn.Module) -> list[dict[int, Any]]:
 
 
 def unwrapped(compiled: Any) -> Any:
-    """What `torch.compile` was given."""
+    """Gives what `torch.compile` was given."""
     if isinstance(compiled, dynamo.OptimizedModule):
         return compiled._orig_mod
     return dynamo.eval_frame.innermost_fn(compiled)
@@ -153,7 +156,7 @@ def unwrapped(compiled: Any) -> Any:
 
 @_as_tried()
 def being_compiled() -> Any:
-    """In a backend: the module, or else the function, that the innermost `torch.compile` was given."""
+    """Gives a backend the module, or else the function, that the innermost `torch.compile` was given."""
     frame = inspect.currentframe()
     while frame and (frame.f_code.co_name, frame.f_globals) != ("compile_wrapper", vars(dynamo.eval_frame)):
         frame = frame.f_back
@@ -167,7 +170,7 @@ def being_compiled() -> Any:
 
 @_as_tried()
 def pin_modules() -> torch.nn.Module | None:
-    """In a backend: keeps the graph to the modules that its frame has now, and gives the first of those.
+    """Guards the graph being compiled on the identity of its frame's modules, and gives the first of those.
 
     Dynamo would reuse it for any others of their classes, which have other weights and other paths.
     """
@@ -183,14 +186,14 @@ def pin_modules() -> torch.nn.Module | None:
 
 
 def dynamo_complaints() -> Counter[str]:
-    """How often each cause has made Dynamo break a graph, or give a function up, in this process."""
+    """Counts how often each cause has made Dynamo break a graph, or give a function up, in this process."""
     counters = dynamo.utils.counters
     return Counter({**counters["graph_break"], **counters["unimplemented"]})
 
 
 @contextlib.contextmanager
 def dynamo_switches() -> Iterator[None]:
-    """A hook that is added later must fire. Floats are fixed, and sizes equal by chance are not tied."""
+    """Has Dynamo guard on hooks, fix floats, and not tie sizes that are equal by chance."""
     with (
         dynamo.config.patch(skip_nnmodule_hook_guards=False, specialize_float=True),
         shapes_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
@@ -204,7 +207,7 @@ def schema_of(op: Any) -> Any:
 
 @_as_tried()
 def composite_of(op: Any) -> Any:
-    """What an op that is made of others runs in eager torch. Tracing may use another version. Else None."""
+    """Gives what a composite op runs in eager torch, or None. Tracing may use another decomposition."""
     key = DispatchKey.CompositeImplicitAutograd
     return (
         functools.partial(op._op_dk, key)
@@ -215,7 +218,7 @@ def composite_of(op: Any) -> Any:
 
 @_as_tried()
 def graph_json(program: ExportedProgram) -> bytes:
-    """The program as torch serialises it. It is given empty weights, which it would pickle."""
+    """Serialises a program's graph. torch is given empty weights, as it would pickle them."""
 
     def emptied(value: Any) -> Any:
         if isinstance(value, torch.nn.Parameter):
@@ -230,7 +233,7 @@ def graph_json(program: ExportedProgram) -> bytes:
 
 
 def guards_of(program: ExportedProgram) -> list[str]:
-    """The conditions on its inputs that a program holds as Python source."""
+    """Lists the conditions on its inputs that a program holds as Python source."""
     return list(program._guards_code)
 
 
@@ -244,7 +247,7 @@ def set_range(shapes: ShapeEnv, symbol: Any, bounds: Any) -> None:
 
 
 def export_to_onnx(program: ExportedProgram, opset: int) -> Any:
-    """`torch.onnx.export`, which spends half a second on its table of translations at every call."""
+    """Works as `torch.onnx.export`, which spends half a second on its registry at each call."""
     with _as_tried():
         from torch.onnx._internal.exporter._core import export
 

@@ -1,4 +1,4 @@
-"""What the batches of a search show of padding."""
+"""Finds padding, and likely attention masks, in the batches of a search."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,7 +19,7 @@ def has_padding(spec: CompileSpec, samples: Sequence[Sample]) -> bool:
 
 
 def unnamed_masks(spec: CompileSpec, samples: Sequence[Sample]) -> Iterator[Diagnostic]:
-    """It is only proposed, as skipping makes zeros of outputs that the caller may read."""
+    """Warns of an input that looks like a mask. Skipping zeroes outputs, so only the user can choose it."""
     for name in samples[0].inputs if spec.padding.mask is None else ():
         if _looks_like_a_mask(name, [each.inputs[name] for each in samples]):
             message = f"{name} looks like a mask of padding, which now counts in the error and takes time"
@@ -28,7 +28,10 @@ def unnamed_masks(spec: CompileSpec, samples: Sequence[Sample]) -> Iterator[Diag
 
 
 def _looks_like_a_mask(name: str, batches: Sequence[Any]) -> bool:
-    """Each row has a run of ones at one end. So have the segments of a pair, but never a full row."""
+    """Whether an input looks like an attention mask.
+
+    Each row has a run of ones at one end. So have the segments of a pair, but never a full row.
+    """
     if not all(is_array(each) and each.ndim == 2 and each.shape[1] for each in batches):
         return False
     rows = [row for each in batches for row in to_numpy(each)]

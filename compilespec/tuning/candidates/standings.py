@@ -20,7 +20,10 @@ class Standings:
         return list(self._by_name.values())
 
     def add(self, results: Sequence[TrialResult]) -> None:
-        """A later trial that fails, as the final may for lack of time, does not undo an earlier one."""
+        """Adds results.
+
+        A trial that fails, as the final may for lack of time, does not undo an earlier one.
+        """
         for each in results:
             if not each.measurement.failure or each.candidate.name not in self._by_name:
                 self._by_name[each.candidate.name] = each

@@ -35,7 +35,7 @@ class Speed(NamedTuple):
         return self.low <= 1 <= self.high or 1 / _LUCK < self.median < _LUCK
 
     def over(self, other: "Speed") -> "Speed":
-        """Of two that were each timed beside the same baseline."""
+        """Gives the ratio of two speeds that were each timed beside the same baseline."""
         return Speed(self.median / other.median, self.low / other.high, self.high / other.low)
 
 
@@ -72,7 +72,7 @@ class Timing:
 
 
 def unchecked(spec: CompileSpec) -> CompileSpec:
-    """The error is measured apart, so that one beyond the tolerance still has its figures."""
+    """Drops the spec's tolerance. The error is measured apart, so an inaccurate candidate is still timed."""
     verify = dataclasses.replace(spec.verify, every=None)
     return dataclasses.replace(spec, tolerance=None, metric="relative_l2", verify=verify, model=None)
 
@@ -80,7 +80,7 @@ def unchecked(spec: CompileSpec) -> CompileSpec:
 def time_interleaved(
     timings: Sequence[Timing], rounds: int, limits: Limits, *, timed: int | None = None
 ) -> None:
-    """It fills in their figures. With `timed`, it times so many batches, and measures no throughput."""
+    """Fills in the timings. With `timed`, it times only so many batches, and measures no throughput."""
     with contextlib.ExitStack() as stack:
         running: list[tuple[Timing, Process]] = []
         for timing in (each for each in timings if not each.failure):

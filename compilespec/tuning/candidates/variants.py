@@ -42,7 +42,7 @@ def combinations(vary: Vary) -> list[dict[str, Any]]:
 
 
 def varied(spec: CompileSpec, changes: Mapping[str, Any]) -> CompileSpec:
-    """As `--set` would change it, but another backend gets the threads, and no other option."""
+    """Changes a spec as `--set` would. A new backend gets the number of threads, and no other option."""
     if not changes:
         return spec
     if (backend := changes.get("backend", spec.backend)) != spec.backend:
@@ -75,7 +75,7 @@ def describe(spec: CompileSpec) -> str:
 
 
 def with_fewer_threads(spec: CompileSpec) -> list[CompileSpec]:
-    """A number that the spec gives is its author's decision."""
+    """Gives variants with other numbers of threads, unless the spec sets a number itself."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if spec.backend not in THREAD_OPTIONS or threads_of(spec) is not None:
         return []
@@ -88,7 +88,7 @@ def with_fewer_threads(spec: CompileSpec) -> list[CompileSpec]:
 def search_space(
     spec: CompileSpec, model_format: Format, calibration: Sequence[str], vary: Vary, has_padding: bool
 ) -> Iterator[tuple[str, CompileSpec]]:
-    """Each spec that this host can run, with its name. A list in `vary` replaces ours, or adds to them."""
+    """Gives each spec that this host can run, with its name. A list in `vary` replaces or adds to ours."""
     backends = [
         each for each in backends_for(model_format) if each in THREAD_OPTIONS or threads_of(spec) is None
     ]
@@ -114,7 +114,7 @@ def search_space(
 
 
 def _tidied(spec: CompileSpec, calibration: Sequence[str]) -> CompileSpec:
-    """With no setting that has lost its effect."""
+    """Drops the settings that have lost their effect."""
     quantization = spec.quantization if spec.quantization.weights else Quantization()
     files: Any = (quantization.calibration or calibration) if quantization.activations == "static" else ()
     precision = Precision() if spec.precision.compute == "float32" else spec.precision

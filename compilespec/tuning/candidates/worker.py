@@ -32,19 +32,22 @@ _TURN, _UNDER_LOAD = 0.05, 0.5  # seconds, at the least
 
 
 class Question(NamedTuple):
-    """For the parent's metric function, which may be a lambda, or in a script that cannot be imported."""
+    """A call of the parent's metric function, which may be a lambda that cannot be sent."""
 
     arguments: tuple[Any, ...]
 
 
 class Worker:
-    """Each public method is one request."""
+    """Answers the parent's requests. Each public method is one."""
 
     def __init__(self, ask_parent: Callable[..., Any]) -> None:
         self._ask_parent = ask_parent
 
     def register(self, backends: Mapping[str, bytes]) -> None:
-        """Each is unpickled when it is used, so that one which cannot be imported here says so then."""
+        """Registers plug-ins.
+
+        Each is unpickled when it is used, so one that cannot be imported fails only then.
+        """
         for name, pickled in backends.items():
             registered[name] = PlugIn("the parent process", lambda data=pickled: pickle.loads(data).load())  # type: ignore[misc]
 
@@ -73,7 +76,7 @@ class Worker:
         return tuned.spec, tuned.reasons
 
     def launch(self, spec: CompileSpec, model: str, first: Inputs) -> None:
-        """A build starts as a server's does. A trial needs no check on samples, as it has its own."""
+        """Launches a candidate, and calls it once. Only a build checks its samples, as a server's does."""
         build: Build[Any]
         if is_build(model):
             build = StoredBuild(spec, Folder(model), False, True)
@@ -109,7 +112,7 @@ class Worker:
         self._batches = batches
 
     def turn(self) -> list[float]:
-        """The seconds of each call, in whole passes over the batches. One call first warms the caches."""
+        """Times calls, in whole passes over the batches. One call first warms the caches."""
         self._runner(**self._batches[-1])
         return self._calls(_TURN)
 
@@ -120,7 +123,7 @@ class Worker:
             return sum(len(times) / sum(times) for times in pool.map(self._calls, [_UNDER_LOAD] * threads))
 
     def peak_memory(self) -> int | None:
-        """`getrusage` would count the parent's too. Only Linux has this."""
+        """Gives the peak resident memory, on Linux only. `getrusage` would count the parent's too."""
         status = Path("/proc/self/status")
         found = re.search(r"VmHWM:\s*(\d+) kB", status.read_text()) if status.exists() else None
         return int(found[1]) * 1024 if found else None
@@ -137,7 +140,7 @@ class Worker:
 
 
 def serve_requests() -> None:
-    """Until the parent closes its end. What a library prints must not land among the replies."""
+    """Answers requests until the parent closes its end. What a library prints is kept out of the replies."""
 
     def send(message: object) -> None:
         pickle.dump(message, replies)

@@ -25,7 +25,7 @@ class Workload(NamedTuple):
 
 
 def workload_of(spec: CompileSpec, model: Any, batches: Sequence[Batch], scratch: Path) -> Workload:
-    """With no batches, it has the model's samples. A model that is no file is saved in `scratch`."""
+    """Makes samples of the batches, or of the model's own inputs. A live model is saved in `scratch`."""
     if is_build(model):
         return _of_build(Folder(model), batches)
     references = references_of(spec, model, batches)
@@ -39,7 +39,7 @@ def workload_of(spec: CompileSpec, model: Any, batches: Sequence[Batch], scratch
 
 
 def _of_build(folder: Folder, batches: Sequence[Batch]) -> Workload:
-    """It has a reference for the inputs that it stores, and for no others."""
+    """Makes a build's workload, which has a reference only for the inputs that the build stores."""
     signature, reference = folder.manifest.signatures[0], StoredReference(folder, 0)
     model = signature.model
     if not batches:

@@ -26,7 +26,7 @@ def selectors_of(places: Sequence[Place]) -> list[Selector]:
 
 
 def prune(places: Sequence[Place], passes: Callable[[list[Place]], bool]) -> list[Place]:
-    """Drop what `passes` can do without, the earliest first, until no single place can go."""
+    """Drops what `passes` can do without, the earliest first, until no single place can go."""
     kept = list(places)
 
     def drop(chunk: list[Place]) -> None:

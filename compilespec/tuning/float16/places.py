@@ -55,7 +55,7 @@ class Layout:
                 yield path
 
     def layer_of(self, node: Node) -> str:
-        """The outermost repeated module that holds the node, or else its own module."""
+        """Gives the outermost repeated module that holds the node, or else its own module."""
         return next((prefix for prefix in _prefixes(node.module) if prefix in self._layers), node.module)
 
     def places(self, operators: Iterable[Operator]) -> list[Place]:
@@ -82,7 +82,7 @@ class Layout:
         return ".".join(segments)
 
     def simplified(self, places: Sequence[Place], given: Sequence[Selector]) -> list[Place]:
-        """The fewest and plainest selectors that keep these places.
+        """Finds the fewest and plainest selectors that keep these places.
 
         A module that is mostly kept, such as a norm, is kept whole if that costs no weights.
         """

@@ -20,7 +20,7 @@ def explain(
     failure: str | None,
     is_refused_without: bool,
 ) -> Finding:
-    """`error_without` and `failure` are from the trial that lacked this entry alone."""
+    """Says why a place is kept. `error_without` and `failure` are from the trial that lacked it alone."""
     symptoms = {
         operator: symptom
         for operator in place.operators
@@ -49,7 +49,7 @@ def explain(
 
 
 def _unsuspected(place: Place, stats: OperatorStats, failure: str | None, is_refused: bool) -> Symptom:
-    """For a place that the statistics did not point to."""
+    """Gives a symptom for a place that the statistics did not point to."""
     if is_refused:
         return Symptom(True, 0.0, "overflow", "has a weight or a constant beyond the range")
     if failure:

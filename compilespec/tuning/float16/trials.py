@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 class Float16Trials:
-    """`added` is always on top of the `keep_fp32` that the spec has in force for a sample."""
+    """Runs and remembers trials. `added` is always on top of the spec's `keep_fp32` for a sample."""
 
     def __init__(self, program: Program, jobs: Mapping[Sample, Job], evaluator: Evaluator) -> None:
         self._program, self._jobs, self._evaluator = program, jobs, evaluator

@@ -140,7 +140,7 @@ class Int8Repair(Repair):
         return sum(self._costs[name] for name in part)
 
     def _costs_of_keeping(self, symbols: dict[str, int]) -> dict[str, float]:
-        """Each operator's share of the multiplications, and a little for its share of the file."""
+        """Gives each operator's share of the multiplications, and a little for its share of the file."""
         rows = {name: _rows(*self._uses[name], symbols) for name in self._sizes}
         is_known = None not in rows.values()
         work = {
@@ -189,7 +189,7 @@ def _rows(graph: Graph, use: Use, symbols: dict[str, int]) -> int | None:
 
 
 def _spellings(use: Use) -> Iterator[Selector]:
-    """Those that say the most to a reader first."""
+    """Gives selectors that cover an operator, the most readable first."""
     node = use.node
     modules = [path for path, _ in reversed(node.modules) if path and is_writable(path)]
     for path in modules:

@@ -53,7 +53,7 @@ def _are_equal(one: ir.Value | None, other: ir.Value | None) -> bool:
 
 
 def _is_finite_float32(array: Any) -> bool:
-    """In 16 bits, the lowest number and a score add up to an infinity."""
+    """Whether it is finite and float32. In 16 bits, the lowest number and a score add up to an infinity."""
     return array is not None and array.dtype == np.float32 and bool(np.isfinite(array).all())
 
 

@@ -1,4 +1,4 @@
-"""Other spellings for what OpenVINO gets wrong in a graph, or ONNX's checker refuses, whoever made that."""
+"""Rewrites nodes that OpenVINO gets wrong or ONNX's checker refuses, in a graph from any source."""
 
 import numpy as np
 import onnx_ir as ir
@@ -9,7 +9,7 @@ _FLOATS_ARE_EQUAL = 11  # the first opset in which Equal takes them
 
 
 def compare_for_non_finite(model: ir.Model) -> None:
-    """Where OpenVINO fuses IsNaN or IsInf, it overwrites their operand. Many translations hold one."""
+    """Replaces IsNaN and IsInf with comparisons, as OpenVINO overwrites their operand where it fuses them."""
     if model.opset_imports.get("", 0) < _FLOATS_ARE_EQUAL:
         return
     for node in [each for each in model.graph.all_nodes() if each.op_type in ("IsNaN", "IsInf")]:
@@ -29,7 +29,10 @@ def compare_for_non_finite(model: ir.Model) -> None:
 
 
 def skip_idle_dropout(model: ir.Model) -> None:
-    """OpenVINO gives an input the name of the Dropout that reads it, and then it cannot be found."""
+    """Turns a Dropout that does nothing into an Identity.
+
+    OpenVINO gives an input the name of the Dropout that reads it, and then it cannot be found.
+    """
     for node in [each for each in model.graph if each.op_identifier()[:2] == ("", "Dropout")]:
         if not any(node.inputs[2:]) and not any(mask.uses() for mask in node.outputs[1:]):
             node.op_type = "Identity"
@@ -39,7 +42,7 @@ def skip_idle_dropout(model: ir.Model) -> None:
 
 
 def generate_empty_weights(model: ir.Model) -> None:
-    """OpenVINO reads a stored tensor of a shape like [0, 3] as a scalar."""
+    """Replaces empty weights with nodes, as OpenVINO reads a stored tensor of shape [0, 3] as a scalar."""
     graph = model.graph
     for weight in list(graph.initializers.values()):
         tensor = weight.const_value

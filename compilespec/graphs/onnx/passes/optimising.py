@@ -37,7 +37,7 @@ def simplify_for_backend(model: ir.Model) -> None:
 
 
 def simplify_for_dump(model: ir.Model) -> None:
-    """A dump stays as near to the traced graph as it can, and must be valid for any runtime."""
+    """Folds constants but no weights, so a dump stays near the traced graph, and valid anywhere."""
     from onnxscript import optimizer
 
     with _as_inputs(model.graph, list(model.graph.initializers.values())):
@@ -96,7 +96,7 @@ def _rewrite(model: ir.Model, names: Iterable[str]) -> None:
 
 
 def fold_transposes(model: ir.Model) -> None:
-    """Store a weight as it is used, if it is only used transposed. Quantisers pass over any other."""
+    """Stores a weight transposed, if it is only used so. Quantisers pass over any other."""
     for weight in model.graph.initializers.values():
         users = list(weight.consumers())
         orders = {each.attributes.get_ints("perm") if each.op_type == "Transpose" else None for each in users}

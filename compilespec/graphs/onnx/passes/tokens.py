@@ -41,14 +41,14 @@ def operands_by_token(node: ir.Node) -> list[int]:
 
 
 def compute_one_token(model: ir.Model) -> None:
-    """Where only the first or the last token is read, as by a classifier, the last layer has only that."""
+    """Has the last layer compute one token, where only the first or the last is read, as by a classifier."""
     for select in [each for each in model.graph if _selects_an_end(each)]:
         if any(map(is_linear, _feeding(select, None))):
             _hoist(model, select, _feeding(select, _ranks(model)))
 
 
 def _selects_an_end(node: ir.Node) -> bool:
-    """These two positions are right for an operand that is broadcast, too."""
+    """Whether it gathers the first or the last token, which are right for a broadcast operand too."""
     if node.op_type != "Gather" or node.domain or node.attributes.get_int("axis") != 1:
         return False
     index = constant_of(node.inputs[1])

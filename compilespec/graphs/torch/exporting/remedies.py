@@ -28,7 +28,7 @@ def attention(
 
 
 def refuse_negative(op: Any, self: Any, *rest: Any, **named: Any) -> Any:
-    """It is sent past the end, which the runtimes do refuse."""
+    """Moves a negative index past the end, which the runtimes do refuse."""
     at = 0 if "embedding" in str(op) else 1
     index = rest[at].masked_fill(rest[at] < 0, _PAST_ANY_END)
     return op(self, *rest[:at], index, *rest[at + 1 :], **named)

@@ -25,7 +25,7 @@ _BFLOAT16_OPSET = 22  # the first in which convolution, pooling and the like tak
 
 
 def to_onnx(program: ExportedProgram, dimension_names: Mapping[str, str] | None = None) -> onnx_ir.Model:
-    """`dimension_names` renames symbols: `{"s43": "batch"}`. The result has had no pass yet."""
+    """Exports a program, and applies no pass. `dimension_names` renames symbols: `{"s43": "batch"}`."""
     with failing_as("export-failed", "torch cannot export this graph to ONNX"), quietly():
         draft = Draft(program)
         renew_sizes(draft, {})
@@ -45,7 +45,7 @@ def to_onnx(program: ExportedProgram, dimension_names: Mapping[str, str] | None 
 
 
 def save_group(program: ExportedProgram, path: Path) -> None:
-    """As the file that a backend is given."""
+    """Writes a group as the ONNX file that a backend is given."""
     inputs, outputs = user_inputs(program), results(program.graph)
     for node in (*inputs, *outputs):
         if isinstance(value := value_of(node), torch.Tensor) and value.is_complex():

@@ -1,1 +1,1 @@
-"""A program in 16 bits: `casting` makes it so, and `survey` finds what that would spoil."""
+"""Float16 and bfloat16 for a program: `casting` converts it, and `statistics` finds what would overflow."""

@@ -44,7 +44,7 @@ _INHERITED_METADATA = (ORIGIN, "nn_module_stack", "stack_trace")
 def apply_precision(
     program: ExportedProgram, precision: Precision, kept: Mapping[int, set[int]]
 ) -> tuple[ExportedProgram, Changes]:
-    """The program in `precision.compute`, but for what `kept_by` found, and its weights."""
+    """Rewrites a program and its weights in `precision.compute`, but for the operators that are `kept`."""
     changes = Changes()
     if precision.compute == "float32":
         return program, changes

@@ -21,7 +21,7 @@ from compilespec.runtime.torch.private import pytree
 
 
 def find_operators(program: ExportedProgram) -> list[Operator]:
-    """In the order that they run."""
+    """Lists the operators that compute in float32, in the order that they run."""
     found: dict[int, Operator] = {}
     weights = weights_of(program)
 
@@ -51,7 +51,7 @@ def find_operators(program: ExportedProgram) -> list[Operator]:
 
 
 def source_of(node: fx.Node) -> fx.Node:
-    """The input, weight or computation whose values this node holds."""
+    """Finds the input, weight or computation whose values this node holds."""
     while is_getitem(node) or _passes_on(node):
         node = node.all_input_nodes[0]
     return node
@@ -72,7 +72,7 @@ def _dtypes(*nodes: fx.Node) -> set[torch.dtype]:
 
 
 def measure_shares(program: ExportedProgram, lowered: ExportedProgram, operators: list[Operator]) -> Shares:
-    """Read from the rewritten program itself, which also keeps autocast regions and tied weights."""
+    """Measures how much is in 16 bits in `lowered`, which also keeps autocast regions and tied weights."""
     is_reduced = {}
     for module in graph_modules(lowered.graph_module):
         for call in module.graph.nodes:

@@ -38,7 +38,7 @@ def has_infinite_scalar(node: fx.Node) -> bool:
 
 
 def saturate(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """The weight in `dtype`. Finite values stay finite, so a mask of -3.4e38 still gives no NaN."""
+    """Casts a weight. Finite values stay finite, so a mask of -3.4e38 still gives no NaN."""
     weight = weight.detach()
     if exceeds(weight, dtype):
         limit = torch.finfo(dtype).max

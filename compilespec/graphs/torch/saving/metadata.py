@@ -8,7 +8,7 @@ from compilespec.runtime.torch.graph import Draft, graph_modules
 
 
 def clean_metadata(draft: Draft, keep_traces: bool) -> None:
-    """Stack traces and `custom` tell of the author's code, so they only stay with `keep_traces`."""
+    """Drops node metadata. Stack traces and `custom` show the author's code, and stay only on request."""
     for module in graph_modules(draft.module):
         module.meta.clear()
         for node in module.graph.nodes:

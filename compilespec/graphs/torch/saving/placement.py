@@ -19,7 +19,7 @@ _FOLLOWERS = {
 
 
 def without_autocast(program: ExportedProgram) -> ExportedProgram:
-    """An autocast region names a kind of device. Tracing it again turns it into plain casts."""
+    """Replaces autocast regions, which name a kind of device, with plain casts."""
     region = torch.ops.higher_order.wrap_with_autocast
     modules = graph_modules(program.graph_module)
     if not any(module.graph.find_nodes(op="call_function", target=region) for module in modules):

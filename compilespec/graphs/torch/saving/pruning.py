@@ -14,7 +14,7 @@ _SIZE_ASSERTIONS = ("aten::_assert_scalar", "aten::sym_constrain_range", "aten::
 
 
 def prune(draft: Draft) -> None:
-    """Drop operators and weights. The caller's inputs all stay, and so does a second name of a weight."""
+    """Drops unused operators and weights. The inputs all stay, and so does a second name of a weight."""
     _prune_operators(draft.module)
     written = _written_weights(draft)
     carriers = [node for node in placeholders(draft.module.graph) if node.name in draft.weights]
@@ -26,7 +26,7 @@ def prune(draft: Draft) -> None:
 
 
 def merge_tied_weights(draft: Draft) -> None:
-    """Read each group of tied weights through the first, also where one is the transpose of another."""
+    """Reads each group of tied weights through the first, also where one is the transpose of another."""
     graph = draft.module.graph
     written = _written_weights(draft)
     firsts: dict[tuple[Any, ...], fx.Node] = {}

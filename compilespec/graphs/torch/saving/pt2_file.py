@@ -20,7 +20,7 @@ _PROGRAM = "model"
 
 
 def compact_weights(draft: Draft) -> None:
-    """torch saves the whole storage of a weight, which for a slice holds other values too."""
+    """Copies each weight that is a slice, as torch would save its whole storage."""
     in_full_use = {
         weight.untyped_storage().data_ptr()
         for weight in filter(is_dense, draft.weights.values())

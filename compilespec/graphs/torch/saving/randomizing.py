@@ -14,7 +14,7 @@ from compilespec.runtime.torch.private import pytree
 
 
 def randomize(draft: Draft) -> Redrawn:
-    """Replace the draft's floating-point weights. Tied ones stay tied."""
+    """Replaces the draft's floating-point weights. Tied ones stay tied."""
     targets = {name: str(draft.input_specs[name].target) for name in draft.weights}
     if opaque := [targets[name] for name, weight in draft.weights.items() if not is_dense(weight)]:
         message = f"cannot redraw {list_some(opaque)}: only ordinary dense tensors can be"

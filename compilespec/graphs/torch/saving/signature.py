@@ -22,7 +22,7 @@ from compilespec.runtime.trees import Tree
 def with_signature(
     draft: Draft, interface: Interface, names: Names, samples: Sequence[Any] | None
 ) -> ExportedProgram:
-    """Finish the draft. `samples` has a value for each input, to be stored as the sample inputs."""
+    """Finishes the draft. `samples` has a value for each input, to be stored as the sample inputs."""
     _name_nodes(draft, names)
     positional_count = draft.call.in_spec.child(0).num_children
     parameter_names = _parameter_names(interface, names)
