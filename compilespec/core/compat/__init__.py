@@ -40,5 +40,7 @@ def _read_schema(source: Format) -> Schema:
     )
     if "properties" not in schema or schema.get("type") != "object":
         hint = "`compilespec schema` and `json_schema()` make one; `compilespec diff` compares specs"
-        raise SpecError(error("bad-schema", "this is no schema of a settings class", hint=hint, file=name))
+        raise SpecError(
+            error("bad-schema", "this is not the schema of a settings class", hint=hint, file=name)
+        )
     return schema

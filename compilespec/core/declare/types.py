@@ -75,7 +75,7 @@ def section_of(cls: Any, is_lax: bool = False) -> Section:
     kind = kind_of(cls)
     if kind is None:
         name = getattr(cls, "__name__", repr(cls))
-        raise TypeError(f"{name} is no dataclass, pydantic model or subclass of compilespec.Settings")
+        raise TypeError(f"{name} is not a dataclass, pydantic model or subclass of compilespec.Settings")
     section: Section = cls._section if kind == "settings" else _adopted(cls, is_lax or kind == "pydantic")
     return section
 

@@ -86,7 +86,7 @@ class Files:
         newest = max((each.bc_version or 0 for each in bases), default=0)
         if newest <= 1:
             return []
-        message = f"with no bc_version this is of version 1, and has its defaults; a base is of {newest}"
+        message = f"this has no bc_version, so it gets version 1's defaults, but its base is version {newest}"
         hint = f"write `bc_version: {newest}`, or 1 if you mean it"
         return layer.place_all([warning("assumed-version", message, (*written, "extends"), hint=hint)])
 

@@ -36,7 +36,7 @@ class Interpolation(NamedTuple):
         return self.source.locate(
             error(
                 "bad-interpolation",
-                f"{format_path(target)} is not known until the class has made it",
+                f"{format_path(target)} is derived later by the class, so it cannot be referred to",
                 path,
                 hint=hint,
             )

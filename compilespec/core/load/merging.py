@@ -54,7 +54,7 @@ class Merger:
         document, so_far = layer.document, Source(tuple(self._layers), self._writers, self.data)
         for path in document._noted("partial"):
             if (below := so_far.origin(path)) is not None:
-                message = f"this is one of the parts of {format_path(path)}, and {below} gives others"
+                message = f"this becomes a part of {format_path(path)}, whose other parts are in {below}"
                 fault = error("cannot-migrate", message, path, hint="give every part in this file")
                 raise SpecError(layer.place(fault, document._written_at(path) or ()))
         cleared = [path for path in document._noted("cleared") if so_far.giver(path)]
@@ -83,7 +83,7 @@ class Merger:
             below = self._default_at(path) or []
             self._writers[path] = layer
         if not isinstance(below, list):
-            raise SpecError(error("bad-override", "cannot append, as the value so far is no list", path))
+            raise SpecError(error("bad-override", "cannot append, as the value so far is not a list", path))
         parent[path[-1]] = below + items
         for index in range(len(below), len(below) + len(items)):
             self._writers[*path, index] = layer
@@ -184,7 +184,7 @@ class Merger:
                 raise SpecError(error("bad-override", message, here))
             if isinstance(following, str) and not isinstance(child, dict):
                 raise SpecError(
-                    error("bad-override", "cannot set a key, as the value so far is no mapping", here)
+                    error("bad-override", "cannot set a key, as the value so far is not a mapping", here)
                 )
             if isinstance(child, dict) and isinstance(step, str):
                 self._claim(child, here, layer)

@@ -111,7 +111,10 @@ def apply_environment(
             yield from _apply(merger, section, layer, path, functools.partial(_variable_value, text.strip()))
         elif meant := nearest(name, names, cutoff=0.8):
             yield error(
-                "unknown-key", "this is no setting", hint=f"did you mean {prefix}{meant}?", file=layer.name
+                "unknown-key",
+                "this variable names no setting",
+                hint=f"did you mean {prefix}{meant}?",
+                file=layer.name,
             )
         else:
             # Only a warning: platforms define variables such as APP_PORT for their own ends.
@@ -165,7 +168,7 @@ def _apply(
         elif form.kind in ("list", "free"):
             merger.append(layer, path, value if isinstance(value, list) else [value])
         else:
-            found.append(error("bad-override", "'+=' appends to a list, and this is none", path))
+            found.append(error("bad-override", "'+=' appends to a list, and this setting is not one", path))
     except SpecError as refused:
         found += refused.diagnostics
     return [dataclasses.replace(each, file=layer.name, line=None, column=None) for each in found]

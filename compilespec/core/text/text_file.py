@@ -56,7 +56,9 @@ class TextFile:
         if len(content) > limits.MAX_BYTES:
             raise _refuse_whole(name, error("over-limit", f"the file is over {limits.MAX_BYTES >> 20} MiB"))
         if content.startswith(b"PK\x03\x04"):
-            raise _refuse_whole(name, error("syntax", "this is a zip archive, such as a model, and no spec"))
+            raise _refuse_whole(
+                name, error("syntax", "this is a zip archive, such as a model, and not a spec")
+            )
         try:
             encoding = json.detect_encoding(content)
             return cls(name, content.decode(encoding), encoding)

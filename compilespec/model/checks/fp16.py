@@ -159,7 +159,7 @@ def _judge_reduction(
 
 def _judge_integers(use: Use, rounded: tuple[Use, ...]) -> Iterator[_Finding]:
     if rounded:
-        way = f"{describe_node(use.node)} may take some to {describe_node(rounded[-1].node)}"
+        way = f"{describe_node(use.node)} may pass such integers to {describe_node(rounded[-1].node)}"
         yield _Finding("integers", use.node.op, f"float16 rounds integers past 2,048; {way}", rounded)
 
 

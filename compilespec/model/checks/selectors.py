@@ -47,7 +47,10 @@ def selector_faults(selectors: Sequence[Selector], model: Model, path: KeyPath) 
             idle.pop(index, None)
             hint = "select by module, or in the graph that torch.export gives"
             yield error(
-                "selector-lost", f"this graph cannot show what this selects: {why}", (*path, index), hint=hint
+                "selector-lost",
+                f"this selector cannot be applied to this graph: {why}",
+                (*path, index),
+                hint=hint,
             )
     singles = list({condition for conditions in idle.values() for condition in conditions.items()})
     alone = [Selector(**{key: value}) for key, value in singles]

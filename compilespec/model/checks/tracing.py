@@ -32,7 +32,7 @@ def training_mode(spec: CompileSpec, model: Model, plan: Plan) -> Iterator[Diagn
 @except_for(plan="skip")
 def guards(spec: CompileSpec, model: Model, plan: Plan) -> Iterator[Diagnostic]:
     if unknown := [guard.text for guard in model.guards if guard.condition is None]:
-        message = f"no call can be checked against what tracing assumed: {list_some(unknown)}"
+        message = f"calls cannot be checked against these guards of the export: {list_some(unknown)}"
         yield warning("guard-unchecked", message, ("backend",), hint="export the model with fixed sizes")
 
 

@@ -160,7 +160,7 @@ def int8_in_16_bits(spec: Spec) -> Iterator[Diagnostic]:
         and (compute := spec.value_in_force(scope, *_COMPUTE)) != "float32"
     }
     for path, compute in clashes.items():
-        message = f"what is not int8 computes in float32, so quantization.weights rules out {compute}"
+        message = f"{compute} cannot be combined with int8: operators that are not quantised use float32"
         yield error("contradiction", message, path, hint="write float32, or leave quantization out")
 
 

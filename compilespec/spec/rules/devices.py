@@ -23,8 +23,8 @@ def device_lists(spec: Spec) -> Iterator[Diagnostic]:
                     "repeated-device", f"{device} is listed twice", here, hint="for more copies, set replicas"
                 )
             elif device == ANY and len(set(devices)) > 1:
-                hint = "every listed device is used, and the list is no order of fall-backs"
-                yield error("any-with-devices", "any must stand alone", here, hint=hint)
+                hint = "every listed device is used, so this is not a list of fallbacks"
+                yield error("any-with-devices", "any cannot be listed with other devices", here, hint=hint)
             elif kinds_are_known and kind not in (*KINDS, ANY):
                 hint = did_you_mean(kind, KINDS) or f"the kinds are {', '.join(KINDS)}"
                 if meant := TORCHS_NAMES.get(kind):

@@ -74,7 +74,7 @@ def _op_fault(name: str, suggest: bool) -> tuple[Diagnostic, bool] | None:
     """Says what is wrong with an op's name, and whether it is a typo for a known op."""
     if not is_op_name(name):
         hint = _naming_hint(name) if suggest else None
-        return error("bad-op-name", f"{quoted(name)} is no op name", hint=hint), False
+        return error("bad-op-name", f"{quoted(name)} is not an op name", hint=hint), False
     op = split_op(name)[0]
     namespace, _, bare = op.partition("::")
     if namespace == "onnx":
@@ -137,10 +137,10 @@ def _pattern_faults(selector: Selector, path: KeyPath) -> Iterator[Diagnostic]:
     if selector.module and re.search(r"[\[\]?/\\]|^\.|\.\.|\.$", selector.module):
         hint = "write it with dots, as in encoder.block.0, and with no wildcard but * and **"
         yield error(
-            "bad-selector", f"{quoted(selector.module)} is no module path", (*path, "module"), hint=hint
+            "bad-selector", f"{quoted(selector.module)} is not a module path", (*path, "module"), hint=hint
         )
     if selector.module_class and not re.fullmatch(r"[\w.<>]+", selector.module_class):
-        message = f"{quoted(selector.module_class)} is no class name, and takes no wildcard"
+        message = f"{quoted(selector.module_class)} is not a class name; module_class takes no wildcard"
         yield error("bad-selector", message, (*path, "module_class"))
 
 

@@ -375,7 +375,7 @@ def test_quoted_names_are_found_beside_a_local_class_or_said_to_be_missing(write
 
 
 def test_another_class_is_refused_plainly():
-    with pytest.raises(TypeError, match="dict is no dataclass"):
+    with pytest.raises(TypeError, match="dict is not a dataclass"):
         compilespec.load(None, cls=dict)
 
 

@@ -202,7 +202,7 @@ def _diagnostics(
 def _bad_tag(variants: Variants, key: str, data: Any, path: KeyPath) -> Diagnostic:
     tag, listed = variants.tag_in(data), " or ".join(map(quoted, variants.by_tag))
     if tag is None or tag == {}:
-        return error("missing-key", f"this says which it is: {listed}", (*path, key))
+        return error("missing-key", f"this required setting is missing: expected {listed}", (*path, key))
     hint = did_you_mean(tag, map(str, variants.by_tag)) if isinstance(tag, str) else None
     where = path if isinstance(data, str) else (*path, key)
     return error("bad-value", f"expected {listed}, got {quoted(tag)}", where, hint=hint)
