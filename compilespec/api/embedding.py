@@ -1,4 +1,4 @@
-"""The calls for a launcher that keeps its own execution."""
+"""Functions for a program that reads a spec, but compiles and runs the model by itself."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping

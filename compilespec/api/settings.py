@@ -60,7 +60,7 @@ def load(
     env: Variables | None = None,
     interpolate: bool = False,
 ) -> Any:
-    """Read a YAML or JSON file with its layers, and check its rules.
+    """Load a YAML or JSON file, with the files that it extends and any overrides, and check it.
 
     `-` is standard input, and None is no file. `cls` is any dataclass, pydantic model or `Settings` class.
     `overrides` are `KEY=VALUE` texts, or a mapping of values. Variables that start with `env_prefix` set
@@ -83,20 +83,23 @@ def from_dynamic(data: Any, *, cls: type[S]) -> S: ...
 
 
 def from_dynamic(data: Any, *, cls: type = CompileSpec) -> Any:
-    """Settings from any mapping of this or an older version. Checks types and ranges, not rules."""
+    """Make settings from a mapping, migrating it if it is of an older version.
+
+    It checks types and ranges. `validate` also checks the rules across settings.
+    """
     settings, diagnostics = build_from_data(section_of(cls), data)
     raise_or_warn(diagnostics)
     return settings
 
 
 def to_dynamic(value: Any) -> dict[str, Any]:
-    """Every setting, as plain data. Secrets are masked, and Python objects such as functions left out."""
+    """Return every setting as dicts, lists and scalars. Secrets are masked, and functions are left out."""
     value = untracked(value)
     return value.to_dynamic() if isinstance(value, Settings) else masked_settings(value)
 
 
 def save(settings: Any, path: StrPath) -> None:
-    """Write `bc_version` and what was set to differ from the defaults, atomically, as YAML or JSON."""
+    """Write settings to a YAML or JSON file, atomically. Values at their defaults are left out."""
     from compilespec.core.save.saving import saved_data
     from compilespec.core.text.writing import to_json, to_yaml, write_text
 
@@ -106,7 +109,7 @@ def save(settings: Any, path: StrPath) -> None:
 
 
 def to_glow(spec: CompileSpec, cls: type[G]) -> G:
-    """The spec as one of Glow's root documents. Raises SpecError, naming each setting that would be lost."""
+    """Convert a spec to one of Glow's documents. Raises SpecError if any setting would be lost."""
     from compilespec.core.tracking.reads import hand_over
     from compilespec.glow import CompilationSpec, LoaderSettings
     from compilespec.spec.to_glow import to_compilation_spec, to_loader_settings
@@ -122,7 +125,7 @@ def to_glow(spec: CompileSpec, cls: type[G]) -> G:
 def compat(
     old: type | Mapping[str, Any] | StrPath, new: type | Mapping[str, Any] | StrPath
 ) -> "list[Change]":
-    """Each change between two formats, given as classes, schemas or schema files.
+    """List the changes between two versions of a format, each given as a class, a schema or a schema file.
 
     Where `new` is a class, its migrations are run on files made from `old`, to see which breaks they cover.
     """
@@ -134,7 +137,7 @@ def compat(
 def upgrade(
     path: StrPath | Iterable[StrPath], *, cls: type = CompileSpec, check: bool = False
 ) -> "list[Path]":
-    """Rewrite files or folders at the current version and in place. Returns those that were out of date.
+    """Migrate files or folders to the current version, in place, and return the files that were outdated.
 
     Give a base together with the files that extend it. If any file would lose its meaning, none is written.
     With `check`, nothing is written.

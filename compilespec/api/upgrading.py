@@ -1,4 +1,4 @@
-"""Which files an upgrade rewrites, and which others it must leave with their meaning."""
+"""Finds the files that an upgrade rewrites, and those that extend them and must keep their meaning."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Every fault of a spec."""
+"""Finds every problem in a spec."""
 
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -31,7 +31,7 @@ def validate(
     env: Variables | None = None,
     interpolate: bool = False,
 ) -> list[Diagnostic]:
-    """Everything that is wrong with a spec, a file or a folder: alone, for its backend, and for `model`.
+    """Check a spec, a file or a folder against its backend and `model`, and return the errors and warnings.
 
     `model` is a .pt2 or ONNX file, an ExportedProgram or a build, and by default the one that the spec names.
     `host` also checks this machine's packages and devices. The other arguments are those of `load`, and apply
@@ -72,7 +72,7 @@ class Validator:
         self._open: dict[str, Any] = {}  # by real path, the last one used last
 
     def check_file(self, path: StrPath | None) -> tuple[Any, list[Diagnostic]]:
-        """An error that leaves no settings to check is never ignored, or any file would pass."""
+        """Checks a file. An error that stops it from loading is never ignored, or any file would pass."""
         try:
             settings, found = read_settings(self._cls, spec_file(path), rules=self.rules, **self._options)
         except SpecError as refused:

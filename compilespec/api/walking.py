@@ -1,4 +1,4 @@
-"""The YAML and JSON files, and the builds, that a folder holds."""
+"""Finds the YAML and JSON files, and the builds, in a folder."""
 
 import contextlib
 import dataclasses
@@ -124,7 +124,7 @@ def _reason_to_skip(path: Path, is_folder: bool) -> str | None:
 
 
 def _holds_build(folder: Path) -> bool:
-    """Specs too may have a `parts` or a manifest beside them. A damaged build keeps one of these marks."""
+    """Whether this is a build, even a damaged one, and not specs beside some `parts` or manifest."""
     if not is_build(folder):
         return False
     from compilespec.runtime.builds.manifest import FORMAT, SPEC

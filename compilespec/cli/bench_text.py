@@ -1,4 +1,4 @@
-"""The tables of `bench` and `search`."""
+"""Prints the tables of `bench` and `search`."""
 
 from collections.abc import Sequence
 

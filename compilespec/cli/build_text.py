@@ -1,4 +1,4 @@
-"""A build as a few tables."""
+"""Prints a build, for `inspect`."""
 
 from collections.abc import Iterator
 

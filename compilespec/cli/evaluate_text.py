@@ -1,4 +1,4 @@
-"""The report of `evaluate`."""
+"""Prints the result of `evaluate`."""
 
 import math
 from collections.abc import Iterable
@@ -14,10 +14,10 @@ _SHOWN = 5
 
 
 def print_evaluation(result: Evaluation, built_in: str) -> None:
-    """The errors of single outputs are by the `built_in` metric, as a function sees them all at once."""
+    """Each output's error is by the `built_in` metric, since a user's metric scores all outputs together."""
     has_devices = len({each.device for each in result.batches}) > 1
     print_table(
-        (_heading("batch", len(result.batches)), result.metric, "furthest off"),
+        (_heading("batch", len(result.batches)), result.metric, "worst output"),
         (
             (each.name, f"{each.error:.3g}", _output(each) + (f" on {each.device}" if has_devices else ""))
             for each in _worst(result.batches)
@@ -39,7 +39,7 @@ def print_evaluation(result: Evaluation, built_in: str) -> None:
 def shortfall(result: Evaluation) -> Diagnostic:
     if result.tolerance is None:
         worst = max(result.batches, key=lambda each: (each.error == math.inf, each.relative))
-        message = f"on {worst.name}, the result is far off, with an error of {worst.error:.3g}"
+        message = f"on {worst.name}, the result has a large error, of {worst.error:.3g}"
         return error("wrong-result", message, hint=result.hint)
     beyond = sum(each > result.tolerance for each in result.errors)
     message = (

@@ -1,4 +1,4 @@
-"""The `compilespec` command: finds the subcommands, and turns faults into exit statuses."""
+"""The `compilespec` command: finds the subcommands, and turns errors into exit statuses."""
 
 import importlib
 import io
@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 import compilespec
-from compilespec.cli import commands
+from compilespec.cli import commands, completion  # noqa: F401 (it registers the completion for bash)
 from compilespec.cli.terminal import print_diagnostics
 from compilespec.core.diagnostics import SpecError, SpecWarning
 
@@ -20,8 +20,8 @@ _JOBS = {
     "Write and check specs": "init validate show diff convert",
     "Look at a model": "inspect plan",
     "Run and ship": "run build dump",
-    "Make it right, and fast": "evaluate tune bisect bench search",
-    "Maintain a format": "schema docs compat upgrade",
+    "Accuracy and speed": "evaluate tune bisect bench search",
+    "Schemas and versions": "schema docs compat upgrade",
     "This machine": "backends cache",
 }
 
@@ -94,7 +94,7 @@ def _render_spec_warnings() -> None:
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(compilespec.__version__, prog_name="compilespec")
 def main() -> None:
-    """Check, convert and launch compile specs.
+    """Check a spec (a YAML or JSON file of compiler settings) against a model, and run it on a backend.
 
-    Exit status: 0 fine, 1 the input is at fault, 2 wrong usage.
+    Exit status: 0 for success, 1 for a problem with the input, 2 for wrong usage.
     """

@@ -1,4 +1,4 @@
-"""A model as a few tables."""
+"""Prints a model, for `inspect`."""
 
 import json
 import math
@@ -67,7 +67,7 @@ def _print_operators(model: Model) -> None:
 
 
 def _print_metadata(operators: Sequence[Node]) -> None:
-    """What tracing noted of each operator's source, and what its author did."""
+    """Prints where the operators came from, and their custom metadata."""
     sources = Counter(node.source_functions[-1][1] for node in operators if node.source_functions)
     notes = Counter(f"{key}: {json.dumps(value)}" for node in operators for key, value in node.custom.items())
     origins = Counter(node.origin for node in operators if node.origin)
@@ -78,7 +78,7 @@ def _print_metadata(operators: Sequence[Node]) -> None:
 
 
 def _print_weights(model: Model) -> None:
-    """Those with the largest magnitudes, since they decide whether float16 will do."""
+    """Prints the weights with the largest magnitudes, since they decide whether float16 will do."""
     peaks = {}
     for weight in model.weights:
         values = weight.load()

@@ -1,4 +1,4 @@
-"""What the commands that read a spec share."""
+"""The options and arguments that several commands share."""
 
 import functools
 import os
@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from compilespec.cli import completion
 from compilespec.cli.terminal import print_lines
 from compilespec.core.diagnostics import SpecError, error, ignoring_warnings, printable, quoted
 from compilespec.core.files import require_one_name
-from compilespec.core.suggest import nearest
+from compilespec.core.suggest import is_near_miss, nearest
 from compilespec.spec.file_names import require_format_name
 
 if TYPE_CHECKING:
@@ -20,18 +21,15 @@ if TYPE_CHECKING:
     from compilespec.core.settings import Settings
     from compilespec.spec.compile_spec import CompileSpec
 
+path_argument = functools.partial(click.argument, shell_complete=completion.paths)
+path_option = functools.partial(click.option, shell_complete=completion.paths)
+set_option = functools.partial(
+    click.option, "--set", "overrides", metavar="KEY=VALUE", multiple=True, shell_complete=completion.settings
+)
 _LOAD_OPTIONS = (
     click.option("--interpolate", is_flag=True, help="Resolve ${...} and ??? as OmegaConf does."),
-    click.option(
-        "--env-prefix", metavar="PREFIX", help="Let variables such as PREFIX_REPLICAS set settings."
-    ),
-    click.option(
-        "--set",
-        "overrides",
-        metavar="KEY=VALUE",
-        multiple=True,
-        help="Override a setting. KEY+=VALUE appends to a list, and KEY=null resets.",
-    ),
+    click.option("--env-prefix", metavar="PREFIX", help="Read environment variables, like PREFIX_REPLICAS."),
+    set_option(help="Override a setting. KEY+=VALUE appends to a list, and KEY=null restores the default."),
 )
 
 
@@ -48,7 +46,7 @@ def load_options(command: Callable[..., None]) -> Callable[..., None]:
 
 strict_option = click.option("--strict", is_flag=True, help="Treat warnings as errors.")
 formats_option = functools.partial(
-    click.option, "--format", "output_format", default="text", show_default=True
+    click.option, "--format", "output_format", default="text", show_default=True, help="The output format."
 )
 format_option = formats_option(type=click.Choice(["text", "json"]))
 all_rows_option = click.option(
@@ -57,7 +55,7 @@ all_rows_option = click.option(
 
 
 def once(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> str | None:
-    """With `multiple=True`, refuses a repeat, of which click would silently keep the last."""
+    """Refuses a repeated option, where click would silently keep the last. It needs `multiple=True`."""
     if len(values) > 1:
         raise click.BadParameter("give it only once")
     return values[0] if values else None
@@ -66,22 +64,31 @@ def once(context: click.Context, parameter: click.Parameter, values: tuple[str, 
 def _known_codes(
     context: click.Context, parameter: click.Parameter, codes: tuple[str, ...]
 ) -> tuple[str, ...]:
-    """An unknown code ignores nothing. It is no error, as it may be another release's."""
-    known = Path(__file__).with_name("codes.txt").read_text("utf-8").split() if codes else []
+    """Points out a code that we do not have. It is no error, as it may be another release's."""
+    from compilespec.spec.plug_ins import plug_ins
+
+    known = completion.known_codes() if codes else []
     for code in (each for each in dict.fromkeys(codes) if each not in known):
-        print_lines(
-            f"--ignore: there is no code {quoted(code)}; the nearest is {nearest(code[:100], known, 0)}",
-            err=True,
-        )
+        meant = nearest(code[:100], known, 0) or ""
+        # A plug-in, or the user's class, may have codes of its own.
+        if is_near_miss(code, meant) or not (plug_ins() or context.params.get("cls")):
+            print_lines(f"--ignore: there is no code {quoted(code)}; the nearest is {meant}", err=True)
     return codes
 
 
-_ignore = functools.partial(click.option, "--ignore", metavar="CODE", multiple=True, callback=_known_codes)
-ignore_option = _ignore(help="Leave out diagnostics with this code.")
+_ignore = functools.partial(
+    click.option,
+    "--ignore",
+    metavar="CODE",
+    multiple=True,
+    callback=_known_codes,
+    shell_complete=completion.codes,
+)
+ignore_option = _ignore(help="Hide errors and warnings with this code, such as no-effect.")
 
 
 def ignore_warnings_option(command: click.Command) -> click.Command:
-    """For a command that runs the model, which cannot go on past an error. It covers the loading too."""
+    """Adds --ignore to a command that runs the model. It cannot go on past an error, so those stay."""
 
     def ignoring(callback: Any, ignore: tuple[str, ...], **options: Any) -> None:
         try:
@@ -93,40 +100,42 @@ def ignore_warnings_option(command: click.Command) -> click.Command:
             raise
 
     command.callback = functools.partial(ignoring, command.callback)
-    return _ignore(help="Leave out warnings with this code, also under --strict.")(command)
+    return _ignore(help="Hide warnings with this code, also under --strict.")(command)
 
 
-model_option = click.option(
+model_option = functools.partial(
+    path_option,
     "--model",
     multiple=True,
     callback=once,
     metavar="MODEL",
-    help="A torch.export archive (.pt2), an ONNX file or a build. Default: the one that SPEC names.",
+    help="A .pt2 file from torch.export, an ONNX file or a build. Default: the spec's `model`.",
 )
 no_cache_option = click.option("--no-cache", is_flag=True, help="Neither read nor write the compile cache.")
 
 
 def _files(context: click.Context, parameter: click.Parameter, paths: tuple[str, ...]) -> list[str]:
-    """A folder's are listed now, so that no output is written over one of them."""
+    """Lists each folder's files at once, so that no output can be written over one of them."""
     from compilespec.accuracy.batches import files_in
 
     return [file for path in paths for file in files_in(path)]
 
 
 inputs_option = functools.partial(
-    click.option, "--inputs", multiple=True, callback=_files, metavar="X.npz|DIR"
+    path_option, "--inputs", multiple=True, callback=_files, metavar="X.npz|DIR"
 )
-output_option = functools.partial(click.option, "-o", "--output")
+output_option = functools.partial(path_option, "-o", "--output")
+plot_option = functools.partial(path_option, "--plot", metavar="OUT.png")
 held_out_inputs_option = inputs_option(
     required=True,
-    help="A batch of real inputs, or a folder of them. The last third is held out, to check the result.",
+    help="Real inputs: an .npz file, or a folder of them. The last third is held out to test the result.",
 )
 tolerance_option = functools.partial(
     click.option,
     "--tolerance",
     type=click.FloatRange(min=0, min_open=True),
     metavar="T",
-    help="The error allowed, by the metric. Default: the spec's, or else 0.01.",
+    help="The largest error allowed. Default: the spec's `tolerance`, or else 0.01.",
 )
 
 
@@ -141,17 +150,23 @@ def _lists(context: click.Context, parameter: click.Parameter, texts: tuple[str,
         try:
             lists[key] = TextFile("--vary", f"values: [{values}]").parse()[0]["values"]
         except SpecError:
-            raise click.BadParameter(printable(f"{quoted(values)} is no list of YAML values")) from None
+            # They may be secrets, so they are not quoted.
+            raise click.BadParameter(printable(f"the values of {key} are not valid YAML")) from None
     return lists
 
 
 vary_option = click.option(
-    "--vary", multiple=True, callback=_lists, metavar="KEY=A,B", help="Try each of these values of a setting."
+    "--vary",
+    multiple=True,
+    callback=_lists,
+    metavar="KEY=A,B",
+    shell_complete=completion.settings,
+    help="Try each of these values of a setting.",
 )
 
 
 def spec_and_model(path: str, loading: "LoadOptions", model: str | None) -> "tuple[CompileSpec, str]":
-    """The spec's rules are left to the command, which runs them with its other checks."""
+    """Reads the spec and finds its model. The command runs the spec's rules, with its other checks."""
     from compilespec.api.sources import model_of, read_spec
 
     spec = read_spec(path, **loading)
@@ -167,7 +182,7 @@ def spec_command(command: Callable[..., None]) -> click.Command:
     def reading(spec_path: str, model: str | None, loading: "LoadOptions", **options: Any) -> None:
         command(*spec_and_model(spec_path, loading, model), **options)
 
-    return click.command()(click.argument("spec_path", metavar="SPEC")(model_option(load_options(reading))))
+    return click.command()(path_argument("spec_path", metavar="SPEC")(model_option()(load_options(reading))))
 
 
 def _imported(name: str, form: str) -> Any:
@@ -197,12 +212,12 @@ def _imported_metric(context: click.Context, parameter: click.Parameter, names: 
     return function
 
 
-metric_option = click.option(
+metric_option = path_option(
     "--metric",
     multiple=True,
     callback=_imported_metric,
     metavar="MODULE:FUNCTION",
-    help="Your own distance, as function(got, expected, inputs). MODULE is imported, and may be a .py file.",
+    help="Your own error metric: function(got, expected, inputs). MODULE is a module or a .py file.",
 )
 
 
@@ -222,12 +237,13 @@ def _imported_class(context: click.Context, parameter: click.Parameter, names: t
     return cls
 
 
-cls_option = click.option(
+cls_option = path_option(
     "--cls",
+    is_eager=True,  # --ignore asks for it
     multiple=True,
     callback=_imported_class,
     metavar="MODULE:CLASS",
-    help="A launcher's own class, such as a dataclass. MODULE is imported, and may be a .py file.",
+    help="Use your own settings class, such as a dataclass. MODULE is a module or a .py file.",
 )
 
 
@@ -244,7 +260,7 @@ def load_spec(path: str, loading: "LoadOptions", cls: type | None = None) -> Any
 
 
 def check_destination(option: str, path: str, spec: "Settings", *given: Any, in_place: bool = False) -> None:
-    """Before the work, which can take minutes. `given` are the models, batches and other outputs."""
+    """Refuses an output path before minutes of work. `given` are the models, batches and other outputs."""
     from compilespec.compiler.read_files import files_read, is_among
 
     if path == "-":
@@ -257,7 +273,7 @@ def check_destination(option: str, path: str, spec: "Settings", *given: Any, in_
 
 
 def check_spec_destination(path: str, spec: "Settings", *given: Any) -> None:
-    """Naming the spec itself asks for an edit in place."""
+    """Checks the path for a spec, which may be that of the input, to edit it in place."""
     check_destination("--output", path, spec, *given, in_place=True)
     require_format_name(path)
     require_one_name(path)

@@ -1,4 +1,4 @@
-"""A plan as a Graphviz picture: every operator of a small model, or a card for each step of a large one."""
+"""Draws a plan with Graphviz: every operator of a small model, or a card for each step of a large one."""
 
 import html
 import itertools
@@ -58,7 +58,7 @@ def draw_dot(plan: Plan, model: Model) -> str:
 
 
 def _text(text: str) -> str:
-    """A model's own words, safe inside an HTML-like label."""
+    """Shortens and escapes a name from the model, for an HTML-like label."""
     short = text if len(text) <= _MAX_TEXT else f"{text[:20]}...{text[23 - _MAX_TEXT :]}"
     return html.escape(printable(short)).replace("\\", "\\\\") or " "
 
@@ -109,7 +109,7 @@ def _draw_operators(plan: Plan, model: Model) -> Iterator[str]:
 
 
 def _draw_cards(plan: Plan) -> Iterator[str]:
-    """The steps in the order they run, winding to and fro so that the picture stays about square."""
+    """Draws the steps in the order they run, winding to and fro so that the picture stays about square."""
     steps = plan.steps[:MAX_CARDS]
     max_rows = max(3, _MAX_CARD_ROWS // math.isqrt(len(steps)))
     group_numbers = itertools.count()
@@ -149,7 +149,7 @@ def _card(title: str, rows: Sequence[str], strong: str, pale: str) -> str:
 
 
 def _module_rows(nodes: Sequence[Node], max_rows: int) -> list[str]:
-    """The operators by module, as deep into the module tree as will fit."""
+    """Lists the operators by module, as deep into the module tree as will fit."""
     paths = [node.module.split(".") for node in nodes]
     depth, deepest = 1, max(map(len, paths))
     while depth < deepest and len({tuple(path[: depth + 1]) for path in paths}) <= max_rows:

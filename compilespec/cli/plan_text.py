@@ -1,4 +1,4 @@
-"""A plan as a short summary."""
+"""Prints a plan."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence

@@ -29,7 +29,7 @@ _BLUE, _ORANGE, _RED, _GREY = "#2b6cb0", "#dd6b20", "#c53030", "#718096"
 
 
 def require_drawable(path: str | None, spec: Settings, *given: Any) -> None:
-    """`given` are the command's models, batches and other outputs."""
+    """Refuses a plot that cannot be written. `given` are the command's models, batches and other outputs."""
     if path is None:
         return
     if Path(path).suffix.lower() not in _FORMATS:
@@ -41,7 +41,7 @@ def require_drawable(path: str | None, spec: Settings, *given: Any) -> None:
 
 
 def draw_peaks(result: Tuning, path: str) -> None:
-    """A row for each layer, in the order that they run, with a dot for each of its operators."""
+    """Draws a row for each layer, in the order that they run, with a dot for each of its operators."""
     from matplotlib.figure import Figure
 
     peaks = [peak for peak in result.peaks if peak.magnitude > 0]
@@ -86,7 +86,7 @@ def draw_peaks(result: Tuning, path: str) -> None:
 
 
 def draw_measurements(results: "Sequence[Measurement]", path: str) -> None:
-    """Latency against error. The legend names every candidate, even one that has no place on the axes."""
+    """Draws latency against error. The legend also names the candidates that cannot be drawn."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 5 + _ROW_INCHES * len(results)), layout="constrained")
@@ -121,7 +121,7 @@ def draw_measurements(results: "Sequence[Measurement]", path: str) -> None:
 
 
 def draw_errors(result: "Evaluation", path: str) -> None:
-    """A dot for each batch, in order. One that is infinitely far is marked at the top."""
+    """Draws each batch's error, in order. An infinite one is marked at the top."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
@@ -175,7 +175,7 @@ def draw_errors(result: "Evaluation", path: str) -> None:
 
 
 def _number_points(axes: Any, points: Mapping[int, tuple[float, float]]) -> None:
-    """Those that lie on each other share a label."""
+    """Labels the points. Those that overlap share a label."""
     place = (axes.transScale + axes.transLimits).transform
     crowds: dict[tuple[float, float], list[str]] = {}
     for number, point in points.items():

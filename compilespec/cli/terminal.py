@@ -1,4 +1,4 @@
-"""Tables, diagnostics and progress. Users' text is never read as markup or as control codes."""
+"""Prints tables, diagnostics and progress. Users' text is never read as markup or as control codes."""
 
 import contextlib
 import json
@@ -53,7 +53,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 @contextlib.contextmanager
 def progress() -> Iterator[None]:
-    """Show the library's log of long steps beside a spinner, when standard error is a terminal."""
+    """Shows the library's log of long steps beside a spinner, when standard error is a terminal."""
     if not sys.stderr.isatty():
         yield
         return
@@ -71,7 +71,7 @@ def progress() -> Iterator[None]:
 
 
 def stages(quiet: tuple[str, ...]) -> contextlib.AbstractContextManager[None]:
-    """A terminal shows every step beside a spinner. A log gets a line each, unless it is `quiet`."""
+    """Shows each step beside a spinner, or in a pipe as a line, unless its logger is among `quiet`."""
 
     def print_stage(record: "LogRecord") -> None:
         if not record.name.endswith(quiet):

@@ -1,4 +1,4 @@
-"""The report of `tune`, and the verdict that it shares with `search`."""
+"""Prints the result of `tune`, and the verdict that it shares with `search`."""
 
 import math
 from typing import TYPE_CHECKING
@@ -41,13 +41,13 @@ def print_tuning(result: Tuning) -> None:
     click.echo(f"\nIn {' or '.join(types)}: {weights}{_percent(result.operator_share)} of the operators.")
     if types != ["int8"] and result.spec.backend != "eager":
         print_lines(
-            f"This is with true 16-bit rounding, and not on {result.spec.backend}, which `evaluate` runs."
+            f"This is with simulated 16-bit rounding. `evaluate` measures it on {result.spec.backend}."
         )
     print_lines(verdict(result))
 
 
 def verdict(result: "Tuning | Search") -> str:
-    """Says what the claim rests on."""
+    """Says whether the tolerance is met, and on which data."""
     claim = f"The tolerance of {result.tolerance:g} is {'met' if result.met else 'NOT met'}."
     if not result.batches_held_out:
         return f"{claim} No batch could be held out, so this says nothing of other inputs."
@@ -67,7 +67,7 @@ def shortfall(result: Tuning) -> Diagnostic:
     worst = max(result.error_after, result.error_held_out or 0.0)
     message = f"the best spec found has an error of {worst:.2g}, beyond the tolerance of {result.tolerance:g}"
     if set(reduced_types(result.spec).values()) == {"int8"}:
-        hint = "it is that far off with nothing quantised; `compilespec bisect` finds the operators at fault"
+        hint = "the error is as large with nothing quantised; `compilespec bisect` finds the cause"
     elif all(result.spec.for_profile(each).precision.keep_io_types for each in reduced_types(result.spec)):
         hint = (
             "only float32 throughout is this exact; raise the tolerance, or set precision.compute to float32"

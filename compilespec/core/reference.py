@@ -1,4 +1,4 @@
-"""A class's settings in words, from its schema: a Markdown reference, and the help of flags."""
+"""Describes a class's settings from its schema, for the Markdown reference and the help of flags."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -23,7 +23,7 @@ _MOST_LISTED = 12
 
 
 def markdown(root: Schema) -> str:
-    """A table for each section, under the path where it first appears."""
+    """Gives a table for each section, under the path where it first appears."""
     parts, seen = [], set()
     tabled: dict[str, str] = {}
     pending = [("", root)]

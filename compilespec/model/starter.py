@@ -1,7 +1,8 @@
-"""A commented first spec, which fits the model it was written for."""
+"""Writes a first spec, with comments, that fits a given model."""
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Iterator
 
@@ -19,14 +20,14 @@ from compilespec.spec.ops import is_catalogued
 from compilespec.spec.rules.profiles import holds_nothing
 
 _TEMPLATE = """\
-# After each edit, check this file with `compilespec validate SPEC --model MODEL`.
+# After each edit, check this file with `compilespec validate SPEC{flag}`.
 bc_version: 1
 
 backend: {backend:<20} # {backends}
 devices: {devices:<20} # such as [cuda:0, cuda:1]; [any] takes the best one present
-# model: model{suffix:<15} # relative to this file; with it, no command needs --model
-# tolerance: 1e-2             # compare the first outputs with the model's own
-# verify: {{every: 1000}}       # and go on comparing, one call in so many
+{model:<29} # relative to this file; with it, no command needs --model
+# tolerance: 1e-2             # the largest error allowed against the original model, on the first call
+# verify: {{every: 1000}}       # check it again on one call in 1000
 
 precision:
   compute: {compute:<18} # float32, float16 or bfloat16
@@ -36,7 +37,7 @@ precision:
 # int8, in place of 16 bits, on onnxruntime or openvino. `compilespec search` tries both.
 # quantization: {{weights: int8, activations: dynamic}}
 
-# Operators to keep away from the backend. `compilespec plan` shows the effect.
+# Operators that fall back, and are not compiled. `compilespec plan` shows the effect.
 # fusion:
 #   blocklist: [{blocked}]
 
@@ -55,12 +56,33 @@ _BACKENDS = {
 _OFTEN_KEPT = ("norm", "softmax")
 
 
-def starter_spec(model: Model | None) -> str:
+def starter_backend(model: Model | None) -> str:
+    if model is None or (_device(model) == "cpu" and _compute(model) != "bfloat16"):
+        return "onnxruntime"
+    return "openvino" if model.format == "onnx" else "inductor"
+
+
+def _device(model: Model) -> str:
+    return next((device for device in fixed_devices(model.graph) if device != "cpu"), "cpu")
+
+
+def _compute(model: Model) -> str:
+    types = computed_types(model)
+    return next((each for each in ("float32", "float16", "bfloat16") if each in types), "float32")
+
+
+def starter_spec(model: Model | None, path: str | None = None) -> str:
+    """`path` is the model's, as the spec is to name it."""
+    suffix = ".onnx" if model and model.format == "onnx" else ".pt2"
+    fill = functools.partial(
+        _TEMPLATE.format,
+        backend=starter_backend(model),
+        model=f"model: {flow_yaml(path)}" if path else f"# model: model{suffix}",
+        flag="" if path else " --model MODEL",
+    )
     if model is None:
-        head = _TEMPLATE.format(
-            backend="onnxruntime",
+        head = fill(
             backends=_BACKENDS["torch"],
-            suffix=".pt2",
             devices="[cpu]",
             compute="float32",
             kept="aten::layer_norm",
@@ -72,16 +94,10 @@ def starter_spec(model: Model | None) -> str:
     )
     common = [op for op, _ in ops.most_common()] or ["aten::add"]
     kept = next((op for op in common if any(word in op.lower() for word in _OFTEN_KEPT)), common[0])
-    device = next((device for device in fixed_devices(model.graph) if device != "cpu"), "cpu")
-    types = computed_types(model)
-    compute = next((each for each in ("float32", "float16", "bfloat16") if each in types), "float32")
-    other = "openvino" if model.format == "onnx" else "inductor"
-    head = _TEMPLATE.format(
-        backend="onnxruntime" if device == "cpu" and compute != "bfloat16" else other,
+    head = fill(
         backends=_BACKENDS[model.format],
-        suffix=".onnx" if model.format == "onnx" else ".pt2",
-        devices=flow_yaml([device]),
-        compute=compute,
+        devices=flow_yaml([_device(model)]),
+        compute=_compute(model),
         kept=printable(kept),
         blocked=printable(common[0]),
     )

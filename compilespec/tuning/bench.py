@@ -1,6 +1,7 @@
 """`bench`: measures the speed, error, size and memory of specs side by side."""
 
 import dataclasses
+import itertools
 import logging
 import statistics
 from collections.abc import Sequence
@@ -61,15 +62,11 @@ def bench(
         message = f"it takes 1 to {MOST_CANDIDATES} candidates, {FEWEST_ROUNDS} rounds or more, "
         message += "and a timeout above 0"
         raise SpecError(error("bad-value", message, file="bench"))
-    candidates = [
-        (
-            " ".join(filter(None, (name if named[1:] or not changes else "", label(changes)))),
-            varied(spec, changes),
-            model,
-        )
-        for name, spec, model in named
-        for changes in variants
-    ]
+    candidates = []
+    for (name, spec, model), changes in itertools.product(named, variants):
+        changed = varied(spec, changes)
+        parts = name if named[1:] or not changes else "", label(changes, changed, vary)
+        candidates.append((" ".join(filter(None, parts)), changed, model))
     given = [] if batches is None else list(read_batches(batches))
     limits = Limits(timeout, thread_settings())
     with scratch_folder() as scratch:

@@ -10,6 +10,7 @@ import pytest
 
 import compilespec
 from compilespec import CompileSpec, RelativePath, Settings, SpecError, SpecWarning, error, validate
+from compilespec.tuning.candidates.variants import combinations, label, varied
 from support.faults import ROOT
 
 MEMBERS = {
@@ -290,3 +291,15 @@ def test_upgrade_leaves_options_in_a_fragment_that_names_no_backend(tmp_path):
     assert compilespec.upgrade([base, top]) == [top]
     options = compilespec.load(top).typed_options()
     assert (options.level, options.unroll) == (3, True)
+
+
+def test_a_varied_secret_goes_by_its_position():
+    vary = {"backend_options.token": ["one", "two"], "backend_options.level": [3]}
+    changes = combinations(vary)[1]
+    changed = varied(compilespec.CompileSpec(backend="typed"), changes)
+    assert label(changes, changed, vary) == "backend_options.token=(secret 2) backend_options.level=3"
+
+
+def test_a_plug_ins_code_is_ignored_without_remark_but_a_typo_of_ours_is_not(cli, write):
+    result = cli("validate", write("backend: typed"), "--ignore", "typed-gelu", "--ignore", "no-efect")
+    assert result.stderr == "--ignore: there is no code 'no-efect'; the nearest is no-effect\n"

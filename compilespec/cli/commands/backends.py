@@ -2,20 +2,24 @@ from typing import Any
 
 import click
 
-from compilespec.cli.options import format_option
+from compilespec.cli import completion
+from compilespec.cli.options import format_option, set_option
 from compilespec.cli.terminal import print_json, print_lines, print_table
 from compilespec.core.diagnostics import printable
 
 
 @click.command()
-@click.argument("name", required=False)
-@click.option("--test", "is_test", is_flag=True, help="Run the conformance suite on NAME.")
+@click.argument("name", required=False, shell_complete=completion.backends)
 @click.option(
-    "--set", "overrides", metavar="KEY=VALUE", multiple=True, help="With --test: a setting to test it with."
+    "--test", "is_test", is_flag=True, help="Run the conformance tests on NAME, such as your plug-in."
 )
+@set_option(help="With --test: a setting to test it with.")
 @format_option
 def command(name: str | None, is_test: bool, overrides: tuple[str, ...], output_format: str) -> None:
-    """List the backends, with their devices here and their precisions. NAME adds that backend's options."""
+    """List the backends, with their versions, devices and precisions.
+
+    With NAME, also list what that backend takes in `backend_options`.
+    """
     from compilespec.runtime.backends import backend_names
     from compilespec.runtime.backends.describing import describe, describe_with_options
 

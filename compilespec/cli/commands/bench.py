@@ -7,28 +7,32 @@ from compilespec.cli.terminal import print_json, print_lines, stages
 
 
 @click.command()
-@click.argument("spec_paths", metavar="SPEC...", nargs=-1, required=True)
-@options.model_option
-@options.inputs_option(help="A batch to run. Default: the model's samples.")
+@options.path_argument("spec_paths", metavar="SPEC...", nargs=-1, required=True)
+@options.model_option()
+@options.inputs_option(
+    help="An .npz file of inputs, or a folder of them. Default: the model's example inputs."
+)
 @options.vary_option
-@click.option("--rounds", type=click.IntRange(min=5), default=9, show_default=True, help="Turns for each.")
+@click.option(
+    "--rounds", type=click.IntRange(min=5), default=9, show_default=True, help="How many times each is timed."
+)
 @click.option(
     "--timeout",
     type=click.FloatRange(min=0, min_open=True),
     default=600,
     show_default=True,
     metavar="SECONDS",
-    help="How long a candidate may take to build, to start or to answer.",
+    help="How long each may take to build, to start, or to finish a call.",
 )
-@click.option("--plot", metavar="OUT.png", help="Draw latency against error: .png, .svg or .pdf.")
+@options.plot_option(help="Plot latency against error, as .png, .svg or .pdf.")
 @options.format_option
 @options.load_options
 def command(
     spec_paths: Any, model: Any, inputs: Any, plot: Any, output_format: str, loading: Any, **others: Any
 ) -> None:
-    """Measure specs, or builds, side by side: latency, throughput, error, size and memory.
+    """Benchmark specs or builds side by side: latency, throughput, error, size and memory.
 
-    Exits with 1 if none of them ran.
+    Each runs in a process of its own, and they take turns. Exits with 1 if none of them ran.
     """
     from compilespec.cli import plots
     from compilespec.cli.bench_text import print_measurements

@@ -5,12 +5,13 @@ from compilespec.cli.terminal import print_lines, progress
 
 
 @options.spec_command
-@options.inputs_option(help="A batch that comes out wrong. Default: the model's samples.")
-@options.output_option(metavar="OUT.yaml", help="Write the spec with those operators blocklisted.")
+@options.inputs_option(help="An .npz file of inputs that give a wrong result. Default: the example inputs.")
+@options.output_option(metavar="OUT.yaml", help="Write the spec with those operators in fusion.blocklist.")
 def command(spec: Any, model: str, inputs: Any, output: str | None) -> None:
-    """Find the operators that the backend gets wrong.
+    """Find the operators for which the backend gives wrong results.
 
-    A result is wrong if it is beyond the spec's tolerance. Exits with 1 if the backend is not the cause.
+    A result is wrong if its error is above the spec's tolerance. Exits with 1 if the backend is not the
+    cause.
     """
     from compilespec.api.running import bisect
 

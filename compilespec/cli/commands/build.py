@@ -7,8 +7,11 @@ from compilespec.cli.terminal import progress
 
 @options.ignore_warnings_option
 @options.spec_command
-@options.output_option(required=True, metavar="DIR", help="The folder to write. Only a build is replaced.")
-@options.inputs_option(help="A batch to store, and to check each launch on. Default: the model's samples.")
+@options.output_option(required=True, metavar="DIR", help="The folder to write. It may hold an older build.")
+@options.inputs_option(
+    help="An .npz file of inputs, or a folder of them, to store in the build. Each launch checks its results "
+    "on them. Default: the model's example inputs."
+)
 @options.strict_option
 @options.no_cache_option
 @options.format_option
@@ -16,7 +19,10 @@ from compilespec.cli.terminal import progress
 def command(
     spec: Any, model: str, inputs: Any, no_cache: bool, output_format: str, all_rows: bool, **others: Any
 ) -> None:
-    """Compile a model into a folder, which `run` and `launch` serve."""
+    """Compile a model ahead of time into a folder, called a build.
+
+    Serve the folder with `compilespec run` or `compilespec.launch`.
+    """
     from compilespec.api.running import build
     from compilespec.cli.build_text import needs, size_of
     from compilespec.runtime.builds.folder import Folder

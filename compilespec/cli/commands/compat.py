@@ -3,20 +3,21 @@ from typing import Any
 
 import click
 
-from compilespec.cli.options import cls_option, format_option
+from compilespec.cli.options import cls_option, format_option, path_argument
 from compilespec.cli.terminal import print_json, print_lines, print_table
 
 
 @click.command()
-@click.argument("old", metavar="OLD_SCHEMA")
-@click.argument("new", metavar="[NEW_SCHEMA]", required=False)
+@path_argument("old", metavar="OLD_SCHEMA")
+@path_argument("new", metavar="[NEW_SCHEMA]", required=False)
 @cls_option
 @format_option
 def command(old: str, new: str | None, cls: Any, output_format: str) -> None:
-    """Classify each change from a released schema to another, or to a class.
+    """List the changes between two versions of a settings format, and which are breaking.
 
-    Exits with 1 when a file that was valid could break or change its meaning. With --cls, the class's
-    migrations are run, and a break that they cover does not count.
+    OLD_SCHEMA is what `compilespec schema` printed at your last release. Compare it with NEW_SCHEMA, or with
+    a class. Exits with 1 if a file that was valid could now fail or mean something else. With --cls, a change
+    that one of the class's migrations covers does not count.
     """
     from compilespec.api.settings import compat
     from compilespec.core.text.writing import flow_yaml

@@ -2,19 +2,26 @@ from typing import Any
 
 import click
 
-from compilespec.cli.options import cls_option, load_options, load_spec
+from compilespec.cli.options import cls_option, load_options, load_spec, output_option, path_argument
 
 
 @click.command()
-@click.argument("spec")
+@path_argument("spec")
 @click.option(
-    "--to", "target", type=click.Choice(["yaml", "json", "glow-loader", "glow-spec"]), required=True
+    "--to",
+    "target",
+    type=click.Choice(["yaml", "json", "glow-loader", "glow-spec"]),
+    required=True,
+    help="The format to write.",
 )
-@click.option("-o", "--output", metavar="OUT", default="-", help="Write here, and not to standard output.")
+@output_option(metavar="OUT", default="-", help="The file to write. Default: standard output.")
 @load_options
 @cls_option
 def command(spec: str, target: str, output: str, loading: Any, cls: Any) -> None:
-    """Migrate SPEC, merge its layers, and write it in another format."""
+    """Write a spec as one YAML or JSON file of the current version, or in Glow's format.
+
+    The files that it extends, and any overrides, are merged in.
+    """
     from compilespec.api.settings import to_glow
     from compilespec.core.save.saving import saved_data
     from compilespec.core.text.text_file import is_json_name

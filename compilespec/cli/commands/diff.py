@@ -3,21 +3,21 @@ from typing import Any
 
 import click
 
-from compilespec.cli.options import cls_option, format_option, load_options, load_spec
+from compilespec.cli.options import cls_option, format_option, load_options, load_spec, path_argument
 from compilespec.cli.terminal import print_json, print_table
 
 
 @click.command()
-@click.argument("old", metavar="A")
-@click.argument("new", metavar="B")
+@path_argument("old", metavar="A")
+@path_argument("new", metavar="B")
 @format_option
 @click.option("--exit-code", is_flag=True, help="Exit with 1 when they differ.")
 @load_options
 @cls_option
 def command(old: str, new: str, output_format: str, exit_code: bool, loading: Any, cls: Any) -> None:
-    """List what differs in meaning between two specs.
+    """List the settings that differ between two specs.
 
-    They may be of any format and version, or builds. --set applies to both.
+    Layout, spelling, format and version do not count. Either may be a build. --set applies to both.
     """
     from compilespec.core.effective import diff
     from compilespec.core.text.writing import flow_yaml

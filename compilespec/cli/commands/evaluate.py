@@ -1,24 +1,23 @@
 from typing import Any
 
-import click
-
 from compilespec.cli import options
 
 
 @options.ignore_warnings_option
 @options.spec_command
-@options.inputs_option(required=True, help="A batch of real inputs, or a folder of them.")
+@options.inputs_option(required=True, help="Real inputs: an .npz file, or a folder of them.")
 @options.metric_option
-@options.tolerance_option(help="The error allowed, by the metric. Default: the spec's.")
-@click.option("--plot", metavar="OUT.png", help="Draw the errors against the tolerance: .png, .svg or .pdf.")
+@options.tolerance_option(help="The largest error allowed. Default: the spec's `tolerance`.")
+@options.plot_option(help="Plot each batch's error, as .png, .svg or .pdf.")
 @options.no_cache_option
 @options.format_option
 def command(
     spec: Any, model: str, inputs: Any, plot: str | None, no_cache: bool, output_format: str, **others: Any
 ) -> None:
-    """Compare a spec, or a build, with its source model on your data.
+    """Measure the error of a spec or a build against the original model, on your data.
 
-    SPEC may be a build, and MODEL is then the one that it was built from. Exits with 1 beyond the tolerance.
+    If SPEC is a build, give the model that it was built from as --model. Exits with 1 if the error is above
+    the tolerance.
     """
     from compilespec.api.running import evaluate
     from compilespec.cli import plots

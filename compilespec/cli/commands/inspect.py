@@ -1,14 +1,17 @@
 import click
 
-from compilespec.cli.options import all_rows_option, format_option
+from compilespec.cli.options import all_rows_option, format_option, path_argument
 
 
 @click.command()
-@click.argument("model_path", metavar="MODEL")
+@path_argument("model_path", metavar="MODEL")
 @format_option
 @all_rows_option
 def command(model_path: str, output_format: str, all_rows: bool) -> None:
-    """Show a model's signature, ops and weights, or what a build holds."""
+    """Show a model's inputs, outputs, ops, modules and weights.
+
+    MODEL is a .pt2 or ONNX file. For a build, it shows what the build holds and the report from building it.
+    """
     from compilespec.cli.model_text import print_model
     from compilespec.cli.terminal import print_json
     from compilespec.model.readers.opening import read_model

@@ -6,9 +6,14 @@ from compilespec.cli import options
 
 
 @options.spec_command
-@options.formats_option(type=click.Choice(["text", "json", "dot", "svg"]), help="svg needs Graphviz.")
+@options.formats_option(
+    type=click.Choice(["text", "json", "dot", "svg"]), help="dot and svg draw the graph; svg needs Graphviz."
+)
 def command(spec: Any, model: str, output_format: str) -> None:
-    """Show what is compiled, what is not, and why."""
+    """Show which operators the backend would compile, which would fall back, and why.
+
+    Nothing is compiled or run.
+    """
     from compilespec.cli.plan_drawing import draw_dot, draw_svg
     from compilespec.cli.plan_text import print_plan
     from compilespec.cli.terminal import print_json

@@ -9,8 +9,13 @@ from compilespec.cli.terminal import progress
 
 @options.ignore_warnings_option
 @options.spec_command
-@options.inputs_option(help="A batch: arrays by input name. Default: the model's samples, or made-up ones.")
-@options.output_option("outputs", multiple=True, metavar="Y.npz", help="Save the outputs, of each batch.")
+@options.inputs_option(
+    help="An .npz file with an array for each input, or a folder of them. Default: the model's example "
+    "inputs, or random ones."
+)
+@options.output_option(
+    "outputs", multiple=True, metavar="Y.npz", help="Save the outputs. Give one for each batch."
+)
 @options.strict_option
 @options.no_cache_option
 @options.format_option
@@ -25,9 +30,9 @@ def command(
     output_format: str,
     all_rows: bool,
 ) -> None:
-    """Launch a model, run it, and report what became of each setting.
+    """Compile and run a model, and report whether each setting took effect.
 
-    SPEC may be a build.
+    SPEC may be a build. The report lists the settings that you gave, and any that is not in force.
     """
     from compilespec.accuracy.arrays import write_arrays
     from compilespec.accuracy.batches import read_batches
@@ -49,9 +54,8 @@ def command(
         lines.extend(f"{key}: {array.dtype}{list(array.shape)}" for key, array in arrays.items())
         saved.extend([arrays] if outputs else [])
 
-    for _ in (
-        read_batches(inputs) if inputs else ()
-    ):  # A file that cannot be read is found before the compile.
+    # A file that cannot be read is found before the compile.
+    for _ in read_batches(inputs) if inputs else ():
         pass
     with progress(), located(spec):
         report = run(spec, open_build(spec, model, strict, not no_cache), inputs, strict, receive)

@@ -14,19 +14,22 @@ from compilespec.core.diagnostics import SpecError, error
 @options.held_out_inputs_option
 @options.tolerance_option()
 @options.metric_option
-@click.option("--budget", type=float, default=300, show_default=True, metavar="SECONDS", help="When to stop.")
+@click.option(
+    "--budget", type=float, default=300, show_default=True, metavar="SECONDS", help="The time limit."
+)
 @options.vary_option
 @click.option(
-    "--dask", metavar="ADDRESS", help="A Dask scheduler for the trials. Its workers need the files."
+    "--dask", metavar="ADDRESS", help="Run trials on this Dask scheduler. Its workers must see the files."
 )
-@options.output_option(required=True, metavar="OUT.yaml", help="Where to write the winning spec.")
+@options.output_option(required=True, metavar="OUT.yaml", help="Where to write the best spec.")
 @options.format_option
 def command(
     spec: Any, model: str, inputs: Any, dask: str | None, output: str, output_format: str, **others: Any
 ) -> None:
-    """Find the fastest spec that is within the tolerance. Ctrl-C or SIGTERM writes the best so far.
+    """Find the fastest spec whose error is within the tolerance.
 
-    Exits with 1 if none is, having written the most accurate.
+    It tries backends, 16-bit floats, int8 and thread counts. Ctrl-C or SIGTERM writes the best so far. If
+    none is accurate enough, it writes the most accurate and exits with 1.
     """
     from compilespec.api.running import search
     from compilespec.cli.bench_text import print_search
@@ -53,7 +56,7 @@ def command(
 
 @contextlib.contextmanager
 def _interrupted_by_sigterm() -> Iterator[None]:
-    """That is how a scheduler, or `timeout`, ends a job."""
+    """Treats SIGTERM as Ctrl-C, since that is how a scheduler or `timeout` ends a job."""
     with contextlib.ExitStack() as restore:
         with contextlib.suppress(ValueError):  # Only the main thread has signals.
             before = signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -70,7 +73,7 @@ def _executor(address: str | None) -> Iterator[Any]:
         import distributed
     except ModuleNotFoundError:
         hint = "pip install 'compilespec[dask]'"
-        raise SpecError(error("missing-package", "this takes Dask", hint=hint, file="--dask")) from None
+        raise SpecError(error("missing-package", "this needs Dask", hint=hint, file="--dask")) from None
     library: Any = distributed
     try:
         client = library.Client(address, set_as_default=False) if address.strip() else None

@@ -3,17 +3,17 @@ from typing import Any
 
 import click
 
-from compilespec.cli.options import cls_option, format_option, load_options, load_spec
+from compilespec.cli.options import cls_option, format_option, load_options, load_spec, path_argument
 from compilespec.cli.terminal import print_json, print_table
 
 
 @click.command()
-@click.argument("spec")
+@path_argument("spec")
 @format_option
 @load_options
 @cls_option
 def command(spec: str, output_format: str, loading: Any, cls: Any) -> None:
-    """List every setting in force, and where it came from.
+    """List every setting's value, and the file, flag or variable that it came from.
 
     SPEC may be a build, or a model that `dump` wrote.
     """

@@ -10,11 +10,11 @@ from compilespec.cli import options
 @options.tolerance_option()
 @options.metric_option
 @options.output_option(required=True, metavar="OUT.yaml", help="Where to write the tuned spec.")
-@click.option("--plot", metavar="OUT.png", help="Draw each layer's peak magnitude: .png, .svg or .pdf.")
+@options.plot_option(help="Plot each layer's largest activation, as .png, .svg or .pdf.")
 def command(spec: Any, model: str, inputs: Any, output: str, plot: str | None, **others: Any) -> None:
-    """Find what must stay in float32, of a spec in 16 bits or in int8, and write a spec that keeps it there.
+    """Make a float16, bfloat16 or int8 spec accurate enough, by keeping some operators in float32.
 
-    Exits with 1 if the tolerance is not met, having written the best spec found.
+    If the tolerance cannot be met, it writes the best spec found and exits with 1.
     """
     from compilespec.api.running import tune
     from compilespec.cli import plots

@@ -2,20 +2,20 @@ from typing import Any
 
 import click
 
-from compilespec.cli.options import class_or_spec, cls_option
+from compilespec.cli.options import class_or_spec, cls_option, path_argument
 from compilespec.cli.terminal import print_lines
 
 
 @click.command()
-@click.argument("files", metavar="FILE...", nargs=-1, required=True)
+@path_argument("files", metavar="FILE...", nargs=-1, required=True)
 @click.option("--check", is_flag=True, help="Write nothing, and exit with 1 if any file would change.")
-@click.option("--changed", is_flag=True, help="Take the arguments as changed files, and skip other tools'.")
+@click.option("--changed", is_flag=True, help="For a commit hook: skip each FILE that is not a spec.")
 @cls_option
 def command(files: tuple[str, ...], check: bool, changed: bool, cls: Any) -> None:
-    """Rewrite each FILE, or each spec in a folder, at the current version, in place.
+    """Migrate files, or the specs in a folder, to the current version, in place.
 
-    Comments and layers stay. Give a base together with the files that extend it: if any file would lose its
-    meaning, none is written.
+    Comments and `extends` are kept. Give a base together with the files that extend it: if any file would
+    change its meaning, none is written.
     """
     from compilespec.api.upgrading import upgrade_paths
 

@@ -9,17 +9,19 @@ from compilespec.core.diagnostics import Diagnostic, as_errors, has_errors, prin
 
 
 @click.command()
-@click.argument("specs", metavar="SPEC...", nargs=-1)
-@options.model_option
+@options.path_argument("specs", metavar="SPEC...", nargs=-1)
+@options.model_option()
 @click.option(
     "--changed",
     is_flag=True,
-    help="Take the arguments as changed files, and check the specs that they, or deleted files, affect.",
+    help="For a commit hook: check the specs that these files, or files deleted in git, affect.",
 )
-@click.option("--host", is_flag=True, help="Also check this machine's packages and devices.")
+@click.option("--host", is_flag=True, help="Also check that this machine has the packages and devices.")
 @options.strict_option
 @options.ignore_option
-@options.formats_option(type=click.Choice(["text", "json", "github"]))
+@options.formats_option(
+    type=click.Choice(["text", "json", "github"]), help="github annotates a pull request."
+)
 @options.load_options
 @options.cls_option
 def command(
@@ -33,9 +35,10 @@ def command(
     loading: Any,
     cls: Any,
 ) -> None:
-    """Report every fault in a spec, or in a folder of them.
+    """Check specs, or folders of them, and report every problem with its file and line.
 
-    In a folder, a file that others extend is checked through them.
+    Each is checked against its backend and its model. Nothing is compiled or run. In a folder, a file that
+    others extend is checked as a part of them.
     """
     from compilespec.api.repository import Repository
     from compilespec.api.validating import Validator
@@ -82,7 +85,7 @@ def _counts(diagnostics: Collection[Diagnostic]) -> str:
 
 
 def _annotation(diagnostic: Diagnostic) -> str:
-    """A GitHub Actions workflow command."""
+    """Formats a diagnostic as a GitHub Actions workflow command."""
     properties = {"file": diagnostic.file, "line": diagnostic.line, "col": diagnostic.column}
     parts = [diagnostic.path, diagnostic.message]
     if diagnostic.line is None:  # A flag, a variable or a model has no line to annotate.

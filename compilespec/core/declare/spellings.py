@@ -16,13 +16,13 @@ from pydantic_core import to_jsonable_python
 from compilespec.core.diagnostics import MASK, quoted
 from compilespec.core.text.parsed import NumberKey
 
-_BOOLEAN_WORDS = {"yes": True, "on": True, "no": False, "off": False}
+BOOLEAN_WORDS = {"yes": True, "on": True, "no": False, "off": False}
 _SECONDS = {"w": 604800, "d": 86400, "h": 3600, "ms": 1e-3, "m": 60, "s": 1, "us": 1e-6}
 _SPAN = rf"([0-9]{{1,20}}(?:\.[0-9]{{1,20}})?) ?({'|'.join(_SECONDS)}) ?"
 
 
 def boolean_word(value: Any) -> Any:
-    return _BOOLEAN_WORDS.get(value.lower(), value) if isinstance(value, str) else value
+    return BOOLEAN_WORDS.get(value.lower(), value) if isinstance(value, str) else value
 
 
 def boolean_word_as_number(value: Any) -> int | None:

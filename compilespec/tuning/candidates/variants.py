@@ -8,8 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from compilespec.compiler.check import Checked
-from compilespec.core.declare.dynamic import every_setting, revealed
+from compilespec.core.declare.dynamic import every_setting, revealed, secrets_in
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, raise_or_warn
+from compilespec.core.keypath import overlaps, parse_path
 from compilespec.core.load.layers import read_settings
 from compilespec.core.report import show
 from compilespec.core.text.text_file import TextFile
@@ -59,8 +60,17 @@ def varied(spec: CompileSpec, changes: Mapping[str, Any]) -> CompileSpec:
     return changed
 
 
-def label(changes: Mapping[str, Any]) -> str:
-    return " ".join(f"{key}={show(value)}" for key, value in changes.items())
+def label(changes: Mapping[str, Any], changed: CompileSpec, vary: Vary) -> str:
+    """Names a variant by its changes. A secret goes by its position in its list."""
+    secrets = dict(secrets_in(every_setting(changed)))
+
+    def shown(key: str, value: Any) -> str:
+        is_secret = overlaps(parse_path(key.replace("-", "_")), secrets) or value in revealed(
+            [*secrets.values()]
+        )
+        return f"(secret {vary[key].index(value) + 1})" if is_secret else show(value)
+
+    return " ".join(f"{key}={shown(key, value)}" for key, value in changes.items())
 
 
 def threads_of(spec: CompileSpec) -> Any:
@@ -103,10 +113,10 @@ def search_space(
             if is_new := candidate not in faults:
                 found = Checked(candidate, "launch", model_format).faults
                 faults[candidate] = [each for each in found if each.severity == "error"]
-            for value in (label({key: own[key]}) for key in own):
+            for value in (label({key: own[key]}, candidate, vary) for key in own):
                 untried[value] = faults[candidate] and untried.get(value, faults[candidate])
             if is_new and not faults[candidate]:
-                extras = label({key: value for key, value in own.items() if key not in ours})
+                extras = label({key: value for key, value in own.items() if key not in ours}, candidate, vary)
                 yield ", ".join(filter(None, (describe(candidate), extras))), candidate
     raise_or_warn(
         [dataclasses.replace(why[0], file=f"--vary {value}") for value, why in untried.items() if why]
