@@ -18,7 +18,7 @@ def upgrade_paths(cls: type, paths: Iterable[StrPath], check: bool, only_specs: 
     if only_specs:
         paths = [
             name
-            for name in map(os.fspath, paths)
+            for name in map(os.fsdecode, paths)
             if files.is_spec(name) or any(map(files.is_spec, _extenders([name], files)))
         ]
     named = [name for path in paths for name in _specs_at(path, files)]
