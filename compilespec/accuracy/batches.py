@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
@@ -25,6 +26,16 @@ class Batch(NamedTuple):
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     is_file: bool = False
+
+
+def positional_name(index: int) -> str:
+    """Names an argument that has only a position, as `numpy.savez` does."""
+    return f"arr_{index}"
+
+
+def position_of(name: str) -> int | None:
+    """Gives the position that such a name stands for, or None for any other name."""
+    return int(name[4:]) if re.fullmatch("arr_[0-9]{1,9}", name) else None
 
 
 def files_in(path: StrPath) -> list[str]:

@@ -1,9 +1,7 @@
 """Finds the operators that made an export or a compile fail, by trying each alone."""
 
-import json
 import logging
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from compilespec.compiler.cut import Cut, JobFiles
 from compilespec.core.diagnostics import SpecError
@@ -41,10 +39,9 @@ def _key(cut: Cut) -> str:
 
 
 def _stored(cut: Cut, found: dict[str, str]) -> dict[str, str]:
-    def write(path: Path) -> None:
-        path.write_text(json.dumps(found or _refused(cut, alike_operators(cut.plan))))
-
-    stored: dict[str, str] = json.loads(cut.files.cache.file(_key(cut), "refused.json", write).read_text())
+    stored: dict[str, str] = cut.files.cache.value(
+        _key(cut), "refused.json", lambda: found or _refused(cut, alike_operators(cut.plan))
+    )
     return found | stored
 
 

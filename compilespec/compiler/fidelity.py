@@ -105,9 +105,8 @@ class FidelityCheck:
             guilty.append(found.node)
             if len({(each.op, any_layer(each.module)) for each in guilty}) > _MOST_PLACES:
                 raise UnfaithfulError(f"in more than {_MOST_PLACES} kinds of operator{self._failure}")
-        if (
-            len(guilty) == len(operators) and backend not in BUILT_IN_BACKENDS
-        ):  # Its author must hear of that.
+        # A plug-in that is wrong everywhere must not fall back in silence.
+        if len(guilty) == len(operators) and backend not in BUILT_IN_BACKENDS:
             raise UnfaithfulError(f"in every operator{self._failure}")
         return {each.name: f"{backend} gets it wrong, or fails, on made-up inputs" for each in guilty}
 

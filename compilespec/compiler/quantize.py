@@ -119,10 +119,9 @@ class QuantizedCut(RewrittenCut):
         return self._measured([index], "ranges.json", measure)
 
     def _measured(self, parts: Sequence[object], name: str, measure: Callable[[], T]) -> T:
-        file = self.source.file(
-            [*parts, self._digests], name, lambda path: path.write_text(json.dumps(measure()))
+        found: T = self.source.cache.value(
+            make_key(self.source.key, *parts, self._digests, name), name, measure
         )
-        found: T = json.loads(file.read_text())
         return found
 
     def _read_calibration(self) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -19,6 +19,7 @@ from compilespec.compiler.made_up import other_inputs, sample_inputs
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn, warning
 from compilespec.core.settings import locate
 from compilespec.model.effects import draws_random_numbers
+from compilespec.model.graph import Model
 from compilespec.model.readers.opening import format_of
 from compilespec.runtime.backends import FALLBACK_BACKENDS, is_installed
 from compilespec.runtime.jobs import job_for
@@ -132,15 +133,19 @@ def samples_of(
     return found
 
 
+def inputs_by_name(model: Model, values: Sequence[Any]) -> dict[str, Any]:
+    return {str(port.name): value for port, value in zip(model.inputs, values, strict=True)}
+
+
 def has_nan_in(sample: Sample) -> bool:
     return any(
         np.isnan(widened(each)).any() for each in numeric(dict(enumerate(sample.expected.outputs))).values()
     )
 
 
-def random_model() -> SpecError:
+def random_model(hint: str = "pass any random numbers as inputs", file: str | None = None) -> SpecError:
     message = "the model is random, so no result can be called wrong"
-    return SpecError(error("bad-reference", message, hint="pass any random numbers as inputs"))
+    return SpecError(error("bad-reference", message, hint=hint, file=file))
 
 
 def non_finite_outputs(sample: Sample) -> Iterator[Diagnostic]:

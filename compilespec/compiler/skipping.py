@@ -19,6 +19,7 @@ from compilespec.accuracy.metrics import distance
 from compilespec.accuracy.samples import MADE_UP, Sample
 from compilespec.compiler.cut import Cut, RewrittenCut
 from compilespec.compiler.made_up import unlike_inputs
+from compilespec.compiler.reference import inputs_by_name
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.graphs import padding
 from compilespec.model.outputs import SKIP, masked_axes
@@ -52,14 +53,11 @@ class SkippingCut(RewrittenCut):
         skipped = [padding.Skipped(*json.loads(each.with_name("skipped.json").read_text())) for each in files]
         outcomes = [*plain.outcomes, *padding.outcomes_of(skipped, self._mask)]
         steps = dataclasses.replace(plain, groups=list(map(self._with_mask, plain.groups)), outcomes=outcomes)
-        if not any(each.products for each in skipped):
+        if not any(each.matmuls for each in skipped):
             return steps
 
-        def write(path: Path) -> None:
-            path.write_text(json.dumps(self._compare(steps)))
-
         key = make_key(self.key, self.files.backend_key, "proof")
-        moved, zeroed = json.loads(self.files.cache.file(key, "proof.json", write).read_text())
+        moved, zeroed = self.files.cache.value(key, "proof.json", lambda: self._compare(steps))
         _require_unchanged(moved, self.files.job.spec.precision.compute)
         return dataclasses.replace(steps, zeroed=zeroed)
 
@@ -76,11 +74,9 @@ class SkippingCut(RewrittenCut):
             path.with_name("skipped.json").write_text(json.dumps(skipped))
             return model
 
-        entry, exported, probes = (
-            self._with_mask(self.source.manifest.groups[index]),
-            self.source.onnx_file(index),
-            [],
-        )
+        entry = self._with_mask(self.source.manifest.groups[index])
+        exported = self.source.onnx_file(index)
+        probes = []
         for values in self._probes:
             with contextlib.suppress(Exception):  # The model takes no such sizes.
                 probes.append(self.reaching(index, values))
@@ -107,11 +103,10 @@ class SkippingCut(RewrittenCut):
         Gives how far real positions move, and the mask's axes in each output whose padding is not computed.
         """
         files, job, model = self.files, self.files.job, self.files.job.input_set.model
-        plain, parts = (
-            self.source.compile(job.devices[0]),
-            (files.interface, files.backend, steps, self.group),
+        plain = self.source.compile(job.devices[0])
+        skipping = CompiledJob(
+            job, files.interface, files.backend, steps, self.group, job.devices[0], self.cache.is_enabled
         )
-        skipping = CompiledJob(job, *parts, job.devices[0], self.cache.is_enabled)
         spec = CompileSpec(backend=job.spec.backend, padding=job.spec.padding)  # Every output counts.
         evaluator, axes, errors, zeroed = Evaluator(spec, model), masked_axes(spec, model), [], {}
         state = {name: job.program.weights()[name] for name in files.state_names}
@@ -122,17 +117,14 @@ class SkippingCut(RewrittenCut):
                 found = skipping.call(sample.values, state)
                 errors[-1] = evaluator.compare(sample, [found]).relative
                 for index, own in axes.items():
-                    if (
-                        distance(found.outputs[index], sample.expected.outputs[index], "relative_l2")
-                        > errors[-1] + _UNCHANGED
-                    ):
+                    moved = distance(found.outputs[index], sample.expected.outputs[index], "relative_l2")
+                    if moved > errors[-1] + _UNCHANGED:
                         zeroed[str(index)] = own or (0, 1)
         return max(errors, default=None), zeroed
 
     def _padded(self) -> Iterator[dict[str, Any]]:
-        ports = self.files.job.input_set.model.inputs
         for values in self._made_up:
-            inputs = {str(port.name): value for port, value in zip(ports, values, strict=True)}
+            inputs = inputs_by_name(self.files.job.input_set.model, values)
             given = to_numpy(inputs[self._mask])
             for mask in _masks(*given.shape):
                 yield inputs | {self._mask: mask.astype(given.dtype)}

@@ -14,17 +14,17 @@ SKIP = Reads("padding.mask", "padding.skip")
 class Skipped(NamedTuple):
     """How many of a graph's MatMuls with a weight skip padding, and the sizes of their weights."""
 
-    products: int = 0
-    of_products: int = 0
+    matmuls: int = 0
+    of_matmuls: int = 0
     size: int = 0
     of_size: int = 0
 
 
 def outcomes_of(groups: Iterable[Skipped], mask: str) -> Iterator[Outcome]:
     total = Skipped(*map(sum, zip(*groups, strict=True)))
-    if not total.products:
+    if not total.matmuls:
         yield Outcome(outputs.SKIP, note=f"no compiled MatMul has a row for each position of {mask}")
         return
-    share = f"{total.products:,} of {count_of(total.of_products, 'MatMul')}"
+    share = f"{total.matmuls:,} of {count_of(total.of_matmuls, 'MatMul')}"
     note = f"{share}, with {total.size / total.of_size:.0%} of their weights, compute only real tokens"
     yield from (Outcome(outputs.SKIP, True, "changed", note), Outcome(outputs.MASK, mask, "changed"))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numbers
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,7 +10,7 @@ from itertools import accumulate
 from typing import Any
 
 from compilespec.accuracy.arrays import dtype_name, is_array, is_numpy, is_tensor, to_numpy
-from compilespec.accuracy.batches import NESTING, Batch
+from compilespec.accuracy.batches import NESTING, Batch, position_of
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, warning
 from compilespec.core.keypath import format_path
 from compilespec.core.suggest import did_you_mean
@@ -99,7 +98,7 @@ class Interface:
         """Flattens a batch. Gives a warning too, if the order of its positional arguments is a guess."""
         args, kwargs, positional = batch.args, batch.kwargs, len(batch.args)
         if batch.is_file:
-            positional = sum(bool(re.fullmatch("arr_[0-9]+", key)) for key in kwargs)
+            positional = sum(position_of(key) is not None for key in kwargs)
             kwargs = by_input(kwargs, ports)
         values = self.flatten(ports, args, kwargs)
         if self.is_order_known or not len(self.positional) < positional <= len(self.parameters):
@@ -189,15 +188,13 @@ def _faults(port: Port, value: Any) -> Iterator[Diagnostic]:
 
 
 def by_input(arrays: Mapping[str, Any], ports: Sequence[Port]) -> dict[str, Any]:
-    """`numpy.savez` calls what it is given by position `arr_0`, `arr_1` and so on."""
+    """Keys a file's arrays by the model's inputs, those that were saved by position too."""
     types = {str(port.name): port.type for port in ports}
     free = [name for name, kind in types.items() if kind is not None and name not in arrays]
     named: dict[str, Any] = {}
     for key, array in arrays.items():
-        position = re.fullmatch(r"arr_([0-9]{1,9})", key)
-        name = (
-            free[int(position[1])] if position and key not in types and int(position[1]) < len(free) else key
-        )
+        position = position_of(key)
+        name = free[position] if position is not None and key not in types and position < len(free) else key
         kind = types.get(name)
         if not is_array(
             array

@@ -24,7 +24,7 @@ from compilespec.accuracy.evaluator import Evaluator
 from compilespec.accuracy.own_metric import MetricFunction, metric_faults
 from compilespec.accuracy.samples import GIVEN
 from compilespec.compiler.cached import CachedBuild
-from compilespec.compiler.reference import non_finite_outputs, random_model, references_of
+from compilespec.compiler.reference import inputs_by_name, non_finite_outputs, random_model, references_of
 from compilespec.core.diagnostics import SpecError, error, raise_or_warn
 from compilespec.core.settings import located
 from compilespec.graphs import is_module
@@ -78,9 +78,7 @@ def evaluate(
 
         def compare(name: str, job: Job, values: Sequence[Any]) -> Evaluation:
             (reference, evaluator), copies = judge_of(job), verifier.dispatcher.copies(job)
-            by_name = {
-                str(port.name): each for port, each in zip(job.input_set.model.inputs, values, strict=True)
-            }
+            by_name = inputs_by_name(job.input_set.model, values)
             with naming(name):
                 sample = reference.sample(name, GIVEN, reference.ordered(by_name))
             if evaluator.is_padding(sample):

@@ -61,11 +61,9 @@ class BackendFile:
 
     def _compile(self, program: Program, folder: Path) -> Compiled:
         spec = self._job.spec
-        compute, keeps, options = (
-            spec.precision.compute,
-            spec.precision.keep_fp32,
-            options_for(self._backend, spec.backend_options),
-        )
+        compute = spec.precision.compute
+        keeps = spec.precision.keep_fp32
+        options = options_for(self._backend, spec.backend_options)
         target = Target(device="cpu", precision=compute, keeps_float32=bool(keeps), options=options)
         log.info("Compiling it with %s", spec.backend)
         with failing_as("compile-failed", f"{spec.backend} cannot compile the whole model", ("backend",)):

@@ -12,8 +12,8 @@ from compilespec.accuracy.evaluation import Evaluation
 from compilespec.accuracy.samples import Results, Sample
 from compilespec.compiler.calibration import calibration_files
 from compilespec.compiler.check.traces import PlannedJob
-from compilespec.compiler.reference import ProgramReference, samples_of
-from compilespec.core.diagnostics import Diagnostic, SpecError, at, error
+from compilespec.compiler.reference import ProgramReference, random_model, samples_of
+from compilespec.core.diagnostics import Diagnostic, at
 from compilespec.core.report import Outcome
 from compilespec.graphs import open_program
 from compilespec.graphs.int8 import WEIGHTS
@@ -37,8 +37,7 @@ class FileCheck:
 
     def __init__(self, job: PlannedJob, batches: Sequence[Batch], is_redrawn: bool) -> None:
         if batches and draws_random_numbers(job.program.model):
-            message = "the model is random, so no result can be called wrong"
-            raise SpecError(error("bad-reference", message, hint="leave the inputs out", file="--inputs"))
+            raise random_model("leave the inputs out", "--inputs")
         self._job, self._reference = job, ProgramReference(job)
         self._given = list(samples_of(batches, [self._reference]))
         self._is_calibrated = bool(calibration_files(job.spec)) and not is_redrawn

@@ -137,10 +137,8 @@ def dump(request: Request, model: Any, strict: bool) -> Report:
             if strict or has_errors(wrong):
                 raise_or_warn(wrong, strict)
 
-        embedded, samples = (
-            to_yaml(carried_settings(_with_names(spec, job, names, request))),
-            None if redrawn else examples,
-        )
+        embedded = to_yaml(carried_settings(_with_names(spec, job, names, request)))
+        samples = None if redrawn else examples
         quantize = quantizer.rewrite if settings.weights else None
         file = DumpFile(
             request.output,

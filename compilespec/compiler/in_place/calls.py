@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from compilespec.accuracy.batches import positional_name
 from compilespec.runtime.torch.private import pytree
 from compilespec.spec.sections import Axis
 
@@ -19,7 +20,7 @@ def by_name(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[s
     parameters = inspect.signature(function).parameters.values()
     names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
     if len(args) > len(names) or any(each.kind is each.POSITIONAL_ONLY for each in parameters):
-        names = [f"arr_{index}" for index in range(len(args))]
+        names = list(map(positional_name, range(len(args))))
     return {**dict(zip(names, args, strict=False)), **kwargs}
 
 

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from compilespec.accuracy.batches import read_batches
+from compilespec.accuracy.batches import positional_name, read_batches
 from compilespec.compiler.in_place.calls import Call, by_name, running
+from compilespec.compiler.in_place.counts import why_by_torch
 from compilespec.compiler.in_place.scope import Scope
 from compilespec.compiler.in_place.served import Served
 from compilespec.compiler.in_place.sites import Captured
@@ -20,7 +21,7 @@ from compilespec.compiler.in_place.stand_ins import StandIn, follow_copies, stan
 from compilespec.compiler.in_place.turns import AWAITED, turns
 from compilespec.runtime.libraries import as_written
 from compilespec.runtime.tensors import to_torch
-from compilespec.runtime.torch import capturing
+from compilespec.runtime.torch import capturing, private
 from compilespec.runtime.torch.private import pytree
 
 
@@ -30,8 +31,8 @@ def has_entry(module: torch.nn.Module) -> bool:
 
 def remove_specs(root: torch.nn.Module) -> None:
     for module in root.modules():
-        if isinstance(capturing.call_of(module), _Submodule):
-            capturing.set_call(module, None)
+        if isinstance(private.compiled_call_of(module), _Submodule):
+            private.set_compiled_call(module, None)
         for each in stand_ins(module):
             if isinstance(each, Entry):
                 each.remove()
@@ -51,8 +52,10 @@ class Entry(StandIn):
     def _install(self) -> None:
         follow_copies(self.module)
         for each in self._submodules:
-            if self.name == "forward" or not isinstance(capturing.call_of(each), _Submodule):
-                capturing.set_call(each, _Submodule(each, self.scope if self.name == "forward" else None))
+            if self.name == "forward" or not isinstance(private.compiled_call_of(each), _Submodule):
+                private.set_compiled_call(
+                    each, _Submodule(each, self.scope if self.name == "forward" else None)
+                )
 
     @functools.cached_property
     def _compiled(self) -> Callable[..., Any]:
@@ -90,7 +93,7 @@ class _Submodule:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module: Any = self._module()
         if torch.compiler.is_dynamo_compiling():  # It inlines this for a module with hooks.
-            return capturing.plain_call(module)(*args, **kwargs)
+            return private.plain_call_of(module)(*args, **kwargs)
         call = running.call
         if call is None:
             return self._from_outside(module, args, kwargs)
@@ -99,20 +102,20 @@ class _Submodule:
             # Dynamo gives up a frame that breaks in a loop, and starts no graph in torch's own modules.
             if outer is not module and call.scope is not None and capturing.tracer():
                 return self._function_for(module)(*args, **kwargs)
-            return capturing.plain_call(module)(*args, **kwargs)
+            return private.plain_call_of(module)(*args, **kwargs)
         finally:
             call.module = outer
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _function_for(self, module: Any) -> Any:
-        return capturing.plain_call(module) if has_entry(module) else self._compiled
+        return private.plain_call_of(module) if has_entry(module) else self._compiled
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _from_outside(self, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if self._scope is None or has_entry(module):
-            return capturing.plain_call(module)(*args, **kwargs)
+            return private.plain_call_of(module)(*args, **kwargs)
         return _run(
-            Call(self._scope, module, module.forward, args, kwargs), capturing.plain_call(module), self
+            Call(self._scope, module, module.forward, args, kwargs), private.plain_call_of(module), self
         )
 
 
@@ -120,13 +123,13 @@ def _run(call: Call, eager: Callable[..., Any], entry: "Entry | _Submodule") -> 
     scope, outer, is_entry = call.scope, running.call, isinstance(entry, Entry)
     call.wants_gradients = torch.is_grad_enabled()
     is_left_to_torch = (
-        as_written.get() or capturing.is_being_traced() or (outer is not None and outer.scope is None)
+        as_written.get() or private.is_being_traced() or (outer is not None and outer.scope is None)
     )
     if not is_left_to_torch and (why := why_by_torch(call.module, (call.args, call.kwargs))):
         is_left_to_torch = True
         if scope is None:  # Each of its submodules answers for itself.
             return eager(*call.args, **call.kwargs)
-        scope.tally.run_by_torch(why)
+        scope.counts.run_by_torch(why)
     if is_left_to_torch:
         return _in_torch(call, eager)
     with torch.no_grad():
@@ -136,7 +139,7 @@ def _run(call: Call, eager: Callable[..., Any], entry: "Entry | _Submodule") -> 
             return scope.call(call)
         with turns.taken(call) as has_turn:
             if not has_turn:
-                scope.tally.run_by_torch(AWAITED)
+                scope.counts.run_by_torch(AWAITED)
                 return _in_torch(call, eager)
             if isinstance(scope, Served):
                 return scope.call(call)
@@ -155,20 +158,6 @@ def _in_torch(call: Call, eager: Callable[..., Any]) -> Any:
         return eager(*call.args, **call.kwargs)
 
 
-def why_by_torch(module: torch.nn.Module | None, inputs: Any) -> str | None:
-    """Says what keeps a call from being compiled, if anything does."""
-    if module is not None and capturing.is_any_training(module):
-        return "the module is in training mode" if module.training else "a submodule is in training mode"
-    if capturing.has_global_hooks():  # Dynamo has no guard for them.
-        return "a hook is registered for all modules"
-    if capturing.is_transformed():
-        return "it is under a torch.func transform or forward-mode AD"
-    leaves = pytree.tree_leaves(inputs) if torch.is_grad_enabled() else ()
-    if any(torch.is_tensor(each) and each.requires_grad for each in leaves):
-        return "an input needs gradients"
-    return "autocast is on" if capturing.is_autocast_on() else None
-
-
 def _calibrate(scope: Scope, call: Call, compiled: Callable[..., Any]) -> None:
     """The batches are calls of the module, so torch runs them, and each graph keeps what reaches it.
 
@@ -185,13 +174,15 @@ def _calibrate(scope: Scope, call: Call, compiled: Callable[..., Any]) -> None:
     for batch in read_batches(scope.calibration):
         named = pytree.tree_map(lambda each: to_torch(each, device), dict(batch.kwargs))
         names = enumerate(by_name(call.function, call.args, {}))
-        args = [named.pop(name, named.pop(f"arr_{index}", defaults.get(name))) for index, name in names]
+        args = [
+            named.pop(name, named.pop(positional_name(index), defaults.get(name))) for index, name in names
+        ]
         kwargs = {name: None for name in call.kwargs if name in named or name in absent} | named
         replay = Call(scope, call.module, call.function, args, kwargs, is_calibrating=True)
         with scope.calibrating_on(batch.name), _running(replay), capturing.watched() as events:
             scope.choose_profile(replay)
             compiled(*args, **kwargs)
-        scope.tally.note(events)
+        scope.counts.note(events)
     scope.calibrated.add(form)
 
 
@@ -206,7 +197,7 @@ def _running(call: Call) -> Iterator[None]:
 
 def _backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
     """Dynamo's cache outlives the module, so what this returns must not hold the scope."""
-    capturing.pin_modules()
+    private.pin_modules()
     graph = Captured(module)
 
     def run(*values: Any) -> Any:

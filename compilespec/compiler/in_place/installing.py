@@ -9,8 +9,9 @@ import torch
 from torch import fx
 
 from compilespec.compiler.in_place.calls import Call
-from compilespec.compiler.in_place.entries import Entry, remove_specs, why_by_torch
-from compilespec.compiler.in_place.places import has_forward
+from compilespec.compiler.in_place.counts import why_by_torch
+from compilespec.compiler.in_place.entries import Entry, remove_specs
+from compilespec.compiler.in_place.module_paths import has_forward
 from compilespec.compiler.in_place.scope import Scope
 from compilespec.compiler.in_place.served import Served
 from compilespec.compiler.in_place.sites import Captured
@@ -101,9 +102,9 @@ def backend(module: fx.GraphModule, spec: CompileSpec, strict: bool) -> Callable
     root = given if isinstance(given, torch.nn.Module) else None
     if (scope := _scopes.get(given)) is None or scope.spec != spec:
         scope = _scopes[given] = Scope(spec, strict, root)
-        scope.tally.follow_dynamo()
+        scope.counts.follow_dynamo()
     if is_broken := (graph := Captured(module)).ends_in_a_break:
-        scope.tally.note([graph.why_it_ends])
+        scope.counts.note([graph.why_it_ends])
     modules = [weakref.ref(each) for each in (root, owner) if each is not None]
     runs = 0
 
@@ -111,7 +112,7 @@ def backend(module: fx.GraphModule, spec: CompileSpec, strict: bool) -> Callable
         nonlocal runs
         runs, alive = runs + 1, [each for each in (one() for one in modules) if each is not None]
         if why := why_by_torch(alive[0] if alive else None, [values[each] for each in graph.inputs]):
-            scope.tally.run_by_torch(why)
+            scope.counts.run_by_torch(why)
             return module(*values)
         call = Call(scope, alive[-1] if alive else None, lambda: None, (), {})  # type: ignore[arg-type]
         with torch.no_grad():

@@ -37,9 +37,8 @@ class Profiles:
         self._used[chosen], call.profile = None, chosen.profile
         by_input: dict[str, dict[int, Axis]] = {}
         alike = [each for each in self._input_sets[kinds] if each.profile == chosen.profile]
-        for name, index, dimension, _ in (
-            chosen.bounded if len(alike) == 1 else ()
-        ):  # They share their graphs.
+        # A profile's input sets share their graphs, so no one of several may bound those.
+        for name, index, dimension, _ in chosen.bounded if len(alike) == 1 else ():
             by_input.setdefault(name, {})[index] = chosen.axes[dimension]
         call.axes = by_input
 

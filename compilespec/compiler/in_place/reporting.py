@@ -1,111 +1,32 @@
-"""Joins the reports of a module's graphs, and says what ran outside them."""
+"""Joins the reports of a module's graphs."""
 
 import dataclasses
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from compilespec.compiler.check import Checked
 from compilespec.compiler.check.outcomes import unread_defaults, why_unread
-from compilespec.compiler.in_place.calls import Call
+from compilespec.compiler.in_place.counts import CallCounts
 from compilespec.compiler.in_place.sites import SELECTOR_LISTS, Launch, Site
-from compilespec.core.diagnostics import Diagnostic, raise_or_warn, warning
+from compilespec.core.diagnostics import Diagnostic
 from compilespec.core.keypath import parse_path
-from compilespec.core.report import Outcome, Report, Row, make_report, ruled_out
-from compilespec.core.settings import locate
+from compilespec.core.report import Outcome, Report, make_report, ruled_out
 from compilespec.core.tracking.reads import outcomes_of
 from compilespec.graphs.int8 import ACTIVATIONS, CALIBRATION
 from compilespec.model.outputs import MASK, OUTPUTS, SKIP
-from compilespec.model.wording import count_of, list_some
+from compilespec.model.wording import count_of
 from compilespec.runtime.jobs import as_written
 from compilespec.runtime.requests import requests_of
-from compilespec.runtime.torch.capturing import RECOMPILE_LIMIT, new_complaints
-from compilespec.runtime.torch.private import dynamo_complaints
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.rules.selectors import selector_lists
 
-_HINTS = {
-    "the module is in training mode": "call its eval()",
-    "a submodule is in training mode": "call the module's eval()",
-    "an input needs gradients": "call it under torch.no_grad()",
-    "autocast is on": "set precision.compute in place of autocast",
-    RECOMPILE_LIMIT: "TORCH_LOGS=recompiles shows what differs among the calls",
-}
-_UNCAPTURED = "Dynamo captured no graph"
-
-
-class Tally:
-    """Counts a module's calls, and what torch ran of them."""
-
-    def __init__(self, spec: CompileSpec, strict: bool) -> None:
-        self._spec, self._strict = spec, strict
-        self.calls, self.by_torch, self._breaks = 0, Counter[str](), dict[str, None]()
-        self._seconds = self._seconds_in_graphs = 0.0
-        self._before: Counter[str] | None = None
-        self._has_finished = False
-
-    def run_by_torch(self, why: str, is_counted: bool = False) -> None:
-        """Says so the first time, or under `strict` refuses each time."""
-        if self._strict or why not in self.by_torch:
-            fault = warning(
-                "left-to-torch", f"torch runs this call, as {why}", ("backend",), hint=_HINTS.get(why)
-            )
-            raise_or_warn(locate(self._spec, [fault]), self._strict)
-        self.calls += not is_counted
-        self.by_torch[why] += 1
-
-    @property
-    def may_break(self) -> bool:
-        """Whether its calls may run Python outside their graphs."""
-        return bool(self._breaks) or not self._has_finished
-
-    def follow_dynamo(self) -> None:
-        """Watches Dynamo's counters, as `torch.compile` hides the calls past its limit on recompiles."""
-        self._before = dynamo_complaints()
-
-    def note(self, events: Iterable[str]) -> None:
-        self._breaks |= dict.fromkeys(events)
-
-    def finish(self, call: Call, seconds: float, events: Sequence[str]) -> None:
-        self.note(events)
-        self.calls, self._has_finished = self.calls + 1, True
-        if not call.has_compiled and not events:
-            self._seconds += seconds
-            self._seconds_in_graphs += call.seconds_in_graphs
-        if RECOMPILE_LIMIT in events or (not call.graphs and RECOMPILE_LIMIT in self._breaks):
-            self.run_by_torch(RECOMPILE_LIMIT, is_counted=True)
-        elif not call.graphs and self._breaks:
-            self.run_by_torch(_UNCAPTURED, is_counted=True)
-
-    def row(self, graphs: int) -> Row:
-        calls = count_of(self.calls, "call")
-        notes = [f"torch ran {count:,} of {calls}, as {why}" for why, count in self.by_torch.items()]
-        if is_limited := self._before is not None and RECOMPILE_LIMIT in new_complaints(self._before):
-            notes.append(f"torch may have run some calls, as {RECOMPILE_LIMIT}")
-        if breaks := [each for each in self._breaks if each != RECOMPILE_LIMIT]:
-            notes.append(f"graph breaks: {list_some(breaks)}")
-        if self._seconds:
-            notes.append(
-                f"{1 - self._seconds_in_graphs / self._seconds:.0%} of the time was spent outside them"
-            )
-        if not self.calls and not graphs:
-            notes.append("no call has reached it, so its spec has had no effect so far")
-        status = (
-            "substituted"
-            if self.by_torch or is_limited
-            else "confirmed"
-            if self.calls or graphs
-            else "pending"
-        )
-        return Row("graphs", None, graphs, status, "; ".join(notes))  # type: ignore[arg-type]
-
 
 def joined_report(
-    checked: Checked, sites: Sequence[Site], of_profiles: Iterable[Outcome], tally: Tally
+    checked: Checked, sites: Sequence[Site], of_profiles: Iterable[Outcome], counts: CallCounts
 ) -> tuple[Report, list[Diagnostic]]:
     """Merges the reports of all graphs. A setting is without effect only if it is so in every one."""
     spec, launches = checked.spec, [(site, each) for site in sites for each in site.launches]
     if not launches:
-        return Report([*checked.report([])[0], tally.row(0)]), []
+        return Report([*checked.report([])[0], counts.row(0)]), []
     outcomes = [
         *_of_backend(spec, [each for _, each in launches]),
         *(
@@ -136,7 +57,7 @@ def joined_report(
     report, warnings = make_report(
         requests_of(spec, outcomes), lambda path: why_unread(spec, path) or "it took effect in no graph"
     )
-    return Report([*report, tally.row(len(launches))]), [
+    return Report([*report, counts.row(len(launches))]), [
         each for each in warnings if not _may_come(spec, each)
     ]
 

@@ -15,9 +15,10 @@ from compilespec.accuracy.batches import naming
 from compilespec.compiler.calibration import calibration_files
 from compilespec.compiler.check import Checked
 from compilespec.compiler.in_place.calls import Call
-from compilespec.compiler.in_place.places import Places
+from compilespec.compiler.in_place.counts import CallCounts
+from compilespec.compiler.in_place.module_paths import ModulePaths
 from compilespec.compiler.in_place.profiles import Profiles
-from compilespec.compiler.in_place.reporting import Tally, joined_report
+from compilespec.compiler.in_place.reporting import joined_report
 from compilespec.compiler.in_place.sites import Captured, Launch, Site
 from compilespec.compiler.in_place.turns import turns
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn
@@ -35,7 +36,7 @@ class Scope:
     def __init__(self, spec: CompileSpec, strict: bool, root: torch.nn.Module | None) -> None:
         self.spec, self._strict = spec, strict
         self._start(root)
-        self._told = [*self._checked.diagnostics, *Places(root).faults(spec)]
+        self._told = [*self._checked.diagnostics, *ModulePaths(root).faults(spec)]
         raise_or_warn(locate(spec, self._told), strict)
 
     def _start(self, root: torch.nn.Module | None) -> None:
@@ -44,7 +45,7 @@ class Scope:
             (lambda: None) if root is None else weakref.ref(root)
         )
         self._sites: dict[tuple[Captured, int, int | None], Site] = {}
-        self._profiles, self.tally, self._is_announced = Profiles(spec), Tally(spec, self._strict), True
+        self._profiles, self.counts, self._is_announced = Profiles(spec), CallCounts(spec, self._strict), True
         files = (file for each in launched_scopes(spec) for file in calibration_files(spec.for_profile(each)))
         self.calibration: list[Path] = []
         self.calibrated: set[object] = set()  # the forms of call for which the batches have been run
@@ -97,7 +98,7 @@ class Scope:
             raise SpecError(error("call-mismatch", message, hint="call the module under torch.no_grad()"))
         if (site := self._sites.get(key := (graph, id(call.module), call.profile))) is None:
             spec = self.spec.for_profile(call.profile)
-            site = self._sites.setdefault(key, Site(graph, spec, Places(self._root()), call, values))
+            site = self._sites.setdefault(key, Site(graph, spec, ModulePaths(self._root()), call, values))
             call.has_compiled = True
         if call.is_calibrating:
             site.keep_for_calibration(values, self._scratch)
@@ -115,7 +116,7 @@ class Scope:
 
     def _run_in_torch(self, graph: Captured, values: Sequence[Any], call: Call, why: str) -> Any:
         if why not in call.by_torch:
-            self.tally.run_by_torch(why, is_counted=True)
+            self.counts.run_by_torch(why, is_counted=True)
             call.by_torch.add(why)
         return graph.module(*values)
 
@@ -128,7 +129,7 @@ class Scope:
         """Selectors are judged once the module itself has been called, and not only a part of it."""
         for function in call.at_end:
             function(result)
-        self.tally.finish(call, seconds, events)
+        self.counts.finish(call, seconds, events)
         if is_whole:
             self.announce()
 
@@ -144,4 +145,4 @@ class Scope:
 
     def _report(self) -> tuple[Report, list[Diagnostic]]:
         sites = list(self._sites.copy().values())
-        return joined_report(self._checked, sites, self._profiles.outcomes(), self.tally)
+        return joined_report(self._checked, sites, self._profiles.outcomes(), self.counts)

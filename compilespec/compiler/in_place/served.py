@@ -12,7 +12,7 @@ from compilespec.accuracy.batches import Batch
 from compilespec.accuracy.evaluator import Evaluator, rounding_error
 from compilespec.accuracy.samples import CALL, NoSamplesError, Results
 from compilespec.compiler.in_place.calls import Call, by_name
-from compilespec.compiler.in_place.reporting import Tally
+from compilespec.compiler.in_place.counts import CallCounts
 from compilespec.compiler.in_place.stand_ins import StandIn
 from compilespec.core.diagnostics import SpecError, error, quoted
 from compilespec.core.report import Report
@@ -43,7 +43,7 @@ class Served:
 
     def __setstate__(self, state: Any) -> None:
         self._spec, self._strict = state
-        self.tally = Tally(*state)
+        self.counts = CallCounts(*state)
         self._runner: Runner | None = None
         self._snapshot: Snapshot | None = None  # of the module, once it is known to be the build's
         self._names: set[str] = set()  # in the code that the module runs
@@ -55,10 +55,8 @@ class Served:
     def _open(self, module: torch.nn.Module, method: Any) -> Runner:
         with located(self._spec):
             self._build = build = StoredBuild(self._spec, Folder(self._spec.model), self._strict, True)
-            self._interface, self._parameters = (
-                build.interface_of(build.jobs[0]),
-                inspect.signature(method).parameters,
-            )
+            self._interface = build.interface_of(build.jobs[0])
+            self._parameters = inspect.signature(method).parameters
             if build.state():
                 message = "this build keeps its own copy of the buffers that the module writes to"
                 raise SpecError(
@@ -123,7 +121,7 @@ class Served:
     def call(self, call: Call) -> Any:
         runner = self._runner or self._open(call.module, call.function)
         self._require_unchanged(call.module, call.function)
-        self.tally.calls += 1
+        self.counts.calls += 1
         known = self._interface.parameters
         args, kwargs = call.args, call.kwargs
         if args and self._are_named():
@@ -163,7 +161,7 @@ class Served:
 
     def report(self) -> Report:
         rows = self._runner.report if self._runner else ()
-        return Report([*rows, self.tally.row(int(bool(rows)))])
+        return Report([*rows, self.counts.row(int(bool(rows)))])
 
 
 class _Method(torch.nn.Module):

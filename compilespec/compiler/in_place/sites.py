@@ -13,7 +13,7 @@ from compilespec.accuracy.arrays import numeric, write_arrays
 from compilespec.compiler.cached import CachedBuild
 from compilespec.compiler.cut import tool_versions
 from compilespec.compiler.in_place.calls import Call, flat_name
-from compilespec.compiler.in_place.places import Places
+from compilespec.compiler.in_place.module_paths import ModulePaths
 from compilespec.compiler.in_place.views import Views
 from compilespec.core.diagnostics import Diagnostic, SpecError, ignoring_warnings
 from compilespec.core.keypath import KeyPath
@@ -66,16 +66,16 @@ class Launch(NamedTuple):
 
 class Site:
     def __init__(
-        self, graph: Captured, spec: CompileSpec, places: Places, call: Call, values: Sequence[Any]
+        self, graph: Captured, spec: CompileSpec, paths: ModulePaths, call: Call, values: Sequence[Any]
     ) -> None:
         """`spec` has the call's profile applied."""
         self.graph, self.profile, self.launches = graph, call.profile, list[Launch]()
-        self._spec, self._modules_of = spec, functools.partial(places.modules_of, places.path_of(call.module))
+        self._spec, self._modules_of = spec, functools.partial(paths.modules_of, paths.path_of(call.module))
         given = {id(tensor): name for name, tensor in call.tensors.items()}
         inputs = (given.get(id(values[index])) or graph.default_name(index) for index in graph.inputs)
         unique = make_unique(list(map(as_identifier, inputs)), suffix="_{}")
         self._names = dict(zip(graph.inputs, unique, strict=True))
-        self._names |= {index: places.name_of(values[index]) or f"weight{index}" for index in graph.weights}
+        self._names |= {index: paths.name_of(values[index]) or f"weight{index}" for index in graph.weights}
         self._axes = {index: call.axes.get(self._names[index], {}) for index in graph.inputs}
         self._live: set[int] = set()  # the weights that are passed with each call
         self._calibration: list[Path] = []

@@ -25,7 +25,7 @@ class _Turns:
         """Whether it may work for another thread's call. Only one that breaks its graph can hand work out."""
         this = threading.get_ident()
         return any(
-            thread != this and other.function != call.function and other.scope.tally.may_break
+            thread != this and other.function != call.function and other.scope.counts.may_break
             for thread, other in self._calls.copy().items()
         )
 

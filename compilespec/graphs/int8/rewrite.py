@@ -7,7 +7,7 @@ from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
 from compilespec.graphs.int8 import CONVOLUTION, EMBEDDING, MATMUL, RECURRENT, Left, Ranges, Tally, weights
 from compilespec.graphs.int8.convolutions import dynamic_convolution, keep_as_integers, static_convolution
-from compilespec.graphs.int8.products import rewrite_products
+from compilespec.graphs.int8.matmuls import rewrite_matmuls
 from compilespec.graphs.int8.rewriter import Rewriter
 from compilespec.graphs.int8.sites import Site, find_sites, in_int8, sources
 from compilespec.graphs.onnx.editing import Editor, constant_of, with_opset
@@ -49,7 +49,7 @@ def quantize(
 
 
 def _spell_out_transposes(model: ir.Model) -> None:
-    """Has every product's channels in its operand's last axis."""
+    """Has every MatMul's channels in its operand's last axis."""
     for node in [
         each for each in model.graph if each.op_type == "Gemm" and each.attributes.get_int("transA")
     ]:
@@ -89,7 +89,7 @@ def _rewrite(rewriter: Rewriter, sites: Sequence[Site], mode: str) -> int:
             _store(rewriter, site)
         elif site.kind == CONVOLUTION:
             (static_convolution if mode == "static" else dynamic_convolution)(rewriter, site)
-    rewrite_products(
+    rewrite_matmuls(
         rewriter, [each for each in summing if each in integer and each.kind == MATMUL], mode == "static"
     )
     return len(only_zero)

@@ -25,7 +25,7 @@ _KEEP_SCALE = (
     *("Identity", "Dropout", "Cast"),  # ONNX Runtime may remove these first.
 )
 _WEIGHTS_AT = {MATMUL: (1,), CONVOLUTION: (1,), EMBEDDING: (0,), RECURRENT: (1, 2)}
-_SMALLEST_TABLE = 1024  # values; a smaller one saves nothing
+_SMALLEST_EMBEDDING = 1024  # values; a smaller one saves nothing
 _LARGEST_WEIGHT = 1e4  # beyond it, a constant is a mask, and int8 would leave nothing of its other values
 _DEEPEST = 16  # nodes between a stored weight and its use
 
@@ -79,7 +79,7 @@ class Site:
             return "it is not a matrix"
         if self.kind == EMBEDDING and self.node.attributes.get_int("axis"):
             return "its columns are looked up"
-        if weight.size < (_SMALLEST_TABLE if self.kind == EMBEDDING else 1):
+        if weight.size < (_SMALLEST_EMBEDDING if self.kind == EMBEDDING else 1):
             return "it is small"
         if not -_LARGEST_WEIGHT < weight.min() <= weight.max() < _LARGEST_WEIGHT:
             return "it has values as large as a mask's"

@@ -10,9 +10,8 @@ class OperatorCall(NamedTuple):
     op: str  # "add", for any overload of `aten::add` or `aten::add_`
     arguments: Mapping[str, Any]  # A tensor is its TensorType, and a dtype its name. Defaults may be absent.
     result: Any
-    source: "Callable[[], OperatorCall | None]" = lambda: (
-        None
-    )  # of its first argument; unknown during the export
+    # Gives the call that makes its first argument. That is unknown during the export.
+    source: "Callable[[], OperatorCall | None]" = lambda: None
 
     def __call__(self, name: str, default: Any = None) -> Any:
         value = self.arguments.get(name)
@@ -30,7 +29,7 @@ class OperatorCall(NamedTuple):
         return next(iter(self.tensors), TensorType("float32", ()))
 
 
-def short_name(op: str) -> str:
+def name_in_table(op: str) -> str:
     name = op.removeprefix("aten::")
     return name if name.endswith("__") else name.removesuffix("_")
 
@@ -46,7 +45,7 @@ def call_of(graph: Graph, node: Node) -> OperatorCall:
     arguments = {each.name or str(index): described(each.value) for index, each in enumerate(node.arguments)}
     source = graph.by_name.get(node.inputs[0]) if node.inputs else None
     return OperatorCall(
-        short_name(node.op),
+        name_in_table(node.op),
         arguments,
         graph.types.get(node.name),
         lambda: call_of(graph, source) if source else None,

@@ -20,8 +20,7 @@ class Issue(NamedTuple):
     ops: str  # without `aten::`, apart by spaces; none stands for all
     fault: str  # It completes "openvino ...".
     # "torch" leaves it out of the backend's groups, and LOSES_NAN has a call with a NaN refused. Any other
-    # names a function in graphs/torch/exporting/remedies.py,
-    # which takes the operator's place in the export.
+    # names a function in graphs/torch/exporting/remedies.py, which takes the operator's place in the export.
     remedy: str = "torch"
     when: Callable[[OperatorCall], object] = lambda call: True
 

@@ -46,7 +46,7 @@ _ATEN_NAMES = {
     **dict.fromkeys(("float", "half", "bfloat16", "double", "int", "long", "bool"), "to"),
     **{"itruediv": "div_"},
 }
-Modules = tuple[tuple[str, str], ...]
+Modules = tuple[tuple[str, str], ...]  # paths and classes, outermost first
 
 
 def describe(module: fx.GraphModule) -> Model:

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from compilespec.graphs.torch.captured import CALLER, Replay
+from compilespec.graphs.torch.captured import CALLER, Modules, Replay
 from compilespec.graphs.torch.describing import describe, interface_of
 from compilespec.graphs.torch.operators import is_mutation
 from compilespec.graphs.torch.preparing import prepare
@@ -22,7 +22,6 @@ from compilespec.runtime.torch.graph import all_nodes, graph_modules, placeholde
 from compilespec.runtime.torch.private import SerializedArtifact, deserialize, graph_json, set_grad_enabled
 from compilespec.spec.sections import Axis
 
-Modules = tuple[tuple[str, str], ...]  # paths and classes, outermost first
 _LABEL = "compilespec_modules"
 _CONSTANTS = "constants.pt"
 _KNOWN_CODE = ("torch", "_operator", "operator", "math", "builtins")
@@ -114,9 +113,8 @@ class DynamoGraph:
     ) -> None:
         """Exports it for this call, and saves it without its weights. Those that are `live` stay inputs."""
         program = self._export(values, names, live, axes)
-        if any(
-            map(is_mutation, all_nodes(program.graph_module))
-        ):  # What it writes to must be the module's own.
+        # A weight that it writes to must be the module's own, and so an input.
+        if any(map(is_mutation, all_nodes(program.graph_module))):
             state = interface_of(prepare(program, describe(program))).state
             written = {spec.target for spec in program.graph_signature.input_specs if spec.arg.name in state}
             if more := [index for index in self.weights if names[index] in written]:
@@ -156,10 +154,8 @@ class DynamoGraph:
         live: Collection[int],
         axes: Mapping[int, Mapping[int, Axis]],
     ) -> ExportedProgram:
-        positions, frozen = (
-            self._positions(names, live),
-            [index for index in self.weights if index not in live],
-        )
+        positions = self._positions(names, live)
+        frozen = [index for index in self.weights if index not in live]
 
         def run(holder: torch.nn.Module, inputs: Mapping[str, Any]) -> Any:
             arguments = {index: inputs[name] for name, index in positions.items()}
@@ -171,9 +167,8 @@ class DynamoGraph:
             }
             arguments |= {index: _Float(values[index].item()) for index in self.floats}
             with fx.traceback.preserve_node_meta():
-                interpreter = Replay(
-                    self.module, ("custom", "stack_trace")
-                )  # An export cannot hold Dynamo's record of modules.
+                # An export cannot hold Dynamo's record of modules.
+                interpreter = Replay(self.module, ("custom", "stack_trace"))
                 outputs = interpreter.run(*(arguments.get(index, each) for index, each in enumerate(values)))
                 return tuple(outputs) or (torch.zeros(1),)  # A program needs one, even if it only writes.
 

@@ -11,7 +11,7 @@ import torch
 from torch.export import Dim, ExportedProgram
 
 from compilespec.accuracy.arrays import is_array
-from compilespec.accuracy.batches import Batch
+from compilespec.accuracy.batches import Batch, positional_name
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.core.keypath import KeyPath
 from compilespec.model.shapes.binding import bind
@@ -68,9 +68,9 @@ def trace(
 
 
 def _arguments(call: Batch) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """`numpy.savez` calls what it is given by position `arr_0`, `arr_1` and so on."""
+    """Gives a batch's positional and keyword arguments. A file stores both by name."""
     kwargs = dict(call.kwargs)
-    keys = (f"arr_{index}" for index in range(len(kwargs) if call.is_file else 0))
+    keys = map(positional_name, range(len(kwargs) if call.is_file else 0))
     return (*call.args, *(kwargs.pop(key) for key in keys if key in kwargs)), kwargs
 
 

@@ -6,6 +6,7 @@ import json
 import weakref
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn, warning
 from compilespec.runtime.cache.entries import cache_folder, is_intact, publish
@@ -36,6 +37,10 @@ class Cache:
         if key not in self._found or not (self._found[key] / name).exists():
             self._found[key] = self._shared(key, name, write) or self._private(key, name, write)
         return self._found[key] / name
+
+    def value(self, key: str, name: str, make: Callable[[], object]) -> Any:
+        """Gives what `make` returns, by way of the JSON file `name` of the entry with this key."""
+        return json.loads(self.file(key, name, lambda path: path.write_text(json.dumps(make()))).read_text())
 
     def has(self, key: str) -> bool:
         return key in self._found or (

@@ -14,10 +14,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 RECOMPILE_LIMIT = "Dynamo reached its limit on recompiles"
 _serials = itertools.count()
 
-call_of, set_call, plain_call = private.compiled_call_of, private.set_compiled_call, private.plain_call_of
-pin_modules, is_autocast_on = private.pin_modules, private.is_autocast_on
-is_being_traced, is_transformed = private.is_being_traced, private.is_transformed
-is_any_training, has_global_hooks = private.is_any_training, private.has_global_hooks
 # False or None unless Dynamo would trace a new frame. It is no Python function, which Dynamo would trace.
 tracer = private.get_eval_frame_callback
 

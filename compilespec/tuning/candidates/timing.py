@@ -101,10 +101,8 @@ def time_interleaved(
         for timing, process in (each for each in running if timed is None and not each[0].failure):
             log.info("Measuring the throughput of %s", timing.name)
             with timing.may_fail():
-                timing.throughput, timing.peak_memory = (
-                    process.ask("throughput"),
-                    process.ask("peak_memory"),
-                )
+                timing.throughput = process.ask("throughput")
+                timing.peak_memory = process.ask("peak_memory")
 
 
 def _start(timing: Timing, process: Process, start: float, timed: int | None) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from compilespec.accuracy.arrays import to_numpy
 from compilespec.accuracy.batches import Batch
 from compilespec.accuracy.samples import GIVEN, Results, Sample
-from compilespec.compiler.reference import references_of, samples_of
+from compilespec.compiler.reference import inputs_by_name, references_of, samples_of
 from compilespec.model.effects import draws_random_numbers
 from compilespec.model.graph import Model
 from compilespec.runtime.builds.folder import Folder
@@ -31,7 +31,9 @@ def workload_of(spec: CompileSpec, model: Any, batches: Sequence[Batch], scratch
     references = references_of(spec, model, batches)
     program = references[0].job.program
     references = [each for each in references if each.job.program is program]  # One file holds one trace.
-    batches = batches or [Batch("its sample inputs", (), _named(program.model, references[0].example()[0]))]
+    batches = batches or [
+        Batch("its sample inputs", (), inputs_by_name(program.model, references[0].example()[0]))
+    ]
     file = model if isinstance(model, str | os.PathLike) else program.as_file(scratch / "model.pt2")
     path = os.path.abspath(file)  # noqa: PTH100 (a link's name may say what it is)
     samples = list(map(_in_numpy, samples_of(batches, references, spec)))
@@ -45,13 +47,9 @@ def _of_build(folder: Folder, batches: Sequence[Batch]) -> Workload:
     if not batches:
         reference.example()  # It says so if there are none.
         return Workload(str(folder.root), model, list(reference.samples()))
-    inputs = (_named(model, signature.interface.values_of(model.inputs, each)[0]) for each in batches)
+    inputs = (inputs_by_name(model, signature.interface.values_of(model.inputs, each)[0]) for each in batches)
     samples = [_in_numpy(Sample(GIVEN, GIVEN, each, Results([], {}), {})) for each in inputs]
     return Workload(str(folder.root), model, samples, has_reference=False)
-
-
-def _named(model: Model, values: Sequence[Any]) -> dict[str, Any]:
-    return {str(port.name): value for port, value in zip(model.inputs, values, strict=True)}
 
 
 def _in_numpy(sample: Sample) -> Sample:

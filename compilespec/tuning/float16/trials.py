@@ -52,10 +52,8 @@ class Float16Trials:
             try:
                 found = lowered.run(calls.lowered(self._jobs[sample].input_set, sample.values))
             except Exception as exception:  # such as an op with no 16-bit kernel, or an index made from a NaN
-                self._failures[key[0]], found = (
-                    reason(exception),
-                    Results([None] * len(sample.expected.outputs), {}),
-                )
+                self._failures[key[0]] = reason(exception)
+                found = Results([None] * len(sample.expected.outputs), {})
             self._compared[key] = self._evaluator.compare(sample, [found])
         return self._compared[key]
 

@@ -1,6 +1,6 @@
 """Repairs one `keep_float` list, with trials on the real backend."""
 
-import bisect as halving
+import bisect
 import logging
 import math
 import time
@@ -99,7 +99,7 @@ class Int8Repair(Repair):
             return self._passes([name for part in kept for name in part], aim)
 
         log.info("Keeping those with the most error for their cost")
-        enough = halving.bisect_left(range(len(parts)), True, 1, key=lambda count: passes(parts[:count]))
+        enough = bisect.bisect_left(range(len(parts)), True, 1, key=lambda count: passes(parts[:count]))
         self._keep_needed(parts[:enough], aim)
 
     def _keep_needed(self, parts: Sequence[_Part], aim: float) -> None:

@@ -8,7 +8,7 @@ from torch import fx
 
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.graphs.known_issues import EXPORTER, OperatorCall, issues_at
-from compilespec.graphs.known_issues.calls import short_name
+from compilespec.graphs.known_issues.calls import name_in_table
 from compilespec.graphs.known_issues.table import BOTH, LOSES_NAN, Issue
 from compilespec.graphs.torch.exporting import remedies
 from compilespec.graphs.torch.operators import op_name, replace_with
@@ -51,6 +51,6 @@ def _issues(node: fx.Node) -> list[Issue]:
     names = (argument.name for argument in schema_of(node.target).arguments)
     given = dict(zip(names, node.args, strict=False)) | node.kwargs
     call = OperatorCall(
-        short_name(op_name(node)), {name: described(each) for name, each in given.items()}, described(node)
+        name_in_table(op_name(node)), {name: described(each) for name, each in given.items()}, described(node)
     )
     return list(issues_at(call, EXPORTER, *BOTH))

@@ -36,10 +36,8 @@ class TorchStatistics:
         return measure_shares(self._program, lowered.exported, list(self.by_operator))
 
     def add(self, inputs: Sequence[Any], compute: str) -> None:
-        self._low, arguments = (
-            getattr(torch, compute),
-            arguments_of(self._program, list(map(to_torch, inputs))),
-        )
+        self._low = getattr(torch, compute)
+        arguments = arguments_of(self._program, list(map(to_torch, inputs)))
         with torch.no_grad():
             _Watched(self._program.graph_module, self._observe).run(*arguments)
 

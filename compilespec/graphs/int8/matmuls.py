@@ -13,7 +13,7 @@ from compilespec.graphs.int8.sites import Site
 from compilespec.graphs.onnx.editing import constant_of, only_reader
 
 
-def rewrite_products(rewriter: Rewriter, sites: Sequence[Site], is_static: bool) -> None:
+def rewrite_matmuls(rewriter: Rewriter, sites: Sequence[Site], is_static: bool) -> None:
     """Rewrites MatMuls for integer activations. Those with one operand share its quantisation."""
     by_operand: dict[ir.Value, list[Site]] = defaultdict(list)
     peaks: dict[ir.Value | None, Any] = {}  # by weight, so that one which several layers share has one form
@@ -24,12 +24,12 @@ def rewrite_products(rewriter: Rewriter, sites: Sequence[Site], is_static: bool)
             peaks[site.node.inputs[1]] = np.maximum(own, peaks.get(site.node.inputs[1], 0))
     for alike in by_operand.values():
         if is_static:
-            _static_products(rewriter, alike, np.max([peaks[each.node.inputs[1]] for each in alike], 0))
+            _static_matmuls(rewriter, alike, np.max([peaks[each.node.inputs[1]] for each in alike], 0))
         else:
-            _dynamic_products(rewriter, alike)
+            _dynamic_matmuls(rewriter, alike)
 
 
-def _dynamic_products(rewriter: Rewriter, sites: Sequence[Site]) -> None:
+def _dynamic_matmuls(rewriter: Rewriter, sites: Sequence[Site]) -> None:
     """Scales each row to one fixed grid, so that no other row affects its result."""
     op, operand = rewriter.edit.before(sites[0].node).op, sites[0].operand
     if (rotation := outliers.rotation(len(sites[0].matrix))) is not None:
@@ -45,7 +45,7 @@ def _dynamic_products(rewriter: Rewriter, sites: Sequence[Site]) -> None:
         rewriter.replace(site, core, _plus_bias(rewriter, site, op("Mul", core, peaks)))
 
 
-def _static_products(rewriter: Rewriter, sites: Sequence[Site], peaks: Any) -> None:
+def _static_matmuls(rewriter: Rewriter, sites: Sequence[Site], peaks: Any) -> None:
     """Large channels are damped, or else multiplied apart, whichever passes over fewer values.
 
     Each is a Gemm, whose integer kernel adds the bias too.

@@ -7,8 +7,7 @@ import torch
 from torch import fx
 
 from compilespec.core.diagnostics import Diagnostic, error
-from compilespec.graphs.torch.captured import module_paths
-from compilespec.graphs.torch.dynamo import Modules
+from compilespec.graphs.torch.captured import Modules, module_paths
 from compilespec.model.checks.selectors import selector_faults
 from compilespec.model.graph import Graph, Model, Node
 from compilespec.spec.compile_spec import CompileSpec
@@ -22,7 +21,7 @@ def has_forward(module: torch.nn.Module) -> bool:
     return type(module).forward is not torch.nn.Module.forward or "forward" in vars(module)
 
 
-class Places:
+class ModulePaths:
     """The paths of a module's submodules and weights.
 
     It holds no module, as Dynamo's cache may hold this for good. With no root, Dynamo's paths stand.
