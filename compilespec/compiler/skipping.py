@@ -80,7 +80,7 @@ class SkippingCut(RewrittenCut):
         for values in self._probes:
             with contextlib.suppress(Exception):  # The model takes no such sizes.
                 probes.append(self.reaching(index, values))
-        log.info("Leaving the padding out")
+        log.info("Rewriting the graph to skip padding")
         with (
             failing_as("compile-failed", "cannot skip this model's padding", SKIP, passing=(OSError,)),
             quietly(),
@@ -132,12 +132,12 @@ class SkippingCut(RewrittenCut):
 
 def _require_unchanged(moved: float | None, compute: str) -> None:
     if moved is None:
-        message = "the model fails on made-up inputs with padding, so nothing shows that skipping it is safe"
+        message = "the model fails on generated inputs with padding, so skipping cannot be shown to be safe"
     elif moved > (_UNCHANGED if compute == "float32" else rounding_error(compute)):
-        message = f"this model's padding reaches its real positions: skipping it moves them by {moved:.2g}"
+        message = f"padding affects this model's results: skipping it changes the real tokens by {moved:.2g}"
     else:
         return
-    raise SpecError(error("wrong-result", message, SKIP, hint="leave it out"))
+    raise SpecError(error("wrong-result", message, SKIP, hint="remove padding.skip"))
 
 
 def _masks(rows: int, length: int) -> Sequence[Any]:

@@ -78,7 +78,9 @@ def search(
         faults = [*positive("tolerance", tolerance, "search"), *positive("budget", budget, "search")]
         raise_or_warn([*faults, *metric_faults(function)])
         if is_build(model):
-            raise SpecError(error("not-a-model", "a build has no model left to search with", file=str(model)))
+            raise SpecError(
+                error("not-a-model", "search needs the source model, and this is a build", file=str(model))
+            )
         spec, batches = dataclasses.replace(given, tolerance=tolerance), list(read_batches(batches))
         checked = check(spec, None if is_module(model) else model, "validate", format_of(model))
         # A mask that no output has is still of use, for skipping.
@@ -145,7 +147,7 @@ def _no_winner(results: Sequence[TrialResult]) -> SpecError:
     why = "the budget ended"
     for baseline in (each.measurement for each in results[:1]):
         why = baseline.failure or "; ".join(baseline.substitutions) or "ruled out"
-    return SpecError(error("search-failed", f"no candidate can win; of the spec as it was given: {why}"))
+    return SpecError(error("search-failed", f"no candidate ran as its spec says; for the given spec: {why}"))
 
 
 def _on_held_out(winner: TrialResult, split: Split, scheduler: Scheduler) -> list[Comparison]:

@@ -57,7 +57,7 @@ def tune(
     """Repairs a spec. `search` holds its own batches out, sets the tolerance itself, and has a `deadline`."""
     modules, packages = _NEEDS[format_of(model)]
     if missing := [each for each in modules if not is_installed(each)]:
-        message = f"tune cannot run here, for lack of {', '.join(missing)}"
+        message = f"tune needs {', '.join(missing)}, which cannot be imported"
         raise SpecError(error("missing-package", message, hint=f"pip install {packages}"))
     with located(given):
         if tolerance is None:

@@ -98,7 +98,7 @@ def planned(fusion: Fusion, plan: Plan, model: Model) -> Iterator[Outcome]:
                 left_out(key) or str(measured),
             )
         else:
-            yield Outcome(("fusion", key), note="there is no compiled operator for it to bound")
+            yield Outcome(("fusion", key), note="it applies to no compiled operator")
 
 
 def why_unread(spec: CompileSpec, path: KeyPath) -> str | None:

@@ -46,7 +46,7 @@ class FileCheck:
     def outcomes(self) -> list[Outcome]:
         spec = self._job.spec
         if spec.tolerance and not self._given:
-            note = "a file can only record it; give --inputs to have it checked now"
+            note = "a dump only stores it; give --inputs to have it checked now"
             return [Outcome(("tolerance",), note=note)]
         return conclude(spec, self._evaluations)[0] if self._given or self._evaluations else []
 

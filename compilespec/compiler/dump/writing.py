@@ -56,7 +56,7 @@ from compilespec.spec.sections import OVERRIDABLE
 
 log = logging.getLogger(__name__)
 
-_AT_LAUNCH = "a file can only record it, for a later launch"
+_AT_LAUNCH = "a dump only stores this setting, for a later launch"
 
 
 class _DumpChecked(Checked):

@@ -38,7 +38,7 @@ def install(
             if (first := names.setdefault((id(owner), method), name)) != name:
                 if specs[first] != spec:
                     message = (
-                        f"{quoted(first)} and {quoted(name)} are one and the same, and have different specs"
+                        f"{quoted(first)} and {quoted(name)} are the same module, but have different specs"
                     )
                     faults.append(error("duplicate-key", message, hint="keep one of them", file="compile"))
             elif is_build(spec.model):

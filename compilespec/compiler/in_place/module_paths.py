@@ -75,5 +75,5 @@ class ModulePaths:
             yield from selector_faults(own, tree, path) if self._modules else ()
         for key in ("start_index", "end_index"):
             if getattr(spec.fusion, key) is not None:
-                message = f"{_IN_EACH_GRAPH} the operators are counted anew"
+                message = f"{_IN_EACH_GRAPH} the operators are numbered from 0"
                 yield error("selector-lost", message, ("fusion", key), hint="use fusion.blocklist")

@@ -78,7 +78,7 @@ class Served:
             raise SpecError(error("unsupported", message, hint="remove it, or give `compile` the spec"))
         if change := self._snapshot.change():
             hint = "build it again, or call `compile` again if no result depends on that"
-            raise SpecError(error("needs-new-build", f"{change}, and its build has not", hint=hint))
+            raise SpecError(error("needs-new-build", f"{change} since the build was made", hint=hint))
 
     def _require_same_model(self, module: torch.nn.Module, method: Any) -> None:
         """Runs the module on a batch that the build stores. One that holds no weights cannot disagree."""

@@ -22,7 +22,9 @@ def unnamed_masks(spec: CompileSpec, samples: Sequence[Sample]) -> Iterator[Diag
     """Warns of an input that looks like a mask. Skipping zeroes outputs, so only the user can choose it."""
     for name in samples[0].inputs if spec.padding.mask is None else ():
         if _looks_like_a_mask(name, [each.inputs[name] for each in samples]):
-            message = f"{name} looks like a mask of padding, which now counts in the error and takes time"
+            message = (
+                f"{name} looks like a mask; without it, padded positions count in the error and take time"
+            )
             hint = f"if it is, set padding.mask to {name}, and search tries padding.skip too"
             yield warning("unnamed-mask", message, MASK, hint=hint)
 

@@ -98,7 +98,7 @@ class Int8Repair(Repair):
         def passes(kept: Sequence[_Part]) -> bool:
             return self._passes([name for part in kept for name in part], aim)
 
-        log.info("Keeping those with the most error for their cost")
+        log.info("Keeping in float the operators with the most error for their cost")
         enough = bisect.bisect_left(range(len(parts)), True, 1, key=lambda count: passes(parts[:count]))
         self._keep_needed(parts[:enough], aim)
 

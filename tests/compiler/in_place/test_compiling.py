@@ -419,7 +419,7 @@ def test_a_break_in_a_loop_leaves_no_submodule_to_torch(net):
 
 def test_two_names_for_one_module_must_have_one_spec():
     model = torch.nn.Sequential(*[torch.nn.Linear(8, 8)] * 2).eval()
-    with pytest.raises(SpecError, match="'0' and '1' are one and the same"):
+    with pytest.raises(SpecError, match="'0' and '1' are the same module"):
         compilespec.compile(model, {"0": spec(precision=HALF), "1": spec()})
     assert is_rounded(compilespec.compile(model, dict.fromkeys("01", spec(precision=HALF)))(x()))
 
