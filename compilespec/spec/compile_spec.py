@@ -48,7 +48,7 @@ class CompileSpec(Settings):
 
     bc_version = 1
     migrations: ClassVar = {0: _from_glow}
-    known_as = GLOW_SPELLINGS
+    known_as: ClassVar = {**GLOW_SPELLINGS, "dynamic_axes": "axes", "dynamic_shapes": "axes"}
 
     backend: Annotated[str, AfterValidator(canonical_backend)] = setting(
         doc="eager, inductor, onnxruntime, openvino, executorch, or one that a package registers.",

@@ -5,7 +5,7 @@ import functools
 import itertools
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, WithJsonSchema, WrapValidator
 
@@ -126,6 +126,8 @@ class Padding(Settings):
 
 class Axis(Settings):
     """The sizes that a named dimension takes."""
+
+    known_as: ClassVar = {"opt": "typical"}  # TensorRT's
 
     min: _Natural | None = setting(None, doc="The least. A call with a smaller one is refused.")
     typical: _Natural | None = setting(
