@@ -124,3 +124,9 @@ def test_serving_a_build_imports_nothing_that_reads_or_edits_a_model():
         "compilespec.model.readers.opening",
     }
     assert imported_by(f"compilespec.launch({str(folder)!r}); assert not {unwanted} & sys.modules.keys()")
+
+
+def test_a_report_shows_no_value_in_force_where_it_has_none():
+    rows = [Row("a", 2, None, "passed"), Row("b", None, None, "confirmed"), Row("c", 2, 1, "substituted")]
+    expected = ["a: 2 (passed)", "b: null -> null (confirmed)", "c: 2 -> 1 (substituted)"]
+    assert repr(compilespec.Report(rows)).splitlines() == expected

@@ -45,8 +45,9 @@ def _rows_of_interest(report: "Report", spec: "CompileSpec") -> "list[Row]":
 
 
 def _cells(row: "Row") -> tuple[str, ...]:
-    is_known = row.actual is not None or row.status == "confirmed"
-    return row.path, _cell(row.requested), _cell(row.actual) if is_known else "-", row.status, row.note
+    from compilespec.core.report import is_known
+
+    return row.path, _cell(row.requested), _cell(row.actual) if is_known(row) else "-", row.status, row.note
 
 
 def _cell(value: object) -> str:

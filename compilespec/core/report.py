@@ -89,8 +89,17 @@ class Report(tuple[Row, ...]):
         return [row.to_dynamic() for row in self]
 
     def __repr__(self) -> str:
-        lines = (f"{row.path}: {show(row.requested)} -> {show(row.actual)} ({row.status})" for row in self)
-        return "\n".join(lines)
+        return "\n".join(map(_line_of, self))
+
+
+def is_known(row: Row) -> bool:
+    """Whether `actual` is a value in force. Otherwise its None only says that there is none to show."""
+    return row.actual is not None or row.status == "confirmed"
+
+
+def _line_of(row: Row) -> str:
+    in_force = f" -> {show(row.actual)}" if is_known(row) else ""
+    return f"{row.path}: {show(row.requested)}{in_force} ({row.status})"
 
 
 class Request(NamedTuple):
