@@ -5,6 +5,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from compilespec.core.declare.forms import Form
+from compilespec.core.declare.types import section_of
 from compilespec.core.diagnostics import raise_or_warn, warning
 from compilespec.core.keypath import KeyPath, format_path, value_at
 from compilespec.core.settings import json_schema
@@ -75,10 +77,10 @@ def add_flags(parser: argparse.ArgumentParser, cls: type | None) -> None:
         help="override a setting; KEY+=VALUE appends to a list, and KEY=null resets",
     )
     if cls is not None:
-        _add_settings(parser.add_argument_group("settings"), json_schema(cls))
+        _add_settings(parser.add_argument_group("settings"), json_schema(cls), section_of(cls).form)
 
 
-def _add_settings(group: Any, root: dict[str, Any]) -> None:
+def _add_settings(group: Any, root: dict[str, Any], form: Form) -> None:
     from compilespec.core.declare.schema_reading import alternatives
     from compilespec.core.reference import default_text, type_text
 
@@ -91,7 +93,7 @@ def _add_settings(group: Any, root: dict[str, Any]) -> None:
         default = "" if is_section else default_text(path, setting)
         words = [setting.get("description", ""), f"({kind}{'; default: ' if default else ''}{default})"]
         shared = {"dest": "overrides", "action": _OverrideFlag, "path": path, "default": argparse.SUPPRESS}
-        text = " ".join(words).strip().replace("%", "%%")
+        text = " ".join(words).strip().replace("%", "%%") if _is_listed(form, steps) else argparse.SUPPRESS
         names = list(dict.fromkeys([path, path.replace("_", "-")]))
         try:
             if kind.removesuffix(" or null") == "boolean":
@@ -111,6 +113,11 @@ def _add_settings(group: Any, root: dict[str, Any]) -> None:
     for names, shared in negations:  # Last, as a setting may be called no_cache.
         with contextlib.suppress(argparse.ArgumentError):
             group.add_argument(*names, nargs=0, const="false", help=argparse.SUPPRESS, **shared)
+
+
+def _is_listed(form: Form, path: KeyPath) -> bool:
+    holders = filter(None, form.along(path, None)[1:-1])
+    return not any(section.brief_help for holder in holders for section in holder.sections_here)
 
 
 def _flags(

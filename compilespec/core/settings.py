@@ -46,6 +46,8 @@ class Settings:
     """Keys that still work, with a warning, and the path of the setting that replaces each."""
     known_as: ClassVar[Mapping[str, str]] = {}
     """Other tools' keys, and the path to suggest for each."""
+    brief_help: ClassVar[bool] = False
+    """Whether `--help` lists only this section's own flag. Those of its settings work all the same."""
     shorthand: ClassVar[str | None] = None
     """The field that plain text sets, when it stands in place of this section's mapping."""
 

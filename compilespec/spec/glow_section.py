@@ -14,6 +14,8 @@ _Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 class GlowSettings(Settings):
     """Glow's settings that mean nothing to other backends, kept so that no document loses any."""
 
+    brief_help = True
+
     fusion_pass_enabled: bool = setting(False, doc="Whether TorchScript runs the fuser by itself.")
     dump_glow_dag: bool = setting(False, doc="Draw the loaded graph as a DOT file.")
     convert_fused_to_fp16: bool = setting(

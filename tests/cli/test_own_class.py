@@ -88,6 +88,14 @@ def test_each_setting_has_a_flag_with_help(launcher):
     assert "How many batches to run. (integer ≥ 1; default: 3)" in " ".join(parser.format_help().split())
 
 
+def test_a_brief_section_has_one_flag_in_the_help_and_the_rest_work(launcher):
+    compilespec.add_arguments(parser := argparse.ArgumentParser(), cls=launcher.App)
+    assert "--compile.glow JSON" in parser.format_help() and "--compile.glow." not in parser.format_help()
+    assert parser.parse_args(["--compile.glow.saturate-host"]).overrides == [
+        "compile.glow.saturate_host=true"
+    ]
+
+
 def test_a_second_spec_wins_with_a_warning():
     parser = argparse.ArgumentParser()
     compilespec.add_arguments(parser)

@@ -281,6 +281,7 @@ class Section:
         self.migrations: Mapping[int, Callable[[Any], Any]] = self.member("migrations", Mapping) or {}
         self.deprecated: Mapping[str, str] = self.member("deprecated", Mapping) or {}
         self.known_as: Mapping[str, str] = self.member("known_as", Mapping) or {}
+        self.brief_help = bool(self.member("brief_help", bool))
         self.shorthand: str | None = cls.shorthand if self.is_own else None
         self.config = getattr(cls, "model_config", None) or getattr(cls, "__pydantic_config__", {})
         self.is_open = kind == "pydantic" and self.config.get("extra") == "allow"
