@@ -8,7 +8,6 @@ from .api.running import (
     build as build,
     dump as dump,
     evaluate as evaluate,
-    launch as launch,
     search as search,
     tune as tune,
 )
@@ -39,6 +38,7 @@ from .core.load.migrating.document import Document as Document
 from .core.report import Report as Report
 from .core.settings import Settings as Settings, json_schema as json_schema
 from .core.tracking.tracker import Tracker as Tracker, track as track
+from .launching import launch as launch
 from .model.graph import Model as Model, Node as Node
 from .model.plan import Plan as Plan
 from .runtime.backends import register_backend as register_backend

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from compilespec.accuracy.evaluator import rounding_error
-from compilespec.api.running import build, dump, launch
+from compilespec.api.running import build, dump
 from compilespec.api.validating import validate
 from compilespec.core.diagnostics import Diagnostic, SpecError, SpecWarning, error, has_errors
 from compilespec.core.load.layers import Overrides, read_settings
 from compilespec.core.text.text_file import TextFile
 from compilespec.core.text.writing import to_json
+from compilespec.launching import launch
 from compilespec.runtime.backends import find_backend, lacking_packages
 from compilespec.runtime.backends.protocol import Backend, optional
 from compilespec.runtime.cache.scratch import scratch_folder

@@ -1,9 +1,11 @@
 """The one comparison with the reference, and the thresholds that it goes by."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,7 +18,9 @@ from compilespec.accuracy.samples import CALIBRATION, MADE_UP, OWN, NoSamplesErr
 from compilespec.core.diagnostics import SpecError
 from compilespec.model.graph import Model
 from compilespec.model.outputs import counted_outputs, masked_axes
-from compilespec.spec.compile_spec import CompileSpec
+
+if TYPE_CHECKING:
+    from compilespec.spec.compile_spec import CompileSpec
 
 DEFAULT_TOLERANCE = 0.01  # of `tune` and `search`
 TUNE = "`compilespec tune` finds the operators to keep in float32"

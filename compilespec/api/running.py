@@ -27,20 +27,18 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-def launch(
-    spec: CompileSpec | StrPath, model: Any = None, *, strict: bool = False, cache: bool = True
-) -> "Runner":
-    """Compile `model` (a .pt2 or ONNX file, an ExportedProgram or an nn.Module), or serve a build.
-
-    `model` defaults to the one that the spec names, and a build's folder is a spec that names itself. Under
-    `strict`, a setting that does not take full effect is an error and not a warning.
-    """
+def launch_spec(spec: CompileSpec | StrPath, model: Any, strict: bool, cache: bool) -> "Runner":
+    """Does `launch` for all but a build's folder alone."""
+    from compilespec.runtime.builds.serving import serve
     from compilespec.runtime.runner import Runner
     from compilespec.runtime.verifier import Verifier
 
     real, model = with_model(spec, model)
     with located(real):
-        runner = Runner(Verifier(real, open_build(real, model, strict, cache), strict))
+        if is_build(model):
+            runner = serve(model, real, strict, cache)
+        else:
+            runner = Runner(Verifier(real, open_build(real, model, strict, cache), strict))
     _report_into(spec, lambda: runner.report)
     return runner
 

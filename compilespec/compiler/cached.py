@@ -217,6 +217,10 @@ class CachedBuild:
         self._files, self._cut = {}, None
         self.cache.finish()
 
+    def close(self) -> None:
+        self._files, self._cut = {}, None
+        self.cache.close()
+
     def reference(self, job: PlannedJob) -> ProgramReference:
         return _CachedReference(self, job)
 

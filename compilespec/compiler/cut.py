@@ -213,3 +213,6 @@ class _Group:
         return self._cut.file(
             [self._index, self._cut.files.backend_key, target_key(self._target)], name, write
         )
+
+    def host_file(self, name: str, write: Write) -> None:
+        """The trials of a search would fill the cache with these."""

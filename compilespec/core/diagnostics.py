@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, Literal
 
@@ -84,6 +84,11 @@ def under(prefix: KeyPath, diagnostic: Diagnostic) -> Diagnostic:
 
 def at(path: KeyPath, diagnostic: Diagnostic) -> Diagnostic:
     return dataclasses.replace(diagnostic, path=format_path(path))
+
+
+def placed(refusal: SpecError, locate: Callable[[list[Diagnostic]], list[Diagnostic]]) -> SpecError:
+    """Gives each fault the file and line of the setting that it is about, if there is one."""
+    return SpecError(locate([each])[0] if each.path else each for each in refusal.diagnostics)
 
 
 def has_errors(diagnostics: Iterable[Diagnostic]) -> bool:

@@ -60,13 +60,25 @@ def require_one_name(path: StrPath) -> None:
         raise SpecError(error("cannot-write", message, hint="use a symbolic link", file=os.fspath(path)))
 
 
-def checksum(path: Path) -> str:
+def checksum(file: Path | int) -> str:
     """Against accidents a CRC is enough, and it is three times as fast as SHA-256."""
-    crc = 0
-    with path.open("rb") as stream:
-        while block := stream.read(_BLOCK_SIZE):
-            crc = zlib.crc32(block, crc)
-        return f"{stream.tell()} bytes, crc32 {crc:08x}"
+    crc = size = 0
+    for block in _blocks(file):
+        crc, size = zlib.crc32(block, crc), size + len(block)
+    return f"{size} bytes, crc32 {crc:08x}"
+
+
+def has_checksum(file: Path | int, expected: str) -> bool:
+    """A file of another size is not read."""
+    return expected.startswith(f"{os.stat(file).st_size} ") and checksum(file) == expected  # noqa: PTH116
+
+
+def _blocks(file: Path | int) -> Iterator[bytes]:
+    if isinstance(file, int):  # Threads and forked processes share a descriptor's position.
+        yield from (os.pread(file, _BLOCK_SIZE, at) for at in range(0, os.fstat(file).st_size, _BLOCK_SIZE))
+    else:
+        with file.open("rb") as stream:
+            yield from iter(lambda: stream.read(_BLOCK_SIZE), b"")
 
 
 def sha256_of(path: Path) -> str:

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, SupportsIndex, overload
 
-from compilespec.core.declare.dynamic import plain
 from compilespec.core.diagnostics import Diagnostic, warning
 from compilespec.core.keypath import KeyPath, ancestors, format_path, parse_path
 
@@ -171,6 +170,19 @@ def untold(warnings: Iterable[Diagnostic], told: Iterable[Diagnostic]) -> list[D
 
 def _is_below(path: str, section: str) -> bool:
     return path.startswith((f"{section}.", f"{section}["))
+
+
+def plain(value: Any) -> Any:
+    """Gives a value as plain data. What is plain already, as all is in a build, needs no pydantic."""
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if type(value) in (list, tuple):
+        return list(map(plain, value))
+    if isinstance(value, dict) and all(type(key) is str for key in value):
+        return {key: plain(each) for key, each in value.items()}
+    from compilespec.core.declare import dynamic
+
+    return dynamic.plain(value)
 
 
 def show(value: Any) -> str:

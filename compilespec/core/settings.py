@@ -20,7 +20,7 @@ from compilespec.core.declare.fields import setting
 from compilespec.core.declare.forms import CONFIG, IS_DESCRIBING, REQUIRED, Field, Form, Section, describing
 from compilespec.core.declare.types import Describer, section_of
 from compilespec.core.declare.unions import without_discriminator
-from compilespec.core.diagnostics import Diagnostic, SpecError, raise_or_warn, warning
+from compilespec.core.diagnostics import Diagnostic, SpecError, placed, raise_or_warn, warning
 from compilespec.core.frozen_map import FrozenMap
 from compilespec.core.keypath import KeyPath, entries, parse_path, value_at
 from compilespec.core.load import building
@@ -182,8 +182,7 @@ def located(settings: Settings) -> Iterator[None]:
     try:
         yield
     except SpecError as refusal:
-        placed = [locate(settings, [each])[0] if each.path else each for each in refusal.diagnostics]
-        raise SpecError(placed) from refusal.__cause__
+        raise placed(refusal, functools.partial(locate, settings)) from refusal.__cause__
 
 
 def _make_dataclass(cls: Any) -> None:

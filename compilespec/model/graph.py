@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from compilespec.model.magnitudes import Fp16Fit, fit_to_fp16
 from compilespec.model.shapes.symbols import Expression, Range, Size
@@ -224,6 +224,14 @@ class Model:
     # Of a graph that is not export's. From a selector's key and value, and whether it matched, to the reason
     # why that may not mean what it means on an export.
     why_lost: Callable[[str, str, bool], str | None] | None = field(default=None, compare=False, repr=False)
+
+
+class Share(NamedTuple):
+    """How much of a model its backend has."""
+
+    operators: int
+    compiled: int
+    groups: int
 
 
 def callers_of(operators: Iterable[Node]) -> list[Node]:

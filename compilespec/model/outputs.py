@@ -1,6 +1,9 @@
 """Which of a model's results count, as `verify.outputs` and `padding.mask` say."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from compilespec.core.diagnostics import Diagnostic, error, quoted, warning
 from compilespec.core.suggest import did_you_mean
@@ -8,8 +11,10 @@ from compilespec.model.graph import ANY_SHAPE, UNKNOWN_SIZE, Model, TensorType
 from compilespec.model.shapes.signature import tensor_inputs
 from compilespec.model.shapes.symbols import Size, symbols_in
 from compilespec.model.wording import count_of, list_some
-from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.globs import is_glob, name_covers
+
+if TYPE_CHECKING:
+    from compilespec.spec.compile_spec import CompileSpec
 
 OUTPUTS, MASK, SKIP = ("verify", "outputs"), ("padding", "mask"), ("padding", "skip")
 

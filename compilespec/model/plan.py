@@ -10,10 +10,21 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal
 
 from compilespec.model.effects import find_effects, held_together, is_numeric
-from compilespec.model.graph import GETITEM, PART, Graph, Model, Node, Ref, TensorType, callers_of, flatten
+from compilespec.model.graph import (
+    GETITEM,
+    PART,
+    Graph,
+    Model,
+    Node,
+    Ref,
+    Share,
+    TensorType,
+    callers_of,
+    flatten,
+)
 from compilespec.spec.selectors import matcher
 
 if TYPE_CHECKING:
@@ -41,14 +52,6 @@ class Step:
 
     nodes: tuple[str, ...]  # in the graph's order, getitems included
     compiled: bool
-
-
-class Share(NamedTuple):
-    """How much of a model its backend has."""
-
-    operators: int
-    compiled: int
-    groups: int
 
 
 @dataclass(frozen=True)

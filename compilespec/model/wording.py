@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from compilespec.core.text.writing import flow_yaml
+from compilespec.core.report import show
 from compilespec.model.graph import PART, Node
 from compilespec.spec.ops import is_op_name
 
@@ -83,4 +83,4 @@ def list_selectors(selectors: Iterable[Mapping[str, str]]) -> str:
 def _as_written(conditions: Mapping[str, str]) -> str:
     if conditions.keys() == {"op"} and is_op_name(conditions["op"]):
         return conditions["op"]
-    return flow_yaml({key: conditions[key] for key in sorted(conditions, key=lambda key: key != "op")})
+    return show({key: conditions[key] for key in sorted(conditions, key=lambda key: key != "op")})

@@ -1,8 +1,10 @@
 """Turns evaluations into rows of the report, and into diagnostics."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from compilespec.accuracy.evaluation import Evaluation, spelt
 from compilespec.accuracy.samples import CALIBRATION, CALL, GIVEN
@@ -11,7 +13,9 @@ from compilespec.core.report import Evidence, Outcome
 from compilespec.model.graph import Model
 from compilespec.model.outputs import MASK, OUTPUTS
 from compilespec.model.wording import count_of, list_some
-from compilespec.spec.compile_spec import CompileSpec
+
+if TYPE_CHECKING:
+    from compilespec.spec.compile_spec import CompileSpec
 
 STORED = "the build's stored inputs"
 _PATH = ("tolerance",)

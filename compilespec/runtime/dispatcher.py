@@ -1,11 +1,13 @@
 """Binds each call to its job, and owns the compiled copies and the state."""
 
+from __future__ import annotations
+
 import contextlib
-import itertools
+import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from compilespec.accuracy.batches import Batch
 from compilespec.accuracy.evaluation import Evaluation
@@ -13,12 +15,14 @@ from compilespec.accuracy.samples import Results
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn
 from compilespec.core.report import Outcome, Report
 from compilespec.model.wording import FALLBACK_NAMES, count_of
-from compilespec.runtime import calls
+from compilespec.runtime import calls, forks
 from compilespec.runtime.backends.compiling import CompiledJob
 from compilespec.runtime.jobs import SERVE, Job, as_written, job_for
 from compilespec.runtime.reference import Reference
 from compilespec.runtime.tensors import copied
-from compilespec.spec.compile_spec import CompileSpec
+
+if TYPE_CHECKING:
+    from compilespec.spec.compile_spec import CompileSpec
 
 _MOST_SIGNATURES = 4096  # remembered; a server with dynamic shapes may see many more
 # Sees a call's results before they take effect, with the state before it. It may replace them, or raise.
@@ -52,6 +56,9 @@ class Build(Protocol[_Job]):
     def report(self, outcomes: Iterable[Outcome]) -> tuple[Report, list[Diagnostic]]:
         """Adds the outcomes of the checks. Gives the warnings that those have not given."""
 
+    def close(self) -> None:
+        """Frees its files. The copies that it compiled must have been closed."""
+
 
 class Dispatcher:
     def __init__(self, spec: CompileSpec, build: Build[Any], strict: bool) -> None:
@@ -60,7 +67,7 @@ class Dispatcher:
         self.is_lazy = SERVE.of(spec).lazy or not build.jobs
         self.compiling, self._writing = threading.RLock(), threading.Lock()
         self._copies: dict[Job, list[CompiledJob]] = {}
-        self._turns: dict[Job, Iterator[CompiledJob]] = {}
+        self._idle: dict[Job, queue.SimpleQueue[CompiledJob]] = {}  # with the replicas
         self._outcomes: dict[Job, list[Outcome]] = {}
         self._job_of: dict[tuple[Any, ...], Job] = {}
         self._state: dict[str, Any] = {}  # Every job and every copy shares it, as one model's.
@@ -74,7 +81,7 @@ class Dispatcher:
     def bind(self, batch: Batch) -> tuple[Job, list[Any]]:
         """Finds the job that a call goes to, and a value for each of the model's inputs."""
         if not self.jobs:
-            with self.compiling:
+            with forks.compiling(), self.compiling:
                 self.add(() if self.jobs else self.build.trace(batch))
         values, warnings = self._interface.values_of(self.jobs[0].input_set.model.inputs, batch)
         if warnings:
@@ -115,21 +122,35 @@ class Dispatcher:
                 name: copied(each) for name, each in self.build.state().items() if name not in self._state
             }
         self._outcomes[job] = [*as_written(self.spec, profile, outcomes), job.outcome("measured")]
-        self._turns[job], self._copies[job] = itertools.cycle(copies), copies[:count]
+        self._idle[job] = queue.SimpleQueue()
+        for copy in copies:
+            self._idle[job].put(copy)
+        self._copies[job] = copies[:count]
 
-    def next_copy(self, job: Job) -> CompiledJob:
-        return next(self._turns[job])
-
-    def call(self, copy: CompiledJob, values: Sequence[Any], review: Review | None = None) -> list[Any]:
-        """Runs a call and applies its writes. Gives a value for each output."""
-        interface = copy.interface
+    def call(
+        self,
+        job: Job,
+        values: Sequence[Any],
+        review_for: Callable[[CompiledJob], Review | None] | None = None,
+    ) -> list[Any]:
+        """Runs a call on the copy that has been idle longest, and applies its writes. Gives the outputs."""
+        interface, idle = self.copies(job)[0].interface, self._idle[job]
         with self._writing if self._state or interface.writes else contextlib.nullcontext():
-            given = dict(zip(interface.inputs, values, strict=True))
-            if interface.writes or interface.merged:
+            given = (
+                dict(zip(interface.inputs, values, strict=True))
+                if interface.writes or interface.merged
+                else {}
+            )
+            if given:
                 for name in interface.writes:
                     calls.require_writable(name, given.get(name))
                 self._say_once(interface.aliasing_faults(given), self._strict)
-            found = copy.call(values, self._state)
+            copy = idle.get()
+            try:
+                review = review_for and review_for(copy)
+                found = copy.call(values, self._state)
+            finally:
+                idle.put(copy)
             if review:
                 found = review(found, self._state)
             # Copied first, because one result may be a view of what another overwrites.
@@ -139,6 +160,23 @@ class Dispatcher:
                 else:
                     calls.write_into(given[name], value)
             return found.outputs
+
+    def state(self) -> dict[str, Any]:
+        """Gives the present values of the weights that calls change."""
+        with self._writing:
+            return dict(self._state)
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        with self._writing:
+            self._state |= {name: copied(each) for name, each in state.items()}
+
+    def close(self) -> None:
+        """No call may be in progress."""
+        for idle in self._idle.values():
+            while not idle.empty():
+                idle.get().close()
+        self._state = {}
+        self.build.close()
 
     def _say_once(self, diagnostics: Iterable[Diagnostic], strict: bool) -> None:
         found = [each for each in diagnostics if each not in self._said]

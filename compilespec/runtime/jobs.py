@@ -1,17 +1,21 @@
 """A job, and what a stage may read of its settings."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
-from typing import Any, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
-from compilespec.core.declare.dynamic import plain, unordered
 from compilespec.core.report import Evidence, Outcome
-from compilespec.model.plan import Share
+from compilespec.model.graph import Share
 from compilespec.model.shapes.input_sets import InputSet
 from compilespec.runtime import calls
-from compilespec.spec.compile_spec import CompileSpec
+from compilespec.runtime.plain_spec import at_defaults
+
+if TYPE_CHECKING:
+    from compilespec.spec.compile_spec import CompileSpec
 
 
 class Reads:
@@ -28,9 +32,11 @@ class Reads:
             for name in path[:-1]:
                 section = vars(section).setdefault(name, SimpleNamespace())
             setattr(section, path[-1], spec.value_in_force(None, *path))
-        return cast(CompileSpec, view)
+        return cast("CompileSpec", view)
 
     def key(self, spec: CompileSpec) -> dict[str, Any]:
+        from compilespec.core.declare.dynamic import plain, unordered
+
         found = {}
         for *sections, name in self.paths:
             section = functools.reduce(getattr, sections, spec)
@@ -69,7 +75,7 @@ class Job:
         input_set = replace(self.input_set, float_type="float32")
         return replace(
             self,
-            spec=CompileSpec(backend=self.spec.backend),
+            spec=at_defaults(self.spec),
             input_set=input_set,
             devices=("cpu",),
             loses_nan={},
@@ -101,6 +107,6 @@ def as_written(spec: CompileSpec, profile: int | None, outcomes: Iterable[Outcom
         written = spec.path_in_force(profile, *path)
         yield replace(outcome, path=written)
         if written != path:  # A value that the profile merely repeats is in force as much as the repeat is.
-            setting = path[:2] if path[:2] in spec.profiles[profile or 0]._overrides else path[:1]
+            setting = path[:1] if spec.path_in_force(profile, path[0]) != path[:1] else path[:2]
             if spec.value_in_force(profile, *setting) == spec.value_in_force(None, *setting):
                 yield outcome

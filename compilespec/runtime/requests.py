@@ -1,24 +1,26 @@
 """Joins the stages' outcomes to a spec's settings, to give the rows of its report."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
-from compilespec.core.declare.dynamic import plain
-from compilespec.core.declare.forms import REQUIRED
-from compilespec.core.effective import Leaf, leaves
 from compilespec.core.keypath import KeyPath, ancestors
 from compilespec.core.report import Outcome, Request
-from compilespec.spec.compile_spec import CompileSpec
+from compilespec.runtime.plain_spec import settings_of
+
+if TYPE_CHECKING:
+    from compilespec.spec.compile_spec import CompileSpec
 
 
 def requests_of(spec: CompileSpec, outcomes: Iterable[Outcome]) -> Iterator[Request]:
     by_path: dict[KeyPath, list[Outcome]] = defaultdict(list)
     for outcome in outcomes:
         by_path[outcome.path].append(outcome)
-    written = {path: leaf for path, leaf in leaves(spec, whole_maps=True) if leaf.written_at == path}
     parents = {path[:-1] for path in by_path}
     shown: dict[KeyPath, Outcome] = {}
-    for path, leaf in written.items():
+    for path, value, is_default in settings_of(spec):
         for whole in (*ancestors(path), path):  # such as a profile that stands for the model's own signature
             if whole not in shown and (own := [each for each in by_path.get(whole, ()) if each.request]):
                 shown[whole] = own[0]
@@ -26,17 +28,11 @@ def requests_of(spec: CompileSpec, outcomes: Iterable[Outcome]) -> Iterator[Requ
         if any(shown[above].evidence == "set-aside" for above in ancestors(path) if above in shown):
             continue
         found = by_path.get(path, [])
-        # A profile's override is a default if it would be one at the top.
-        is_default = _is_default(leaf, written.get(path[2:], leaf) if path[0] == "profiles" else leaf)
-        if isinstance(leaf.value, dict) and leaf.value and path in parents:
+        if isinstance(value, dict) and value and path in parents:
             yield from (
                 Request((*path, key), each, False, found + by_path.get((*path, key), []))
-                for key, each in leaf.value.items()
+                for key, each in value.items()
                 if key != "bc_version"
             )
         elif path not in shown and (not is_default or any(each.evidence != "set-aside" for each in found)):
-            yield Request(path, leaf.value, is_default, found)
-
-
-def _is_default(leaf: Leaf, declared: Leaf) -> bool:
-    return declared.default is not REQUIRED and bool(leaf.value == plain(declared.default, "changed"))
+            yield Request(path, value, is_default, found)

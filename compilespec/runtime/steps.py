@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from compilespec.core.declare.dynamic import plain
-from compilespec.core.report import Outcome
+from compilespec.core.report import Outcome, plain
 from compilespec.model.graph import Format
 from compilespec.model.wording import count_of
+from compilespec.runtime.records import read_record
 
 WEIGHTS_FILE = "weights.bin"  # beside the graphs whose weights it holds
 StoreWeight = Callable[[Any], int]  # puts these bytes into that file, and gives their offset
@@ -69,13 +69,7 @@ class JobSteps:
 
     @classmethod
     def from_json(cls, text: str) -> Self:
-        data = json.loads(text)
-        outcomes = [
-            Outcome(**each | {key: tuple(each[key]) for key in ("path", "request")})
-            for each in data["outcomes"]
-        ]
-        groups = [GroupEntry(**each) for each in data["groups"]]
-        return cls(**data | {"groups": groups, "outcomes": outcomes})
+        return read_record(cls, json.loads(text))
 
     def last_uses(self) -> list[list[str]]:
         """For each group, the values that nothing needs after it."""

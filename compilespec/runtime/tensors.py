@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 from compilespec.accuracy.arrays import is_array, is_numpy, is_tensor, to_numpy
@@ -30,7 +31,7 @@ def to_torch(value: Any, device: Any = "cpu") -> Any:
 
 
 def copied(value: Any) -> Any:
-    return to_torch(value).clone() if is_tensor(value) else to_numpy(value).copy()
+    return value.detach().clone() if is_tensor(value) else to_numpy(value).copy()
 
 
 def has_nan(value: Any) -> bool:
@@ -55,15 +56,20 @@ def are_equal(first: Any, second: Any) -> bool:
 def share_memory(first: Any, second: Any) -> bool:
     if not is_array(first) or not is_array(second):
         return False
-    if any(is_tensor(each) and not each.is_cpu for each in (first, second)):
-        storages = [each.untyped_storage().data_ptr() for each in (first, second) if is_tensor(each)]
-        return len(storages) == 2 and storages[0] == storages[1]
-    torch = sys.modules.get("torch")
-    raw = (
-        each.view(torch.int16) if torch and each.dtype is torch.bfloat16 else each for each in (first, second)
-    )
-    return bool(
-        sys.modules["numpy"].shares_memory(
-            *(each.numpy(force=True) if is_tensor(each) else each for each in raw)
-        )
-    )
+    devices = {str(each.device) if is_tensor(each) else "cpu" for each in (first, second)}
+    return len(devices) == 1 and bool(sys.modules["numpy"].shares_memory(*map(_addresses, (first, second))))
+
+
+def _addresses(value: Any) -> Any:
+    """Gives an array at a tensor's addresses, on any device. It must never be read."""
+    if not is_tensor(value):
+        return value
+    width = value.element_size()
+    interface = {
+        "version": 3,
+        "data": (value.data_ptr() or width, True),  # An empty tensor has no address.
+        "typestr": f"|V{width}",
+        "shape": tuple(value.shape),
+        "strides": tuple(width * step for step in value.stride()),
+    }
+    return sys.modules["numpy"].asarray(SimpleNamespace(__array_interface__=interface))

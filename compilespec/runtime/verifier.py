@@ -1,12 +1,14 @@
 """Checks each job against the reference: on samples when it is compiled, and then on calls."""
 
+from __future__ import annotations
+
 import functools
 import math
 import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from compilespec.accuracy.arrays import dtype_name, is_array
 from compilespec.accuracy.batches import naming
@@ -16,16 +18,18 @@ from compilespec.accuracy.samples import CALL, Results
 from compilespec.core.diagnostics import Diagnostic, SpecError, has_errors, raise_or_warn
 from compilespec.core.keypath import format_path
 from compilespec.core.report import Outcome, Report
-from compilespec.core.settings import locate
 from compilespec.model.wording import count_of, list_some
+from compilespec.runtime import forks
 from compilespec.runtime.backends.compiling import CompiledJob, on_each
 from compilespec.runtime.conclusions import conclude, far_outside, fault_of
-from compilespec.runtime.dispatcher import Build, Dispatcher
+from compilespec.runtime.dispatcher import Build, Dispatcher, Review
 from compilespec.runtime.jobs import Job
 from compilespec.runtime.libraries import tracing_lock
 from compilespec.runtime.reference import Reference, evaluator_of
 from compilespec.runtime.tensors import as_type, copied
-from compilespec.spec.compile_spec import CompileSpec
+
+if TYPE_CHECKING:
+    from compilespec.spec.compile_spec import CompileSpec
 
 
 @dataclass(frozen=True)
@@ -63,12 +67,14 @@ class Verifier:
         self._stats, self._out_of_range = Stats(), 0
         self._told: list[Diagnostic] = []
         self._counting, self._verifying = threading.Lock(), threading.Lock()
+        self.is_closed = False
+        self._last: tuple[Report, Stats] | None = None
         self._announce()
         self.prepare(() if self.dispatcher.is_lazy else build.jobs)
 
     def prepare(self, jobs: Sequence[Job]) -> None:
         """Compiles and checks those that are new, and gives any warnings."""
-        with self.dispatcher.compiling:
+        with forks.compiling(), self.dispatcher.compiling:
             for job in (each for each in jobs if each not in self._on_samples):
                 copies = self.dispatcher.copies(job)
                 found = self._build.check(job, copies) if self._checks_samples else []
@@ -88,18 +94,32 @@ class Verifier:
         """Gives a value for each output. Any batch but a plain call is always checked, if it can be."""
         if job not in self._ready:
             self.prepare([job])
-        copy = self.dispatcher.next_copy(job)
+        return self.dispatcher.call(job, values, functools.partial(self._review_for, values, name, origin))
+
+    def _review_for(self, values: Sequence[Any], name: str, origin: str, copy: CompiledJob) -> Review | None:
+        """Counts a call, and gives the comparison that is due for it, if any."""
+        job = copy.job
         with self._counting:
             earlier = self._calls[key := (job, copy.device)]
             self._calls[key] = earlier + 1
-        judge, review = self._judges.get(job), None
+        judge = self._judges.get(job)
         is_due = job not in self._verified or origin != CALL or (self._every and earlier % self._every == 0)
         if is_clamped := bool(copy.manifest.input_ranges) and self._is_out_of_range(copy, values):
             judge = judge or (self._build.reference(job), evaluator_of(job, copy))
-        if judge and judge[0].has_model and (is_due or is_clamped):
-            is_mended = bool(self._every or is_clamped)
-            review = functools.partial(self._verify, copy, judge, is_mended, values, name, origin)
-        return self.dispatcher.call(copy, values, review)
+        if not (judge and judge[0].has_model and (is_due or is_clamped)):
+            return None
+        is_mended = bool(self._every or is_clamped)
+        return functools.partial(self._verify, copy, judge, is_mended, values, name, origin)
+
+    def close(self) -> tuple[Report, Stats]:
+        """Waits for the calls in progress, and frees all. Gives the last report and figures."""
+        self.is_closed = True
+        forks.wait_for(self)
+        if self._last is None:
+            self._last = self.report(), self.stats()
+            self._judges = {}
+            self.dispatcher.close()
+        return self._last
 
     def _is_out_of_range(self, copy: CompiledJob, values: Sequence[Any]) -> bool:
         """Counts such a call, and warns of the first."""
@@ -110,7 +130,7 @@ class Verifier:
             is_first = self._out_of_range == 1
         if self._strict or is_first:
             with tracing_lock:
-                raise_or_warn(locate(self._spec, [fault]), self._strict)
+                raise_or_warn(self._spec._source.locate([fault]), self._strict)
         return True
 
     def _verify(
@@ -170,7 +190,7 @@ class Verifier:
             more = ", so it got the reference's result; Runner.stats counts any more such calls"
             fault = replace(fault, message=fault.message + more)
         with tracing_lock:
-            raise_or_warn(locate(self._spec, [fault]), self._strict)
+            raise_or_warn(self._spec._source.locate([fault]), self._strict)
 
     def stats(self) -> Stats:
         with self._counting:
@@ -216,7 +236,7 @@ class Verifier:
             if each not in self._told and (each.code, each.path) not in told
         ]:
             with tracing_lock:  # a thread that is tracing has warnings switched off
-                raise_or_warn(locate(self._spec, found), self._strict)
+                raise_or_warn(self._spec._source.locate(found), self._strict)
             self._told += found
 
 

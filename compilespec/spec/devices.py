@@ -1,9 +1,7 @@
 """Device names: `cpu`, `cuda:1`, `any`."""
 
 import re
-from typing import Annotated, Any
-
-from pydantic import BeforeValidator
+from typing import Any
 
 from compilespec.core.diagnostics import SpecError, error, quoted
 
@@ -30,7 +28,7 @@ def _refusal(value: Any, problem: str, hint: str | None = None) -> SpecError:
     return SpecError(error("bad-device", f"{quoted(value)} {problem}", hint=hint))
 
 
-def _canonical(value: Any) -> Any:
+def canonical_device(value: Any) -> Any:
     if isinstance(value, dict) and len(value) == 1:
         hint = "write it with no space after the colon, as in cuda:0"
         raise _refusal(value, "is no device", hint)
@@ -58,6 +56,3 @@ def _canonical(value: Any) -> Any:
     if meant != kind or (digits and (separator != ":" or digits != str(index) or kind == ANY)):
         raise _refusal(value, "is not how a device is spelt here", f"write {name}")
     return name
-
-
-Device = Annotated[str, BeforeValidator(_canonical)]

@@ -1,11 +1,16 @@
 """One fault that repeats over many inputs, as one diagnostic."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from compilespec.core.diagnostics import Diagnostic, quoted
-from compilespec.spec.sections import Input
+
+if TYPE_CHECKING:
+    from compilespec.spec.sections import Input
 
 InputFault = tuple[str, Diagnostic]  # with the input's name, as the message has it
 _FEW = 2  # faults in different places, which are worth a line each

@@ -4,10 +4,7 @@ import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from compilespec.core.declare.classes import kind_of
-from compilespec.core.declare.types import section_of
 from compilespec.core.diagnostics import Diagnostic
-from compilespec.core.load.building import build_from_data, run_rules
 from compilespec.spec.backend_names import BUILT_IN_BACKENDS, canonical_backend
 
 ENTRY_POINT_GROUP = "compilespec.backends"
@@ -40,12 +37,17 @@ def options_class(backend: object) -> type | None:
 
 def class_of_options(backend: object) -> type | None:
     """An older plug-in may have a member of that name for ends of its own."""
-    cls = getattr(backend, "options", None)
+    if (cls := getattr(backend, "options", None)) is None:
+        return None
+    from compilespec.core.declare.classes import kind_of
+
     return cls if kind_of(cls) else None
 
 
 def typed_options(cls: type, options: Mapping[str, Any], rules: bool = False) -> tuple[Any, list[Diagnostic]]:
     """Makes the class's object of a spec's `backend_options`, unless they are at fault."""
+    from compilespec.core.declare.types import section_of
+    from compilespec.core.load.building import build_from_data, run_rules
     from compilespec.core.load.typed_maps import as_data_for
 
     return build_from_data(section_of(cls), as_data_for(cls, options), run_rules if rules else None)

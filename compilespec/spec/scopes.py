@@ -1,11 +1,15 @@
 """Finding every place where a setting is written: at the top, and in the profiles that override it."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from compilespec.core.keypath import KeyPath
-from compilespec.core.load.origins import Origin
-from compilespec.spec.sections import Input, Profile
+
+if TYPE_CHECKING:
+    from compilespec.core.load.origins import Origin
+    from compilespec.spec.sections import Input, Profile
 
 
 class Spec(Protocol):

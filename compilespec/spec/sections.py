@@ -15,14 +15,14 @@ from compilespec.core.declare.types import RelativePath
 from compilespec.core.diagnostics import SpecError, error, quoted
 from compilespec.core.frozen_map import FrozenMap
 from compilespec.core.settings import Settings
-from compilespec.spec.devices import Device
+from compilespec.spec.devices import canonical_device
 from compilespec.spec.dtypes import Compute, Dtype
 from compilespec.spec.glow_section import INT64_MAX, GlowSettings
 from compilespec.spec.selectors import Selector
 
 _DIMENSION_NAME = re.compile("[A-Za-z_][A-Za-z0-9_]*")
 
-Devices = Annotated[tuple[Device, ...], Field(min_length=1)]
+Devices = Annotated[tuple[Annotated[str, BeforeValidator(canonical_device)], ...], Field(min_length=1)]
 Replicas = Annotated[int, Field(ge=1, le=INT64_MAX)]
 # One that is frozen is taken as it is, as a plug-in's typed options may hold None.
 Options = Annotated[

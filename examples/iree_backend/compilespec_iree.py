@@ -72,4 +72,7 @@ class Iree:
             results = function(*map(np.asarray, inputs))
             return [each.to_host().copy() for each in (results if isinstance(results, tuple) else [results])]
 
-        return Compiled(run=run, device=target.device, precision="float32")
+        def after_fork():
+            raise RuntimeError("IREE's threads stayed in the parent")
+
+        return Compiled(run=run, device=target.device, precision="float32", after_fork=after_fork)

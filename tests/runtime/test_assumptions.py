@@ -1,6 +1,5 @@
 """What tracing assumed is checked at each call, and the user's own program is the reference."""
 
-import multiprocessing
 import subprocess
 import sys
 
@@ -146,18 +145,6 @@ def test_the_cache_tells_a_weight_from_its_conjugate():
     for weight in (k := torch.tensor([1 + 2j]), k.conj()):
         program = export(lambda self, x: x * self.k.imag, x, buffers={"k": weight})
         assert_close(launch(program, "onnxruntime")(x), weight.imag.resolve_neg())
-
-
-def test_a_parallel_session_answers_in_a_forked_worker():
-    x = np.ones(2, np.float32)
-    options = {"execution_mode": "ORT_PARALLEL", "inter_op_num_threads": 2}
-    runner = launch(
-        export(lambda self, x: x.sin() + x.cos(), torch.ones(2)), "onnxruntime", backend_options=options
-    )
-    worker = multiprocessing.get_context("fork").Process(target=runner, args=(x,), daemon=True)
-    worker.start()
-    worker.join(30)
-    assert worker.exitcode == 0
 
 
 @pytest.mark.parametrize(

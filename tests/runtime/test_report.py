@@ -161,7 +161,7 @@ def test_what_is_reported_without_effect_can_be_removed_and_changes_no_bit(kept,
     )
     assert torch.equal(runner(ids), launched([op for op in ops if op not in idle.values()])(ids))
     assert ("precision.compute" in idle) <= torch.equal(runner(ids), program.module()(ids))
-    predicted = compilespec.validate(runner._dispatcher.spec, program)
+    predicted = compilespec.validate(runner._verifier.dispatcher.spec, program)
     assert {each.path for each in predicted} == idle.keys() - {"precision.keep_fp32"}
 
 

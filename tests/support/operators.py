@@ -111,7 +111,7 @@ def _verdicts(samples, program, backend, dtype):
         if not results:
             return [_verdicts([each], _exported([each]), backend, dtype)[0] for each in samples]
         results, refused = _one_large_at_a_time(runner, batches, results[0])
-    plan = runner._dispatcher.jobs[0].plan
+    plan = runner._verifier.dispatcher.jobs[0].plan
     nodes = plan.operators_in(name for name, why in plan.left_out.items() if why.code == "unsupported")
     left = {
         node.module.rpartition(".")[2]: f"{node.op}: {plan.left_out[node.name].message}" for node in nodes

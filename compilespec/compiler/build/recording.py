@@ -12,8 +12,8 @@ from compilespec.accuracy.arrays import dtype_name, is_array, numeric, write_arr
 from compilespec.compiler.cut import Cut
 from compilespec.runtime.backends.compiling import CompiledJob
 from compilespec.runtime.backends.protocol import Group, Target, Write
+from compilespec.runtime.builds.groups import compiled_name
 from compilespec.runtime.builds.manifest import group_name
-from compilespec.runtime.builds.stored import compiled_name
 from compilespec.runtime.steps import WEIGHTS_FILE
 from compilespec.spec.file_names import PARTS
 
@@ -109,6 +109,9 @@ class _Recorded:
             write(path)
             self.uses_torch = uses_torch
         return path
+
+    def host_file(self, name: str, write: Write) -> None:
+        return None
 
     def _part(self, suffix: str, write: Write) -> Path:
         path = self._recorder.draft / f"{self._name}.{suffix}"

@@ -1,7 +1,9 @@
 """`build`: compiles every job into a folder, serves that once as a host would, and gives it its name."""
 
+import contextlib
 import dataclasses
 import functools
+import gc
 import logging
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -47,10 +49,12 @@ from compilespec.runtime.builds.manifest import (
 from compilespec.runtime.builds.stored import StoredBuild
 from compilespec.runtime.conclusions import conclude
 from compilespec.runtime.jobs import Job
+from compilespec.runtime.plain_spec import stored_spec
 from compilespec.runtime.steps import JobSteps
 from compilespec.runtime.verifier import Verifier
 from compilespec.spec.compile_spec import CompileSpec, carried_settings
 from compilespec.spec.file_names import MANIFEST, is_build
+from compilespec.spec.plug_ins import class_of_options
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +62,16 @@ log = logging.getLogger(__name__)
 def build(spec: CompileSpec, model: Any, output: StrPath, batches: Any, strict: bool, cache: bool) -> Report:
     given = [] if batches is None else list(read_batches(batches))
     with located(spec), replacing(output, _needed_files(spec, model, given)) as draft:
-        source = CachedBuild(spec, model, strict, cache)
+        try:
+            return _write(spec, CachedBuild(spec, model, strict, cache), given, draft, strict)
+        finally:
+            gc.collect()  # Windows renames and deletes no folder whose files a runtime still maps.
+
+
+def _write(
+    spec: CompileSpec, source: CachedBuild, given: Sequence[Batch], draft: Path, strict: bool
+) -> Report:
+    with contextlib.ExitStack() as opened:
         source.trace(*given)
         manifest = _write_parts(spec, source, given, draft)
         raise_or_warn(locate(spec, [each for each in manifest.warnings if each not in source.told]), strict)
@@ -66,7 +79,9 @@ def build(spec: CompileSpec, model: Any, output: StrPath, batches: Any, strict: 
 
         log.info("Serving the build, to check it")
         served = _Draft(spec, Folder(draft), strict, source)
+        opened.callback(served.close)
         verifier = Verifier(spec, served, strict)
+        opened.callback(verifier.dispatcher.close)
         verifier.prepare(served.jobs)  # whatever `lazy` says
         rows = [row for row in verifier.report() if row.path != "model"]
         warnings = [*manifest.warnings, *conclude(spec, served.on_calibration)[1]]
@@ -90,7 +105,9 @@ class _Draft(StoredBuild):
     """A build beside its model, which can say what is to blame, and has the batches of calibration."""
 
     def __init__(self, spec: CompileSpec, folder: Folder, strict: bool, source: CachedBuild) -> None:
-        super().__init__(spec, folder, strict, source.cache.is_enabled, folder.manifest.warnings)
+        super().__init__(
+            spec, folder, strict, source.cache.is_enabled, folder.manifest.warnings, is_served=False
+        )
         self._sources = {
             job: source.reference(made) for job, made in zip(self.jobs, source.jobs, strict=True)
         }
@@ -165,6 +182,7 @@ def _write_parts(spec: CompileSpec, source: CachedBuild, given: Sequence[Batch],
             dataclasses.replace(each, file=None, source_line=None) for each in source.checked.diagnostics
         ],
         report=[],
+        spec=None if class_of_options(source.backend) else stored_spec(CompileSpec.from_dynamic(own)),
         files={path.relative_to(draft).as_posix(): checksum(path) for path in files},
     )
 

@@ -51,9 +51,10 @@ from compilespec.runtime.backends import (
     own_name,
 )
 from compilespec.runtime.backends.compiling import COMPILE
-from compilespec.runtime.backends.devices import place_jobs
+from compilespec.runtime.backends.demands import place_jobs
+from compilespec.runtime.backends.devices import check_devices
 from compilespec.runtime.backends.protocol import Backend, optional
-from compilespec.runtime.backends.rules import check_devices, fit, own_rules, takes
+from compilespec.runtime.backends.rules import fit, own_rules, takes
 from compilespec.runtime.jobs import SERVE, as_written
 from compilespec.runtime.libraries import NEEDS_ONNXRUNTIME, failing_as
 from compilespec.runtime.requests import requests_of

@@ -41,6 +41,9 @@ class _WholeModel:
             write(path)
         return path
 
+    def host_file(self, name: str, write: Write) -> None:
+        return None
+
 
 class BackendFile:
     def __init__(self, backend: Backend, job: Job, examples: Sequence[Any]) -> None:

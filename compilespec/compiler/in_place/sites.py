@@ -22,8 +22,7 @@ from compilespec.core.settings import located
 from compilespec.graphs.names import as_identifier, make_unique
 from compilespec.graphs.torch.dynamo import DynamoGraph
 from compilespec.graphs.torch.program import TorchProgram
-from compilespec.model.graph import Model
-from compilespec.model.plan import Share
+from compilespec.model.graph import Model, Share
 from compilespec.model.shapes.input_sets import InputSet
 from compilespec.runtime import calls
 from compilespec.runtime.cache import Cache, make_key

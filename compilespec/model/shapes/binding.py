@@ -1,7 +1,10 @@
 """Which entry of an input set describes which input. Globs are expanded here, and nowhere else."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from compilespec.core.diagnostics import Diagnostic, error, quoted
 from compilespec.core.keypath import KeyPath
@@ -9,7 +12,9 @@ from compilespec.core.suggest import nearest
 from compilespec.model.shapes.families import stem_glob
 from compilespec.model.wording import list_some
 from compilespec.spec.globs import is_glob, name_covers
-from compilespec.spec.sections import Input
+
+if TYPE_CHECKING:
+    from compilespec.spec.sections import Input
 
 
 @dataclass(frozen=True)

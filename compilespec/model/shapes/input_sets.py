@@ -1,10 +1,12 @@
 """The spec's input sets, bound to a model: the shapes that each takes, and those that no call reaches."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from compilespec.core.keypath import KeyPath
 from compilespec.model.graph import Guard, Model, TensorType
@@ -21,10 +23,12 @@ from compilespec.model.shapes.signature import (
 )
 from compilespec.model.shapes.symbols import Expression, Range, Size, as_linear, evaluate, symbols_in
 from compilespec.model.wording import show_shape
-from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.globs import is_glob
 from compilespec.spec.scopes import input_set_places
-from compilespec.spec.sections import Axis, Input
+
+if TYPE_CHECKING:
+    from compilespec.spec.compile_spec import CompileSpec
+    from compilespec.spec.sections import Axis, Input
 
 _SIZE_WITHOUT_EXAMPLE = 2
 Misfit = tuple[str, str]  # an input's name, and a message

@@ -5,20 +5,36 @@ import functools
 import importlib
 import importlib.util
 import os
+import platform
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from compilespec.core.declare.dynamic import revealed, unmasked
-from compilespec.core.declare.forms import FREE
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, quoted, under, warning
+from compilespec.core.report import plain
 from compilespec.core.suggest import did_you_mean
 from compilespec.model.graph import Format
 from compilespec.runtime.backends.protocol import REQUIRED_MEMBERS, Backend, optional
 from compilespec.runtime.libraries import failing_as
+from compilespec.runtime.plain_spec import Record
 from compilespec.spec.backend_names import BUILT_IN_BACKENDS, GLOW_BACKENDS, canonical_backend
 from compilespec.spec.plug_ins import PlugIn, class_of_options, plug_ins, registered, typed_options
 
+_VECTOR_EXTENSIONS = (
+    "sse",
+    "ssse",
+    "avx",
+    "fma",
+    "f16c",
+    "amx",
+    "asimd",
+    "sve",
+    "sme",
+    "i8mm",
+    "bf16",
+    "fphp",
+)
 PREPARED_WITH: dict[Format, tuple[str, ...]] = {"torch": ("torch",), "onnx": ("onnx", "onnx_ir")}
 # The backend that runs what a plan leaves out, and its options.
 FALLBACK_BACKENDS: dict[Format, tuple[str, dict[str, str]]] = {
@@ -53,6 +69,11 @@ def _maker_of(backend: Any, version: str) -> Any:
 def options_for(backend: Backend, options: Mapping[str, Any]) -> Any:
     """Gives a spec's `backend_options` as a `Target` has them."""
     if (cls := class_of_options(backend)) is None:
+        if isinstance(options, Record):
+            return plain(options)
+        from compilespec.core.declare.dynamic import revealed, unmasked
+        from compilespec.core.declare.forms import FREE
+
         return revealed(unmasked(options, "all", FREE))
     typed, faults = typed_options(cls, options)
     if typed is None:
@@ -154,12 +175,20 @@ def serves_with(backend: Backend) -> list[str]:
 
 def compiles_for(name: str, backend: Backend) -> list[str]:
     """What a compiled file is good for: one version of one backend, on one kind of processor."""
-    import platform
+    return [name, backend.version(), platform.machine(), *_instruction_sets()]
 
-    import numpy as np
 
-    extensions = np.show_config(mode="dicts").get("SIMD Extensions", {})
-    return [name, backend.version(), platform.machine(), *extensions.get("found", ())]
+@functools.cache
+def _instruction_sets() -> list[str]:
+    """Linux lists them. Other systems only name the processor's model."""
+    with (
+        contextlib.suppress(OSError),
+        Path("/proc/cpuinfo").open(encoding="ascii", errors="replace") as lines,
+    ):
+        for line in lines:
+            if line.startswith(("flags", "Features")):
+                return sorted(each for each in line.split() if each.startswith(_VECTOR_EXTENSIONS))
+    return [platform.processor()]
 
 
 def is_installed(module: str) -> bool:

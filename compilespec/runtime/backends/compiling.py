@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import os
 import re
 import threading
 from collections import Counter
@@ -11,12 +12,10 @@ from typing import Any, NamedTuple
 
 from compilespec.accuracy.arrays import is_array, is_tensor, to_numpy
 from compilespec.accuracy.samples import Results, Sample
-from compilespec.core.declare.dynamic import parts_of, plain, secrets_in, unmasked
-from compilespec.core.declare.forms import FREE
 from compilespec.core.diagnostics import MASK, Diagnostic, SpecError, error
-from compilespec.core.report import Outcome
+from compilespec.core.report import Outcome, plain
 from compilespec.model.wording import FALLBACK_NAMES, count_of, list_some
-from compilespec.runtime import calls
+from compilespec.runtime import calls, forks
 from compilespec.runtime.backends import FALLBACK_BACKENDS, find_backend, options_for
 from compilespec.runtime.backends.protocol import Backend, Compiled, Group, Target, optional
 from compilespec.runtime.jobs import Job, Reads
@@ -100,11 +99,15 @@ class CompiledJob:
         groups: Groups,
         device: str,
         use_cache: bool,
+        check_files: Callable[[], None] = lambda: None,
     ) -> None:
+        """`check_files` raises if a file that the groups map has changed."""
         self._settings = settings = COMPILE.of(job.spec)
         self.job, self.interface, self.manifest, self.device = job, interface, manifest, device
-        self._lock = threading.Lock()
+        self._lock, self._process, self._check_files = threading.Lock(), os.getpid(), check_files
         self._links: list[_Link] = []
+        self._groups = groups  # It owns their temporary files, which must outlive the links that map them.
+        forks.never_free_in_a_fork(self)
         compute = settings.precision.compute
         rest, rest_options = FALLBACK_BACKENDS[manifest.format]
         options = (
@@ -207,7 +210,13 @@ class CompiledJob:
     def _as_requested(self, name: str, requested: Any, found: Any) -> Any:
         """A class of options may read a value into another form, and a secret is not to be shown."""
         typed = next(link.target.options for link in self._links if link.entry.compiled)
-        asked = parts_of(typed, FREE).get(name, (requested,))[0]
+        if isinstance(typed, Mapping):
+            asked = typed.get(name, requested)
+        else:
+            from compilespec.core.declare.dynamic import parts_of
+            from compilespec.core.declare.forms import FREE
+
+            asked = parts_of(typed, FREE).get(name, (requested,))[0]
         if hasattr(asked, "get_secret_value"):
             return MASK if found in (asked, asked.get_secret_value()) else "another value"
         return requested if plain(found) == plain(asked) else found
@@ -240,26 +249,47 @@ class CompiledJob:
                 raise SpecError(error("call-failed", message, ("backend",), hint=hint))
         mask = values[str(self.job.spec.padding.mask)] if self.manifest.zeroed else None
         with self._lock:
-            for entry, target, compiled, convert, freed in self._links:
-                try:
-                    outputs = compiled.run([convert(values[name]) for name in entry.inputs])
-                    if is_array(outputs):  # Its rows would pass for the outputs.
-                        raise TypeError(
-                            "the backend's `run` must return a sequence of outputs, not one array"
-                        )
-                    values.update(zip(entry.outputs, outputs, strict=True))
-                except Exception as exception:
-                    raise SpecError(self._call_fault(entry, target, exception)) from exception
-                for name in entry.numbers:
-                    if is_array(values[name]):
-                        values[name] = values[name].item()
-                for name in freed:
-                    del values[name]
+            if self._process != os.getpid():
+                self._links, self._process = list(map(self._forked, self._links)), os.getpid()
+            self._check_files()
+            try:
+                self._run(values)
+            finally:
+                self._check_files()
         results = [values[name] for name in self.manifest.results]
         for index, axes in self.manifest.zeroed.items():
             at = len(writes) + int(index)
             results[at] = zeroed(results[at], mask, axes)
         return Results(results[len(writes) :], dict(zip(writes, results, strict=False)), self.device)
+
+    def _run(self, values: dict[str, Any]) -> None:
+        for entry, target, compiled, convert, freed in self._links:
+            try:
+                outputs = compiled.run([convert(values[name]) for name in entry.inputs])
+                if is_array(outputs):  # Its rows would pass for the outputs.
+                    raise TypeError("the backend's `run` must return a sequence of outputs, not one array")
+                values.update(zip(entry.outputs, outputs, strict=True))
+            except Exception as exception:
+                raise SpecError(self._call_fault(entry, target, exception)) from exception
+            for name in entry.numbers:
+                if is_array(values[name]):
+                    values[name] = values[name].item()
+            for name in freed:
+                del values[name]
+
+    def _forked(self, link: _Link) -> _Link:
+        if link.target.device != "cpu":
+            raise forks.fork_refusal(
+                f"the driver of {link.target.device} works only in the process that started it"
+            )
+        try:
+            run = link.compiled.after_fork() if link.compiled.after_fork else link.compiled.run
+        except Exception as exception:
+            raise forks.fork_refusal(self._reason(exception)) from exception
+        return link._replace(compiled=dataclasses.replace(link.compiled, run=run))
+
+    def close(self) -> None:
+        self._links = []
 
     def _compile_fault(self, entry: GroupEntry, target: Target, exception: Exception) -> list[Diagnostic]:
         rest = FALLBACK_NAMES[self.manifest.format]
@@ -298,6 +328,9 @@ class CompiledJob:
         return error("call-failed", message, ("backend",), hint=hint)
 
     def _reason(self, exception: Exception) -> str:
+        from compilespec.core.declare.dynamic import secrets_in, unmasked
+        from compilespec.core.declare.forms import FREE
+
         why = reason(exception)
         for _, secret in secrets_in(unmasked(self._settings.backend_options, "all", FREE)):
             why = why.replace(str(secret.get_secret_value()) or MASK, MASK)

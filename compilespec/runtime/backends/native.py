@@ -7,9 +7,9 @@ from compilespec.core.keypath import KeyPath
 from compilespec.core.report import Outcome
 from compilespec.core.settings import locate
 from compilespec.runtime.backends import find_backend, is_installed, lacking_packages, options_for
-from compilespec.runtime.backends.devices import resolve_devices
+from compilespec.runtime.backends.devices import check_devices, resolve_devices
 from compilespec.runtime.backends.protocol import Target, optional
-from compilespec.runtime.backends.rules import check_devices, fit
+from compilespec.runtime.backends.rules import fit
 from compilespec.runtime.libraries import failing_as
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.globs import is_glob

@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from compilespec.core.declare.dynamic import fingerprint
-
 # A backend traces inside `quietly()`: torch's tracers, and the filters of warnings, are the whole process's.
 from compilespec.runtime.libraries import quietly as quietly
 
@@ -67,6 +65,12 @@ class Group(Protocol):
     def cached_file(self, name: str, write: Callable[[Path], object]) -> Path:
         """A file from the compile cache. If it is missing, `write` makes it, and any others beside it."""
 
+    def host_file(self, name: str, write: Callable[[Path], object]) -> Path | None:
+        """As `cached_file`, for a file that only makes a served build start faster, or share more memory.
+
+        It is made on the serving host and never shipped. It is None where it would not be kept.
+        """
+
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
@@ -85,7 +89,10 @@ class Target:
 
 def target_key(target: Target) -> dict[str, Any]:
     """Gives plain data for the name of a compiled file. Builds hold such names, so it cannot gain a key."""
-    options = target.options if isinstance(target.options, Mapping) else fingerprint(target.options)
+    if not isinstance(options := target.options, Mapping):
+        from compilespec.core.declare.dynamic import fingerprint
+
+        options = fingerprint(options)
     return {key: value for key, value in vars(target).items() if key != "shapes"} | {"options": options}
 
 
@@ -118,6 +125,9 @@ class Compiled:
     notes: Mapping[str, str] = field(default_factory=dict)  # for the row of an option, or of "precision"
     # For each part of the backend, such as a delegate, how many nodes of each operator it took.
     placement: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    # A forked process has none of its parent's threads. If `run` needs some, this is called there first. It
+    # gives the `run` to use, or raises an exception that says why there is none.
+    after_fork: Callable[[], Callable[[Sequence[Any]], Sequence[Any]]] | None = None
 
 
 class NativeOptions(NamedTuple):

@@ -6,7 +6,7 @@ from compilespec.core.diagnostics import Diagnostic, SpecError, error, has_error
 from compilespec.model.graph import Model
 from compilespec.model.outputs import SKIP
 from compilespec.runtime.backends import backends_for, is_installed, options_for, own_name
-from compilespec.runtime.backends.devices import Needs, absent_devices, objections
+from compilespec.runtime.backends.demands import Needs, objections
 from compilespec.runtime.backends.protocol import Backend, optional
 from compilespec.runtime.libraries import reason
 from compilespec.spec.backend_names import BUILT_IN_BACKENDS
@@ -59,27 +59,6 @@ def own_rules(spec: CompileSpec, backend: Backend, model: Model | None) -> list[
                 ("backend",),
             )
         ]
-
-
-def check_devices(spec: CompileSpec, backend: Backend) -> tuple[Sequence[str], list[Diagnostic]]:
-    """The devices that are present, and those that this host lacks. The backend must be installed."""
-    try:
-        present = backend.find_devices()
-    except SpecError as refusal:
-        return (), refusal.diagnostics
-    except Exception as exception:  # such as a shared library that does not load
-        return (), [
-            error("backend-unavailable", f"{spec.backend} cannot start: {reason(exception)}", ("backend",))
-        ]
-    in_force = {
-        spec.path_in_force(index, "devices"): spec.value_in_force(index, "devices")
-        for index in launched_scopes(spec)
-    }
-    return present, [
-        fault
-        for path, devices in in_force.items()
-        for fault in absent_devices(spec.backend, backend, devices, present, path)
-    ]
 
 
 def _objections(spec: CompileSpec, backend: Backend, present: Sequence[str]) -> Iterator[Diagnostic]:

@@ -7,16 +7,15 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-import pydantic
-
 from compilespec.core.diagnostics import Diagnostic
 from compilespec.core.keypath import KeyPath
 from compilespec.core.report import Outcome, Row
-from compilespec.model.graph import Format, Graph, Guard, Model, Port, TensorType, Weight
-from compilespec.model.plan import Share
+from compilespec.model.graph import Format, Graph, Guard, Model, Port, Share, TensorType, Weight
 from compilespec.model.shapes.symbols import Expression, Range
 from compilespec.runtime.calls import Interface
+from compilespec.runtime.plain_spec import StoredSpec
 from compilespec.runtime.steps import JobSteps
+from compilespec.spec.devices import split_device
 from compilespec.spec.file_names import PARTS
 
 FORMAT, VERSION = "compilespec build", 2
@@ -86,6 +85,15 @@ class StoredJob:
     reference: JobSteps | None = None  # the unrewritten graph, for `verify.every`
     error: float = 0.0  # the relative L2 error on its samples, where it was built
 
+    @property
+    def profile(self) -> int | None:
+        return int(self.path[1]) if self.path[1:] else None
+
+    @property
+    def kinds(self) -> list[str]:
+        """The kinds of device that it was built for."""
+        return list(dict.fromkeys(split_device(device)[0] for device in self.devices))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
@@ -103,14 +111,15 @@ class Manifest:
     warnings: list[Diagnostic]
     report: list[Row]  # as it was where it was built
     files: dict[str, str]  # the checksum of each, by its path in the folder
+    spec: StoredSpec | None = None  # what its spec.yaml means to the compilespec that built it
 
     def to_json(self) -> str:
-        data = manifest_adapter().dump_python(self)
+        data = _adapter().dump_python(self)
         return json.dumps(data | {"checksum": manifest_digest(data)}) + "\n"
 
 
 def manifest_schema() -> dict[str, Any]:
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **manifest_adapter().json_schema()}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **_adapter().json_schema()}
 
 
 def migrated(data: dict[str, Any]) -> dict[str, Any]:
@@ -141,7 +150,9 @@ def sample_name(job: int, sample: int) -> str:
 
 
 @functools.cache
-def manifest_adapter() -> pydantic.TypeAdapter[Manifest]:
+def _adapter() -> Any:
+    import pydantic
+
     return pydantic.TypeAdapter(Manifest)
 
 

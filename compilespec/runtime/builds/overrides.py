@@ -1,25 +1,24 @@
-"""The `check` stage for a build: what a spec may change about it, and what a host needs to serve it."""
+"""The `check` stage for a build: what a spec may change about it."""
 
 import contextlib
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from compilespec.accuracy.batches import files_in
-from compilespec.core.diagnostics import Diagnostic, SpecError, error, has_errors, warning
+from compilespec.core.diagnostics import Diagnostic, SpecError, error, warning
 from compilespec.core.effective import diff
 from compilespec.core.files import sha256_of
 from compilespec.core.keypath import KeyPath, parse_path
 from compilespec.core.load.building import run_rules
 from compilespec.core.load.layers import read_settings
-from compilespec.core.report import Outcome, ruled_out, show, untold
+from compilespec.core.report import Outcome, show, untold
 from compilespec.model.outputs import output_faults
-from compilespec.runtime.backends import find_backend, is_installed
-from compilespec.runtime.backends.devices import resolve_devices
-from compilespec.runtime.backends.rules import check_devices, fit, own_rules
-from compilespec.runtime.builds.folder import Folder
-from compilespec.runtime.builds.manifest import SPEC, StoredJob
+from compilespec.runtime.backends import find_backend
+from compilespec.runtime.backends.rules import fit, own_rules
+from compilespec.runtime.builds.host import HostCheck
+from compilespec.runtime.builds.manifest import SPEC
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.devices import ANY, split_device
 
@@ -31,14 +30,10 @@ _CALIBRATION = ("quantization", "calibration")
 _REBUILD = "build it again, from the model"
 
 
-class OverrideCheck:
-    """Its diagnostics have no lines yet."""
-
-    def __init__(self, spec: CompileSpec, folder: Folder, host: bool) -> None:
-        folder.verify()
-        self._spec, self._folder, self._manifest = spec, folder, folder.manifest
-        self._present: Sequence[str] = ()
-        built, faults = read_settings(CompileSpec, folder.file(SPEC), defer_rules=True)
+class OverrideCheck(HostCheck):
+    def _of_spec(self) -> list[Diagnostic]:
+        spec = self._spec
+        built, faults = read_settings(CompileSpec, self._folder.file(SPEC), defer_rules=True)
         if built is None:
             raise SpecError(faults)
         changes = {} if spec == built else {parse_path(each.path): each for each in diff(built, spec)}
@@ -49,32 +44,19 @@ class OverrideCheck:
         self._changed |= {each for key in self._changed for each in _DEPENDENTS.get(str(key), ())}
         skips = spec.padding.skip or built.padding.skip  # which is part of the graph
         free = [key for key in _AT_RUN_TIME if key != "padding" or not skips]
-        self.diagnostics = [
+        refused = [
             self._needs_new_build(path, f"the build has {show(change.old)}")
             for path, change in changes.items()
             if _key_of(path) not in (*free, "model") and path[0] in CompileSpec._section.fields
         ]
         compared = [each for path in calibrations for each in self._other_calibration(path)]
-        self.diagnostics += (each for each in compared if each.severity == "error")
-        if not self.diagnostics:
-            found = dict.fromkeys([*self._rules(), *self._other_kinds(), *self._unchecked()])
-            self.diagnostics += [*found, *untold(compared, found)]
-        if host and not has_errors(self.diagnostics):
-            self.diagnostics += self._host()
+        if refused := refused + [each for each in compared if each.severity == "error"]:
+            return refused
+        found = dict.fromkeys([*self._rules(), *self._other_kinds(), *self._unchecked()])
+        return [*found, *untold(compared, found)]
 
-    def devices_of(self, job: StoredJob) -> tuple[str, ...]:
-        return resolve_devices(
-            self._spec.value_in_force(_profile_of(job), "devices"), self._present, _kinds(job)
-        )
-
-    def outcomes(self) -> Iterator[Outcome]:
-        yield from (each for each in self._manifest.outcomes if _key_of(each.path) not in self._changed)
-        yield from ruled_out(self.diagnostics)
-        model = self._spec.model
-        if model is not None and model.resolve() == self._folder.root:
-            yield Outcome(("model",), model, "read-back")
-        else:
-            yield Outcome(("model",), None, "set-aside", "another model was given")
+    def _stored_outcomes(self) -> list[Outcome]:
+        return [each for each in self._manifest.outcomes if _key_of(each.path) not in self._changed]
 
     def _other_calibration(self, path: KeyPath) -> Iterator[Diagnostic]:
         """Unless the files named at `path` are shown to be those that the build was calibrated on."""
@@ -82,12 +64,12 @@ class OverrideCheck:
         jobs = [
             job
             for job in self._manifest.jobs
-            if job.steps.calibration and spec.path_in_force(_profile_of(job), *_CALIBRATION) == path
+            if job.steps.calibration and spec.path_in_force(job.profile, *_CALIBRATION) == path
         ]
         if not jobs:
             yield warning("no-effect", "this has no effect, as it calibrates nothing in this build", path)
             return
-        entries, built = spec.value_in_force(_profile_of(jobs[0]), *_CALIBRATION), jobs[0].steps.calibration
+        entries, built = spec.value_in_force(jobs[0].profile, *_CALIBRATION), jobs[0].steps.calibration
         files = [file for entry in entries for file in _files_or_folder(entry)]
         absent = [file for file in files if not (os.access(file, os.R_OK) and file.is_file())]
         digests = [sha256_of(file) for file in files if file not in absent]
@@ -118,10 +100,10 @@ class OverrideCheck:
 
     def _other_kinds(self) -> Iterator[Diagnostic]:
         for job in self._manifest.jobs:
-            path = self._spec.path_in_force(_profile_of(job), "devices")
-            for index, device in enumerate(self._spec.value_in_force(_profile_of(job), "devices")):
-                if split_device(device)[0] not in (ANY, *_kinds(job)):
-                    yield self._needs_new_build((*path, index), f"the build is for {', '.join(_kinds(job))}")
+            path = self._spec.path_in_force(job.profile, "devices")
+            for index, device in enumerate(self._spec.value_in_force(job.profile, "devices")):
+                if split_device(device)[0] not in (ANY, *job.kinds):
+                    yield self._needs_new_build((*path, index), f"the build is for {', '.join(job.kinds)}")
 
     def _unchecked(self) -> Iterator[Diagnostic]:
         for job in self._manifest.jobs:
@@ -134,26 +116,6 @@ class OverrideCheck:
                 yield error(
                     "needs-new-build", message, ("verify", "every"), hint=f"{_REBUILD}, with this key"
                 )
-
-    def _host(self) -> Iterator[Diagnostic]:
-        name, needs = self._spec.backend, self._manifest.needs
-        try:
-            backend = find_backend(name)
-        except SpecError as refusal:
-            yield from refusal.diagnostics
-            return
-        if missing := [module for module in needs if not is_installed(module)]:
-            message = f"this build cannot be served here, for lack of {', '.join(missing)}"
-            message += "".join(f"; it needs {each} as {needs[each][0]}" for each in missing if needs[each])
-            yield error("backend-unavailable", message, ("backend",), hint=f"pip install {' '.join(missing)}")
-            return
-        self._present, lacking = check_devices(self._spec, backend)
-        yield from lacking
-        for job in (each for each in self._manifest.jobs if not lacking and not self.devices_of(each)):
-            path = self._spec.path_in_force(_profile_of(job), "devices")
-            yield error(
-                "device-absent", f"the build is for {', '.join(_kinds(job))}, and there is none here", path
-            )
 
     def _needs_new_build(self, path: KeyPath, has: str) -> Diagnostic:
         is_left_out = self._spec.origin_of(path) is None
@@ -171,11 +133,3 @@ def _files_or_folder(entry: Path) -> list[Path]:
 def _key_of(path: KeyPath) -> object:
     """The key at the top, or the one that a profile overrides."""
     return path[2] if path[:1] == ("profiles",) and path[2:] else path[0] if path else None
-
-
-def _profile_of(job: StoredJob) -> int | None:
-    return int(job.path[1]) if job.path[1:] else None
-
-
-def _kinds(job: StoredJob) -> list[str]:
-    return list(dict.fromkeys(split_device(device)[0] for device in job.devices))

@@ -1,37 +1,43 @@
 """Serves a build's folder. It needs the backend's runtime, and torch only where the manifest says so."""
 
+from __future__ import annotations
+
+import contextlib
 import dataclasses
 import functools
+import json
+import platform
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from compilespec.accuracy.arrays import read_arrays
+from compilespec import __version__
 from compilespec.accuracy.batches import Batch
-from compilespec.accuracy.evaluation import Diagnosis, Evaluation
+from compilespec.accuracy.evaluation import Diagnosis, Evaluation, evaluation_from
 from compilespec.accuracy.evaluator import LIKE_ROUNDING
 from compilespec.accuracy.samples import NoSamplesError, Results, Sample
-from compilespec.core.diagnostics import Diagnostic, SpecError, error, raise_or_warn
+from compilespec.core.diagnostics import Diagnostic, raise_or_warn
 from compilespec.core.keypath import format_path
 from compilespec.core.report import Outcome, Report, make_report, untold
-from compilespec.core.settings import locate
 from compilespec.model.shapes.input_sets import input_sets_of
 from compilespec.runtime import calls
-from compilespec.runtime.backends import compiles_for, find_backend
+from compilespec.runtime.backends import compiles_for, find_backend, own_name
 from compilespec.runtime.backends.compiling import COMPILE, CompiledJob
-from compilespec.runtime.backends.protocol import Group, Target, Write, target_key
+from compilespec.runtime.backends.protocol import Group, Target
 from compilespec.runtime.builds.folder import Folder
+from compilespec.runtime.builds.groups import StoredGroup
+from compilespec.runtime.builds.host import HostCheck
 from compilespec.runtime.builds.manifest import group_name, reference_of, sample_name
-from compilespec.runtime.builds.overrides import OverrideCheck
 from compilespec.runtime.cache import Cache, make_key
 from compilespec.runtime.conclusions import STORED
 from compilespec.runtime.jobs import SERVE, Job, as_written
+from compilespec.runtime.plain_spec import PlainSpec, settings_of
 from compilespec.runtime.reference import Reference, evaluator_of
 from compilespec.runtime.requests import requests_of
 from compilespec.runtime.steps import JobSteps
-from compilespec.runtime.tensors import as_type, to_torch
-from compilespec.spec.compile_spec import CompileSpec
+
+if TYPE_CHECKING:
+    from compilespec.spec.compile_spec import CompileSpec
 
 
 class StoredBuild:
@@ -42,13 +48,20 @@ class StoredBuild:
         strict: bool,
         use_cache: bool,
         told: Collection[Diagnostic] = (),
+        *,
+        is_served: bool = True,
     ) -> None:
-        """The warnings that have been `told`, as to whoever has just built it, are not given."""
-        self._spec, self._folder, self._manifest = spec, folder, folder.manifest
-        self._checked = checked = OverrideCheck(spec, folder, host=True)
-        raise_or_warn(locate(spec, [each for each in checked.diagnostics if each not in told]), strict)
+        """The warnings that have been `told`, as to whoever has just built it, are not given.
+
+        Unless it `is_served`, it is a draft or a trial, whose later starts are not worth making faster.
+        """
+        self._spec, self._folder, self._manifest, self._is_served = spec, folder, folder.manifest, is_served
+        self._cache = Cache(use_cache, is_shared=use_cache)
+        folder.verify(self._cache if is_served else None)
+        self._checked = checked = _check_for(spec)(spec, folder, host=True)
+        raise_or_warn(spec._source.locate(each for each in checked.diagnostics if each not in told), strict)
         self._backend = find_backend(spec.backend)
-        self._cache = Cache(use_cache, is_shared=use_cache)  # for what does not suit this host
+        self._host = functools.cache(lambda: compiles_for(spec.backend, find_backend(spec.backend)))
         self.jobs = list(self._make_jobs())
         self._index = {job: index for index, job in enumerate(self.jobs)}
         self._unrewritten: dict[Job, CompiledJob] = {}
@@ -106,28 +119,65 @@ class StoredBuild:
     def _compile(
         self, job: Job, interface: calls.Interface, name: int | str, steps: JobSteps, devices: Sequence[str]
     ) -> list[CompiledJob]:
-        host = compiles_for(self._spec.backend, self._backend)
+        folder, cache = self._folder, self._cache
 
         def group(step: int, target: Target) -> Group:
-            return StoredGroup(self._folder, self._cache, group_name(name, step), host, target)
+            return StoredGroup(folder, cache, group_name(name, step), self._host(), target, self._is_served)
 
         parts = job, interface, self._backend, steps, group
         try:
-            return [CompiledJob(*parts, device, self._cache.is_enabled) for device in devices]
+            return [
+                CompiledJob(*parts, device, cache.is_enabled, folder.require_not_overwritten)
+                for device in devices
+            ]
         finally:
-            self._folder.require_unchanged()
+            folder.require_unchanged()
+
+    def close(self) -> None:
+        for copy in self._unrewritten.values():
+            copy.close()
+        self._folder.close()
+        self._cache.close()
 
     def reference(self, job: Job) -> Reference:
         return StoredReference(self._folder, self._index[job], self._unrewritten.get(job))
 
     def check(self, job: Job, copies: Sequence[CompiledJob]) -> list[Evaluation]:
+        """Runs the stored batches, unless this host has passed them with the same code and settings."""
+        found: list[Evaluation] = []
+
+        def write(path: Path) -> None:
+            found.append(self._evaluate(job, copies))
+            if not found[0].met:
+                raise _FailedError
+            path.write_text(json.dumps(vars(found[0])))
+
+        if self._is_served and self._depends_only_on_cpu(job):
+            settings = [each for each in settings_of(self._spec) if each.path != ("model",)]
+            versions = __version__, platform.node(), self._host()
+            key = make_key(self._manifest.checksum, self._index[job], settings, versions)
+            with contextlib.suppress(_FailedError):
+                if (verdict := self._cache.shared_file(key, "evaluation.json", write)) and not found:
+                    return [evaluation_from(json.loads(verdict.read_text()))]
+        return found or [self._evaluate(job, copies)]
+
+    def _depends_only_on_cpu(self, job: Job) -> bool:
+        """A driver, torch or a plug-in may change under the same name, so each launch checks those."""
+        has_provider = "providers" in job.spec.backend_options
+        is_alone = list(self._manifest.needs) == [self._spec.backend] and own_name(self._backend) != ""
+        return is_alone and job.devices == ("cpu",) and not has_provider
+
+    def _evaluate(self, job: Job, copies: Sequence[CompiledJob]) -> Evaluation:
         """Whatever the stored inputs are, the error on them must not be far beyond what it was when built."""
         reference, stored = self.reference(job), self._manifest.jobs[self._index[job]]
-        found = reference.check(copies, reference.samples(), is_binding=True)
+        try:
+            found = reference.check(copies, reference.samples(), is_binding=True)
+        finally:
+            self._folder.require_unchanged()
         bound = max(evaluator_of(job, copies[0]).far_off, LIKE_ROUNDING * stored.error)
         if not job.spec.tolerance and any(each.relative > bound for each in found.batches):
             found = dataclasses.replace(found, met=False, is_excused=False, hint=_as_built(self._folder))
-        return [dataclasses.replace(found, is_stored=True)]
+        return dataclasses.replace(found, is_stored=True)
 
     def report(self, outcomes: Iterable[Outcome]) -> tuple[Report, list[Diagnostic]]:
         notes = {row.path: row.note for row in self._manifest.report if row.status == "no-effect"}
@@ -137,6 +187,18 @@ class StoredBuild:
             lambda path: notes.get(format_path(path), "nothing in this build applies it"),
         )
         return report, untold(warnings, self._checked.diagnostics)
+
+
+class _FailedError(Exception):
+    """A failure is never remembered."""
+
+
+def _check_for(spec: CompileSpec) -> type[HostCheck]:
+    if isinstance(spec, PlainSpec):
+        return HostCheck
+    from compilespec.runtime.builds.overrides import OverrideCheck
+
+    return OverrideCheck
 
 
 class StoredReference(Reference):
@@ -170,44 +232,3 @@ class StoredReference(Reference):
 def _as_built(folder: Folder) -> str:
     tools = ", ".join(f"{name} {version}" for name, version in folder.manifest.tools.items())
     return f"where it was built, with {tools}: {Report(folder.manifest.report)['tolerance'].note}"
-
-
-def compiled_name(group: str, host: Sequence[str], target: Target, name: str) -> str:
-    """Where a build has a backend's own file, if it has one for this host and target."""
-    return f"{group}-{make_key(host, target_key(target) | {'use_cache': None}, name)[:16]}/{name}"
-
-
-@dataclass(frozen=True)
-class StoredGroup:
-    _folder: Folder
-    _cache: Cache
-    _name: str
-    _host: Sequence[str]
-    _target: Target
-
-    def program(self) -> Any:
-        path = self._part("program.json")
-        from compilespec.runtime.torch.groups import read_group
-
-        return read_group(path)
-
-    def example_inputs(self) -> list[Any]:
-        arrays = read_arrays(str(self._part("examples.npz")))
-        kinds = ((key.partition(":")[2], array) for key, array in arrays.items())
-        return [array.item() if kind == "number" else as_type(to_torch(array), kind) for kind, array in kinds]
-
-    def onnx_file(self) -> Path:
-        return self._part("onnx")
-
-    def cached_file(self, name: str, write: Write) -> Path:
-        stored = compiled_name(self._name, self._host, self._target, name)
-        if stored in self._folder.manifest.files:
-            return self._folder.file(stored)
-        self._cache.use = "compiled again from the build, for this host or these options"
-        return self._cache.file(make_key(self._folder.manifest.checksum, stored), name, write)
-
-    def _part(self, suffix: str) -> Path:
-        if f"{self._name}.{suffix}" not in self._folder.manifest.files:
-            message = f"the backend asks for a group's {suffix}, which it did not when this was built"
-            raise SpecError(error("needs-new-build", message, ("backend",), hint="build it again"))
-        return self._folder.file(f"{self._name}.{suffix}")

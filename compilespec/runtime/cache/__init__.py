@@ -27,20 +27,42 @@ class Cache:
         self.folder = cache_folder() if is_shared else None
         self._warnings: list[Diagnostic] = []
         self.use = ""  # for the report: "from the cache", or "compiled anew"
-        self._is_writable, self._has_grown = True, False
-        self._limit, self._lease = cache_limit(), Lease(self.folder) if self.folder else None
+        self._fault = ""  # why it cannot be written to
+        self._has_warned = self._has_grown = False
+        self._held = contextlib.ExitStack()
+        self._end = weakref.finalize(self, self._held.close)
+        self._limit, self._lease = cache_limit(), Lease(self.folder, self._held) if self.folder else None
         self._found: dict[str, Path] = {}
         self._scratch: Path | None = None
 
     def file(self, key: str, name: str, write: Callable[[Path], object]) -> Path:
         """The file `name` of the entry with this key. `write` makes it, and any others, if it is missing."""
         if key not in self._found or not (self._found[key] / name).exists():
-            self._found[key] = self._shared(key, name, write) or self._private(key, name, write)
+            entry = self._shared(key, name, write)
+            if entry is None and self._fault and not self._has_warned:
+                self._has_warned = True
+                message = f"cannot write to the cache in {self.folder}: {self._fault}"
+                hint = "set COMPILESPEC_CACHE_DIR to another folder, or switch the cache off"
+                self._warnings.append(warning("cache-not-writable", message, hint=hint))
+            self._found[key] = entry or self._private(key, name, write)
         return self._found[key] / name
 
     def value(self, key: str, name: str, make: Callable[[], object]) -> Any:
         """Gives what `make` returns, by way of the JSON file `name` of the entry with this key."""
         return json.loads(self.file(key, name, lambda path: path.write_text(json.dumps(make()))).read_text())
+
+    def shared_file(self, key: str, name: str, write: Callable[[Path], object]) -> Path | None:
+        """As `file`, for one that is worth making only if later launches find it. Otherwise it is None.
+
+        Any of its files that another entry has too is stored, and so mapped, once.
+        """
+        if key not in self._found and (entry := self._shared(key, name, write, links_twins=True)):
+            self._found[key] = entry
+        return self._found[key] / name if key in self._found else None
+
+    def close(self) -> None:
+        """Gives up its entries, and deletes its temporary files."""
+        self._end()
 
     def has(self, key: str) -> bool:
         return key in self._found or (
@@ -56,32 +78,29 @@ class Cache:
             self._has_grown = False
             evict(self.folder, self._limit)
 
-    def _shared(self, key: str, name: str, write: Callable[[Path], object]) -> Path | None:
+    def _shared(
+        self, key: str, name: str, write: Callable[[Path], object], links_twins: bool = False
+    ) -> Path | None:
         if self.folder is None or self._lease is None:
             return None
         entry = self.folder / f"compilespec-{key}"
         self._lease.add(entry)
         if is_intact(entry):
             return entry
-        if not self._is_writable:
+        if self._fault:
             return None
         try:
-            publish(entry, name, write)
+            publish(entry, name, write, links_twins)
             self._has_grown = True
         except OSError as fault:
-            self._is_writable = False
-            message = f"cannot write to the cache in {self.folder}: {fault.strerror or fault}"
-            hint = "set COMPILESPEC_CACHE_DIR to another folder, or switch the cache off"
-            self._warnings.append(warning("cache-not-writable", message, hint=hint))
+            self._fault = fault.strerror or str(fault)
             return None
         return entry
 
     def _private(self, key: str, name: str, write: Callable[[Path], object]) -> Path:
         try:
             if self._scratch is None:
-                held = contextlib.ExitStack()
-                self._scratch = held.enter_context(scratch_folder())
-                weakref.finalize(self, held.close)
+                self._scratch = self._held.enter_context(scratch_folder())
             entry = self._scratch / key
             entry.mkdir(parents=True, exist_ok=True)
             write(entry / name)

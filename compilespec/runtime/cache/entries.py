@@ -4,22 +4,25 @@ It is written under another name and then renamed, so it is either whole or abse
 """
 
 import contextlib
+import filecmp
 import json
 import os
 import re
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from compilespec.core.files import checksum
 from compilespec.runtime.cache.scratch import scratch_folder
+from compilespec.runtime.cache.stamps import TICK, WORTH_REMEMBERING, settled_stamps
 
 # The user may point the cache at a folder with other things in it. Only these names are ever deleted.
 ENTRY = re.compile(r"compilespec-[0-9a-f]{64}")
 _DRAFT = "compilespec-unfinished-"
 UNFINISHED = re.compile(_DRAFT + "[0-9a-f]{32}")
-_CHECKSUMS = "checksums.json"
+_CHECKSUMS, _STAMPS = "checksums.json", "stamps.json"
+_PAGES = 2**16  # bytes; a smaller file is not worth sharing
 _ABANDONED_AFTER = 24 * 60 * 60  # seconds, for a draft of another host
 
 
@@ -31,25 +34,67 @@ def cache_folder() -> Path:
     return platformdirs.user_cache_path("compilespec", appauthor=False)
 
 
+def _files(entry: Path) -> list[Path]:
+    found = (Path(parent, name) for parent, _, names in os.walk(entry) for name in sorted(names))
+    return [path for path in found if path.name not in (_CHECKSUMS, _STAMPS) or path.parent != entry]
+
+
 def _checksums(entry: Path, name: str) -> dict[str, str]:
-    found = {"": name}  # so that one entry cannot pass for another
-    for path in entry.rglob("*"):
-        if path.is_file() and path != entry / _CHECKSUMS:
-            found[path.relative_to(entry).as_posix()] = checksum(path)
-    return found
+    """`name` is among them, so that one entry cannot pass for another."""
+    return {"": name} | {path.relative_to(entry).as_posix(): checksum(path) for path in _files(entry)}
+
+
+def _receipt(entry: Path, name: str) -> bytes | None:
+    """Gives what its file of stamps holds, for as long as nothing has touched it since it was verified."""
+    stamps = settled_stamps(files := [*_files(entry), entry / _CHECKSUMS])
+    return json.dumps([name, [path.name for path in files], stamps]).encode() if stamps else None
 
 
 def is_intact(entry: Path) -> bool:
+    receipt = _receipt(entry, entry.name)
+    with contextlib.suppress(OSError):
+        if receipt and (entry / _STAMPS).read_bytes() == receipt:
+            return True
     try:
-        return bool(json.loads((entry / _CHECKSUMS).read_bytes()) == _checksums(entry, entry.name))
+        if json.loads((entry / _CHECKSUMS).read_bytes()) != _checksums(entry, entry.name):
+            return False
     except (OSError, ValueError, RecursionError):
         return False
+    if receipt:
+        with contextlib.suppress(OSError):
+            (entry / _STAMPS).write_bytes(receipt)
+    return True
 
 
-def publish(entry: Path, name: str, write: Callable[[Path], object]) -> None:
+def _link_twins(draft: Path, checksums: Mapping[str, str]) -> None:
+    """Makes each large file a hard link to an equal one, in this entry or another."""
+    large = {
+        name: each for name, each in checksums.items() if name and (draft / name).stat().st_size >= _PAGES
+    }
+    twins = {each: draft / name for name, each in large.items()}
+    for entry in listed(draft.parent, ENTRY) if large else ():
+        with contextlib.suppress(OSError, ValueError, AttributeError, TypeError, RecursionError):
+            theirs = json.loads((entry / _CHECKSUMS).read_bytes())
+            twins |= {each: entry / name for name, each in theirs.items() if each in twins}
+    for name, each in large.items():
+        with contextlib.suppress(OSError):  # The file system may have no hard links.
+            if twins[each] != draft / name and filecmp.cmp(twins[each], draft / name, shallow=False):
+                os.link(twins[each], link := draft / _STAMPS)
+                link.replace(draft / name)
+
+
+def publish(entry: Path, name: str, write: Callable[[Path], object], links_twins: bool = False) -> None:
     with scratch_folder(entry.parent, _DRAFT) as draft:
         write(draft / name)
-        (draft / _CHECKSUMS).write_text(json.dumps(_checksums(draft, entry.name)))
+        (draft / _CHECKSUMS).write_text(json.dumps(checksums := _checksums(draft, entry.name)))
+        if links_twins:
+            _link_twins(draft, checksums)
+            time.sleep(
+                2 * TICK if sum(each.stat().st_size for each in _files(draft)) >= WORTH_REMEMBERING else 0
+            )
+            (draft / _STAMPS).write_bytes(
+                _receipt(draft, entry.name) or b""
+            )  # so the next launch reads none of it
         if os.path.lexists(entry) and not is_intact(entry):
             remove(entry)
         try:

@@ -17,6 +17,14 @@ def lock(descriptor: int, wait: bool) -> None:
         fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
 
 
+def _unlock(descriptor: int, owner: int) -> None:
+    """Closing is not enough: a child that was forked meanwhile has the descriptor too."""
+    import fcntl
+
+    if os.getpid() == owner:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
 @contextlib.contextmanager
 def alone_in(folder: Path, wait: bool = True) -> Iterator[None]:
     with contextlib.ExitStack() as held:
@@ -24,4 +32,5 @@ def alone_in(folder: Path, wait: bool = True) -> Iterator[None]:
             descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
             held.callback(os.close, descriptor)
             lock(descriptor, wait)
+            held.callback(_unlock, descriptor, os.getpid())
         yield

@@ -14,6 +14,7 @@ from compilespec.runtime.cache.locks import CAN_LOCK, alone_in
 
 _PREFIX = "compilespec-scratch-"
 _RANDOM_BYTES = 12
+_IN_USE = ".in-use"  # On Windows a file that is held open, and so cannot be deleted, stands for the lock.
 
 
 @contextlib.contextmanager
@@ -30,7 +31,8 @@ def scratch_folder(parent: Path | None = None, prefix: str = _PREFIX) -> Iterato
             if folder.exists():  # or another process saw it before it was locked
                 break
         try:
-            yield folder
+            with contextlib.nullcontext() if CAN_LOCK or parent else (folder / _IN_USE).open("x"):
+                yield folder
         finally:
             if os.getpid() == owner:  # A forked child must leave it to its parent.
                 shutil.rmtree(folder, ignore_errors=True)
@@ -38,8 +40,10 @@ def scratch_folder(parent: Path | None = None, prefix: str = _PREFIX) -> Iterato
 
 def remove_abandoned(parent: Path | None = None, prefix: str = _PREFIX) -> None:
     pattern = glob.escape(prefix) + _host() + "[0-9a-f]" * 2 * _RANDOM_BYTES
-    for folder in _home(parent).glob(pattern) if CAN_LOCK else ():
+    for folder in _home(parent).glob(pattern):
         with contextlib.suppress(OSError), alone_in(folder, wait=False):
+            if not CAN_LOCK:
+                (folder / _IN_USE).unlink()
             shutil.rmtree(folder)
 
 

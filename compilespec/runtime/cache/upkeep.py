@@ -3,13 +3,10 @@
 import contextlib
 import os
 import re
-import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NamedTuple
-
-import pydantic
 
 from compilespec.core.diagnostics import SpecError, error, quoted
 from compilespec.runtime.cache.entries import ENTRY, UNFINISHED, cache_folder, listed, remove
@@ -22,6 +19,8 @@ _LEASE = re.compile(r"compilespec-lease-[0-9a-f]{32}")
 def cache_limit() -> int:
     if not (given := os.environ.get(_LIMIT)):
         return _DEFAULT_LIMIT
+    import pydantic
+
     try:
         return pydantic.TypeAdapter(pydantic.ByteSize).validate_python(given.strip())
     except pydantic.ValidationError:
@@ -32,8 +31,9 @@ def cache_limit() -> int:
 class Lease:
     """Names the entries that one launch uses, in a file that it holds locked. A kill ends the lock too."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, held: contextlib.ExitStack) -> None:
+        """It ends when `held` is closed."""
+        self._folder, self._held = folder, held
         self._stream: IO[str] | None = None
 
     def add(self, entry: Path) -> None:
@@ -43,7 +43,7 @@ class Lease:
                 if self._stream is None:
                     path = self._folder / f"compilespec-lease-{os.urandom(16).hex()}"
                     self._stream = path.open("x", buffering=1)
-                    weakref.finalize(self, _end_lease, self._stream, os.getpid())
+                    self._held.callback(_end_lease, self._stream, os.getpid())
                     lock(self._stream.fileno(), wait=True)
                 self._stream.write(f"{entry.name}\n")
             os.utime(entry)
@@ -64,7 +64,7 @@ def _names_if_held(lease: Path) -> list[str]:
     """One that nobody holds is deleted."""
     names = []
     with contextlib.suppress(OSError):
-        with lease.open() as stream:
+        with lease.open("r+" if os.access(lease, os.W_OK) else "r") as stream:  # NFS locks only for a writer.
             names = stream.read().split()
             lock(stream.fileno(), wait=False)
         lease.unlink()
@@ -78,10 +78,15 @@ class _Measured(NamedTuple):
     entry: Path
 
 
+def _files(entry: Path) -> Iterator[os.stat_result]:
+    return (path.stat() for path in entry.rglob("*") if path.is_file())
+
+
 def _measured(entries: Iterable[Path]) -> Iterator[_Measured]:
+    """Entries that share a file each count their share of it."""
     for entry in entries:
         with contextlib.suppress(OSError):
-            size = sum(path.stat().st_size for path in entry.rglob("*") if path.is_file())
+            size = sum(each.st_size // max(each.st_nlink, 1) for each in _files(entry))
             yield _Measured(entry.stat().st_mtime_ns, size, entry)
 
 
@@ -94,8 +99,10 @@ def evict(folder: Path, limit: int) -> None:
             in_use = _in_use(folder)
             for each in entries:
                 if excess > 0 and each.entry.name not in in_use:
-                    remove(each.entry)
-                    excess -= each.size
+                    with contextlib.suppress(OSError):  # On Windows, another process may have it open.
+                        freed = sum(one.st_size for one in _files(each.entry) if one.st_nlink <= 1)
+                        remove(each.entry)
+                        excess -= freed
 
 
 @dataclass(frozen=True)

@@ -79,7 +79,7 @@ class Worker:
         """Launches a candidate, and calls it once. Only a build checks its samples, as a server's does."""
         build: Build[Any]
         if is_build(model):
-            build = StoredBuild(spec, Folder(model), False, True)
+            build = StoredBuild(spec, Folder(model), False, True, is_served=False)
         else:
             from compilespec.compiler.cached import CachedBuild
 

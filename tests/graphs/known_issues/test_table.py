@@ -207,7 +207,9 @@ def test_with_its_row_an_operator_comes_out_right(issue, backend):
         ("modulus", "openvino"),
         ("divide_integers", "openvino"),
     ]
-    assert bool(runner._dispatcher.jobs[0].plan.left_out) == (issue.remedy == "torch" or is_beyond_its_limits)
+    assert bool(runner._verifier.dispatcher.jobs[0].plan.left_out) == (
+        issue.remedy == "torch" or is_beyond_its_limits
+    )
 
 
 @pytest.mark.parametrize("backend", ONNX_BACKENDS)

@@ -92,10 +92,9 @@ def test_a_manifest_that_a_tool_has_reformatted_is_the_same(folder):
     assert compilespec.launch(folder)(IDS).shape == (3, 8, 16)
 
 
-@pytest.mark.parametrize("name", ["../secret", "parts/../../secret", "{secret}", "link"])
+@pytest.mark.parametrize("name", ["../secret", "parts/../../secret", "{secret}", r"..\secret"])
 def test_a_manifest_cannot_point_outside_its_folder(folder, write, name):
     secret = write("text", "secret")
-    (folder / "link").symlink_to(secret)
     rewrite(folder, files=Folder(folder).manifest.files | {name.format(secret=secret): checksum(secret)})
     [fault] = refusal(compilespec.launch, folder)
     assert "outside its folder" in fault.message

@@ -1,5 +1,6 @@
 """Calls whose values stay in a device's memory."""
 
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,9 @@ from compilespec.spec.devices import split_device
 
 _MOST_RECORDINGS = 64  # Each holds its values in the device's memory for good.
 _UNRECORDED = -1
+_HIGHEST_RANK = 8
+# Another thread's allocation or copy on the device would spoil a recording that is being made.
+_device_locks: dict[str, threading.Lock] = {}
 
 
 def _binding(session: Any, device: str) -> Any:
@@ -45,16 +49,28 @@ def run_on_tensors(session: Any, device: str, feed: Mapping[str, Any]) -> list[A
     ]
 
 
+def _may_be_sizes(array: Any) -> bool:
+    """A recording runs no code on the host, so it keeps whatever sizes such an input gave."""
+    return bool(array.dtype.kind in "iub" and array.ndim <= 1 and array.size <= _HIGHEST_RANK)
+
+
 class Replay:
     """A recorded graph uses the addresses of its first call, so each set of shapes keeps its own."""
 
-    def __init__(self, session: Any, device: str) -> None:
-        self._session, self._device = session, device
+    def __init__(self, session: Any, device: str, keeps_one: bool = False) -> None:
+        """`keeps_one` says that the provider replays its first recording, whichever it is asked for."""
+        self._session, self._device, self._keeps_one = session, device, keeps_one
         self._recordings: dict[object, tuple[int, Any, dict[str, Any]]] = {}
+        self._lock = _device_locks.setdefault(device, threading.Lock())
 
     def __call__(self, feed: Mapping[str, Any]) -> list[Any]:
-        arrays = {name: to_numpy(each) for name, each in feed.items()}
-        shapes = tuple(each.shape for each in arrays.values())
+        with self._lock:
+            return self._call({name: to_numpy(each) for name, each in feed.items()})
+
+    def _call(self, arrays: Mapping[str, Any]) -> list[Any]:
+        shapes = tuple((each.shape, _may_be_sizes(each) and each.tobytes()) for each in arrays.values())
+        if self._keeps_one and self._recordings and shapes not in self._recordings:
+            raise ValueError("its one CUDA graph was recorded for other sizes")
         if shapes in self._recordings:
             number, binding, inputs = self._recordings[shapes]
             for name, array in arrays.items():

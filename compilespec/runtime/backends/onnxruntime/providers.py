@@ -7,18 +7,22 @@ import io
 import logging
 import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from compilespec.model.wording import count_of
 from compilespec.runtime.backends.onnxruntime.options import CPU, CUDA, as_text, catalogue, is_on
 from compilespec.runtime.backends.protocol import Demand, Target
+from compilespec.runtime.cache import make_key
 from compilespec.runtime.libraries import import_onnxruntime
 from compilespec.spec.devices import split_device
 
 log = logging.getLogger(__name__)
 
 _TENSORRT = {"TensorrtExecutionProvider": "trt", "NvTensorRTRTXExecutionProvider": "nv"}
+# Python would give these "True", which they take for off. TensorRT's wants that very word.
+_TAKE_DIGITS = {f"{each}ExecutionProvider" for each in ("CoreML", "QNN")}
 _PACKAGES = ("onnxruntime", "onnxruntime-gpu")
 
 
@@ -40,8 +44,10 @@ def chosen(target: Target) -> dict[str, dict[str, Any]]:
     providers, (kind, index) = dict(_requested(target.options)), split_device(target.device)
     for name, shapes in profile_shapes(target).items():
         providers[name] = shapes | providers[name]
+    for name in providers.keys() & _TAKE_DIGITS:
+        providers[name] = {key: as_text(value) for key, value in providers[name].items()}
     if kind != "cuda":
-        return providers | {CPU: providers.get(CPU, {})}
+        return providers or {CPU: {}}  # A session adds the CPU's by itself, unless it is told not to.
     flat = {name: value for name, value in target.options.items() if name in catalogue()[CUDA]}
     providers[CUDA] = {
         name: as_text(value) for name, value in ({"use_tf32": 0} | flat | providers.get(CUDA, {})).items()
@@ -67,6 +73,34 @@ def profile_shapes(target: Target) -> dict[str, dict[str, str]]:
     return found
 
 
+def with_own_caches(target: Target, digest: Callable[[], str]) -> Target:
+    """Keeps each model's engines apart. These providers tell models apart by names and paths, not weights."""
+
+    def own(listed: Any) -> Any:
+        name, options = _entry(listed)
+        if name == "TensorrtExecutionProvider" and is_on(options.get("trt_engine_cache_enable")):
+            key, separator = "trt_engine_cache_prefix", "_"
+        elif name == "CoreMLExecutionProvider" and options.get("ModelCacheDirectory"):
+            key, separator = "ModelCacheDirectory", "/"
+        else:
+            return listed
+        # An engine also depends on the options that it was built with.
+        unique = make_key(digest(), options, target.precision, target.shapes)[:32]
+        return {name: options | {key: separator.join(filter(None, (str(options.get(key, "")), unique)))}}
+
+    if "providers" not in target.options:
+        return target
+    return replace(
+        target, options={**target.options, "providers": list(map(own, target.options["providers"]))}
+    )
+
+
+def keeps_one_graph(options: Mapping[str, Any]) -> bool:
+    """TensorRT's providers record one CUDA graph, and replay it whatever the shapes."""
+    own = (each for name, given in _requested(options) if name in _TENSORRT for each in given.items())
+    return any("cuda_graph" in key and is_on(value) for key, value in own)
+
+
 def replays(target: Target) -> bool:
     """Whether a provider records the addresses of a call, and reads them again at the next."""
     return any(
@@ -87,6 +121,8 @@ def objection(demand: Demand) -> str | None:
         return f"{CUDA} needs `devices` to name a GPU, as in [cuda:0]"
     if is_cuda and any("device_id" in options for _, options in requested):
         return "`devices` gives every provider its device_id"
+    if keeps_one_graph(demand.options) and demand.dynamic_axes:
+        return f"TensorRT keeps one CUDA graph, and {next(iter(demand.dynamic_axes))} is dynamic"
     available = import_onnxruntime().get_available_providers() if demand.on_host and names else names
     if absent := [name for name in names if name not in available]:
         return f"the installed package has no {absent[0]}, only {', '.join(available)}"
@@ -103,12 +139,14 @@ def placement(session: Any) -> dict[str, Counter[str]] | None:
     return taken
 
 
-def read_back(session: Any, target: Target, taken: Mapping[str, Counter[str]] | None) -> tuple[Any, str]:
+def read_back(
+    session: Any, target: Target, opened_for: Target, taken: Mapping[str, Counter[str]] | None
+) -> tuple[Any, str]:
     """The entries that are in force, or None if that is not known, and why any others are not."""
     loaded, read = session.get_providers(), session.get_provider_options()
     entries, faults, is_known = [], [], taken is not None
-    for listed in target.options["providers"]:
-        name, options = _entry(listed)
+    for listed, given in zip(target.options["providers"], opened_for.options["providers"], strict=True):
+        name, options = _entry(given)
         if name not in loaded:
             faults.append(f"{name} did not load")
         elif taken is not None and not taken[name]:

@@ -11,9 +11,10 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 from compilespec.core.diagnostics import SpecError, error
+from compilespec.runtime import forks
 from compilespec.runtime.backends.openvino.exact_integers import (
     ExactIntegers,
     Step,
@@ -51,9 +52,20 @@ _NARROWED = {"int64": "int32", "float64": "float32"}
 _CHANGED_BY_A_BLOB = {"RoPE", "If", "TensorIterator"}
 
 
-@functools.cache
+class _Library:
+    """What a process has one of."""
+
+    def __init__(self) -> None:
+        self.core = import_openvino().Core()
+        self.compiled_in: int | None = None  # the process that started its threads
+        forks.never_free_in_a_fork(self)
+
+
+_library = functools.cache(_Library)
+
+
 def _core() -> Any:
-    return import_openvino().Core()
+    return _library().core
 
 
 def release() -> tuple[int, ...]:
@@ -140,13 +152,20 @@ class Adapter:
         )
 
     def compile(self, group: Group, target: Target) -> Compiled:
+        if _library().compiled_in not in (None, os.getpid()):
+            raise forks.fork_refusal("OpenVINO cannot compile once its threads were started before a fork")
+        _library().compiled_in = os.getpid()
         if DENORMALS not in target.options:
             return self._compile(group, target)
         # That property is a mode of the thread that compiles, which importing a blob does not set. So the
         # group gets a thread of its own, and the caller's arithmetic stays as it is.
         apart = ThreadPoolExecutor(1)
         compiled = apart.submit(self._compile, group, target).result()
-        return replace(compiled, run=lambda inputs: apart.submit(compiled.run, inputs).result())
+        return replace(
+            compiled,
+            run=lambda inputs: apart.submit(compiled.run, inputs).result(),
+            after_fork=_lacks_threads,
+        )
 
     def _compile(self, group: Group, target: Target) -> Compiled:
         def note_facts(path: Path) -> None:
@@ -178,7 +197,17 @@ class Adapter:
             },
             idle_options=idle,
             count_integers=lambda: _count_integers(model),
+            # With one stream, the calling thread does the work that it finds no other thread for.
+            after_fork=_lacks_threads
+            if "NUM_STREAMS" in readable and int(model.get_property("NUM_STREAMS")) > 1
+            else None,
         )
+
+
+def _lacks_threads() -> NoReturn:
+    raise RuntimeError(
+        "with these options OpenVINO computes on threads of its own, which a fork does not copy"
+    )
 
 
 def _overbooked(demand: Demand) -> str | None:
