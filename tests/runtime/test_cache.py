@@ -1,8 +1,11 @@
 """The cache never gives a wrong result, and a warm launch needs no torch."""
 
+import errno
+import fcntl
 import gc
 import os
 import shutil
+import stat
 import subprocess
 import sys
 import time
@@ -205,6 +208,22 @@ def test_over_its_limit_it_drops_what_was_used_longest_ago(monkeypatch):
     assert [use(name, "2") for name in "acb"] == ["1", "1", "2"]
     monkeypatch.setenv("COMPILESPEC_CACHE_LIMIT", "plenty")
     assert [each.code for each in refusal(launch, SMALL)] == ["bad-value"]
+
+
+def test_a_lease_ends_where_only_a_writer_may_lock_as_on_nfs(cache_folder, monkeypatch):
+    def as_on_nfs(descriptor, operation, flock=fcntl.flock):
+        is_read_only = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+        if operation & fcntl.LOCK_EX and is_read_only and stat.S_ISREG(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EBADF, "Bad file descriptor")
+        flock(descriptor, operation)
+
+    monkeypatch.setattr(fcntl, "flock", as_on_nfs)
+    monkeypatch.setenv("COMPILESPEC_CACHE_LIMIT", "1B")
+    for name in "abc":
+        (cache := Cache(True, True)).file(make_key(name), name, lambda path: path.touch())
+        cache.finish()
+        cache.close()
+    assert [each.name for each in cache_folder.glob("*/?")] == ["c"]
 
 
 def test_what_a_runner_in_another_process_uses_is_kept_until_that_is_killed(cache_folder, monkeypatch):

@@ -2,9 +2,11 @@
 
 import os
 import platform
+import shutil
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -57,3 +59,20 @@ def test_only_this_hosts_own_folders_are_removed(temporary, tmp_path, monkeypatc
     link.symlink_to(mine)
     remove_abandoned()
     assert set(temporary.iterdir()) == {foreign, link, mine} and (mine / "thesis.txt").exists()
+
+
+def test_without_locks_a_folder_is_swept_once_its_open_file_can_be_deleted(temporary, monkeypatch):
+    """Windows has no `flock`, and deletes no file that is open."""
+
+    def as_on_windows(path, unlink=Path.unlink):
+        if path in {each.resolve() for each in Path("/proc/self/fd").iterdir()}:
+            raise PermissionError(path)
+        unlink(path)
+
+    monkeypatch.setattr("compilespec.runtime.cache.scratch.CAN_LOCK", False)
+    monkeypatch.setattr("compilespec.runtime.cache.locks.CAN_LOCK", False)
+    monkeypatch.setattr(Path, "unlink", as_on_windows)
+    with scratch_folder() as folder:
+        left = shutil.copytree(folder, folder.with_name(folder.name[:-8] + "0" * 8))
+        remove_abandoned()
+        assert folder.exists() and not left.exists()

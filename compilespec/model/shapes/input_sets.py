@@ -219,12 +219,14 @@ class InputSet:
                     )
 
     def __str__(self) -> str:
-        """A glob stands once for all its inputs."""
-        parts = {}
+        """A glob stands once for all its inputs. Axes have the spec's names, or else those of `inspect`."""
+        parts, name_of = {}, str if self.entries else AxisNames(self.model).of
         for name, tensor in tensor_inputs(self.model).items():
             label = (self.entries[name].name if self.entries else None) or name
             key = label if is_glob(label, self.entries) else name
-            parts[key] = f"{label}: {tensor.dtype}{show_shape(self.shapes.get(name, tensor.shape))}"
+            parts[key] = (
+                f"{label}: {tensor.dtype}{show_shape(self.shapes.get(name, map(name_of, tensor.shape)))}"
+            )
         return ", ".join(parts.values())
 
 

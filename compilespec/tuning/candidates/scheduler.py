@@ -11,9 +11,8 @@ from concurrent.futures import Executor, Future, as_completed
 
 from compilespec.accuracy.evaluation import Comparison
 from compilespec.runtime.backends import find_backend
-from compilespec.runtime.backends.devices import resolve_devices
+from compilespec.runtime.backends.devices import check_devices, resolve_devices
 from compilespec.runtime.backends.protocol import optional
-from compilespec.runtime.backends.rules import check_devices
 from compilespec.runtime.libraries import reason
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.devices import split_device

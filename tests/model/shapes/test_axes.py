@@ -115,7 +115,7 @@ def test_they_give_tensorrt_its_profile(torch, monkeypatch):
     session, available = library.InferenceSession, ["TensorrtExecutionProvider", "CPUExecutionProvider"]
 
     def without_tensorrt(model, providers, **more):
-        opened.append((session(model, providers=providers[1:], **more), providers[0][1]))
+        opened.append((session(model, providers=available[1:], **more), providers[0][1]))
         return opened[-1][0]
 
     monkeypatch.setattr(library, "get_available_providers", lambda: available)
@@ -128,7 +128,7 @@ def test_they_give_tensorrt_its_profile(torch, monkeypatch):
         backend_options=options,
     )
     shapes = {"min": "1x8", "opt": "4x8", "max": "16x8"}
-    [(_, given), _] = compilespec.native_options(bounded)["providers"]
+    [(_, given)] = compilespec.native_options(bounded)["providers"]
     assert given == {f"trt_profile_{key}_shapes": f"input_ids:{shape}" for key, shape in shapes.items()}
     assert compilespec.launch(bounded, MODEL)(tokens(3)).shape == (3, 8, 16)
     name, given = opened[0][0].get_inputs()[0].name, opened[0][1]

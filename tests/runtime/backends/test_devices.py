@@ -15,9 +15,11 @@ from compilespec.runtime.backends import openvino
 from compilespec.runtime.backends.devices import explain_visible_devices
 from compilespec.runtime.backends.onnxruntime import providers
 from compilespec.runtime.backends.onnxruntime.binding import Replay, run_on_tensors
+from compilespec.runtime.tensors import copied, share_memory
 from support.backends import ALL_BACKENDS, SMALL, validate
 from support.faults import brief, refusal
 from support.launching import assert_close, export, inputs, launch, spec
+from support.onnx_models import floats, parsed, saved
 
 CPU, CUDA, IDLE = "CPUExecutionProvider", "CUDAExecutionProvider", "AzureExecutionProvider"
 counts_nodes = pytest.mark.skipif(
@@ -138,6 +140,67 @@ def test_a_replayed_call_reads_new_inputs_and_leaves_earlier_outputs(session):
     results = [replay({"x": each, "y": each}) for each in batches]
     assert_close([each[0] for each in results], [each * 2 for each in batches])
     assert batches[0].sum() == 0
+
+
+def test_a_replay_is_for_one_value_of_an_input_that_gives_sizes(write_onnx):
+    text = "graph (float[6] x, int64[2] sizes) => (float[a, b] y) { y = Reshape(x, sizes) }"
+    session, x = onnxruntime.InferenceSession(write_onnx(text), providers=[CPU]), np.zeros(6, np.float32)
+    many, one = Replay(session, "cpu"), Replay(session, "cpu", keeps_one=True)
+    for sizes in ((2, 3), (2, 3), (3, 2), (2, 3), (3, 2)):
+        assert many({"x": x, "sizes": np.array(sizes)})[0].shape == sizes
+    one({"x": x, "sizes": np.array((2, 3))})
+    with pytest.raises(ValueError, match="other sizes"):
+        one({"x": x, "sizes": np.array((3, 2))})
+
+
+def test_tensorrts_one_cuda_graph_needs_fixed_sizes():
+    model = export(lambda self, x: x + 1, torch.ones(2, 3), dynamic=({0: Dim("rows")},))
+    options = {"providers": [{"TensorrtExecutionProvider": {"trt_cuda_graph_enable": True}}]}
+    assert validate("onnxruntime", model, backend_options=options) == [
+        ("bad-option", "backend_options.providers")
+    ]
+
+
+@pytest.mark.filterwarnings("ignore::compilespec.SpecWarning")
+def test_a_provider_that_caches_by_names_gets_a_place_for_each_model(tmp_path, monkeypatch):
+    listed = {
+        "TensorrtExecutionProvider": {"trt_engine_cache_enable": True, "trt_engine_cache_prefix": "mine"},
+        "CoreMLExecutionProvider": {"ModelCacheDirectory": "kept", "RequireStaticInputShapes": True},
+    }
+    given, session = [], onnxruntime.InferenceSession
+
+    def on_the_cpu(model, providers, **more):
+        given.append([options for _, options in providers])
+        return session(model, providers=[CPU], **more)
+
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [*listed, CPU])
+    monkeypatch.setattr(onnxruntime, "InferenceSession", on_the_cpu)
+    options, found = {"providers": [{name: each} for name, each in listed.items()]}, []
+    for seed in (0, 1, 0):
+        graph = parsed(
+            "g (float[2, 32] x) => (float[2, 64] y) { y = MatMul(x, w) }", w=floats(32, 64, seed=seed)
+        )
+        launch(saved(tmp_path / "m.onnx", graph), "onnxruntime", cache=False, backend_options=options)
+        tensorrt, coreml = next(each for each in reversed(given) if len(each) == 2)
+        found.append((tensorrt["trt_engine_cache_prefix"], coreml["ModelCacheDirectory"]))
+    assert found[0] == found[2] and not set(found[0]) & set(found[1])
+    assert found[0][0].startswith("mine_") and found[0][1].startswith("kept/")
+    assert (tensorrt["trt_engine_cache_enable"], coreml["RequireStaticInputShapes"]) == (True, "1")
+
+
+def test_the_fall_back_to_the_cpu_can_be_switched_off():
+    options = {"providers": [IDLE], "session.disable_cpu_ep_fallback": 1}
+    [fault] = refusal(
+        launch, export(lambda self, x: x + 1, torch.ones(2)), "onnxruntime", backend_options=options
+    )
+    assert "assigned to the default CPU EP" in fault.message
+
+
+def test_a_written_tensor_stays_on_its_device_and_disjoint_views_share_nothing():
+    assert copied(torch.ones(2, device="meta")).device.type == "meta"
+    cache = torch.ones(2, 4, dtype=torch.bfloat16)
+    assert not share_memory(*cache) and not share_memory(cache[:, 0], cache[:, 1])
+    assert share_memory(cache[0], cache[:, 1]) and not share_memory(cache[:0], cache)
 
 
 @pytest.fixture
