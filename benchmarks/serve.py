@@ -87,6 +87,25 @@ def memory_of(workers, script, *arguments):
         return sum(mebibytes(each, "Pss") for each in processes)
 
 
+def same_graph(backend, weights, built, inputs, bare):
+    """A hand-written call. On ONNX Runtime it has the build's own graph and options, which are faster."""
+    if backend != "onnxruntime":
+        return hand_written(backend, None, inputs, bare)
+    import onnxruntime
+
+    options = compilespec.native_options(
+        compilespec.CompileSpec(backend=backend, backend_options=ONE_THREAD[backend])
+    )
+    options["disabled_optimizers"] += (
+        ["MatMulAddFusion", "WeightBiasQuantization"] if weights == "int8" else []
+    )
+    session = onnxruntime.InferenceSession(built / "parts" / "0-0.onnx", **options)
+    feed = {
+        port.name: list(inputs.values())[int(port.name.partition(":")[2])] for port in session.get_inputs()
+    }
+    return lambda: session.run(None, feed)
+
+
 def measure(name, weights, backend, folder, scratch):
     path, tensors = archive(name, folder), example_inputs(name)
     names = ["pixel_values"] if len(tensors) == 1 else ["input_ids", "attention_mask"]
@@ -96,7 +115,7 @@ def measure(name, weights, backend, folder, scratch):
     if weights == "int8":
         static = {"weights": "int8", "activations": "static", "calibration": [batch]}
         spec = dataclasses.replace(spec, tolerance=0.5, quantization=static)
-        compilespec.dump(spec, path, bare := scratch / "model.onnx")
+        compilespec.dump(spec, path, bare := scratch / "model.onnx", batches=[batch])
     compilespec.build(spec, path, built := scratch / "built", batches=[batch])
     # The same process with next to no weights, whose memory is taken off.
     examples = Path(__file__).parent.parent / "examples"
@@ -115,7 +134,7 @@ def measure(name, weights, backend, folder, scratch):
         memory_of(n, OURS, built, batch) - memory_of(n, OURS, tiny, examples / "inputs.npz") for n in (1, 4)
     )
     with compilespec.launch(dataclasses.replace(spec, backend_options=ONE_THREAD[backend]), built) as runner:
-        call, _ = call_ratio(lambda: runner(**inputs), hand_written(backend, None, inputs, bare))
+        call, _ = call_ratio(lambda: runner(**inputs), same_graph(backend, weights, built, inputs, bare))
     size = sum(each.stat().st_size for each in built.rglob("*")) / bare.stat().st_size
     ratios = (f"{each:.2f}" for each in (slower, first / seconds, larger, four / one))
     yield [

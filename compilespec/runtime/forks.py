@@ -12,9 +12,11 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar
 
 from compilespec.core.diagnostics import SpecError, error
+from compilespec.core.files import stamp_of
 from compilespec.runtime.libraries import tracing_lock
 
 _Result = TypeVar("_Result")
@@ -63,6 +65,20 @@ def wait_for(owner: object) -> None:
 def never_free_in_a_fork(holder: Any) -> None:
     """Keeps an object's attributes for good in a child. A runtime's destructors wait for its threads."""
     _holders.add(holder)
+
+
+def reopener(file: Path, reopen: Callable[[], _Result]) -> Callable[[], _Result]:
+    """Makes a backend's `after_fork`, which loads `file` again unless another has taken its name."""
+    stamp = stamp_of(file)
+
+    def after_fork() -> _Result:
+        if stamp_of(file) == stamp:
+            reopened = reopen()
+            if stamp_of(file) == stamp:
+                return reopened
+        raise RuntimeError("it must load the model again, and the model's files have been replaced")
+
+    return after_fork
 
 
 def _enter(thread: int, owner: object) -> tuple[int, object]:

@@ -14,7 +14,7 @@ def test_a_job_that_comes_later_takes_its_calls_and_shares_the_state():
 
     def call(size):
         job, values = dispatcher.bind(Batch("a call", (torch.ones(size),), {}))
-        return job, dispatcher.call(dispatcher.copies(job)[0], values)[0].item()
+        return job, dispatcher.call(job, values)[0].item()
 
     model = export(step, torch.ones(3), buffers={"total": torch.zeros(1)}, dynamic=({0: Dim("n")},))
     given = spec(profiles=[{"input_sets": [inputs(("n",)), inputs((2,))]}])

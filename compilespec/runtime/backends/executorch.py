@@ -1,5 +1,6 @@
 """ExecuTorch, with XNNPACK. It uses nothing but the protocol, as a backend from another package would."""
 
+import atexit
 import contextlib
 import functools
 import json
@@ -9,10 +10,11 @@ import re
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from compilespec.runtime import forks
 from compilespec.runtime.backends.protocol import Compiled, Demand, Group, Target, quietly
 
 _PLACEMENT = "placement.json"
@@ -74,11 +76,16 @@ class Adapter:
     def compile(self, group: Group, target: Target) -> Compiled:
         file = group.cached_file(f"model{self.dumps_as}", lambda path: _write(group, target, path))
         threads = _threads(target.options.get("threads"))
-        method = _load(file)
+
+        def load() -> Callable[[Sequence[Any]], Any]:
+            _threads(None)  # In a forked process, this makes a new pool.
+            method = _load(file)
+            return lambda inputs: method.execute(list(map(_laid_out, inputs)))
 
         shared = "the process has one pool, which cannot change while a model is loaded"
         return Compiled(
-            run=lambda inputs: method.execute(list(map(_laid_out, inputs))),
+            run=load(),
+            after_fork=forks.reopener(file, load),
             device="cpu",
             precision="float32" if target.precision == "float32" else None,
             options={"threads": threads},
@@ -218,6 +225,8 @@ def _runtime() -> Any:
         from executorch.runtime import Runtime
 
         portable_lib._threadpool_get_thread_count()  # The pool logs what it finds out about the processor.
+        # A forked process that still has its parent's pool when it exits would wait for that pool's threads.
+        atexit.register(portable_lib._threadpool_get_thread_count)
         return Runtime.get()
 
 

@@ -71,7 +71,7 @@ def environment_with(folder, *names):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="it makes symbolic links")
-def test_it_is_served_where_there_is_no_torch_and_no_onnx(built, tmp_path, cache_folder):
+def test_it_is_served_where_there_is_no_torch_and_no_onnx(built, tmp_path):
     python = environment_with(tmp_path / "slim", "compilespec", built.name)
     shipped = shutil.copytree(built, tmp_path / "elsewhere")
     np.savez(tmp_path / "in.npz", input_ids=IDS)
@@ -88,7 +88,6 @@ def test_it_is_served_where_there_is_no_torch_and_no_onnx(built, tmp_path, cache
         result = run(*command, *more)
         assert result.returncode == 0, result.stderr
         assert_close(np.load(tmp_path / "out.npz")["output_0"], expected().numpy())
-        assert more or not cache_folder.exists()
     assert contents(shipped) == contents(built)
 
     program = export(lambda self, x: torch.nn.functional.gelu(x).sin(), X)

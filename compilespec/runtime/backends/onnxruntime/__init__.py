@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from compilespec.accuracy.arrays import is_tensor
-from compilespec.core.files import sha256_of, stamp_of
+from compilespec.core.files import sha256_of
+from compilespec.runtime import forks
 from compilespec.runtime.backends.onnxruntime import providers
 from compilespec.runtime.backends.onnxruntime.binding import Replay, run_on_tensors
 from compilespec.runtime.backends.onnxruntime.options import CPU, CUDA, is_on, schema
@@ -147,14 +148,11 @@ def _reopener(file: Path, target: Target) -> Callable[[], Callable[[Sequence[Any
     def reopen() -> Callable[[Sequence[Any]], Any]:
         if "providers" in target.options:
             raise RuntimeError("an execution provider may need threads or a device of the parent's")
-        session = open_session(file, target) if stamp_of(file) == stamp else None
-        if stamp_of(file) != stamp:
-            raise RuntimeError("it needs a session of its own, and the model's files have been replaced")
-        return _runner(session, target)
+        return _runner(open_session(file, target), target)
 
-    options, stamp = target.options, stamp_of(file)
+    options = target.options
     is_serial = options.get("intra_op_num_threads") == 1 and options.get("execution_mode") != "ORT_PARALLEL"
-    return None if is_serial and "providers" not in options else reopen
+    return None if is_serial and "providers" not in options else forks.reopener(file, reopen)
 
 
 def _runner(session: Any, target: Target) -> Callable[[Sequence[Any]], Any]:
