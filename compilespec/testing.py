@@ -61,7 +61,7 @@ class _Suite:
         self._plain, self._example = probes.one_output(), self._floats()
 
     def faults(self) -> Iterator[Diagnostic]:
-        """What fails on the plainest model would fail every other check too."""
+        """Runs the checks. If the plainest model fails, that is the only fault, as the rest would follow."""
         if first := self._faults_of("results", self.results):
             yield from first
             return

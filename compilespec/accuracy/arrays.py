@@ -13,7 +13,7 @@ _Key = TypeVar("_Key")
 
 
 def imported(module: str, name: str) -> Any:
-    """A class for `isinstance`, or none at all: if its module is not imported, nothing can be one."""
+    """Gives a class for `isinstance`, or () if its module is not imported, as nothing can then be one."""
     return getattr(sys.modules.get(module), name, ())
 
 
@@ -69,7 +69,7 @@ def as_array(value: Any) -> Any:
 
 
 def numeric(values: Mapping[_Key, Any]) -> dict[_Key, Any]:
-    """Those that are arrays, sequences, maps or numbers, as NumPy arrays."""
+    """Converts the arrays, sequences, maps and numbers to NumPy arrays, and drops the rest."""
     import numpy as np
 
     return {
@@ -80,7 +80,7 @@ def numeric(values: Mapping[_Key, Any]) -> dict[_Key, Any]:
 
 
 def read_arrays(path: str) -> dict[str, Any]:
-    """Nothing in the file is unpickled."""
+    """Reads an .npz file, without unpickling anything."""
     import numpy as np
 
     try:

@@ -108,7 +108,7 @@ def _read_batch(numbered: tuple[int, Any]) -> Batch:
 
 
 def _nested(arrays: dict[str, Any], file: str) -> dict[str, Any]:
-    """`record` notes which arrays stood in containers, and which constants were passed beside them."""
+    """Rebuilds the containers and constants that `record` noted beside a call's arrays."""
 
     def built(part: Any) -> Any:
         [(kind, content)] = part.items()

@@ -103,7 +103,7 @@ def evaluation_from(data: Mapping[str, Any]) -> Evaluation:
 
 
 def spelt(error: float) -> float | str:
-    """JSON has no infinity."""
+    """Gives an error as JSON can hold it, which has no infinity."""
     return "Infinity" if error == math.inf else error
 
 

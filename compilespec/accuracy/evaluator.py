@@ -163,7 +163,7 @@ class Evaluator:
         return np.reshape(mask != 0, [sizes.get(axis, 1) for axis in range(len(shape))])
 
     def _arguments(self, sample: Sample, found: Results) -> list[dict[str, Any]]:
-        """A function gets copies of what counts. Both sides have the reference's values for the padding."""
+        """Copies the arguments of a metric function. Both sides get the reference's values for padding."""
         got, expected = (
             numeric({name: side.outputs[index] for index, name in self._outputs.items()})
             for side in (found, sample.expected)
@@ -177,7 +177,7 @@ class Evaluator:
         ]
 
     def _is_wrong(self, comparison: Comparison, found: Evaluation) -> bool:
-        """Made-up inputs are unlike real ones, so only a tolerance can find fault with their error."""
+        """Judges an error. On made-up inputs, which are unlike real ones, only a tolerance counts."""
         is_far_off = (
             comparison.relative > self.far_off or comparison.error == math.inf
         ) and found.origin != MADE_UP

@@ -67,7 +67,7 @@ def distance(given: Any, reference: Any, metric: str, counted: Any = None) -> fl
 
 
 def _rows(array: Any) -> Any:
-    """Along the last axis that is longer than 1, so that a column of scores is one row."""
+    """Splits along the last axis that is longer than 1, so that a column of scores is one row."""
     return array.reshape(-1, array.squeeze().shape[-1])
 
 

@@ -24,7 +24,7 @@ def metric_faults(function: object) -> Iterator[Diagnostic]:
 
 
 def call_metric(function: MetricFunction, *arguments: dict[str, Any]) -> float:
-    """A NaN is infinitely far, as it would otherwise pass any tolerance."""
+    """Calls a user's metric. A NaN becomes infinity, as it would otherwise pass any tolerance."""
     name, (got, _, inputs) = name_of(function), arguments
     try:
         value = function(*arguments)

@@ -44,7 +44,7 @@ def launch_spec(spec: CompileSpec | StrPath, model: Any, strict: bool, cache: bo
 
 
 def open_build(spec: CompileSpec, model: Any, strict: bool, cache: bool) -> "Build[Any]":
-    """Each kind is imported only if it is used, as a server's start is timed."""
+    """Opens a build's folder, or else starts to compile the model into the cache."""
     if is_build(model):
         from compilespec.runtime.builds.folder import Folder
         from compilespec.runtime.builds.stored import StoredBuild
@@ -234,7 +234,7 @@ def _report_into(given: Any, report: Callable[[], "Report"]) -> None:
 
 
 def _handed(function: str, given: CompileSpec | StrPath, model: Any) -> tuple[CompileSpec, Any]:
-    """For a function that gives no report, and warns by itself of a setting that has no effect."""
+    """Gives the spec and the model, and tells any tracker that `function` answers for the settings."""
     from compilespec.core.tracking.reads import hand_over
 
     hand_over(given, function)

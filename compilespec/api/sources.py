@@ -27,7 +27,7 @@ def spec_file(path: StrPath | None) -> StrPath | TextFile | None:
 
 
 def read_spec(path: StrPath, **options: Unpack[LoadOptions]) -> CompileSpec:
-    """`load`, for a step that runs the rules itself, in one pass with its other checks."""
+    """Loads a spec without its rules, for a step that runs them in one pass with its other checks."""
     spec, diagnostics = read_settings(CompileSpec, spec_file(path), defer_rules=True, **options)
     if spec is None:
         raise SpecError(diagnostics)
@@ -36,7 +36,7 @@ def read_spec(path: StrPath, **options: Unpack[LoadOptions]) -> CompileSpec:
 
 
 def model_of(spec: CompileSpec) -> StrPath | None:
-    """The one that it names, or else the dump that it was read from."""
+    """Gives the model that the spec names, or else the dump that it was read from."""
     names = (layer.name or "" for layer in spec._source.layers)
     return spec.model or next(
         (each.removesuffix(EMBEDDED) for each in names if each.endswith(EMBEDDED)), None

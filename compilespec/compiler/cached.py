@@ -5,7 +5,6 @@ that a backend asks for, the model is never loaded.
 """
 
 import functools
-import json
 import logging
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -97,7 +96,7 @@ class CachedBuild:
             self.jobs = checked.jobs
 
     def report(self, outcomes: Iterable[Outcome]) -> tuple[Report, list[Diagnostic]]:
-        """The warnings include what the checks could not know, and compiling has shown."""
+        """Makes the report, and the warnings about what only compiling could show."""
         report, warnings = self.checked.report(outcomes)
         later = [each for each in self.checked.faults if each not in self.told] if self._refused else []
         return report, later + untold(warnings, self.told)
@@ -122,7 +121,7 @@ class CachedBuild:
         return self._interface if job.program is self.program else job.program.interface
 
     def state(self) -> dict[str, Any]:
-        """What one branch of a module writes, another may read."""
+        """Gives the weights that any job writes, as another branch of the module may read them."""
         return {
             name: job.program.weights()[name] for job in self.jobs for name in self.interface_of(job).state
         }
@@ -133,7 +132,7 @@ class CachedBuild:
         devices: Sequence[str],
         compile_cut: Callable[[Cut, Sequence[str]], list[CompiledJob]] | None = None,
     ) -> list[CompiledJob]:
-        """Operators that the backend refuses, or gets wrong, fall back. `compile_cut` makes each attempt."""
+        """Compiles a job, with a fallback for refused or wrong operators. `compile_cut` makes each try."""
         while True:
             cut = self.cut(job)
             final = self._rewritten(cut)
@@ -164,7 +163,7 @@ class CachedBuild:
     def _verdict(self, job: PlannedJob, key: str, copies: Sequence[CompiledJob] = ()) -> dict[str, Any]:
         """Says which operators the backend gets wrong, or why leaving some out is no help. It is cached."""
 
-        def write(path: Path) -> None:
+        def judge() -> dict[str, Any]:
             verdict: dict[str, Any] = {"wrong": {}, "beyond repair": ""}
             on_devices = copies[: len(job.devices)] or self.compile_without(job, (), quantized=True)
             use, without = self.cache.use, functools.partial(self.compile_without, job)
@@ -174,9 +173,9 @@ class CachedBuild:
             except UnfaithfulError as why:
                 verdict["beyond repair"] = str(why)
             self.cache.use = use
-            path.write_text(json.dumps(verdict))
+            return verdict
 
-        found: dict[str, Any] = json.loads(self.cache.file(key, "fidelity.json", write).read_text())
+        found: dict[str, Any] = self.cache.value(key, "fidelity.json", judge)
         return found
 
     def fidelity(self, job: PlannedJob) -> FidelityCheck:
@@ -185,7 +184,7 @@ class CachedBuild:
     def compile_without(
         self, job: PlannedJob, left_out: Iterable[str], quantized: bool = False
     ) -> list[CompiledJob]:
-        """For an experiment, which leaves the job as it is."""
+        """Compiles a trial in which these operators fall back, and leaves the job as it is."""
         refused = self._refused.get(job, {}) | dict.fromkeys(left_out, "left out for a trial")
         cut = self.cut(job, self.checked.plan_without(job.input_set.model, refused))
         return list(map(self._rewritten(cut, quantized).compile, job.devices))
@@ -199,7 +198,7 @@ class CachedBuild:
         return self._rewritten(self.cut(job), quantized=False)
 
     def cut(self, job: PlannedJob, plan: Plan | None = None) -> Cut:
-        """By default, by the job's plan as it is now, which compiling may change."""
+        """Cuts a job by this plan, or else by its present one, which compiling may change."""
         plan, files = plan or job.plan, self.files(job)
         if self._cut is None or self._cut.plan is not plan or self._cut.files is not files:
             self._cut = Cut(files, plan)
@@ -225,15 +224,15 @@ class CachedBuild:
         return _CachedReference(self, job)
 
     def check(self, job: PlannedJob, copies: Sequence[CompiledJob]) -> list[Evaluation]:
-        """Each verdict is cached. That on calibration is of the precision, so other options keep it."""
+        """Compares with the reference, and caches the result. That on calibration holds for any options."""
 
         def cached(samples: Iterable[Sample], *key: object) -> Evaluation:
-            def write(path: Path) -> None:
+            def compare() -> dict[str, Any]:
                 log.info("Comparing with the reference")
-                path.write_text(json.dumps(vars(reference.check(copies, samples, is_binding=False))))
+                return vars(reference.check(copies, samples, is_binding=False))
 
-            path = self.cache.file(make_key(self._keys[job], "evaluation", *key), "evaluation.json", write)
-            return evaluation_from(json.loads(path.read_text()))
+            entry = make_key(self._keys[job], "evaluation", *key)
+            return evaluation_from(self.cache.value(entry, "evaluation.json", compare))
 
         reference = self.reference(job)
         found = [cached(reference.samples(), COMPILE.key(job.spec), self.has_own_samples)]
@@ -255,7 +254,7 @@ class _CachedReference(ProgramReference):
         return self._cached("other sample", super().other_samples())
 
     def _cached(self, kind: str, made: Iterator[Sample]) -> Iterator[Sample]:
-        """So a compile with other options needs no framework."""
+        """Caches a sample, so that a compile with other options need not load the model."""
 
         def write(path: Path) -> None:
             try:

@@ -54,14 +54,14 @@ def _take_owner(old: Path, new: Path) -> None:
 
 
 def require_one_name(path: StrPath) -> None:
-    """An atomic write makes a new file, and so would leave a hard link with the old text."""
+    """Refuses a file with hard links: an atomic write would leave them with the old text."""
     if os.path.isfile(path) and Path(path).stat().st_nlink > 1:  # noqa: PTH113 (Path's version raises)
         message = "cannot write this file: it has a hard link, which would keep the old text"
         raise SpecError(error("cannot-write", message, hint="use a symbolic link", file=os.fspath(path)))
 
 
 def checksum(file: Path | int) -> str:
-    """Against accidents a CRC is enough, and it is three times as fast as SHA-256."""
+    """Gives a file's size and CRC, which is enough against accidents and three times as fast as SHA-256."""
     crc = size = 0
     for block in _blocks(file):
         crc, size = zlib.crc32(block, crc), size + len(block)
@@ -69,7 +69,7 @@ def checksum(file: Path | int) -> str:
 
 
 def has_checksum(file: Path | int, expected: str) -> bool:
-    """A file of another size is not read."""
+    """Verifies a file. One of another size is not read."""
     return expected.startswith(f"{os.stat(file).st_size} ") and checksum(file) == expected  # noqa: PTH116
 
 
@@ -87,7 +87,7 @@ def sha256_of(path: Path) -> str:
 
 
 def stamp_of(path: Path) -> tuple[int, ...] | None:
-    """It changes when the file is written to, replaced or removed."""
+    """Gives a value that changes when the file is written to, replaced or removed."""
     try:
         status = path.stat()
     except OSError:

@@ -163,7 +163,7 @@ def ruled_out(faults: Iterable[Diagnostic]) -> Iterator[Outcome]:
 
 
 def untold(warnings: Iterable[Diagnostic], told: Iterable[Diagnostic]) -> list[Diagnostic]:
-    """A setting that has had a diagnostic needs no second one, but to say what is in force in its place."""
+    """Drops the warnings about settings that have had a diagnostic, unless they name a substitute."""
     said = {(each.path, each.code == "substituted") for each in told}
     return [each for each in warnings if (each.path, each.code == "substituted") not in said]
 

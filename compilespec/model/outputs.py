@@ -50,7 +50,7 @@ def masked_axes(spec: CompileSpec, model: Model) -> dict[int, tuple[int, ...]]:
 
 
 def _align(mask: Sequence[Size], output: Sequence[Size], others: set[str]) -> tuple[int, ...] | None:
-    """An axis is found by its symbol, or else may be at its own position, where each call checks its size."""
+    """Finds the mask's axes in an output: by symbol, or else by position, which each call then checks."""
     if ANY_SHAPE in (mask, output):
         return ()
     axes: list[int] = []
@@ -66,7 +66,7 @@ def _align(mask: Sequence[Size], output: Sequence[Size], others: set[str]) -> tu
 
 
 def _may_be_same(of_mask: Size, of_output: Size, others: set[str]) -> bool:
-    """`others` are the symbols of the other inputs. A decoder's length is not its encoder's."""
+    """Says whether two sizes can be one axis. They cannot if both follow `others`, other inputs' symbols."""
     if isinstance(of_output, int):
         return of_mask == of_output
     return others.isdisjoint(symbols_in(of_mask)) or others.isdisjoint(symbols_in(of_output))

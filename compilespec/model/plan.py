@@ -92,7 +92,7 @@ _NO_TENSOR_WORK = Reason("no-tensor-work", "size arithmetic or an assertion, wit
 
 
 def make_plan(model: Model | Graph, fusion: Fusion, refusal: Refusal = lambda graph, node: None) -> Plan:
-    """`refusal` says why the backend does not take an operator, if it does not."""
+    """Groups the operators as `fusion` says. `refusal` gives the backend's reason not to take one."""
     graph = model.graph if isinstance(model, Model) else model
     flow = _Flow(graph)
     excluded = dict(_exclusions(graph, fusion, refusal))

@@ -37,7 +37,7 @@ def list_nodes(nodes: Iterable[Node]) -> str:
 
 
 def any_layer(path: str) -> str:
-    """`layers.3.norm` as `layers.*.norm`."""
+    """Turns `layers.3.norm` into `layers.*.norm`."""
     return ".".join("*" if segment.isdecimal() else segment for segment in path.split("."))
 
 
@@ -76,7 +76,7 @@ def selectors_for(nodes: Iterable[Node]) -> list[dict[str, str]]:
 
 
 def list_selectors(selectors: Iterable[Mapping[str, str]]) -> str:
-    """As they are written in a spec, and all of them, so that they can be pasted."""
+    """Lists every selector as a spec writes it, so that they can be pasted."""
     return ", ".join(dict.fromkeys(map(_as_written, selectors)))
 
 

@@ -160,7 +160,7 @@ def default_of(port: Port) -> Any:
 
 
 def _checked(ports: Sequence[Port], values: Sequence[Any]) -> list[Any]:
-    """Each value is of the kind its input takes: an array, an integer, or the constant it was traced with."""
+    """Requires each value to be what its input takes: an array, an integer, or its traced constant."""
     import numpy as np
 
     found = [
@@ -271,7 +271,7 @@ def signature(values: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def converter(values: Sequence[Any]) -> Callable[[Any], Any]:
-    """To tensors on the caller's device if any input is a tensor, else to NumPy arrays."""
+    """Chooses the outputs' form: tensors on the caller's device if any input is a tensor, else arrays."""
     for value in values:
         if is_tensor(value):
             device = value.device

@@ -24,7 +24,7 @@ _PATH = ("tolerance",)
 def conclude(
     spec: CompileSpec, evaluations: Sequence[Evaluation], calls: int = 0
 ) -> tuple[list[Outcome], list[Diagnostic]]:
-    """Beyond a binding tolerance is an error. So is a result that is far off on real inputs.
+    """Gives the outcomes of the checks, and errors for results beyond the tolerance or far off.
 
     Of a server's calls, only the worst is kept, so `calls` says how many it stands for.
     """
@@ -49,7 +49,7 @@ def conclude(
 
 
 def _claims(evaluations: Sequence[Evaluation], calls: int) -> Iterator[str]:
-    """Each names the inputs that it rests on, and says how many they are."""
+    """Words each error, with the inputs that it was measured on and their number."""
     for inputs in dict.fromkeys(map(_inputs_of, evaluations)):
         alike = [each for each in evaluations if _inputs_of(each) == inputs]
         if not (batches := [batch for each in alike for batch in each.batches if batch.output]):

@@ -75,7 +75,7 @@ class Dispatcher:
         self.add(build.jobs)
 
     def add(self, jobs: Sequence[Job]) -> None:
-        """A new job may fit a call better than the one that has had such calls."""
+        """Adds jobs, and forgets where calls went, as a new job may fit them better."""
         self.jobs, self._job_of = [*self.jobs, *jobs], {}
 
     def bind(self, batch: Batch) -> tuple[Job, list[Any]]:
@@ -171,7 +171,7 @@ class Dispatcher:
             self._state |= {name: copied(each) for name, each in state.items()}
 
     def close(self) -> None:
-        """No call may be in progress."""
+        """Frees the compiled copies and the build. No call may be in progress."""
         for idle in self._idle.values():
             while not idle.empty():
                 idle.get().close()

@@ -100,7 +100,7 @@ def _of_other_threads() -> list[object]:
 
 
 def _on_new_thread(owner: object, work: Callable[..., _Result], *arguments: Any) -> _Result:
-    """GNU OpenMP waits for the pool that a thread had before the fork. A new thread gets a new pool."""
+    """Runs work on a new thread. GNU OpenMP would wait for the pool that this one had before the fork."""
     from concurrent.futures import ThreadPoolExecutor
 
     global _helper

@@ -82,7 +82,7 @@ class Job:
         )
 
     def outcome(self, evidence: Evidence | None, note: str = "") -> Outcome:
-        """Of the input set itself."""
+        """Makes the outcome of the input set itself."""
         input_set, names = self.input_set, [profile.name for profile in self.spec.profiles]
         notes = [f"profile {name}" for name in names if name]
         notes += [] if input_set.entries else ["the model's own signature"]

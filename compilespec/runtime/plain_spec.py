@@ -101,7 +101,7 @@ class PlainSpec:
 
 
 def plain_spec(stored: StoredSpec, model: str, file: str, text: str) -> CompileSpec:
-    """`file` and `text` are the name and the content of the YAML file that has the same settings."""
+    """Makes the stand-in. `file` and `text` are of the YAML file that has the same settings."""
     return cast("CompileSpec", PlainSpec(stored.values, stored, _SpecFile(file, text), model))
 
 

@@ -30,7 +30,7 @@ class Runner:
         self._opening = threading.Lock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """NumPy arrays in, NumPy arrays out; torch tensors in, torch tensors out."""
+        """Run the model. NumPy arrays give NumPy arrays, and torch tensors give torch tensors."""
         return self._using(_call, Batch(CALL, args, kwargs))
 
     @property
@@ -61,7 +61,7 @@ class Runner:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The copy launches at its first use, as a pool whose worker fails to unpickle a task hangs."""
+        """Pickles as a runner that launches at its first use: a pool hangs if unpickling a task fails."""
         if self._relaunch is None:
             raise TypeError("only the runner of a build can be pickled: make one with compilespec.build")
         state = self._state if self._verifier is None and not self._closed else self._using(_state_of)

@@ -23,7 +23,7 @@ def run(
     strict: bool,
     receive: Callable[[str, dict[str, Any]], None],
 ) -> Report:
-    """`receive` gets the name and the outputs of each call. With no files, every job is called once."""
+    """Makes a call for each file, or with none for each job. `receive` gets its name and its outputs."""
     verifier = Verifier(
         spec,
         build,

@@ -35,7 +35,7 @@ def copied(value: Any) -> Any:
 
 
 def has_nan(value: Any) -> bool:
-    """The maximum is NaN if any value is, and takes one pass with no copy."""
+    """Looks for a NaN by taking the maximum, which is one pass with no copy."""
     return 0 not in value.shape and math.isnan(value.detach().max() if is_tensor(value) else value.max())
 
 

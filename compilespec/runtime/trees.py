@@ -85,7 +85,7 @@ class Tree:
         return container(**fields)
 
     def harmless(self) -> Tree:
-        """For one read from a file, which could name any function: only a class of records is ever called."""
+        """Drops any class that is not a record, since a tree from a file could name any function to call."""
         named = getattr(sys.modules.get(self.module), self.name, None)
         is_record = isinstance(named, type) and (is_dataclass(named) or issubclass(named, tuple | dict))
         children = tuple(child.harmless() for child in self.children)

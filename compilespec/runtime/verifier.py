@@ -144,7 +144,7 @@ class Verifier:
         found: Results,
         state: Mapping[str, Any],
     ) -> Results:
-        """`is_mended` says that a result beyond the tolerance gives way to the reference's."""
+        """Compares a call with the reference. If `is_mended`, a bad result is replaced by the reference's."""
         job, (reference, evaluator) = copy.job, judge
         is_routine = job in self._verified and origin == CALL  # Each device has its own turn at those.
         copies = () if is_routine else self.dispatcher.copies(job)
@@ -177,7 +177,7 @@ class Verifier:
         self._stats = Stats(0, before.verified + 1, before.exceeded + (not met), max(before.worst, error))
 
     def _keep(self, evaluation: Evaluation) -> None:
-        """Of a server's calls it keeps only the worst, as they have no end."""
+        """Keeps an evaluation for the report. Of a server's endless calls, only the worst is kept."""
         earlier = self._on_calls.get(evaluation.origin)
         kept = joined(earlier, [evaluation]) if earlier else evaluation
         if evaluation.origin == CALL:

@@ -102,7 +102,7 @@ class CompileSpec(Settings):
 
     @model_validator(mode="after")
     def _hold_typed_options(self) -> Self:
-        """However a spec is made, a plug-in's secrets are hidden in it, and its paths whole."""
+        """Hides a plug-in's secrets and completes its paths, however the spec was made."""
         if cls := options_class(self.backend):
             from compilespec.core.load.typed_maps import as_held
 
@@ -197,7 +197,7 @@ def profile_index(spec: CompileSpec, profile: int | str | None) -> int | None:
 
 
 def carried_settings(spec: CompileSpec) -> dict[str, Any]:
-    """What a dump or a build holds of a spec. It is its own model, and its calibration has been applied.
+    """Gives the settings that a dump or a build stores: all but the model and the calibration files.
 
     Secrets are left out.
     """

@@ -10,7 +10,7 @@ EMBEDDED = " (embedded spec)"  # after a dump's name
 
 
 def is_build(model: object) -> bool:
-    """A damaged one counts."""
+    """Says whether this is the path of a build, even of a damaged one."""
     return isinstance(model, str | os.PathLike) and any(
         os.path.exists(os.path.join(model, name))  # noqa: PTH110, PTH118 (Path's versions raise)
         for name in (MANIFEST, PARTS)
@@ -22,7 +22,7 @@ def is_model_name(path: StrPath) -> bool:
 
 
 def require_spec_name(path: StrPath) -> None:
-    """A file named like a model is read as one, and is most likely one already."""
+    """Refuses a model's name for a spec: that file would be read as a model, and probably is one."""
     if is_model_name(path):
         hint = "`compilespec dump` puts a spec inside a model"
         raise SpecError(
@@ -31,7 +31,7 @@ def require_spec_name(path: StrPath) -> None:
 
 
 def require_format_name(path: StrPath) -> None:
-    """A new file's suffix must not promise another format."""
+    """Refuses a name for a new settings file whose suffix promises another format."""
     require_spec_name(path)
     suffix = os.path.splitext(path)[1]  # noqa: PTH122
     if suffix.lower() not in ("", *SPEC_SUFFIXES):

@@ -19,7 +19,7 @@ registered: dict[str, PlugIn] = {}  # by `register_backend`, in this process
 
 
 def plug_ins() -> dict[str, PlugIn]:
-    """By the name that a loaded spec has for each: it spells `interpreter` as Glow does."""
+    """Finds the installed and registered backends, by their names as a loaded spec spells them."""
     from importlib.metadata import entry_points
 
     installed = entry_points(group=ENTRY_POINT_GROUP)
@@ -36,7 +36,7 @@ def options_class(backend: object) -> type | None:
 
 
 def class_of_options(backend: object) -> type | None:
-    """An older plug-in may have a member of that name for ends of its own."""
+    """Gives a backend's `options` if that is a settings class. An older plug-in's may be anything."""
     if (cls := getattr(backend, "options", None)) is None:
         return None
     from compilespec.core.declare.classes import kind_of

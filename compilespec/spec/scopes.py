@@ -28,7 +28,7 @@ def scopes(spec: Spec) -> list[int | None]:
 
 
 def launched_scopes(spec: Spec) -> Sequence[int | None]:
-    """Each profile. The top is launched by itself only when there is none."""
+    """Gives the index of each profile, or None alone if there is no profile."""
     return range(len(spec.profiles)) or [None]
 
 
@@ -58,6 +58,6 @@ def options_to_check(spec: Spec) -> dict[KeyPath, Any]:
 
 
 def scopes_that_set(spec: Spec, *paths: tuple[str, ...]) -> list[int | None]:
-    """The top, and each profile that overrides one of these settings. The others only repeat the top."""
+    """Gives None for the top, and the index of each profile that overrides one of these settings."""
     profiles = enumerate(spec.profiles)
     return [None, *(index for index, profile in profiles if not profile._overrides.keys().isdisjoint(paths))]

@@ -31,7 +31,7 @@ class Recorder:
         self.backend_uses_torch = False  # each time that it is served
 
     def compile(self, job: int | str, cut: Cut, devices: Sequence[str]) -> list[CompiledJob]:
-        """An earlier attempt at the job leaves nothing behind, as this one has other groups."""
+        """Compiles a job into the draft, after deleting what an earlier attempt at it wrote."""
         files, groups = cut.files, {}
         size = self._size_before.setdefault(job, self._weights.stat().st_size)
         for path in self.draft.glob(f"{group_name(job, 0)[:-1]}*"):
@@ -56,7 +56,7 @@ class Recorder:
         return copies
 
     def store(self, data: Any) -> int:
-        """Equal weights are stored once, whichever groups and profiles have them."""
+        """Appends a weight unless an equal one is there already, and gives its offset."""
         digest = hashlib.sha256(data).digest()
         if digest not in self._offsets:
             with self._weights.open("ab") as stream:
@@ -101,7 +101,7 @@ class _Recorded:
         )
 
     def cached_file(self, name: str, write: Write) -> Path:
-        """Never from the cache: what `write` asks for must be stored, to make the file again elsewhere."""
+        """Writes the file into the build. The cache is bypassed, so that all that `write` reads is stored."""
         path = self._recorder.draft / compiled_name(self._name, self._host, self._target, name)
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)

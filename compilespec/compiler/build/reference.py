@@ -37,7 +37,7 @@ class _Unrewritten(Cut):
 
 
 def unrewritten_cut(source: CachedBuild, job: PlannedJob, samples: Sequence[Sample], has_torch: bool) -> Cut:
-    """A server with no torch gets a torch model's float32 export, if that gives the model's own results."""
+    """Makes the reference's cut: for a server with no torch, a float32 export that matches the model."""
     job, model = job.unrewritten(), job.input_set.model
     files = JobFiles(job, source.backend, source.cache, source.interface_of(job), sorted(source.state()))
     if model.format == "torch" and not has_torch and _can_export(job):
@@ -51,7 +51,7 @@ def unrewritten_cut(source: CachedBuild, job: PlannedJob, samples: Sequence[Samp
 
 
 def _can_export(job: PlannedJob) -> bool:
-    """An export is right only for some shapes, and calls must be held to those already."""
+    """Says whether an export will do: calls must already be limited to the shapes that it is right for."""
     is_guarded = all(each in job.input_set.assumed for each in fixed_ranks(job.input_set.model))
     return is_guarded and not lacking_packages("onnxruntime", find_backend("onnxruntime"), "torch")
 

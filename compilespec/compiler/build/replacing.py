@@ -63,7 +63,7 @@ def _alone_beside(target: Path) -> Iterator[None]:
 
 
 def _finish_interrupted_swap(target: Path) -> None:
-    """A kill may have left the old build aside: as the only one, or once the new one was in its place."""
+    """Restores or deletes an old build that a kill left aside, as the new one is absent or not."""
     pattern = glob.escape(_hidden(target)) + "[0-9a-f]" * 2 * _RANDOM_BYTES + ".old"
     for old in filter(_has_our_manifest, sorted(target.parent.glob(pattern))):
         if not target.exists():
@@ -85,7 +85,7 @@ def _require_replaceable(target: Path) -> None:
 
 
 def _has_our_manifest(folder: Path) -> bool:
-    """A damaged build may be replaced too, so the text is not parsed."""
+    """Recognises a build without parsing its manifest, as a damaged one may be replaced too."""
     if not (folder / MANIFEST).is_file():
         return False
     with (folder / MANIFEST).open("rb") as stream:
@@ -140,7 +140,7 @@ def _swap(draft: Path, target: Path) -> None:
 
 
 def _carry_over(old: Path, new: Path) -> None:
-    """A link keeps the file itself, with its owner and its other names."""
+    """Moves a user's file to the new build, as a hard link so that it keeps its owner and other names."""
     if os.path.lexists(new):
         raise OSError(f"it needs the name {new.name}, which the old build does not list as its own")
     new.parent.mkdir(parents=True, exist_ok=True)

@@ -95,7 +95,7 @@ def _write(
 
 
 def _needed_files(spec: CompileSpec, model: Any, given: Sequence[Batch]) -> Iterator[str]:
-    """A build may be made again from its own spec, which it then replaces."""
+    """Lists the files that must not be replaced. A build's own spec may be, when it is built again."""
     settings = dataclasses.replace(spec, model=None) if is_build(spec.model) else spec
     yield from files_read(settings, None if is_build(model) else model)
     yield from (each.name for each in given if each.is_file)
@@ -225,7 +225,7 @@ def _write_samples(
 
 
 def _causes(job: PlannedJob, steps: JobSteps, backend_uses_torch: bool) -> Iterator[str]:
-    """Why serving needs torch, or for an ONNX model ONNX Runtime."""
+    """Says why serving needs torch or, for an ONNX model, ONNX Runtime."""
     if backend_uses_torch:
         yield f"the backend is {job.spec.backend}"
     by_cause: dict[str, list[str]] = {}

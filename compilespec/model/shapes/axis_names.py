@@ -43,14 +43,14 @@ class AxisNames:
                 self._symbols[symbol] = self._free("n")
 
     def of(self, size: Size) -> int | str:
-        """Its name, or for a size that no input has, how it follows from those."""
+        """Gives a size's name or, if no input has that size, its formula in those names."""
         if isinstance(size, int) or size in self._names:
             return size if isinstance(size, int) else self._names[size]
         # By words, since in an ONNX file a whole formula is one symbol.
         return re.sub(r"\w+", lambda word: self._symbols.get(word[0], word[0]), str(size))
 
     def describe(self, sizes: Iterable[object]) -> list[str]:
-        """Each dynamic one once, as "batch: 1 to 64"."""
+        """Describes each dynamic size once, as in "batch: 1 to 64"."""
         by_name = {self.of(size): size for size in sizes if isinstance(size, Expression)}
         return [self._describe(size) for size in by_name.values()]
 
@@ -93,7 +93,7 @@ def _identifier(text: str) -> str:
 
 
 def _twins(model: Model) -> dict[Expression, list[Expression]]:
-    """torch may give one `Dim` several symbols, and only say in its guards that they are equal."""
+    """Finds the symbols that guards make equal, as torch may give one `Dim` several."""
     twins: dict[Expression, list[Expression]] = {}
     for pair in filter(None, (equated(guard.condition) for guard in model.guards if guard.condition)):
         sizes = (Expression("Symbol", (symbol,)) for symbol in pair)

@@ -61,7 +61,7 @@ class Binding:
                 yield error("input-name", message, here, hint=self._remedy(glob))
 
     def _lost_by(self, glob: int) -> list[str]:
-        """Its matches that an earlier glob has too."""
+        """Lists the inputs that this glob matches, and that an earlier one has taken."""
         return [name for name in self.matches[glob] if self.named[name] != glob]
 
     def _remedy(self, glob: str) -> str | None:

@@ -11,12 +11,12 @@ _NUMBER = re.compile("[0-9]+")
 
 
 def stem_of(name: str) -> str:
-    """What comes before its first number."""
+    """Gives the part of a name before its first number."""
     return _NUMBER.split(name, maxsplit=1)[0]
 
 
 def stem_glob(name: str) -> str:
-    """`past_3_key` as `past_*`."""
+    """Turns `past_3_key` into `past_*`."""
     return name if stem_of(name) == name else f"{stem_of(name)}*"
 
 
@@ -28,7 +28,7 @@ def family_globs(kinds: Mapping[str, Hashable]) -> dict[str, str]:
     covered: set[str] = set()
 
     def claim(glob: str, members: list[str]) -> bool:
-        """It may match a few others too, which then have to be named exactly."""
+        """Takes this glob. Any other inputs that it matches then have to be named exactly."""
         matched = {name for name in kinds if name_covers(glob, name)}
         is_free = glob not in kinds and covered.isdisjoint(members) and matched.isdisjoint(globs)
         if is_claimed := is_free and len(matched) - len(members) <= 1 + len(members) // 4:

@@ -20,7 +20,7 @@ _OF_THE_LAYOUT = re.compile(r"\.(stride|storage_offset)\(")  # A backend is give
 
 
 def read_guards(code: Iterable[str], ports: Sequence[Port], graph: Graph) -> Iterator[Guard]:
-    """From torch's guards, and from the assertions in the graph, which a backend may drop."""
+    """Collects torch's guards, and the assertions in the graph, which a backend may drop."""
     for text in (each for each in code if not _OF_THE_LAYOUT.search(each)):
         condition = parse_size(_INPUT.sub(lambda found: f"({_size_at(found, ports)})", text))
         shown = _INPUT.sub(_as_in_python, text)
@@ -40,7 +40,7 @@ def read_guards(code: Iterable[str], ports: Sequence[Port], graph: Graph) -> Ite
 
 
 def fixed_ranks(model: Model) -> Iterator[Guard]:
-    """An ONNX graph has one rank for each value, so `squeeze` must not meet a dynamic size of 1."""
+    """Makes guards that keep `squeeze` from a dynamic size of 1, as an ONNX value has one rank."""
     names = _axis_names(model.inputs)
     for node in (each for each in model.graph.nodes if each.op in ("aten::squeeze", "aten::squeeze_")):
         source, axes = node.argument("self"), node.argument("dim")

@@ -167,7 +167,7 @@ class InputSet:
                     yield size, traced_size
 
     def undecided(self, guards: Iterable[Guard]) -> list[Guard]:
-        """Those that depend on a size which this set leaves to the call."""
+        """Picks the guards that depend on a size which this set leaves to the call."""
         axes = (size for tensor in tensor_inputs(self.model).values() for size in tensor.shape)
         values = {symbol: {symbol: 1} for size in axes for symbol in symbols_in(size)}
         values |= {symbol: {f"named {name}": 1} for symbol, name in self.dimension_names.items()}
@@ -231,7 +231,7 @@ class InputSet:
 
 
 def input_sets_of(spec: CompileSpec, model_for: Callable[[KeyPath], Model]) -> Iterator[InputSet]:
-    """The spec must have passed `check_model`. A profile without input sets has the model's own signature."""
+    """Binds each input set to its model. The spec must have passed `check_model`."""
     for index, path, entries in input_set_places(spec):
         model = model_for(path)
         compute, keeps = (
@@ -249,12 +249,12 @@ def input_sets_of(spec: CompileSpec, model_for: Callable[[KeyPath], Model]) -> I
 
 
 def by_precedence(input_sets: Sequence[InputSet]) -> list[InputSet]:
-    """A call goes to the first of these that it fits: the narrowest, and of equals the earliest."""
+    """Orders the sets as a call tries them: the narrowest first, and of equals the earliest."""
     return sorted(input_sets, key=lambda each: each.freedom)
 
 
 def unreachable(input_sets: Sequence[InputSet], model: Model) -> Iterator[InputSet]:
-    """Those whose every call goes to another."""
+    """Finds the sets whose every call goes to another."""
     inputs = tensor_inputs(model).values()
     has_floats = any(tensor.dtype == "float32" for tensor in inputs)
     symbols = {linear[0] for tensor in inputs for size in tensor.shape if (linear := as_linear(size))}

@@ -77,7 +77,7 @@ def own_symbol(name: str, axis: int) -> str:
 
 
 def _told_apart(model: Model, shapes: Mapping[str, Sequence[int | str]]) -> dict[str, TensorType]:
-    """An ONNX axis's name promises nothing. Where one has several sizes, each axis gets its own."""
+    """Gives each axis its own symbol where one ONNX name has several sizes, as ONNX allows."""
     inputs, given = tensor_inputs(model), defaultdict(set)
     for name in inputs.keys() & shapes.keys():
         for size, found in zip(inputs[name].shape, shapes[name], strict=False):
@@ -196,7 +196,7 @@ class _Matcher:
         return True
 
     def _compare(self, axis: _Axis, first: _Axis) -> None:
-        """Two axes that depend on one symbol."""
+        """Checks two axes that depend on one symbol against each other."""
         is_same = as_linear(axis.size) == as_linear(first.size)
         relation = f"the model needs it {'equal to' if is_same else 'to follow from'} {first}"
         if isinstance(axis.given, int) and isinstance(first.given, int):

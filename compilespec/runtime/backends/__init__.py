@@ -90,7 +90,7 @@ def backend_names() -> list[str]:
 
 
 def own_name(backend: object) -> str:
-    """That of one of ours, and nothing for a plug-in."""
+    """Gives the name of a built-in backend, and "" for a plug-in."""
     package, _, name = type(backend).__module__.rpartition(".")
     return name if package == __name__ else ""
 
@@ -174,13 +174,13 @@ def serves_with(backend: Backend) -> list[str]:
 
 
 def compiles_for(name: str, backend: Backend) -> list[str]:
-    """What a compiled file is good for: one version of one backend, on one kind of processor."""
+    """Identifies what a compiled file suits: one version of one backend, on one kind of processor."""
     return [name, backend.version(), platform.machine(), *_instruction_sets()]
 
 
 @functools.cache
 def _instruction_sets() -> list[str]:
-    """Linux lists them. Other systems only name the processor's model."""
+    """Gives the processor's vector extensions on Linux, and elsewhere its model."""
     with (
         contextlib.suppress(OSError),
         Path("/proc/cpuinfo").open(encoding="ascii", errors="replace") as lines,

@@ -54,7 +54,7 @@ def describe_placement(groups: Iterable[Compiled]) -> str:
 
 
 def _fallback_device(backend: Backend, manifest: JobSteps, device: str) -> str:
-    """The backend's own, if torch's tensors can pass between the two without leaving it."""
+    """Chooses where fallback operators run: on the backend's device, if tensors can stay there."""
     if device == "cpu" or manifest.format != "torch" or all(each.compiled for each in manifest.groups):
         return "cpu"
     can_share = optional(backend, "takes_device_tensors") and device in find_backend("eager").find_devices()
@@ -81,7 +81,7 @@ def _converter(backend: Backend, device: str) -> Callable[[Any], Any]:
 
 
 def _is_identifier_in(text: str, name: str) -> bool:
-    """A name that is also a word, such as `mode` or `mean`, counts only in quotes."""
+    """Looks for a name in a message. One that is also a word, such as `mode`, counts only in quotes."""
     is_word = name.isalpha() and name.islower()
     pattern = f"['\"`]{name}['\"`]" if is_word else rf"(?<![\w.]){re.escape(name)}(?!\w)"
     return bool(re.search(pattern, text))
@@ -148,7 +148,7 @@ class CompiledJob:
         return next((found for found, wanted in devices if found not in (None, wanted)), None)
 
     def outcomes(self, devices: tuple[str, ...]) -> Iterator[Outcome]:
-        """`devices` are all that the job is on."""
+        """Says what became of each setting. `devices` are all those that the job runs on."""
         settings = self._settings
         yield from self.manifest.outcomes
         is_readable = all(link.compiled.device for link in self._links)
@@ -208,7 +208,7 @@ class CompiledJob:
                 yield Outcome(path, None, "handed-over", note)
 
     def _as_requested(self, name: str, requested: Any, found: Any) -> Any:
-        """A class of options may read a value into another form, and a secret is not to be shown."""
+        """Spells an option's read-back value as the request does, if they are equal. Secrets stay masked."""
         typed = next(link.target.options for link in self._links if link.entry.compiled)
         if isinstance(typed, Mapping):
             asked = typed.get(name, requested)

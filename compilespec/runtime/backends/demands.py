@@ -38,7 +38,7 @@ def _dynamic_axes(input_set: InputSet) -> dict[str, int | None]:
 def objections(
     spec: CompileSpec, backend: Backend, profile: int | None, needs: Needs
 ) -> Iterator[Diagnostic]:
-    """`any` is at fault only if no device can do it, and then for the reasons of the last."""
+    """Reports what the devices cannot do. `any` fails only if all do, and gives the last one's reasons."""
     for index, device in enumerate(spec.value_in_force(profile, "devices")):
         choices = (
             (needs.present or backend.devices)

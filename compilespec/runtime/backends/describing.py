@@ -13,7 +13,7 @@ from compilespec.spec.plug_ins import class_of_options
 
 
 def describe(name: str) -> dict[str, Any]:
-    """One that is broken has a `fault`, and hides no other."""
+    """Describes a backend. One that is broken gets a `fault`, and raises nothing."""
     found: dict[str, Any] = {"name": name, "version": None, "install": None, "fault": None}
     found |= {key: [] for key in ("devices", "device_kinds", "precisions", "quantisations", "formats")}
     try:

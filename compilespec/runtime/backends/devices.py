@@ -41,7 +41,7 @@ def check_devices(spec: CompileSpec, backend: Backend) -> tuple[Sequence[str], l
 
 
 def resolve_devices(devices: Sequence[str], present: Sequence[str], kinds: Sequence[str]) -> tuple[str, ...]:
-    """`any` becomes the first present device of the best kind. `kinds` has the best first.
+    """Replaces `any` by the first present device of the best kind. `kinds` has the best first.
 
     Each is spelt as the backend spells it, which may be without the index 0.
     """

@@ -48,7 +48,7 @@ class Adapter:
 
 
 def in_inference(forward: Callable[..., Any], device: str) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """Without gradients, and without the caller's autocast and TF32, which would override the precision."""
+    """Wraps a call to run without gradients, autocast or TF32, which would override the precision."""
     import torch
 
     from compilespec.runtime.torch.exact_float32 import exact_float32

@@ -126,7 +126,7 @@ def _write(group: Group, target: Target, path: Path) -> None:
 
 
 def _refuse_what_goes_wrong(module: Any) -> Any:
-    """Some kernels give wrong results, or end the process. `benchmarks/operators.py` finds them."""
+    """Refuses the kernels that give wrong results or crash, which `benchmarks/operators.py` finds."""
     from torch.fx.passes.infra.pass_base import PassResult
 
     for node in (node for each in module.modules() if hasattr(each, "graph") for node in each.graph.nodes):
@@ -147,7 +147,7 @@ def _refuse_what_goes_wrong(module: Any) -> Any:
 
 
 def _op_of(node: Any) -> str | None:
-    """`aten.add.Tensor` as `add`. Size arithmetic and the like have none."""
+    """Shortens `aten.add.Tensor` to `add`. Size arithmetic and the like give None."""
     found = re.fullmatch(r"\w+\.(\w+)\.\w+", getattr(node.target, "__name__", ""))
     return found and found[1]
 
@@ -164,7 +164,7 @@ def _partitioner(program: Any, target: Target) -> Any:
 
 
 def _laid_out(value: Any) -> Any:
-    """An empty tensor counts as contiguous whatever its strides, and the runtime aborts on odd ones."""
+    """Makes a tensor contiguous, even an empty one, whose odd strides would abort the runtime."""
     if not hasattr(value, "contiguous"):
         return value
     return value.contiguous() if value.numel() else value.new_empty(value.shape)
@@ -172,7 +172,7 @@ def _laid_out(value: Any) -> Any:
 
 @contextlib.contextmanager
 def _with_contiguous_inputs(program: Any) -> Iterator[list[Any]]:
-    """A method reads its inputs in the layout that they were traced in, and cannot hold every layout."""
+    """Marks the traced inputs as contiguous, since a method reads its inputs in their traced layout."""
     import torch
 
     names = program.graph_signature.user_inputs
@@ -232,7 +232,7 @@ def _runtime() -> Any:
 
 @contextlib.contextmanager
 def _hushed() -> Iterator[None]:
-    """Its C++ writes to standard error, and every fault is raised as well."""
+    """Silences ExecuTorch, whose C++ prints every fault that it also raises."""
     with quietly(), contextlib.ExitStack() as restore:
         sys.stderr.flush()
         restore.callback(os.close, kept := os.dup(2))

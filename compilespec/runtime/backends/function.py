@@ -11,7 +11,7 @@ from compilespec.runtime.backends.protocol import Compiled, Group, NativeOptions
 
 class FunctionBackend(eager.Adapter):
     def __init__(self, function: Any, version: str) -> None:
-        """It may also be the name of one of torch's, such as "aot_eager"."""
+        """`function` may also be the name of one of torch's backends, such as "aot_eager"."""
         self._function, self._version = function, version
 
     @property

@@ -144,7 +144,7 @@ class _CompiledFunction:
         return outputs
 
     def _call_first(self, inputs: Sequence[Any], signature: tuple[Any, ...]) -> Sequence[Any]:
-        """This call may compile, and torch gives a function up for good if another thread is tracing then."""
+        """Makes a call that may compile. torch would give the function up if another thread were tracing."""
         from compilespec.runtime.torch.private import dynamo, inductor_config
 
         # Tracing reads some options too, such as `freezing`.
@@ -161,7 +161,7 @@ class _CompiledFunction:
 
 
 def _refusing_negative_indices(module: Any) -> Any:
-    """Inductor counts one from the end in these, where torch refuses it. So it is sent past the end."""
+    """Sends a negative index past the end, as Inductor would wrap it where torch refuses it."""
     import torch
 
     aten, graph = torch.ops.aten, module.graph
@@ -181,7 +181,7 @@ def _ordinary(tensor: Any) -> Any:
 
 
 def _is_switched_off() -> bool:
-    """torch.compile then runs a function as it is, and says nothing."""
+    """Detects that torch.compile is disabled, when it silently runs a function as it is."""
     import torch
 
     from compilespec.runtime.torch.capturing import with_own_code

@@ -44,7 +44,7 @@ def check_options(
     path: KeyPath,
     listed: Callable[[], Collection[str]] = tuple,
 ) -> Iterator[Diagnostic]:
-    """`listed` gives the names that the installed library has, which need no catalogue."""
+    """Checks options against a schema. `listed` gives further names that the installed library has."""
     reported = set()
     for fault in _Validator(schema).iter_errors(options):
         here = (*path, *fault.absolute_path)

@@ -161,10 +161,10 @@ class Backend(Protocol):
         """The values of `precision.compute` that it supports."""
 
     def version(self) -> str:
-        """Part of the cache key."""
+        """The library's version, which is part of the cache key."""
 
     def find_devices(self) -> Sequence[str]:
         """The devices that it can use on this host, as a spec writes them: "cpu", "cuda:0"."""
 
     def compile(self, group: Group, target: Target) -> Compiled:
-        """Called once for each replica. An exception is reported as the backend's refusal."""
+        """Compile one group, once for each replica. An exception is reported as the backend's refusal."""

@@ -51,7 +51,7 @@ class Folder:
         self.manifest = self._read_manifest()
 
     def file(self, name: str) -> Path:
-        """It may be a link, as in a model hub's cache: its checksum says whether it is the build's."""
+        """Verifies a file and gives its path. It may be a link, as in a model hub's cache."""
         path = self.root / name
         if name not in self._verified:
             if name not in self.manifest.files:
@@ -108,7 +108,7 @@ class Folder:
             self.file(name)
 
     def require_unchanged(self) -> None:
-        """Or one build's files could be served under another's manifest."""
+        """Raises if the build has been replaced, lest one's files be served under another's manifest."""
         try:
             is_same = stamp_of(self.root / MANIFEST) == self._stamp
             for name, known in list(self._verified.items()) if is_same else ():

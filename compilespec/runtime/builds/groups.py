@@ -66,7 +66,7 @@ class StoredGroup:
         return make_key(self._folder.manifest.checksum, name)
 
     def _from_this_build(self, write: Write) -> Write:
-        """Nothing that was made while the build was being replaced may enter the cache."""
+        """Wraps `write`, so that nothing made while the build was being replaced enters the cache."""
 
         def checked(path: Path) -> None:
             was_compiling, self._is_compiling = self._is_compiling, True

@@ -85,7 +85,7 @@ class OverrideCheck(HostCheck):
             yield warning("no-effect", message, path, hint="leave it out; a build needs no calibration files")
 
     def _rules(self) -> Iterator[Diagnostic]:
-        """What was said when it was built still holds, but of the settings that have changed."""
+        """Gives the build's own warnings, and runs the rules again for the settings that have changed."""
         stale = self._changed
         yield from (each for each in self._manifest.warnings if _key_of(parse_path(each.path)) not in stale)
         if stale:

@@ -28,7 +28,7 @@ _last_unpickled: dict[bytes, Verifier] = {}
 
 
 def serve(path: StrPath, spec: CompileSpec | None, strict: bool, cache: bool) -> Runner:
-    """With no `spec`, it has the build's own. If the build is replaced meanwhile, it serves the new one."""
+    """Launches a build, by default with its own spec. If it is replaced meanwhile, this tries the new one."""
     for attempts_left in reversed(range(_ATTEMPTS)):
         stamp = stamp_of(manifest := Path(path, MANIFEST))
         try:

@@ -84,7 +84,7 @@ class StoredBuild:
             yield job
 
     def trace(self, *batches: Batch) -> Sequence[Job]:
-        """Every job was traced when it was built."""
+        """Gives no new job, as all were traced when it was built."""
         return []
 
     def interface_of(self, job: Job) -> calls.Interface:
@@ -162,13 +162,13 @@ class StoredBuild:
         return found or [self._evaluate(job, copies)]
 
     def _depends_only_on_cpu(self, job: Job) -> bool:
-        """A driver, torch or a plug-in may change under the same name, so each launch checks those."""
+        """Says whether a check stays valid. A driver, torch or a plug-in may change under one name."""
         has_provider = "providers" in job.spec.backend_options
         is_alone = list(self._manifest.needs) == [self._spec.backend] and own_name(self._backend) != ""
         return is_alone and job.devices == ("cpu",) and not has_provider
 
     def _evaluate(self, job: Job, copies: Sequence[CompiledJob]) -> Evaluation:
-        """Whatever the stored inputs are, the error on them must not be far beyond what it was when built."""
+        """Runs the stored batches. Their error must not be far beyond what it was when built."""
         reference, stored = self.reference(job), self._manifest.jobs[self._index[job]]
         try:
             found = reference.check(copies, reference.samples(), is_binding=True)

@@ -52,7 +52,7 @@ class Cache:
         return json.loads(self.file(key, name, lambda path: path.write_text(json.dumps(make()))).read_text())
 
     def shared_file(self, key: str, name: str, write: Callable[[Path], object]) -> Path | None:
-        """As `file`, for one that is worth making only if later launches find it. Otherwise it is None.
+        """Does as `file`, but gives None where later launches would not find the file.
 
         Any of its files that another entry has too is stored, and so mapped, once.
         """

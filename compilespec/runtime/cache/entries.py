@@ -40,7 +40,7 @@ def _files(entry: Path) -> list[Path]:
 
 
 def _checksums(entry: Path, name: str) -> dict[str, str]:
-    """`name` is among them, so that one entry cannot pass for another."""
+    """Gives each file's checksum, and the entry's `name`, so that one entry cannot pass for another."""
     return {"": name} | {path.relative_to(entry).as_posix(): checksum(path) for path in _files(entry)}
 
 

@@ -10,7 +10,7 @@ CAN_LOCK = sys.platform != "win32"  # There, to have a file open is enough to ke
 
 
 def lock(descriptor: int, wait: bool) -> None:
-    """Without `wait`, it is an OSError if another holds it."""
+    """Locks a file. Without `wait`, it raises OSError if another process holds the lock."""
     if CAN_LOCK:
         import fcntl
 
@@ -18,7 +18,7 @@ def lock(descriptor: int, wait: bool) -> None:
 
 
 def _unlock(descriptor: int, owner: int) -> None:
-    """Closing is not enough: a child that was forked meanwhile has the descriptor too."""
+    """Unlocks explicitly, as a child that was forked meanwhile would keep the descriptor open."""
     import fcntl
 
     if os.getpid() == owner:

@@ -19,7 +19,7 @@ _IN_USE = ".in-use"  # On Windows a file that is held open, and so cannot be del
 
 @contextlib.contextmanager
 def scratch_folder(parent: Path | None = None, prefix: str = _PREFIX) -> Iterator[Path]:
-    """In `parent`, where it may be renamed, or else private and in the system's folder for such things."""
+    """Makes a temporary folder: in `parent`, where it may be renamed, or else a private one."""
     remove_abandoned(parent, prefix)
     owner = os.getpid()
     with contextlib.ExitStack() as held:
@@ -52,5 +52,5 @@ def _home(parent: Path | None) -> Path:
 
 
 def _host() -> str:
-    """It is part of each name, as a lock on a shared disk may not show on another host."""
+    """Gives this host's part of a folder's name, as a lock on a shared disk may not show elsewhere."""
     return f"{zlib.crc32(os.fsencode(platform.node())):08x}"

@@ -32,7 +32,7 @@ class Lease:
     """Names the entries that one launch uses, in a file that it holds locked. A kill ends the lock too."""
 
     def __init__(self, folder: Path, held: contextlib.ExitStack) -> None:
-        """It ends when `held` is closed."""
+        """The lease ends when `held` is closed."""
         self._folder, self._held = folder, held
         self._stream: IO[str] | None = None
 
@@ -61,7 +61,7 @@ def _in_use(folder: Path) -> set[str]:
 
 
 def _names_if_held(lease: Path) -> list[str]:
-    """One that nobody holds is deleted."""
+    """Gives the entries that a lease names, or deletes the lease if nobody holds it."""
     names = []
     with contextlib.suppress(OSError):
         with lease.open("r+" if os.access(lease, os.W_OK) else "r") as stream:  # NFS locks only for a writer.
@@ -83,7 +83,7 @@ def _files(entry: Path) -> Iterator[os.stat_result]:
 
 
 def _measured(entries: Iterable[Path]) -> Iterator[_Measured]:
-    """Entries that share a file each count their share of it."""
+    """Gives each entry's size and last use. A file that several share is divided among them."""
     for entry in entries:
         with contextlib.suppress(OSError):
             size = sum(each.st_size // max(each.st_nlink, 1) for each in _files(entry))

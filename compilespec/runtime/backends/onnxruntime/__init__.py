@@ -143,7 +143,7 @@ def _digest(group: Group) -> str:
 
 
 def _reopener(file: Path, target: Target) -> Callable[[], Callable[[Sequence[Any]], Any]] | None:
-    """A forked process has none of a session's threads, so it needs its own session unless that has none."""
+    """Makes the `after_fork`. A session's threads stay in the parent, so one that has any is reopened."""
 
     def reopen() -> Callable[[Sequence[Any]], Any]:
         if "providers" in target.options:

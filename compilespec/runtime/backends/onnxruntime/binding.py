@@ -25,7 +25,7 @@ def _binding(session: Any, device: str) -> Any:
 
 
 def run_on_tensors(session: Any, device: str, feed: Mapping[str, Any]) -> list[Any]:
-    """From torch tensors on the device, and any arrays, to torch tensors there."""
+    """Runs a session on torch tensors that are on the device, and leaves its outputs there."""
     import torch
     from torch.utils.dlpack import from_dlpack
 
@@ -50,7 +50,7 @@ def run_on_tensors(session: Any, device: str, feed: Mapping[str, Any]) -> list[A
 
 
 def _may_be_sizes(array: Any) -> bool:
-    """A recording runs no code on the host, so it keeps whatever sizes such an input gave."""
+    """Says whether an input could give sizes, which a recording would keep, as it runs no host code."""
     return bool(array.dtype.kind in "iub" and array.ndim <= 1 and array.size <= _HIGHEST_RANK)
 
 

@@ -24,7 +24,7 @@ _PACKED_SPAN = re.compile(rb"(?<=\|)([0-9]+);([0-9]+)(?=;)")  # in "KEY|OFFSET;L
 
 
 def prepacked_file(group: Group, target: Target) -> Path | None:
-    """It is None where the options, the device or the graph do not allow one, or it would not be kept."""
+    """Gives the prepacked graph, or None if this target cannot have one or it would not be kept."""
 
     def write(path: Path) -> None:
         saving = {
@@ -91,7 +91,7 @@ def _append(source: BinaryIO, offset: int, length: int, target: BinaryIO) -> int
 
 
 def _put(model: bytearray, span: slice, number: int) -> None:
-    """Leading zeros keep the text's length, and so that of each message around it."""
+    """Overwrites a number. Leading zeros keep its length, and so that of each message around it."""
     if len(text := b"%0*d" % (span.stop - span.start, number)) != span.stop - span.start:
         raise ValueError("the number does not fit")
     model[span] = text

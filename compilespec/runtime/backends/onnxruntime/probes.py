@@ -28,7 +28,7 @@ _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "Attention")
 
 
 def read_device(session: Any, target: Target, working: set[str]) -> str | None:
-    """A provider whose libraries do not load gives way to the CPU, with no more than a log line."""
+    """Finds the device in use. A provider that fails to load gives way to the CPU with only a log line."""
     if CUDA not in session.get_providers():
         return "cpu" if working <= {CPU} or target.device != "cpu" else None
     if working == {CPU}:  # One group of several may have nothing but sizes to work out.
@@ -37,7 +37,7 @@ def read_device(session: Any, target: Target, working: set[str]) -> str | None:
 
 
 def read_precision(group: Group, target: Target) -> tuple[str, str]:
-    """Where it has no float16 kernel, ONNX Runtime casts to float32. Only its optimised graph shows that.
+    """Finds the precision in use. Only the optimised graph shows the casts round a missing kernel.
 
     That graph has no types for the values that were added, so they are known by their names.
     """
@@ -83,7 +83,7 @@ def _optimised(group: Group, target: Target, scratch: Path, **changes: Any) -> b
 
 
 def read_options(session: Any, target: Target) -> dict[str, Any]:
-    """Config entries are left out: a session returns whatever it was given, known to it or not."""
+    """Reads the options back, but no config entries: a session echoes even those that it ignores."""
     options, cuda = session.get_session_options(), session.get_provider_options().get(CUDA, {})
     found = {}
     for name, value in target.options.items():
@@ -95,7 +95,7 @@ def read_options(session: Any, target: Target) -> dict[str, Any]:
 
 
 def require_profile(session: Any) -> None:
-    """A session opens its profile at once, and says nothing if it cannot."""
+    """Raises if profiling is on and its file could not be opened, which a session does not report."""
     options = session.get_session_options()
     folder, start = os.path.split(options.profile_file_prefix)
     if options.enable_profiling and not any(Path(folder).glob(f"{glob.escape(start)}_*.json")):

@@ -40,7 +40,7 @@ def has_tensorrt(options: Mapping[str, Any]) -> bool:
 
 
 def chosen(target: Target) -> dict[str, dict[str, Any]]:
-    """Those that the spec lists, and then the device's own."""
+    """Gives the providers that the spec lists, and then the device's own, each with its options."""
     providers, (kind, index) = dict(_requested(target.options)), split_device(target.device)
     for name, shapes in profile_shapes(target).items():
         providers[name] = shapes | providers[name]
@@ -96,7 +96,7 @@ def with_own_caches(target: Target, digest: Callable[[], str]) -> Target:
 
 
 def keeps_one_graph(options: Mapping[str, Any]) -> bool:
-    """TensorRT's providers record one CUDA graph, and replay it whatever the shapes."""
+    """Says whether TensorRT's CUDA graph is on. It records one, and replays it whatever the shapes."""
     own = (each for name, given in _requested(options) if name in _TENSORRT for each in given.items())
     return any("cuda_graph" in key and is_on(value) for key, value in own)
 
@@ -130,7 +130,7 @@ def objection(demand: Demand) -> str | None:
 
 
 def placement(session: Any) -> dict[str, Counter[str]] | None:
-    """For each provider that loaded, its nodes before it fused any. ONNX Runtime tells that from 1.24 on."""
+    """Counts the nodes that each provider took, before it fused any. That needs ONNX Runtime 1.24."""
     if not hasattr(session, "get_provider_graph_assignment_info"):
         return None
     taken = {name: Counter[str]() for name in session.get_providers()}
@@ -167,7 +167,7 @@ def option_in_force(found: str | None, requested: Any) -> Any:
 
 
 def cuda_devices() -> list[str]:
-    """From the driver, which spares importing torch."""
+    """Lists the GPUs by asking the driver, which spares importing torch."""
     if CUDA not in import_onnxruntime().get_available_providers():
         return []
     try:
@@ -181,7 +181,7 @@ def cuda_devices() -> list[str]:
 
 @functools.cache
 def load_cuda_libraries() -> None:
-    """Those that pip installs are on no search path, and a warm launch imports no torch to load them."""
+    """Loads the libraries that pip installed, which are on no search path unless torch is imported."""
     with contextlib.redirect_stdout(io.StringIO()) as said:
         import_onnxruntime().preload_dlls()
     if said.getvalue():

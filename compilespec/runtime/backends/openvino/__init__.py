@@ -74,7 +74,7 @@ def release() -> tuple[int, ...]:
 
 @functools.cache
 def _present_devices() -> dict[str, str]:
-    """OpenVINO's name for each. Its GPUs are any with OpenCL, and the integrated ones come first."""
+    """Maps our device names to OpenVINO's, whose GPUs are any with OpenCL, the integrated first."""
     core = _core()
     by_kind = {
         kind: [each for each in core.available_devices if each.partition(".")[0] == kind] for kind in _KINDS
@@ -91,7 +91,7 @@ def _present_devices() -> dict[str, str]:
 
 
 def _device_name(name: str) -> str:
-    """A compiled model may say `GPU.0` of the device that is listed as `GPU`."""
+    """Gives our name for a device. A compiled model may say `GPU.0` of the one listed as `GPU`."""
     names = {own.removesuffix(".0"): ours for ours, own in _present_devices().items()}
     return names.get(name.removesuffix(".0"), name)
 
@@ -169,7 +169,7 @@ class Adapter:
 
     def _compile(self, group: Group, target: Target) -> Compiled:
         def note_facts(path: Path) -> None:
-            """Sizes are often worked out in float32, which 16 bits would round."""
+            """Records the integer arithmetic, and sizes worked out in floats, which 16 bits would round."""
             graph = _core().read_model(group.onnx_file())
             found = any(map(makes_integers, graph.get_ops()))
             path.write_text(json.dumps({"integers": integer_steps(graph), "makes_integers": found}))
@@ -269,7 +269,7 @@ def _layer_types(model: Any) -> set[str]:
 
 
 def _count_integers(model: Any) -> Mapping[str, int]:
-    """By the kernel's name: a layer's own precision says i8 for int8 weights that it makes float."""
+    """Counts int8 layers by their kernels, as a layer's precision says i8 even if it dequantises."""
     layers = (each.get_rt_info() for each in model.get_runtime_model().get_ops())
     kernels = ((each["layerType"].astype(str), each["primitiveType"].astype(str).lower()) for each in layers)
     return Counter(
@@ -278,7 +278,7 @@ def _count_integers(model: Any) -> Mapping[str, int]:
 
 
 def _means_no_limit(constant: Any) -> bool:
-    """The ends of a slice, or one number at the edge of its type. OpenVINO keeps those at the edge."""
+    """Says whether a constant is a slice's end or its type's limit, which OpenVINO narrows rightly."""
     import numpy as np
 
     values, users = constant.data, constant.output(0).get_target_inputs()
@@ -289,7 +289,7 @@ def _means_no_limit(constant: Any) -> bool:
 
 
 def _require_32_bits(name: str, values: Any) -> None:
-    """OpenVINO takes 64-bit numbers, and silently computes with 32."""
+    """Refuses a number beyond 32 bits, which OpenVINO would take and silently truncate."""
     import numpy as np
 
     if values.dtype.name not in _NARROWED:

@@ -30,7 +30,7 @@ Step = tuple[str, str, int, list[int | float]]
 
 
 def input_index(port: Any) -> int:
-    """OpenVINO drops an input that nothing reads, so each is found by its name."""
+    """Finds an input's position by its name, as OpenVINO drops an input that nothing reads."""
     for name in port.names:
         if name.startswith("input:"):
             return int(name.partition(":")[2])
@@ -135,7 +135,7 @@ def _is_wide_integer(output: Any) -> bool:
 
 
 def _magnitude(node: Any) -> float:
-    """Of a constant. What is computed from sizes alone counts as small, and so does "no limit"."""
+    """Gives a constant's largest magnitude. Sizes, and values that mean "no limit", count as small."""
     if node.get_type_name() != "Constant" or not node.data.size:
         return 1.0
     largest = max(float(node.data.max()), -float(node.data.min()))

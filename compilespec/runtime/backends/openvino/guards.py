@@ -24,7 +24,7 @@ def add_flags(model: Any) -> None:
 
 
 def messages_of(outputs: Sequence[Any]) -> list[str]:
-    """Of a compiled model's flags, which are its last output if it has any."""
+    """Gives the message of each flag. The flags are a compiled model's last output, if it has any."""
     names = (name for name in outputs[-1].get_names() if name.startswith(_FLAGS))
     return next((json.loads(name.removeprefix(_FLAGS)) for name in names), [])
 
@@ -63,7 +63,7 @@ def _indices_beyond(op: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _integers_beyond(op: Any) -> Iterator[tuple[str, Any]]:
-    """It holds them in 32 bits, and computes with some of them in float32."""
+    """Flags floats that become integers too large for OpenVINO's int32 and float32 arithmetic."""
     import numpy as np
     from openvino import Type, opset13 as ops
 

@@ -31,7 +31,7 @@ def fuses_int8_layers(model: Any, compiled: Any) -> bool:
 
 
 def _keep_branch_results(model: Any) -> None:
-    """When sizes grow, it reallocates an If's result before that is read, unless it is an output."""
+    """Makes each If's result an output. OpenVINO would reallocate it too early when sizes grow."""
     from openvino import opset13 as ops
 
     for op in model.get_ordered_ops():
@@ -44,7 +44,7 @@ def _keep_branch_results(model: Any) -> None:
 
 
 def _is_infinite(op: Any) -> bool:
-    """Only a model with such a constant has masks of infinities, or looks for them."""
+    """Says whether an op is a constant with an infinity, as a model with masks of infinities has."""
     import numpy as np
 
     is_float = op.get_type_name() == "Constant" and op.get_element_type().is_real()
@@ -52,7 +52,7 @@ def _is_infinite(op: Any) -> bool:
 
 
 def _keep_infinity(op: Any) -> None:
-    """It gives the lowest finite number as the maximum of a row that is masked throughout."""
+    """Makes the maximum of a fully masked row -inf, where OpenVINO gives the lowest finite number."""
     import numpy as np
     from openvino import opset13 as ops
 
@@ -68,7 +68,7 @@ def _keep_infinity(op: Any) -> None:
 
 
 def _divide_by_the_scale(op: Any) -> None:
-    """For DynamicQuantizeLinear it rounds `x * 255 / span`, which breaks ties otherwise than `x / scale`."""
+    """Makes DynamicQuantizeLinear round `x / scale`, as `x * 255 / span` breaks ties differently."""
     from openvino import opset13 as ops
 
     divide = op.input_value(0).get_node()

@@ -85,12 +85,12 @@ def as_text(value: object) -> str:
 
 
 def is_automatic(name: str, value: object) -> bool:
-    """Whatever the device chose for such a value is no substitute for it."""
+    """Says whether a value leaves the choice to the device, whose choice is then no substitution."""
     return value == "AUTO" or (value == 0 and name.endswith("_NUM_THREADS"))
 
 
 def in_force(name: str, found: Any, requested: Any) -> Any:
-    """A property comes back as a number, an enum, a type, a set or text, whatever it was set with."""
+    """Spells a property that was read back as the request does, if they mean the same."""
     if isinstance(found, set):
         found = " ".join(sorted(each.name for each in found))
     elif isinstance(found, float) and isinstance(requested, int | float):  # It is kept in float32.
