@@ -42,7 +42,7 @@ def traces_of(
     from compilespec.graphs.torch.tracing import trace
 
     def traced(input_sets: Mapping[KeyPath, Sequence[Input]]) -> Trace:
-        exported = trace(module, input_sets, batches, axes)
+        exported = trace(module, input_sets, batches, axes, ties_shapes=spec.padding.skip)
         return judge(open_program(exported, own_copy=own_copy, module=module))
 
     axes = {path: spec.value_in_force(index, "axes") for index, path, _ in input_set_places(spec)}

@@ -1,7 +1,9 @@
 """Exports an nn.Module, for a spec's input sets or for the calls that it is to take."""
 
 import copy
+import functools
 import inspect
+import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -31,10 +33,12 @@ def trace(
     input_sets: Mapping[KeyPath, Sequence[Input]],
     calls: Sequence[Batch] = (),
     axes: Mapping[KeyPath, Mapping[str, Axis]] | None = None,
+    ties_shapes: bool = False,
 ) -> ExportedProgram:
     """Exports a module for input sets or for calls.
 
     With no input sets, the axes in which the calls differ are dynamic. `axes` has those of each set.
+    With `ties_shapes`, two matrices that have the same shape in all of the calls share their axes.
     """
     if input_sets or not calls:
         return _trace_input_sets(module, input_sets, axes or {})
@@ -64,7 +68,31 @@ def trace(
         examples.append(value)
         dynamic_axes.append(dict.fromkeys(varying, Axis()))
     args, kwargs = structure.unflatten(examples)
+    matrices = [path for path, shape in shapes[best].items() if ties_shapes and len(shape) == 2]
+    if pairs := [
+        (one, other)
+        for one, other in itertools.combinations(matrices, 2)
+        if all(each.get(one) == each.get(other) for each in shapes)
+    ]:
+        module = _tying(module, pairs)
     return export(module, args, kwargs, dynamic_axes if any(dynamic_axes) else ())
+
+
+def _tying(module: torch.nn.Module, pairs: Sequence[tuple[Any, Any]]) -> torch.nn.Module:
+    """Gives a twin that tells torch which inputs have one shape. Indexing a mask does not tell it that."""
+    twin = copy.copy(module)
+    method = twin.forward
+
+    @functools.wraps(method)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        leaves = dict(pytree.tree_leaves_with_path((args, kwargs)))
+        for one, other in pairs:
+            if leaves[one].shape != leaves[other].shape:  # Comparing them gives their sizes one symbol.
+                raise ValueError("two inputs that had the same shape now differ")
+        return method(*args, **kwargs)
+
+    vars(twin)["forward"] = forward
+    return twin
 
 
 def _arguments(call: Batch) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -172,6 +172,20 @@ def test_validate_knows_where_it_cannot_apply(given, code):
     assert brief(compilespec.validate(given)) == [(code, "padding.skip")]
 
 
+def test_a_mask_that_is_only_indexed_gets_the_axes_that_its_batches_show(tmp_path):
+    class Indexing(torch.nn.Linear):
+        def forward(self, ids, mask):
+            rows, tokens = map(torch.arange, ids.shape)
+            return super().forward(ids[..., None].float()) * mask[rows[:, None], tokens][..., None]
+
+    given, batches = spec("onnxruntime", padding=SKIP), [RAGGED, batch("111", "100")]
+    report = compilespec.build(given, Indexing(1, 8).eval(), tmp_path / "built", batches=batches)
+    assert report["padding.skip"].status == "confirmed"
+    ids, mask = (each.numpy() for each in RAGGED)
+    with pytest.raises(compilespec.SpecError, match="mask"):
+        compilespec.launch(tmp_path / "built")(ids[:2], mask)
+
+
 def test_a_graph_with_nothing_to_skip_says_so():
     class Scaled(torch.nn.Module):
         def forward(self, ids, mask):
