@@ -27,6 +27,11 @@ from compilespec.runtime.reference import Reference
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.sections import Profile
 
+_NEEDS = {
+    "torch": (("torch",), "'compilespec[torch]'"),
+    "onnx": (("onnx", "onnx_ir", "onnxruntime"), "'compilespec[onnx]' onnxruntime"),
+}
+
 
 class ProgramReference(Reference):
     def __init__(self, job: PlannedJob, state: Mapping[str, Any] | None = None, own: bool = True) -> None:
@@ -86,8 +91,16 @@ class ProgramReference(Reference):
             raise NoSamplesError("the reference takes onnxruntime, which is not installed")
 
 
+def require_reference_packages(user: str, model: Any) -> None:
+    modules, packages = _NEEDS[format_of(model)]
+    if missing := [each for each in modules if not is_installed(each)]:
+        message = f"{user} needs {', '.join(missing)}, which cannot be imported"
+        raise SpecError(error("missing-package", message, hint=f"pip install {packages}"))
+
+
 def references_of(spec: CompileSpec, model: Any, batches: Sequence[Batch]) -> list[ProgramReference]:
     """Makes one for each input set. Only the shapes count, so a fault in the other settings stops nothing."""
+    require_reference_packages("the reference", model)
     shapes = tuple(Profile(input_sets=each.input_sets, axes=each.axes) for each in spec.profiles)
     checked = Checked(
         CompileSpec(backend=FALLBACK_BACKENDS[format_of(model)][0], axes=spec.axes, profiles=shapes), "tune"

@@ -15,7 +15,7 @@ from compilespec.accuracy.samples import Sample
 from compilespec.compiler.cached import CachedBuild
 from compilespec.compiler.calibration import calibration_digests
 from compilespec.compiler.check import Checked
-from compilespec.compiler.reference import ProgramReference, samples_of
+from compilespec.compiler.reference import ProgramReference, require_reference_packages, samples_of
 from compilespec.core.diagnostics import Diagnostic, SpecError, SpecWarning, error, raise_or_warn, warning
 from compilespec.core.keypath import KeyPath, parse_path
 from compilespec.core.settings import locate, located
@@ -25,8 +25,6 @@ from compilespec.graphs.statistics import Shares
 from compilespec.model.checks import check_model
 from compilespec.model.checks.fp16 import Fp16Checker
 from compilespec.model.graph import Model
-from compilespec.model.readers.opening import format_of
-from compilespec.runtime.backends import is_installed
 from compilespec.runtime.jobs import Job
 from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.scopes import launched_scopes
@@ -39,10 +37,6 @@ from compilespec.tuning.result import Peak, Tuning
 from compilespec.tuning.tolerance import positive, with_built_in_tolerance
 
 _COMPUTE, _KEEP = ("precision", "compute"), ("precision", "keep_fp32")
-_NEEDS = {
-    "torch": (("torch",), "'compilespec[torch]'"),
-    "onnx": (("onnx", "onnx_ir", "onnxruntime"), "'compilespec[onnx]' onnxruntime"),
-}
 
 
 def tune(
@@ -55,10 +49,7 @@ def tune(
     hold_out: bool = True,
 ) -> Tuning:
     """Repairs a spec. `search` holds its own batches out, sets the tolerance itself, and has a `deadline`."""
-    modules, packages = _NEEDS[format_of(model)]
-    if missing := [each for each in modules if not is_installed(each)]:
-        message = f"tune needs {', '.join(missing)}, which cannot be imported"
-        raise SpecError(error("missing-package", message, hint=f"pip install {packages}"))
+    require_reference_packages("tune", model)
     with located(given):
         if tolerance is None:
             tolerance = given.tolerance or DEFAULT_TOLERANCE

@@ -1,6 +1,7 @@
 """`bench`. The plug-in's pauses are long enough for their order to hold on a busy machine."""
 
 import json
+import sys
 
 import pytest
 
@@ -66,3 +67,9 @@ def test_a_difference_within_the_noise_is_a_tie(rounds, is_tie):
 )
 def test_a_bad_request_is_refused_before_anything_runs(more, code):
     assert brief(refusal(compilespec.bench, spec("onnxruntime"), "absent.onnx", **more))[0][0] == code
+
+
+def test_a_package_that_the_reference_lacks_is_not_blamed_on_the_inputs(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnx_ir", None)
+    [fault] = refusal(compilespec.bench, spec("onnxruntime"), ROOT / "examples/model.onnx")
+    assert (fault.code, fault.hint) == ("missing-package", "pip install 'compilespec[onnx]' onnxruntime")
