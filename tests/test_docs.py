@@ -33,9 +33,11 @@ NEED_BACKENDS = {
     "fp16.md",
     "in-place.md",
     "int8.md",
+    "models.md",
     "onnx.md",
     "own-execution.md",
     "plug-ins.md",
+    "reference/builds.md",
     "run.md",
     "speed.md",
     "start.md",
@@ -82,6 +84,8 @@ def run_console(cli, block):
 def test_the_examples_run(page, cli, tmp_path, monkeypatch):
     if name_of(page) in NEED_BACKENDS:
         pytest.importorskip("onnxruntime")
+    if re.search(r"^\$ .* --interpolate", page.read_text("utf-8"), re.MULTILINE):
+        pytest.importorskip("omegaconf")
     shutil.copytree(ROOT / "examples", tmp_path, dirs_exist_ok=True)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
