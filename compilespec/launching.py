@@ -22,11 +22,14 @@ def launch(
     `model` defaults to the one that the spec names, and a build's folder is a spec that names itself. Under
     `strict`, a setting that does not take full effect is an error and not a warning.
     """
-    with forks.compiling():
-        if model is None and isinstance(spec, str | os.PathLike) and is_build(spec):
-            from compilespec.runtime.builds.serving import serve
+    return forks.guarded(forks.COMPILING, _launch, spec, model, strict, cache)
 
-            return serve(spec, None, strict, cache)
-        from compilespec.api.running import launch_spec
 
-        return launch_spec(spec, model, strict, cache)
+def _launch(spec: CompileSpec | StrPath, model: Any, strict: bool, cache: bool) -> Runner:
+    if model is None and isinstance(spec, str | os.PathLike) and is_build(spec):
+        from compilespec.runtime.builds.serving import serve
+
+        return serve(spec, None, strict, cache)
+    from compilespec.api.running import launch_spec
+
+    return launch_spec(spec, model, strict, cache)

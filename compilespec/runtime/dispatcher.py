@@ -145,12 +145,14 @@ class Dispatcher:
                 for name in interface.writes:
                     calls.require_writable(name, given.get(name))
                 self._say_once(interface.aliasing_faults(given), self._strict)
-            copy = idle.get()
+            taken: list[CompiledJob] = []
             try:
-                review = review_for and review_for(copy)
-                found = copy.call(values, self._state)
+                taken.extend(map(queue.SimpleQueue.get, [idle]))  # One step, which no Ctrl-C can split.
+                review = review_for and review_for(taken[0])
+                found = taken[0].call(values, self._state)
             finally:
-                idle.put(copy)
+                if taken:
+                    idle.put(taken[0])
             if review:
                 found = review(found, self._state)
             # Copied first, because one result may be a view of what another overwrites.

@@ -21,10 +21,10 @@ from compilespec.runtime.libraries import tracing_lock
 
 _Result = TypeVar("_Result")
 _LONGEST_WAIT, _POLL = 10, 0.001  # in seconds
-_COMPILING = object()
+COMPILING = object()
 
 _gate = threading.RLock()  # A thread that is about to fork holds it, so that no new call begins.
-_busy: list[tuple[int, object]] = []  # each thread that is at work, and on what
+_busy: dict[object, tuple[int, object]] = {}  # each thread that is at work, and on what
 _holders: weakref.WeakSet[Any] = weakref.WeakSet()
 _unfinished = ""  # what another thread was doing when this process was forked
 _without_openmp: int | None = None  # the thread that forked, if torch may have given it an OpenMP pool
@@ -37,24 +37,26 @@ def fork_refusal(why: str) -> SpecError:
 
 
 def guarded(owner: object, work: Callable[..., _Result], *arguments: Any) -> _Result:
-    """Does short work, such as a call, which a fork or `wait_for(owner)` waits for."""
+    """Does work, such as a call, that `wait_for(owner)` waits for. A fork does too, but for `COMPILING`."""
     if (thread := threading.get_ident()) == _without_openmp and not tracing_lock._is_owned():  # type: ignore[attr-defined]
         return _on_new_thread(owner, work, *arguments)
-    entry = _enter(thread, owner)
-    try:
+    key = object()
+    try:  # An interrupt may come at any step, so the entry is made inside.
+        _enter(key, thread, owner)
         return work(*arguments)
     finally:
-        _busy.remove(entry)
+        _busy.pop(key, None)
 
 
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
     """Marks long work, which a fork does not wait for."""
-    entry = _enter(threading.get_ident(), _COMPILING)
+    key = object()
     try:
+        _enter(key, threading.get_ident(), COMPILING)
         yield
     finally:
-        _busy.remove(entry)
+        _busy.pop(key, None)
 
 
 def wait_for(owner: object) -> None:
@@ -81,22 +83,17 @@ def reopener(file: Path, reopen: Callable[[], _Result]) -> Callable[[], _Result]
     return after_fork
 
 
-def _enter(thread: int, owner: object) -> tuple[int, object]:
+def _enter(key: object, thread: int, owner: object) -> None:
     if _unfinished:
         raise fork_refusal(f"another thread was {_unfinished} at the time of the fork")
-    entry = thread, owner
-    if _busy and any(
-        each == thread for each, _ in _busy.copy()
-    ):  # A fork may be waiting for this very thread.
-        _busy.append(entry)
-    else:
-        with _gate:
-            _busy.append(entry)
-    return entry
+    # A fork may hold the gate while it waits for this very thread.
+    is_inside = _busy and any(each == thread for each, _ in _busy.copy().values())
+    with contextlib.nullcontext() if is_inside else _gate:
+        _busy[key] = thread, owner
 
 
 def _of_other_threads() -> list[object]:
-    return [owner for thread, owner in _busy.copy() if thread != threading.get_ident()]
+    return [owner for thread, owner in _busy.copy().values() if thread != threading.get_ident()]
 
 
 def _on_new_thread(owner: object, work: Callable[..., _Result], *arguments: Any) -> _Result:
@@ -114,8 +111,8 @@ def _on_new_thread(owner: object, work: Callable[..., _Result], *arguments: Any)
 def _before_fork() -> None:
     _gate.acquire()
     deadline = time.monotonic() + _LONGEST_WAIT
-    while (others := _of_other_threads()) and time.monotonic() < deadline:
-        if any(owner is _COMPILING for _, owner in _busy.copy()) or not others:
+    while _of_other_threads() and time.monotonic() < deadline:
+        if any(owner is COMPILING for _, owner in _busy.copy().values()):
             break
         time.sleep(_POLL)
 
@@ -126,11 +123,12 @@ def _in_child() -> None:
     is_tracing = not tracing_lock.acquire(blocking=False)
     if not is_tracing:
         tracing_lock.release()
-    if is_tracing or any(each is _COMPILING for each in others):
+    if is_tracing or any(each is COMPILING for each in others):
         _unfinished = "compiling a model"
     elif others:
         _unfinished = f"in a call that took over {_LONGEST_WAIT} s"
-    _busy[:] = [each for each in _busy if each[0] == thread]
+    for key in [key for key, (each, _) in _busy.items() if each != thread]:
+        del _busy[key]
     _gate, _helper, _without_openmp = threading.RLock(), None, thread if "torch" in sys.modules else None
     if held := [vars(each).copy() for each in _holders]:
         import ctypes

@@ -70,7 +70,7 @@ class Runner:
     def _using(self, work: Callable[..., Any], *arguments: Any) -> Any:
         while not self._closed:
             if (verifier := self._verifier) is None or verifier.is_closed:  # Copies may share one.
-                forks.guarded(self, self._open)
+                forks.guarded(forks.COMPILING, self._open)
             elif (
                 result := forks.guarded(verifier, _unless_closed, verifier, work, arguments)
             ) is not _CLOSED:
@@ -78,9 +78,11 @@ class Runner:
         raise SpecError(error("runner-closed", "this runner was closed", hint="launch again"))
 
     def _open(self) -> None:
-        with forks.compiling(), self._opening:
+        with self._opening:
             if self._relaunch and not self._closed and (self._verifier is None or self._verifier.is_closed):
                 self._verifier = self._relaunch(self._state)
+        if self._closed:  # by another thread, meanwhile
+            self.close()
 
 
 _CLOSED = object()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -67,7 +68,7 @@ class Verifier:
         self._stats, self._out_of_range = Stats(), 0
         self._told: list[Diagnostic] = []
         self._counting, self._verifying = threading.Lock(), threading.Lock()
-        self.is_closed = False
+        self.is_closed, self._process = False, os.getpid()
         self._last: tuple[Report, Stats] | None = None
         self._announce()
         self.prepare(() if self.dispatcher.is_lazy else build.jobs)
@@ -113,6 +114,10 @@ class Verifier:
 
     def close(self) -> tuple[Report, Stats]:
         """Waits for the calls in progress, and frees all. Gives the last report and figures."""
+        if (
+            self._process != os.getpid()
+        ):  # A fork frees nothing that it inherited, which others may still use.
+            return self.report(), self.stats()
         self.is_closed = True
         forks.wait_for(self)
         if self._last is None:

@@ -71,7 +71,10 @@ compilespec.build(spec("openvino"), "old.onnx", "b")
 runner = compilespec.launch("b")
 pickled, expected = pickle.dumps(runner), runner(x)["y"]
 found.append(under_load(lambda: runner(x)["y"]))
-found.append(in_child(lambda: pickle.loads(pickled)(x)["y"], expected))
+def task():
+    with pickle.loads(pickled) as twin:
+        return twin(x)["y"]
+found.append(in_child(lambda: (task(), task())[1], expected))
 found.append(in_child(lambda: compilespec.launch("b")(x)["y"], expected))
 for options in ({"NUM_STREAMS": 2}, {"CPU_DENORMALS_OPTIMIZATION": True}):
     runner = compilespec.launch(spec("openvino", **options), "old.onnx")
@@ -87,6 +90,7 @@ torch.set_num_threads(2)
 program = torch.export.export(torch.nn.Linear(256, 256), (torch.from_numpy(x),))
 runner = compilespec.launch(spec("eager"), program)
 found.append(under_load(lambda: runner(x)))
+found.append(in_child(lambda: compilespec.launch(spec("eager"), program)(x), runner(x)))
 entered, leave = threading.Event(), threading.Event()
 compilespec.register_backend("slow", lambda module, examples: (entered.set(), leave.wait(), module)[-1])
 (thread := threading.Thread(target=compilespec.launch, args=(spec("slow"), program))).start()
@@ -95,4 +99,4 @@ found.append(in_child(lambda: runner(x), runner(x)))
 leave.set()
 thread.join()
 """
-    assert outcomes(script) == ["works", "refuses"]
+    assert outcomes(script) == ["works", "works", "refuses"]

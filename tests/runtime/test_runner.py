@@ -3,8 +3,11 @@
 import concurrent.futures
 import copy
 import multiprocessing
+import operator
 import os
 import pickle
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -96,23 +99,46 @@ def test_closing_lets_go_of_threads_and_files(tmp_path, source, monkeypatch, bac
         assert held()[0] <= threads and held()[1:] == ([], []) and kept
 
 
-def test_the_runner_of_a_build_goes_to_a_process_pool(tmp_path, source, monkeypatch):
+def test_runners_go_to_a_process_pool_which_launches_each_once(tmp_path, source, monkeypatch):
     build(tmp_path / "b", source)
     monkeypatch.chdir(tmp_path)
-    runner, batches = compilespec.launch("b"), [floats(rows, 256) for rows in (1, 2, 3)]
+    runners, batches = [compilespec.launch("b") for _ in range(2)], [floats(rows, 256) for rows in (1, 2, 3)]
     monkeypatch.chdir("/")
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        for found, batch in zip(pool.map(runner, batches), batches, strict=True):
-            np.testing.assert_array_equal(found["y"], runner(batch)["y"])
+        for found, batch in zip(pool.map(runners[0], batches), batches, strict=True):
+            np.testing.assert_array_equal(found["y"], runners[0](batch)["y"])
+        pool.submit(runners[1], X).result()
+        assert [pool.submit(operator.attrgetter("stats"), each).result().calls for each in runners] == [3, 1]
 
 
-def test_a_copy_keeps_its_overrides_is_launched_once_and_is_closed_alone(tmp_path, source):
+def test_a_copy_keeps_its_overrides_and_is_closed_alone(tmp_path, source):
     runner = serve(build(tmp_path / "b", source), "replicas=2")
-    first, second = (pickle.loads(pickle.dumps(runner)) for _ in range(2))
-    first(X), second(X)
-    assert (second.report["replicas"].actual, second.stats.calls, runner.stats.calls) == (2, 2, 0)
-    first.close()
-    np.testing.assert_array_equal(second(X)["y"], runner(X)["y"])
+    with copy.deepcopy(runner) as twin:
+        expected = twin(X)["y"]
+    assert (twin.report["replicas"].actual, twin.stats.calls, runner.stats.calls) == (2, 1, 0)
+    np.testing.assert_array_equal(runner(X)["y"], expected)
+
+
+def test_an_interrupt_at_any_moment_of_a_call_loses_no_replica(source):
+    script = """
+import signal, sys, threading, numpy, compilespec
+runner = compilespec.launch(compilespec.CompileSpec(backend="onnxruntime"), sys.argv[1])
+x = numpy.ones((1, 256), "f")
+runner(x)
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+for turn in range(2000):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 5e-5 + turn % 97 * 1e-6)
+        for _ in range(100):
+            runner(x)
+    except KeyboardInterrupt:
+        pass
+signal.signal(signal.SIGALRM, signal.SIG_DFL)
+signal.alarm(20)
+runner(x)
+threading.Thread(target=runner.close).start()
+"""
+    assert subprocess.run([sys.executable, "-c", script, source], timeout=100).returncode == 0
 
 
 def test_a_copy_never_serves_another_build(tmp_path, source):

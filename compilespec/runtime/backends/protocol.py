@@ -68,7 +68,8 @@ class Group(Protocol):
     def host_file(self, name: str, write: Callable[[Path], object]) -> Path | None:
         """As `cached_file`, for a file that only makes a served build start faster, or share more memory.
 
-        It is made on the serving host and never shipped. It is None where it would not be kept.
+        It is made on the serving host and never shipped. It is None where it would not be kept, or if
+        `write` raises an exception.
         """
 
 

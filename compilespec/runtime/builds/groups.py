@@ -15,6 +15,7 @@ from compilespec.core.diagnostics import SpecError, error
 from compilespec.runtime.backends.protocol import Target, Write, target_key
 from compilespec.runtime.builds.folder import Folder
 from compilespec.runtime.cache import Cache, make_key
+from compilespec.runtime.libraries import reason
 from compilespec.runtime.steps import WEIGHTS_FILE
 from compilespec.runtime.tensors import as_type, to_torch
 from compilespec.spec.file_names import PARTS
@@ -58,8 +59,17 @@ class StoredGroup:
         if not self._is_served:
             return None
         key = self._key(compiled_name(self._name, self._host, self._target, name))
-        if (file := self._cache.shared_file(key, name, self._from_this_build(write))) is None:
-            self._cache.use = "from the build; with no cache to write to, each copy prepacks its own weights"
+        try:
+            file, why = (
+                self._cache.shared_file(key, name, self._from_this_build(write)),
+                "no cache can be written",
+            )
+        except SpecError:
+            raise
+        except Exception as failure:  # It is never remembered, as a disk may only be full for now.
+            file, why = None, f"{name} could not be made ({reason(failure)})"
+        if file is None:
+            self._cache.use = f"from the build, with no weights shared, as {why}"
         return file
 
     def _key(self, name: str) -> str:

@@ -20,11 +20,11 @@ from compilespec.spec.file_names import MANIFEST
 if TYPE_CHECKING:
     from compilespec.spec.compile_spec import CompileSpec
 
-_ATTEMPTS = 3
+_ATTEMPTS, _MOST_KEPT = 3, 8
 # A forked worker takes the launch that it inherited, as it may be unable to make another.
 _launched: weakref.WeakValueDictionary[bytes, Verifier] = weakref.WeakValueDictionary()
 # A pool unpickles a runner for each task, and must not launch it for each.
-_last_unpickled: dict[bytes, Verifier] = {}
+_unpickled: dict[bytes, Verifier] = {}
 
 
 def serve(path: StrPath, spec: CompileSpec | None, strict: bool, cache: bool) -> Runner:
@@ -61,15 +61,17 @@ class _Relaunch:
     process: int = dataclasses.field(default_factory=os.getpid)
 
     def __call__(self, state: Mapping[str, Any]) -> Verifier:
-        inherited = _launched.get(self.token) if os.getpid() != self.process else None
-        for known in filter(None, (inherited, _last_unpickled.get(self.token))):
-            if not known.is_closed and not known.dispatcher.build.state():
+        is_elsewhere = os.getpid() != self.process
+        for known in filter(None, (_launched.get(self.token), _unpickled.get(self.token))):
+            if is_elsewhere and not known.is_closed and not known.dispatcher.build.state():
                 return known
         if (folder := Folder(self.root)).manifest.checksum != self.checksum:
             message = "this build was replaced after the runner that was pickled had been launched"
             raise folder.refusal("model-not-loadable", message, "launch again")
         verifier = _launch(folder, self.spec, self.strict, self.cache)
         verifier.dispatcher.restore(state)
-        _last_unpickled.clear()
-        _last_unpickled[self.token] = verifier
+        if is_elsewhere:
+            _unpickled[self.token] = verifier
+            for token in list(_unpickled)[:-_MOST_KEPT]:
+                _unpickled.pop(token, None)
         return verifier

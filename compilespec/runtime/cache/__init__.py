@@ -56,9 +56,11 @@ class Cache:
 
         Any of its files that another entry has too is stored, and so mapped, once.
         """
-        if key not in self._found and (entry := self._shared(key, name, write, links_twins=True)):
+        if key not in self._found or not (self._found[key] / name).exists():  # It may have been cleared.
+            if (entry := self._shared(key, name, write, is_mapped=True)) is None:
+                return None
             self._found[key] = entry
-        return self._found[key] / name if key in self._found else None
+        return self._found[key] / name
 
     def close(self) -> None:
         """Gives up its entries, and deletes its temporary files."""
@@ -79,7 +81,7 @@ class Cache:
             evict(self.folder, self._limit)
 
     def _shared(
-        self, key: str, name: str, write: Callable[[Path], object], links_twins: bool = False
+        self, key: str, name: str, write: Callable[[Path], object], is_mapped: bool = False
     ) -> Path | None:
         if self.folder is None or self._lease is None:
             return None
@@ -90,7 +92,7 @@ class Cache:
         if self._fault:
             return None
         try:
-            publish(entry, name, write, links_twins)
+            publish(entry, name, write, is_mapped)
             self._has_grown = True
         except OSError as fault:
             self._fault = fault.strerror or str(fault)

@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from compilespec.core.files import checksum
+from compilespec.runtime.cache.locks import CAN_LOCK
 from compilespec.runtime.cache.scratch import scratch_folder
 from compilespec.runtime.cache.stamps import TICK, WORTH_REMEMBERING, settled_stamps
 
@@ -83,11 +84,14 @@ def _link_twins(draft: Path, checksums: Mapping[str, str]) -> None:
                 link.replace(draft / name)
 
 
-def publish(entry: Path, name: str, write: Callable[[Path], object], links_twins: bool = False) -> None:
+def publish(entry: Path, name: str, write: Callable[[Path], object], is_mapped: bool = False) -> None:
+    """Writes an entry. If it `is_mapped` by servers, its files are read-only, and shared with equal ones."""
     with scratch_folder(entry.parent, _DRAFT) as draft:
         write(draft / name)
         (draft / _CHECKSUMS).write_text(json.dumps(checksums := _checksums(draft, entry.name)))
-        if links_twins:
+        if is_mapped:
+            for path in _files(draft) if CAN_LOCK else ():  # Windows cannot delete a read-only file.
+                path.chmod(path.stat().st_mode & ~0o222)
             _link_twins(draft, checksums)
             time.sleep(
                 2 * TICK if sum(each.stat().st_size for each in _files(draft)) >= WORTH_REMEMBERING else 0

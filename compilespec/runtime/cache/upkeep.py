@@ -19,13 +19,11 @@ _LEASE = re.compile(r"compilespec-lease-[0-9a-f]{32}")
 def cache_limit() -> int:
     if not (given := os.environ.get(_LIMIT)):
         return _DEFAULT_LIMIT
-    import pydantic
-
-    try:
-        return pydantic.TypeAdapter(pydantic.ByteSize).validate_python(given.strip())
-    except pydantic.ValidationError:
-        message = f"expected a size such as 20GB, got {quoted(given)}"
-        raise SpecError(error("bad-value", message, file=f"${_LIMIT}")) from None
+    if not (size := re.fullmatch(r"([0-9]*\.?[0-9]+)\s*(?:([kmgtpe])(i?))?b?", given.strip().lower())):
+        raise SpecError(
+            error("bad-value", f"expected a size such as 20GB, got {quoted(given)}", file=f"${_LIMIT}")
+        )
+    return int(float(size[1]) * (1024 if size[3] else 1000) ** " kmgtpe".index(size[2] or " "))
 
 
 class Lease:

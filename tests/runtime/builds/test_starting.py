@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import shutil
 import subprocess
 import sys
@@ -85,7 +86,12 @@ def test_serving_imports_no_pydantic_and_says_what_the_loaded_spec_would(
 ):
     options = {"intra_op_num_threads": 1} if backend == "onnxruntime" else {"INFERENCE_NUM_THREADS": 1}
     folder = build(tmp_path / "b", source, backend, backend_options=options, **settings)
-    done = subprocess.run([sys.executable, "-c", SERVE, folder], capture_output=True, check=True)
+    done = subprocess.run(
+        [sys.executable, "-c", SERVE, folder],
+        capture_output=True,
+        check=True,
+        env=os.environ | {"COMPILESPEC_CACHE_LIMIT": "2 GiB"},
+    )
     modules, report, said = json.loads(done.stdout)
     above = [f"compilespec.{each}" for each in ("api", "cli", "compiler", "graphs", "tuning")]
     assert not {"pydantic", "pydantic_core", "torch", "onnx", *above} & set(modules)
@@ -148,10 +154,32 @@ def test_damage_after_a_start_is_caught_in_the_build_and_mended_in_the_cache(tmp
     with compilespec.launch(folder):
         prepacked = mapped(cache_folder)
     for path in prepacked:
+        path.chmod(0o644)
         path.write_bytes(bytes(path.stat().st_size))
     assert_right(compilespec.launch(folder), source)
     overwrite_a_byte(folder / "parts/weights.bin")
     assert [each.code for each in refusal(compilespec.launch, folder)] == ["damaged-build"]
+
+
+def test_a_failure_to_prepack_is_reported_and_not_remembered(tmp_path, source):
+    folder, limits = build(tmp_path / "b", source), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (3 * 2**20, limits[1]))  # as on a disk that is nearly full
+    try:
+        runner = compilespec.launch(folder)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert_right(runner, source)
+    assert "no weights shared" in runner.report["backend"].note
+    assert compilespec.launch(folder).report["backend"].note.endswith("from the build")
+
+
+@pytest.mark.parametrize("backend", BOTH)
+def test_a_lazy_runner_outlives_the_clearing_of_its_cache(tmp_path, source, cli, backend):
+    profiles = [{"input_sets": [inputs([rows, 512])]} for rows in (1, 3)]
+    runner = compilespec.launch(build(tmp_path / "b", source, backend, lazy=True, profiles=profiles))
+    for rows in (1, 3, 1):
+        assert_right(runner, source, X[:rows])
+        assert cli("cache", "clear").exit_code == 0
 
 
 @pytest.mark.parametrize("backend", BOTH)

@@ -1,6 +1,5 @@
 """ONNX Runtime, with any of its execution providers."""
 
-import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -128,8 +127,7 @@ class Adapter:
 def _open(group: Group, target: Target) -> tuple[Path, Target, Any]:
     """Gives a session, with the file and the target that open another like it."""
     if file := prepacked_file(group, target):
-        with contextlib.suppress(Exception):  # ONNX Runtime cannot load every graph that it saves.
-            return file, as_optimised(target), open_session(file, as_optimised(target))
+        return file, as_optimised(target), open_session(file, as_optimised(target))
     opened_for = providers.with_own_caches(target, lambda: _digest(group))
     return group.onnx_file(), opened_for, first_session(group.onnx_file(), opened_for)
 

@@ -11,7 +11,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
-from compilespec.core.diagnostics import SpecError
 from compilespec.model.readers.onnx.wire import Message
 from compilespec.runtime.backends.onnxruntime.sessions import has_choice, open_session
 from compilespec.runtime.backends.protocol import Group, Target
@@ -34,19 +33,16 @@ def prepacked_file(group: Group, target: Target) -> Path | None:
             "session.optimized_model_external_initializers_min_size_in_bytes": _SMALLEST_MAPPED,
             "session.save_external_prepacked_constant_initializers": 1,
         }
-        try:
-            open_session(group.onnx_file(), replace(target, options={**target.options, **saving}))
-            _split_weights(path)
-        except (OSError, SpecError):
-            raise
-        except Exception:  # The portable graph will do, or will say what is wrong.
-            path.write_bytes(b"")
+        open_session(group.onnx_file(), replace(target, options={**target.options, **saving}))
+        _split_weights(path)
         path.with_name(_SAVED).unlink(missing_ok=True)
+        # ONNX Runtime cannot load every graph that it saves.
+        open_session(
+            path, as_optimised(replace(target, options={**target.options, "enable_profiling": False}))
+        )
 
-    if has_choice(target) or any(map(_ABOUT_FILES.search, target.options)):
-        return None
-    file = group.host_file("prepacked.onnx", write)
-    return file if file and file.stat().st_size else None
+    is_possible = not has_choice(target) and not any(map(_ABOUT_FILES.search, target.options))
+    return group.host_file("prepacked.onnx", write) if is_possible else None
 
 
 def as_optimised(target: Target) -> Target:
