@@ -41,6 +41,8 @@ def dtype_name(array: Any) -> str:
 
 def to_numpy(value: Any) -> Any:
     """A C-contiguous array in the machine's byte order."""
+    if type(value) is imported("numpy", "ndarray") and value.flags.c_contiguous and value.dtype.isnative:
+        return value
     if is_tensor(value):
         torch = sys.modules["torch"]
         if value.dtype is torch.bfloat16:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
@@ -268,6 +268,14 @@ def lowered(input_set: InputSet, values: Sequence[Any]) -> Sequence[Any]:
 def signature(values: Sequence[Any]) -> tuple[Any, ...]:
     """All that decides which input set a call fits."""
     return tuple((value.dtype, value.shape) if is_array(value) else repr(value) for value in values)
+
+
+def form_of(names: Iterable[str], given: Sequence[Any]) -> object:
+    """Gives all that decides how a call of arrays is bound, or None if it has any other argument."""
+    try:
+        return tuple(names), *[(type(each), each.dtype, each.shape) for each in given]
+    except AttributeError:
+        return None
 
 
 def converter(values: Sequence[Any]) -> Callable[[Any], Any]:

@@ -70,16 +70,32 @@ class Dispatcher:
         self._idle: dict[Job, queue.SimpleQueue[CompiledJob]] = {}  # with the replicas
         self._outcomes: dict[Job, list[Outcome]] = {}
         self._job_of: dict[tuple[Any, ...], Job] = {}
+        # For a call of arrays alone, by its form: its job, and the argument that each input takes.
+        self._routes: dict[object, tuple[Job, list[int]]] = {}
         self._state: dict[str, Any] = {}  # Every job and every copy shares it, as one model's.
         self._said: set[Diagnostic] = set()  # of calls
         self.add(build.jobs)
 
     def add(self, jobs: Sequence[Job]) -> None:
         """Adds jobs, and forgets where calls went, as a new job may fit them better."""
-        self.jobs, self._job_of = [*self.jobs, *jobs], {}
+        self.jobs, self._job_of, self._routes = [*self.jobs, *jobs], {}, {}
 
     def bind(self, batch: Batch) -> tuple[Job, list[Any]]:
         """Finds the job that a call goes to, and a value for each of the model's inputs."""
+        given = (*batch.args, *batch.kwargs.values())
+        form = None if batch.is_file else calls.form_of(batch.kwargs, given)
+        if known := self._routes.get(form):
+            return known[0], [given[index] for index in known[1]]
+        job, values = self._bind_anew(batch)
+        positions = {id(each): index for index, each in enumerate(given)}
+        is_passed_on = len(positions) == len(given) == len(values) and positions.keys() == set(
+            map(id, values)
+        )
+        if form and is_passed_on and len(self._routes) < _MOST_SIGNATURES:
+            self._routes[form] = job, [positions[id(each)] for each in values]
+        return job, values
+
+    def _bind_anew(self, batch: Batch) -> tuple[Job, list[Any]]:
         if not self.jobs:
             with forks.compiling(), self.compiling:
                 self.add(() if self.jobs else self.build.trace(batch))

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from compilespec import __version__
 from compilespec.accuracy.arrays import numeric, write_arrays
 from compilespec.accuracy.batches import Batch, read_batches
 from compilespec.accuracy.evaluation import Evaluation
@@ -172,7 +173,8 @@ def _write_parts(spec: CompileSpec, source: CachedBuild, given: Sequence[Batch],
             source.finish()
     files = sorted(path for path in draft.rglob("*") if path.is_file())
     return Manifest(
-        tools={**tool_versions(model_format), spec.backend: source.backend.version()},
+        tools=tool_versions(model_format)
+        | {"compilespec": __version__, spec.backend: source.backend.version()},
         needs=needs,
         share=source.jobs[0].share,
         signatures=signatures,
