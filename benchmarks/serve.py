@@ -158,7 +158,7 @@ def measure_profiles(folder, scratch):
             peak = 0
             while not select.select([process.stdout], [], [], 0.02)[0]:
                 peak = max(peak, mebibytes(process, "Pss"))
-            figures = max(peak, mebibytes(process, "Pss")), mebibytes(process, "Anonymous")
+            figures = max(peak, now := mebibytes(process, "Pss")), now, mebibytes(process, "Anonymous")
         yield [start, f"{weights:.0f} MiB", *(f"{each / weights:.2f}" for each in figures)]
 
 
@@ -167,7 +167,9 @@ def main():
     parser.add_argument("--profiles", action="store_true", help="measure SmolLM2 with two profiles instead")
     given = parser.parse_args()
     if given.profiles:
-        print_table(["Start", "Weights", "Peak", "Private"], [(given.folder,)], measure_profiles)
+        print_table(
+            ["Start", "Weights", "Peak", "Afterwards", "Private"], [(given.folder,)], measure_profiles
+        )
         return
     cases = (
         (name, weights, backend, given.folder)

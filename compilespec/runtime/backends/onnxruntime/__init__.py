@@ -11,7 +11,11 @@ from compilespec.runtime import forks
 from compilespec.runtime.backends.onnxruntime import providers
 from compilespec.runtime.backends.onnxruntime.binding import Replay, run_on_tensors
 from compilespec.runtime.backends.onnxruntime.options import CPU, CUDA, is_on, schema
-from compilespec.runtime.backends.onnxruntime.prepacking import as_optimised, prepacked_file
+from compilespec.runtime.backends.onnxruntime.prepacking import (
+    as_optimised,
+    prepacked_file,
+    return_freed_memory,
+)
 from compilespec.runtime.backends.onnxruntime.probes import (
     count_integers,
     read_device,
@@ -127,7 +131,9 @@ class Adapter:
 def _open(group: Group, target: Target) -> tuple[Path, Target, Any]:
     """Gives a session, with the file and the target that open another like it."""
     if file := prepacked_file(group, target):
-        return file, as_optimised(target), open_session(file, as_optimised(target))
+        session = open_session(file, as_optimised(target))
+        return_freed_memory()
+        return file, as_optimised(target), session
     opened_for = providers.with_own_caches(target, lambda: _digest(group))
     return group.onnx_file(), opened_for, first_session(group.onnx_file(), opened_for)
 

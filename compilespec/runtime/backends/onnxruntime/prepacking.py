@@ -4,8 +4,10 @@ A session on it starts sooner, and maps its weights and copies none. ONNX Runtim
 That is cut into a file for each weight, so that the cache can share those between profiles and builds.
 """
 
+import ctypes
 import itertools
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -47,6 +49,12 @@ def prepacked_file(group: Group, target: Target) -> Path | None:
 
 def as_optimised(target: Target) -> Target:
     return replace(target, options={**target.options, "graph_optimization_level": "ORT_DISABLE_ALL"})
+
+
+def return_freed_memory() -> None:
+    """Trims glibc's heap, which would otherwise keep the buffers that the weights were packed in."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _split_weights(path: Path) -> None:
