@@ -133,12 +133,13 @@ def test_a_released_build_is_served(folder):
         found = runner(ids)[0] if folder.name == "of-onnx" else runner(ids)
         expected = torch.export.load(MODEL).module()(torch.from_numpy(ids)).detach()
         np.testing.assert_allclose(found, expected, atol=0.1 if "int8" in folder.name else 1e-4)
-    assert runner.stats.verified == (folder.parent.name != "v1")
+    assert bool(runner.stats.verified) == (folder.parent.name != "v1")
     if "int8" in folder.name:
         assert runner.report["quantization.activations"].actual == folder.name.removeprefix("int8-")
 
 
 def test_a_released_build_that_was_far_off_when_it_was_built_is_still_served():
+    pytest.importorskip("torch")
     with pytest.warns(compilespec.SpecWarning, match="against the reference is 1"):
         runner = compilespec.launch(RELEASED / "0.2.0/far-off")
     assert not runner(**np.load(ROOT / "examples/overflow-1.npz")).any()

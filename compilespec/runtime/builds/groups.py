@@ -15,6 +15,7 @@ from compilespec.core.diagnostics import SpecError, error
 from compilespec.runtime.backends.protocol import Target, Write, target_key
 from compilespec.runtime.builds.folder import Folder
 from compilespec.runtime.cache import Cache, make_key
+from compilespec.runtime.cache.entries import sharing
 from compilespec.runtime.libraries import reason
 from compilespec.runtime.steps import WEIGHTS_FILE
 from compilespec.runtime.tensors import as_type, to_torch
@@ -61,7 +62,7 @@ class StoredGroup:
         key = self._key(compiled_name(self._name, self._host, self._target, name))
         try:
             file, why = (
-                self._cache.shared_file(key, name, self._from_this_build(write)),
+                self._cache.shared_file(key, name, sharing(self._from_this_build(write))),
                 "no cache can be written",
             )
         except SpecError:

@@ -27,7 +27,7 @@ from compilespec.runtime.backends.protocol import Group, Target
 from compilespec.runtime.builds.folder import Folder
 from compilespec.runtime.builds.groups import StoredGroup
 from compilespec.runtime.builds.host import HostCheck
-from compilespec.runtime.builds.manifest import group_name, reference_of, sample_name
+from compilespec.runtime.builds.manifest import Manifest, group_name, reference_of, sample_name
 from compilespec.runtime.cache import Cache, make_key
 from compilespec.runtime.conclusions import STORED
 from compilespec.runtime.jobs import SERVE, Job, as_written
@@ -61,7 +61,7 @@ class StoredBuild:
         self._checked = checked = _check_for(spec)(spec, folder, host=True)
         raise_or_warn(spec._source.locate(each for each in checked.diagnostics if each not in told), strict)
         self._backend = find_backend(spec.backend)
-        self._host = functools.cache(lambda: compiles_for(spec.backend, find_backend(spec.backend)))
+        self._host = functools.cache(functools.partial(_host_as_named_by, self._manifest, spec.backend))
         self.jobs = list(self._make_jobs())
         self._index = {job: index for index, job in enumerate(self.jobs)}
         self._unrewritten: dict[Job, CompiledJob] = {}
@@ -191,6 +191,16 @@ class StoredBuild:
 
 class _FailedError(Exception):
     """A failure is never remembered."""
+
+
+def _host_as_named_by(manifest: Manifest, name: str) -> list[str]:
+    """Names this host as the build's compiled files do. 0.2.0 took the processor's features from NumPy."""
+    host = compiles_for(name, find_backend(name))
+    if manifest.tools.get("compilespec") != "0.2.0":
+        return host
+    import numpy as np
+
+    return [*host[:3], *np.show_config(mode="dicts").get("SIMD Extensions", {}).get("found", ())]
 
 
 def _check_for(spec: CompileSpec) -> type[HostCheck]:

@@ -52,10 +52,7 @@ class Cache:
         return json.loads(self.file(key, name, lambda path: path.write_text(json.dumps(make()))).read_text())
 
     def shared_file(self, key: str, name: str, write: Callable[[Path], object]) -> Path | None:
-        """Does as `file`, but gives None where later launches would not find the file.
-
-        Any of its files that another entry has too is stored, and so mapped, once.
-        """
+        """Does as `file`, but gives None where later launches would not find the file."""
         if key not in self._found or not (self._found[key] / name).exists():  # It may have been cleared.
             if (entry := self._shared(key, name, write, is_mapped=True)) is None:
                 return None

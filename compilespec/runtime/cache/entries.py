@@ -23,6 +23,7 @@ ENTRY = re.compile(r"compilespec-[0-9a-f]{64}")
 _DRAFT = "compilespec-unfinished-"
 UNFINISHED = re.compile(_DRAFT + "[0-9a-f]{32}")
 _CHECKSUMS, _STAMPS = "checksums.json", "stamps.json"
+_SHARES = ".shares"
 _PAGES = 2**16  # bytes; a smaller file is not worth sharing
 _ABANDONED_AFTER = 24 * 60 * 60  # seconds, for a draft of another host
 
@@ -67,13 +68,19 @@ def is_intact(entry: Path) -> bool:
     return True
 
 
+def sharing(write: Callable[[Path], object]) -> Callable[[Path], object]:
+    """Lets an entry share equal files with other such entries. Not all may: onnx reads no hard link."""
+    return lambda path: (write(path), path.with_name(_SHARES).touch())
+
+
 def _link_twins(draft: Path, checksums: Mapping[str, str]) -> None:
-    """Makes each large file a hard link to an equal one, in this entry or another."""
+    """Makes each large file a hard link to an equal one, in this entry or another that shares its files."""
     large = {
         name: each for name, each in checksums.items() if name and (draft / name).stat().st_size >= _PAGES
     }
     twins = {each: draft / name for name, each in large.items()}
-    for entry in listed(draft.parent, ENTRY) if large else ():
+    others = (each for each in listed(draft.parent, ENTRY) if large and (each / _SHARES).exists())
+    for entry in others:
         with contextlib.suppress(OSError, ValueError, AttributeError, TypeError, RecursionError):
             theirs = json.loads((entry / _CHECKSUMS).read_bytes())
             twins |= {each: entry / name for name, each in theirs.items() if each in twins}
@@ -85,14 +92,15 @@ def _link_twins(draft: Path, checksums: Mapping[str, str]) -> None:
 
 
 def publish(entry: Path, name: str, write: Callable[[Path], object], is_mapped: bool = False) -> None:
-    """Writes an entry. If it `is_mapped` by servers, its files are read-only, and shared with equal ones."""
+    """Writes an entry. If it `is_mapped` by servers, its files are read-only."""
     with scratch_folder(entry.parent, _DRAFT) as draft:
         write(draft / name)
         (draft / _CHECKSUMS).write_text(json.dumps(checksums := _checksums(draft, entry.name)))
         if is_mapped:
             for path in _files(draft) if CAN_LOCK else ():  # Windows cannot delete a read-only file.
                 path.chmod(path.stat().st_mode & ~0o222)
-            _link_twins(draft, checksums)
+            if (draft / _SHARES).exists():
+                _link_twins(draft, checksums)
             time.sleep(
                 2 * TICK if sum(each.stat().st_size for each in _files(draft)) >= WORTH_REMEMBERING else 0
             )

@@ -148,6 +148,20 @@ def test_a_later_start_reads_no_weights_and_runs_no_batch_but_a_new_host_does(tm
         assert calls.pop() and not calls
 
 
+def test_compiled_files_are_found_with_any_numpy_and_under_older_names(tmp_path, source, monkeypatch):
+    def note_with(numpys_names):
+        monkeypatch.setattr(np, "show_config", lambda mode: {"SIMD Extensions": {"found": numpys_names}})
+        return compilespec.launch(tmp_path / "b").report["backend"].note
+
+    build(tmp_path / "b", source, "openvino")
+    assert "compiled again" not in note_with(["X86_V3"]) + note_with(["AVX2"])
+    monkeypatch.setattr("compilespec.compiler.build.writing.__version__", "0.2.0")
+    monkeypatch.setattr("compilespec.runtime.backends._instruction_sets", lambda: ["AVX2"])
+    build(tmp_path / "b", source, "openvino")
+    monkeypatch.setattr("compilespec.runtime.backends._instruction_sets", lambda: ["avx2"])
+    assert "compiled again" not in note_with(["AVX2"])
+
+
 def test_damage_after_a_start_is_caught_in_the_build_and_mended_in_the_cache(tmp_path, source, cache_folder):
     folder = build(tmp_path / "b", source, tolerance=1e-3)
     time.sleep(2 * TICK)
