@@ -37,6 +37,9 @@ class Reference(ABC):
     def example(self) -> tuple[list[Any], str]:
         """Gives the values of a call that fits, and their origin."""
 
+    def require_comparable(self) -> None:  # noqa: B027
+        """Raises NoSamplesError if the model's results cannot be reproduced here."""
+
     def diagnose(self, sample: Sample, bound: float) -> Diagnosis:
         """Finds what is to blame for a result that is beyond `bound`."""
         return Diagnosis()

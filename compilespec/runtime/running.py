@@ -9,7 +9,6 @@ from compilespec.accuracy.batches import Batch, gathering_faults, naming, read_b
 from compilespec.accuracy.samples import GIVEN, MADE_UP
 from compilespec.core.diagnostics import SpecError
 from compilespec.core.report import Report
-from compilespec.model.effects import draws_random_numbers
 from compilespec.runtime.dispatcher import Build
 from compilespec.runtime.jobs import Job
 from compilespec.runtime.verifier import Verifier
@@ -24,12 +23,7 @@ def run(
     receive: Callable[[str, dict[str, Any]], None],
 ) -> Report:
     """Makes a call for each file, or with none for each job. `receive` gets its name and its outputs."""
-    verifier = Verifier(
-        spec,
-        build,
-        strict,
-        has_batches=bool(files) and not draws_random_numbers(build.jobs[0].input_set.model),
-    )
+    verifier = Verifier(spec, build, strict, has_batches=bool(files))
 
     def bound(batch: Batch) -> tuple[str, str, Job, list[Any]]:
         with naming(batch.name):

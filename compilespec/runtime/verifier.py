@@ -15,7 +15,7 @@ from compilespec.accuracy.arrays import dtype_name, is_array
 from compilespec.accuracy.batches import naming
 from compilespec.accuracy.evaluation import Evaluation, joined
 from compilespec.accuracy.evaluator import Evaluator
-from compilespec.accuracy.samples import CALL, Results
+from compilespec.accuracy.samples import CALL, NoSamplesError, Results
 from compilespec.core.diagnostics import Diagnostic, SpecError, has_errors, raise_or_warn
 from compilespec.core.keypath import format_path
 from compilespec.core.report import Outcome, Report
@@ -81,15 +81,24 @@ class Verifier:
                 found = self._build.check(job, copies) if self._checks_samples else []
                 if has_errors(faults := conclude(self._spec, found)[1]):
                     raise SpecError(faults)
-                is_reduced = job.spec.quantization.weights or job.spec.precision.compute != "float32"
-                if (self._spec.tolerance or (is_reduced and self._has_batches)) and (
-                    reference := self._build.reference(job)
-                ).has_model:
+                if reference := self._reference_for_calls(job):
                     self._judges[job] = reference, evaluator_of(job, copies[0])
                 self._on_samples[job] = found
             if jobs:
                 self._announce()
             self._ready.update(jobs)
+
+    def _reference_for_calls(self, job: Job) -> Reference | None:
+        """Gives the job's reference, if its calls are to be compared and can be."""
+        if not (self._spec.tolerance or self._has_batches):
+            return None
+        reference = self._build.reference(job)
+        if not self._spec.tolerance:
+            try:
+                reference.require_comparable()
+            except NoSamplesError:  # The report's `tolerance` row says why.
+                return None
+        return reference if reference.has_model else None
 
     def call(self, job: Job, values: Sequence[Any], name: str = CALL, origin: str = CALL) -> list[Any]:
         """Gives a value for each output. Any batch but a plain call is always checked, if it can be."""
@@ -166,7 +175,7 @@ class Verifier:
             if evaluation.met and (not evaluation.outputs or evaluator.shows_nothing(sample)):
                 return found
             self._count(evaluation.worst, evaluation.met)
-            if not evaluation.met and not is_mended:
+            if not evaluation.met and not is_mended and fault_of(evaluation).severity == "error":
                 raise SpecError(fault_of(evaluation))
             is_first_fault = all(each.met for each in self._on_calls.values())
             self._keep(evaluation)
@@ -174,8 +183,8 @@ class Verifier:
             self._verified.add(job)
             return found
         if self._strict or is_first_fault:
-            self._warn_of(evaluation)
-        return _in_types_of(found, sample.expected)
+            self._warn_of(evaluation, is_mended)
+        return _in_types_of(found, sample.expected) if is_mended else found
 
     def _count(self, error: float, met: bool) -> None:
         before = self._stats
@@ -189,10 +198,10 @@ class Verifier:
             kept = replace(kept, batches=(max(kept.batches, key=lambda each: each.error),))
         self._on_calls[evaluation.origin] = kept
 
-    def _warn_of(self, evaluation: Evaluation) -> None:
+    def _warn_of(self, evaluation: Evaluation, is_mended: bool) -> None:
         fault = replace(fault_of(evaluation), severity="warning")
-        if not self._strict:
-            more = ", so it got the reference's result; Runner.stats counts any more such calls"
+        if is_mended and not self._strict:
+            more = ", so the call returned the reference's result; Runner.stats counts further such calls"
             fault = replace(fault, message=fault.message + more)
         with tracing_lock:
             raise_or_warn(self._spec._source.locate([fault]), self._strict)

@@ -64,6 +64,31 @@ def test_each_of_several_inputs_is_held_to_the_tolerance(cli, write, write_onnx,
     assert result.exit_code == 1 and "tolerance: on bad.npz, the error" in result.stderr
 
 
+@pytest.fixture
+def run_on_a_wrong_backend(cli, write, faulty, tmp_path):
+    """Runs one batch, with no tolerance, on a backend that doubles the result of that batch alone."""
+
+    def spoil(outputs, inputs, device):
+        outputs[0] *= 2 if np.array_equal(inputs[-1], IDS) else 1
+
+    faulty(spoil)
+    np.savez(tmp_path / "real.npz", IDS)
+    return lambda: cli("run", write("backend: faulty"), "--model", EXAMPLE, "--inputs", tmp_path / "real.npz")
+
+
+def test_a_far_off_float32_result_fails_with_no_tolerance(run_on_a_wrong_backend):
+    result = run_on_a_wrong_backend()
+    assert result.exit_code == 1
+    assert re.search(r"error: .*real\.npz.*\[wrong-result\]", result.stderr)
+
+
+def test_a_far_off_result_of_an_ill_conditioned_model_only_warns(run_on_a_wrong_backend, monkeypatch):
+    monkeypatch.setattr("compilespec.compiler.diagnosis.magnifies_rounding", lambda *_: "ill-conditioned")
+    result = run_on_a_wrong_backend()
+    assert result.exit_code == 0
+    assert re.search(r"warning: .*real\.npz.*\[wrong-result\]", result.stderr)
+
+
 def test_run_says_where_its_inputs_came_from_and_checks_every_input_set(cli, write):
     spec = write("""
         backend: eager
