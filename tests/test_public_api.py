@@ -128,5 +128,19 @@ def test_serving_a_build_imports_nothing_that_reads_or_edits_a_model():
 
 def test_a_report_shows_no_value_in_force_where_it_has_none():
     rows = [Row("a", 2, None, "passed"), Row("b", None, None, "confirmed"), Row("c", 2, 1, "substituted")]
-    expected = ["a: 2 (passed)", "b: null -> null (confirmed)", "c: 2 -> 1 (substituted)"]
-    assert repr(compilespec.Report(rows)).splitlines() == expected
+    assert repr(compilespec.Report(rows)).splitlines() == [
+        "setting  requested  in force  status       note",
+        "a        2          -         passed",
+        "b        null       null      confirmed",
+        "c        2          1         substituted",
+    ]
+
+
+def test_a_printed_report_shortens_paths(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    near, far = str(tmp_path / "a.onnx"), str(tmp_path.parent / ("long" * 9) / "b.onnx")
+    report = compilespec.Report(Row("model", each, each, "confirmed") for each in (near, far))
+    assert [line.split()[1:3] for line in repr(report).splitlines()[1:]] == [
+        ["a.onnx"] * 2,
+        [".../b.onnx"] * 2,
+    ]

@@ -5,12 +5,14 @@ Stages give outcomes. Only `make_report` gives a status, and with no evidence th
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, SupportsIndex, overload
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Self, SupportsIndex, overload
 
-from compilespec.core.diagnostics import Diagnostic, warning
+from compilespec.core.diagnostics import Diagnostic, printable, warning
 from compilespec.core.keypath import KeyPath, ancestors, format_path, parse_path
 
 Status = Literal["confirmed", "passed", "pending", "no-effect", "substituted"]
@@ -27,6 +29,9 @@ _STATUS: dict[str | None, Status] = {
     "ruled-out": "no-effect",
     "read-back, and differs": "substituted",
 }
+_IN_FORCE = ("confirmed", "passed")
+COLUMNS = ("setting", "requested", "in force", "status", "note")
+_WIDEST_VALUE, _WIDEST_PATH = 48, 32
 
 
 @dataclass(frozen=True)
@@ -63,7 +68,18 @@ class Row:
 
 
 class Report(tuple[Row, ...]):
-    """A row for each setting. `report["precision.compute"]` finds one by its path."""
+    """A row for each setting. `report["precision.compute"]` finds one by its path.
+
+    It prints as the commands print it: the settings that differ from their defaults, and any not in force.
+    """
+
+    _unchosen: frozenset[str] = frozenset()
+
+    def __new__(cls, rows: Iterable[Row] = (), unchosen: Iterable[str] = ()) -> Self:
+        """`unchosen` has the paths of the rows that are at their defaults, or required though unused."""
+        report = super().__new__(cls, rows)
+        report._unchosen = frozenset(unchosen)
+        return report
 
     @overload
     def __getitem__(self, key: str | SupportsIndex) -> Row: ...
@@ -88,17 +104,81 @@ class Report(tuple[Row, ...]):
         return [row.to_dynamic() for row in self]
 
     def __repr__(self) -> str:
-        return "\n".join(map(_line_of, self))
+        shown, defaults, remarks = summarize(self)
+        table = [COLUMNS, *(tuple(map(printable, cells_of(row))) for row in shown)]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+        if defaults:
+            lines.append(f"Settings at their defaults: {defaults} more, which list(report) has.")
+        return "\n".join([*lines, *map(printable, remarks)])
 
 
-def is_known(row: Row) -> bool:
-    """Whether `actual` is a value in force. Otherwise its None only says that there is none to show."""
-    return row.actual is not None or row.status == "confirmed"
+def with_rows(report: Report, rows: Iterable[Row], unchosen: Iterable[str] = ()) -> Report:
+    """Makes a report of these rows that still knows which of `report`'s are at their defaults."""
+    return Report(rows, [*report._unchosen, *unchosen])
 
 
-def _line_of(row: Row) -> str:
-    in_force = f" -> {show(row.actual)}" if is_known(row) else ""
-    return f"{row.path}: {show(row.requested)}{in_force} ({row.status})"
+def joined_reports(reports: Iterable[tuple[str, Report]]) -> Report:
+    """Joins reports, with each one's paths below its name."""
+    rows: list[Row] = []
+    unchosen: list[str] = []
+    for name, report in reports:
+        prefix = f"{name}." if name else ""
+        rows += (dataclasses.replace(row, path=prefix + row.path) for row in report)
+        unchosen += (prefix + path for path in report._unchosen)
+    return Report(rows, unchosen)
+
+
+class Summary(NamedTuple):
+    """What is printed of a report."""
+
+    rows: list[Row]
+    defaults: int  # how many rows are left out for being at their defaults
+    remarks: list[str]  # what is worth knowing of the rows that are left out
+
+
+def summarize(report: Report, is_set: Callable[[Row], bool] | None = None) -> Summary:
+    """Picks what the user set and what is not in force. Only `is_set` can know of a default that was set."""
+    rows, defaults, remarks = [], 0, []
+    for row in report:
+        is_chosen = row.path not in report._unchosen
+        if row.status == "no-effect" and not is_chosen:
+            remarks.append(f"{row.path}: {row.note}")
+        elif row.status not in _IN_FORCE or (is_set(row) if is_set else is_chosen):
+            rows.append(row)
+        else:
+            defaults += 1
+            owner, _, key = row.path.rpartition(".")
+            if key == "tolerance" and row.note:  # The error is measured even so.
+                remarks.append(f"No tolerance is set{owner and f' for {owner}'}: {row.note}")
+    return Summary(rows, defaults, remarks)
+
+
+def cells_of(row: Row) -> tuple[str, ...]:
+    """Gives a row's text for each of COLUMNS. A dash stands for no value, where None is not one."""
+    has_request = row.requested is not None or row.actual is None
+    has_actual = row.actual is not None or row.status == "confirmed"
+    requested, actual = row.requested, row.actual
+    if row.status != "substituted":  # Two paths that differ might look the same.
+        requested, actual = _with_short_paths(requested), _with_short_paths(actual)
+    values = _cell(requested) if has_request else "-", _cell(actual) if has_actual else "-"
+    return row.path, *values, row.status, row.note
+
+
+def _cell(value: Any) -> str:
+    text = show(value)
+    return text if len(text) <= _WIDEST_VALUE else text[: _WIDEST_VALUE - 3] + "..."
+
+
+def _with_short_paths(value: Any) -> Any:
+    """Shortens each absolute path: it starts from the working folder or, if still long, is only its name."""
+    if isinstance(value, list):
+        return list(map(_with_short_paths, value))
+    if not isinstance(value, str) or not (path := Path(value)).is_absolute():
+        return value
+    with contextlib.suppress(ValueError, OSError):
+        value = str(path.relative_to(Path.cwd()))
+    return value if len(value) <= _WIDEST_PATH else str(Path("...", path.name))
 
 
 class Request(NamedTuple):
@@ -116,6 +196,7 @@ def make_report(
     """Gives a row for each request, and a warning for each row that falls short."""
     rows: dict[KeyPath, Row] = {}
     warnings: list[Diagnostic] = []
+    defaults = []
     for path, requested, is_default, found in requests:
         whole = next((rows[above] for above in ancestors(path) if above in rows), None)
         is_covered = whole is not None and whole.status == "no-effect"  # and has been warned of
@@ -133,13 +214,15 @@ def make_report(
             actual = [entry for entry in requested if repr(entry) in effective]
             idle = [index for index, entry in enumerate(requested) if repr(entry) not in effective]
         rows[path] = Row(format_path(path), requested, actual, status, note)
+        if is_default:
+            defaults.append(rows[path].path)
         for index in idle:
             rows[*path, index] = Row(
                 format_path((*path, index)), requested[index], None, "no-effect", outcome.idle
             )
         if not is_covered and outcome.evidence != "set-aside":
             warnings += _warnings([rows[*path, index] for index in idle] or [rows[path]])
-    return Report(rows.values()), warnings
+    return Report(rows.values(), defaults), warnings
 
 
 def _verdict(outcome: Outcome, requested: Any) -> str | None:

@@ -265,4 +265,5 @@ def test_the_example_launcher_is_told_of_the_setting_that_it_forgot():
 
     assert "spec.yaml:7:11: error: replicas: this has no effect: nothing read it" in run().stderr
     served = run("replicas=null")
-    assert "intra_op_num_threads: 1 -> 1 (confirmed)" in served.stdout and "(2, 8, 16)" in served.stdout
+    assert "intra_op_num_threads 1 1 confirmed" in " ".join(served.stdout.split())
+    assert "(2, 8, 16)" in served.stdout

@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import pickle
 import re
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 
 pytest.importorskip("torch")
 
+import compilespec
 from support.launching import assert_close, launch
 from support.models import EXAMPLE, archive
 
@@ -114,12 +116,27 @@ def test_a_report_shows_what_was_set_and_all_shows_the_rest(cli, write, tmp_path
     threads = "backend_options.intra_op_num_threads"
     assert settings("run", spec, "--set", f"{threads}=1") == ["backend", threads, "model", "replicas"]
     assert "No tolerance is set: " in cli("run", spec).stdout
-    assert settings("dump", spec, "-o", tmp_path / "m.onnx") == ["backend", "model", "--output"]
+    assert settings("dump", spec, "-o", tmp_path / "m.onnx") == ["model", "--output"]
     assert settings("build", spec, "-o", tmp_path / "b") == ["backend", "replicas", "model"]
     assert settings("inspect", tmp_path / "b") == ["backend"]
     every = [row["path"] for row in json.loads(cli("run", spec, "--format", "json").stdout)]
     assert settings("run", spec, "--all") == every and len(every) > 20
     assert settings("inspect", tmp_path / "b", "--all") == [each for each in every if each != "model"]
+
+
+def test_a_report_prints_in_python_as_on_the_terminal(cli, write, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    spec = write(f"""
+        backend: eager
+        model: {EXAMPLE}
+        profiles:
+          - input_sets: [[{{dtype: int64, shape: [2, 8]}}], [{{dtype: int64, shape: [5, 8]}}]]
+    """)
+    report = pickle.loads(pickle.dumps(compilespec.dump(spec, output="m.pt2")))
+    printed = cli("dump", spec, "-o", "m.pt2").stdout
+    assert printed.replace("--all lists", "list(report) has").split() == str(report).split()
+    assert report["profiles[0].input_sets[1]"].requested == "input_ids: int64[5, 8]"
+    assert "\nbackend: the file is not tied to one" in printed and "precision.compute" not in printed
 
 
 def test_json_is_alone_on_standard_output_and_no_library_writes_anywhere(write):

@@ -28,7 +28,7 @@ from compilespec.core.declare.dynamic import plain
 from compilespec.core.diagnostics import SpecError, error, raise_or_warn
 from compilespec.core.files import StrPath, checksum
 from compilespec.core.keypath import format_path
-from compilespec.core.report import Outcome, Report, Row
+from compilespec.core.report import Outcome, Report, Row, with_rows
 from compilespec.core.settings import locate, located
 from compilespec.core.text.writing import to_yaml
 from compilespec.graphs import Program
@@ -84,7 +84,8 @@ def _write(
         verifier = Verifier(spec, served, strict)
         opened.callback(verifier.dispatcher.close)
         verifier.prepare(served.jobs)  # whatever `lazy` says
-        rows = [row for row in verifier.report() if row.path != "model"]
+        report = verifier.report()
+        rows = [row for row in report if row.path != "model"]
         warnings = [*manifest.warnings, *conclude(spec, served.on_calibration)[1]]
         jobs = [
             dataclasses.replace(stored, error=served.errors[job])
@@ -92,7 +93,7 @@ def _write(
         ]
         final = dataclasses.replace(manifest, jobs=jobs, report=list(map(_pathless, rows)), warnings=warnings)
         (draft / MANIFEST).write_text(final.to_json())
-        return Report([*rows, *(row for row in source.report([])[0] if row.path == "model")])
+        return with_rows(report, [*rows, *(row for row in source.report([])[0] if row.path == "model")])
 
 
 def _needed_files(spec: CompileSpec, model: Any, given: Sequence[Batch]) -> Iterator[str]:

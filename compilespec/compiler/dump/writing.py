@@ -33,7 +33,7 @@ from compilespec.core.diagnostics import (
     warning,
 )
 from compilespec.core.keypath import KeyPath
-from compilespec.core.report import Outcome, Report, Row, Status, untold
+from compilespec.core.report import Outcome, Report, Row, Status, untold, with_rows
 from compilespec.core.settings import locate, located
 from compilespec.core.text.writing import to_yaml
 from compilespec.graphs import int8, is_module
@@ -106,7 +106,7 @@ def dump(request: Request, model: Any, strict: bool) -> Report:
         wishes = request.extension, request.output_names, request.prefer_traced_names
         names = choose_names(input_set, source.interface.result, *wishes)
         outcomes = [*as_written(spec, input_set.profile, outcomes), _signature(job, names, request)]
-        outcomes += [*_set_aside(spec, job), *_kept_by_plan(job)]
+        outcomes += [*_set_aside(spec, job, checked.jobs), *_kept_by_plan(job)]
         if request.extension == ".pt2":  # An ONNX file has no ranges.
             outcomes += bounded(spec, input_set)
         needs_examples = request.backend or (request.extension == ".pt2" and not redrawn)
@@ -157,7 +157,9 @@ def dump(request: Request, model: Any, strict: bool) -> Report:
         else:
             data_file = program.save(file)
         raise_or_warn(locate(spec, wrong))  # Saving has warnings switched off.
-        return Report((*report()[0], *_flag_rows(request, input_set.model, names, redrawn, data_file)))
+        final, flags = report()[0], list(_flag_rows(request, input_set.model, names, redrawn, data_file))
+        unchosen = [row.path for row in flags if row.requested is None]
+        return with_rows(final, [*final, *flags], unchosen if own_file else [*unchosen, "backend"])
 
 
 def _with_names(spec: CompileSpec, job: PlannedJob, names: Names, request: Request) -> CompileSpec:
@@ -199,18 +201,21 @@ def _kept_by_plan(job: PlannedJob) -> Iterator[Outcome]:
         yield Outcome(path, value, "changed", f"{count_of(count, 'operator')} kept in float32")
 
 
-def _set_aside(spec: CompileSpec, job: PlannedJob) -> Iterator[Outcome]:
+def _set_aside(spec: CompileSpec, job: PlannedJob, jobs: Sequence[PlannedJob]) -> Iterator[Outcome]:
     """What the choice of one input set leaves out, and the backend, which every spec must name."""
-    yield Outcome(("backend",), None, "set-aside", _AT_LAUNCH)
+    note = f"the file is not tied to one; its stored spec names {spec.backend}, for a later launch"
+    yield Outcome(("backend",), None, "set-aside", note)
     for index, profile in enumerate(spec.profiles):
+        input_sets = [each.input_set for each in jobs if each.input_set.profile == index]
         if index == job.input_set.profile:
-            for number in range(len(profile.input_sets)):
-                if (path := ("profiles", index, "input_sets", number)) != job.input_set.path:
+            for number, other in enumerate(input_sets):
+                if other is not job.input_set:
                     note = f"not in this dump; use --input-set {number}"
-                    yield Outcome(path, None, "set-aside", note, request=(None,))
+                    yield Outcome(other.path, None, "set-aside", note, request=(str(other),))
             continue
         note = f"not in this dump; use --profile {profile.name or index}"
-        yield Outcome(("profiles", index), None, "set-aside", note, request=(profile.name,))
+        label = profile.name or "; ".join(map(str, input_sets))
+        yield Outcome(("profiles", index), None, "set-aside", note, request=(label,))
         for setting in (*OVERRIDABLE, *(("axes", name) for name in spec.axes)):
             if (
                 spec.path_in_force(index, *setting)

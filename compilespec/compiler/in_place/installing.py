@@ -1,6 +1,5 @@
 """Puts specs on a module, by `compile` or through `torch.compile`, and finds them again for a report."""
 
-import dataclasses
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -17,7 +16,7 @@ from compilespec.compiler.in_place.served import Served
 from compilespec.compiler.in_place.sites import Captured
 from compilespec.compiler.in_place.stand_ins import original, stand_ins
 from compilespec.core.diagnostics import SpecError, error, quoted
-from compilespec.core.report import Report
+from compilespec.core.report import Report, joined_reports
 from compilespec.core.suggest import did_you_mean
 from compilespec.runtime.torch import private
 from compilespec.spec.compile_spec import CompileSpec
@@ -135,8 +134,4 @@ def report_of(module: Any) -> Report:
         raise SpecError(
             error("not-a-model", message, hint="give it to `compile`; after torch.compile, call it first")
         )
-    return Report(
-        dataclasses.replace(row, path=f"{name}.{row.path}".lstrip("."))
-        for name, scope in scopes.items()
-        for row in scope.report()
-    )
+    return joined_reports((name, scope.report()) for name, scope in scopes.items())

@@ -9,7 +9,7 @@ from compilespec.compiler.in_place.counts import CallCounts
 from compilespec.compiler.in_place.sites import SELECTOR_LISTS, Launch, Site
 from compilespec.core.diagnostics import Diagnostic
 from compilespec.core.keypath import parse_path
-from compilespec.core.report import Outcome, Report, make_report, ruled_out
+from compilespec.core.report import Outcome, Report, make_report, ruled_out, with_rows
 from compilespec.core.tracking.reads import outcomes_of
 from compilespec.graphs.int8 import ACTIVATIONS, CALIBRATION
 from compilespec.model.outputs import MASK, OUTPUTS, SKIP
@@ -26,7 +26,8 @@ def joined_report(
     """Merges the reports of all graphs. A setting is without effect only if it is so in every one."""
     spec, launches = checked.spec, [(site, each) for site in sites for each in site.launches]
     if not launches:
-        return Report([*checked.report([])[0], counts.row(0)]), []
+        report = checked.report([])[0]
+        return with_rows(report, [*report, counts.row(0)]), []
     outcomes = [
         *_of_backend(spec, [each for _, each in launches]),
         *(
@@ -45,11 +46,11 @@ def joined_report(
         *ruled_out(checked.faults),
         *unread_defaults(spec, None),
     ]
-    waiting = {("profiles", index) for index, each in enumerate(spec.profiles)} - {
-        each.path[:2] for each in outcomes if each.evidence
-    }
+    reached = {each.path[:2] for each in outcomes if each.evidence}
     outcomes += (
-        Outcome(path, None, "set-aside", "no call has reached it", request=(None,)) for path in waiting
+        Outcome(path, None, "set-aside", "no call has reached it", request=(each.name or "this profile",))
+        for index, each in enumerate(spec.profiles)
+        if (path := ("profiles", index)) not in reached
     )
     outcomes.sort(
         key=lambda each: -each.actual if each.path == ("tolerance",) and isinstance(each.actual, float) else 0
@@ -57,7 +58,7 @@ def joined_report(
     report, warnings = make_report(
         requests_of(spec, outcomes), lambda path: why_unread(spec, path) or "it took effect in no graph"
     )
-    return Report([*report, counts.row(len(launches))]), [
+    return with_rows(report, [*report, counts.row(len(launches))]), [
         each for each in warnings if not _may_come(spec, each)
     ]
 

@@ -15,7 +15,7 @@ from compilespec.compiler.in_place.calls import Call, by_name
 from compilespec.compiler.in_place.counts import CallCounts
 from compilespec.compiler.in_place.stand_ins import StandIn
 from compilespec.core.diagnostics import SpecError, error, quoted
-from compilespec.core.report import Report
+from compilespec.core.report import Report, with_rows
 from compilespec.core.settings import located
 from compilespec.graphs.torch.tracing import export
 from compilespec.runtime.builds.folder import Folder
@@ -160,8 +160,8 @@ class Served:
         raise SpecError(error("call-mismatch", message, hint="build it from batches that `record` saved"))
 
     def report(self) -> Report:
-        rows = self._runner.report if self._runner else ()
-        return Report([*rows, self.counts.row(int(bool(rows)))])
+        rows = self._runner.report if self._runner else Report()
+        return with_rows(rows, [*rows, self.counts.row(int(bool(rows)))])
 
 
 class _Method(torch.nn.Module):
