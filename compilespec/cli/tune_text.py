@@ -30,18 +30,19 @@ def print_tuning(result: Tuning) -> None:
             print_lines(f"      {line}")
     click.echo()
 
-    searched, held_out = result.batches_searched, result.batches_held_out
     rows = [
-        ("before", _figure(result.error_before), searched + held_out),
-        ("after", _figure(result.error_after), searched),
-        ("held out", _figure(result.error_held_out), held_out),
+        ("searched", result.batches_searched, result.error_before_searched, result.error_after),
+        ("held out", result.batches_held_out, result.error_before_held_out, result.error_held_out),
     ]
-    print_table(("", "error", "batches"), rows)
+    print_table(
+        ("", "batches", "error before", "error after"),
+        ((name, count, _figure(before), _figure(after)) for name, count, before, after in rows),
+    )
     weights = "" if result.weight_share is None else f"{_percent(result.weight_share)} of the weights and "
     click.echo(f"\nIn {' or '.join(types)}: {weights}{_percent(result.operator_share)} of the operators.")
     if types != ["int8"] and result.spec.backend != "eager":
         print_lines(
-            f"This is with simulated 16-bit rounding. `evaluate` measures it on {result.spec.backend}."
+            f"These errors are from simulated 16-bit rounding. Use `evaluate` to measure {result.spec.backend}."
         )
     print_lines(verdict(result))
 

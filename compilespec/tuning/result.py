@@ -60,6 +60,8 @@ class Tuning(EditedSpec):
     tolerance: float
     metric: str  # the spec's, or the name of the function that was given
     error_before: float  # on every batch
+    error_before_searched: float  # on the batches that the search saw
+    error_before_held_out: float | None  # on the others; None if there are none
     error_after: float  # on the batches that the search saw
     error_held_out: float | None  # on the others; None if there are none
     batches_searched: int

@@ -96,9 +96,14 @@ def _result_of(
 ) -> Tuning:
     for path, value in (change for repair in repairs for change in repair.changes().items()):
         spec = _with(spec, path, value)
-    searched = [repair.compare(each).error for repair in repairs for each in repair.split.searched]
-    held_out = [repair.compare(each).error for repair in repairs for each in repair.split.held_out]
-    before = (repair.compare(each, before=True).error for repair in repairs for each in repair.jobs)
+
+    def errors(before: bool) -> tuple[list[float], list[float]]:
+        return (
+            [one.compare(each, before=before).error for one in repairs for each in one.split.searched],
+            [one.compare(each, before=before).error for one in repairs for each in one.split.held_out],
+        )
+
+    (searched, held_out), (searched_before, held_out_before) = errors(before=False), errors(before=True)
     shares = [repair.shares() for repair in repairs]
     findings = tuple(finding for repair in repairs for finding in repair.findings())
     reasons = {parse_path(each.path): [f"{each.kind}: {each.reason}", each.source] for each in findings}
@@ -107,7 +112,9 @@ def _result_of(
         met=max(searched + held_out) <= tolerance,
         tolerance=float(tolerance),
         metric=metric,
-        error_before=max(before),
+        error_before=max(searched_before + held_out_before),
+        error_before_searched=max(searched_before),
+        error_before_held_out=max(held_out_before, default=None),
         error_after=max(searched),
         error_held_out=max(held_out, default=None),
         batches_searched=len(searched),

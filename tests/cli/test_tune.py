@@ -155,3 +155,11 @@ def test_a_spec_from_json_or_from_code_is_written_whole(write, tmp_path):
         compilespec.CompileSpec(backend="eager"),
     ):
         assert "# why" in saved(given, tmp_path / "tuned.yaml")
+
+
+def test_the_errors_before_and_after_are_equal_if_nothing_was_added(cli, write, tmp_path):
+    spec = write(HALF + "  keep_fp32: [{module_class: RMSNorm}]\n")
+    printed = cli("tune", spec, "--model", MODEL, *INPUTS, "-o", tmp_path / "tuned.yaml").stdout
+    rows = [line.split()[-3:] for line in printed.splitlines() if line.startswith(("searched", "held out"))]
+    assert "Nothing was added" in printed
+    assert [(count, before == after) for count, before, after in rows] == [("2", True), ("1", True)]
