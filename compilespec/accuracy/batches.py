@@ -121,9 +121,7 @@ def _nested(arrays: dict[str, Any], file: str) -> dict[str, Any]:
     try:
         return built({"dict": json.loads(arrays[NESTING].item())}) if NESTING in arrays else arrays
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
-        raise SpecError(
-            error("unreadable-inputs", f"its entry {NESTING} makes no sense", file=file)
-        ) from None
+        raise SpecError(error("unreadable-inputs", f"its entry {NESTING} is malformed", file=file)) from None
 
 
 def gathering_faults(step: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:

@@ -35,9 +35,9 @@ class Split:
         if max(errors.values(), default=0.0) <= tolerance:
             return True
         worst, *others = sorted(errors, key=errors.__getitem__, reverse=True)
-        message = f"this batch was held out, but had an error of {errors[worst]:.2g}, so it joined the search"
-        message += f", with {len(others)} more that checked the same choice" if others else ""
-        hint = "the other batches were not typical of it; give more, and more varied ones"
+        message = f"this held-out batch had an error of {errors[worst]:.2g}, so it was added to the search"
+        message += f", with {len(others)} more from the validation set" if others else ""
+        hint = "it is unlike the batches that were searched; give more batches, and more varied ones"
         raise_or_warn([warning("held-out-failed", message, hint=hint, file=worst.name)])
         self.searched, self.validation = [worst, *self.searched, *others], []
         return False

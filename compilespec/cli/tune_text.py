@@ -42,7 +42,8 @@ def print_tuning(result: Tuning) -> None:
     click.echo(f"\nIn {' or '.join(types)}: {weights}{_percent(result.operator_share)} of the operators.")
     if types != ["int8"] and result.spec.backend != "eager":
         print_lines(
-            f"These errors are from simulated 16-bit rounding. Use `evaluate` to measure {result.spec.backend}."
+            "These errors were measured with simulated 16-bit rounding. "
+            f"To measure them on {result.spec.backend}, use `evaluate`."
         )
     print_lines(verdict(result))
 
@@ -58,7 +59,7 @@ def verdict(result: "Tuning | Search") -> str:
 
 def held_out_shortfall(result: "Tuning | Search") -> Diagnostic:
     message = f"the error on the batches that were held out is {result.error_held_out:.2g}, "
-    hint = "the other batches were not typical of them; give more, and more varied ones"
+    hint = "they are unlike the batches that were searched; give more batches, and more varied ones"
     return error("tolerance-exceeded", f"{message}beyond the tolerance of {result.tolerance:g}", hint=hint)
 
 

@@ -33,7 +33,7 @@ def diagnose(
 
     job = reference.job
     is_lowered = job.spec.precision.compute != "float32"
-    log.info("Finding what is to blame")
+    log.info("Finding the cause of the error")
     try:
         if job.spec.quantization.weights and passes_without(()):
             return Diagnosis(TUNE)

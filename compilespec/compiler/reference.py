@@ -75,7 +75,7 @@ class ProgramReference(Reference):
                 if not has_nan_in(sample):
                     yield sample
                     return
-        raise NoSamplesError("the model takes none")
+        raise NoSamplesError("the model refuses generated inputs of other sizes")
 
     def calibration_samples(self) -> Iterator[Sample]:
         for file, values in calibration_inputs(self.job):
@@ -88,7 +88,7 @@ class ProgramReference(Reference):
         if draws_random_numbers(self.job.program.model):
             raise NoSamplesError("the model is random")
         if self.job.program.model.format == "onnx" and not is_installed("onnxruntime"):
-            raise NoSamplesError("the reference takes onnxruntime, which is not installed")
+            raise NoSamplesError("the reference needs onnxruntime, which is not installed")
 
 
 def require_reference_packages(user: str, model: Any) -> None:

@@ -81,13 +81,13 @@ def _of_what_counts(spec: CompileSpec, evaluations: Sequence[Evaluation]) -> Ite
         else Outcome(OUTPUTS)
     )
     if masked := list_some(each.output for each in compared if each.is_masked):
-        yield Outcome(MASK, spec.padding.mask, evidence, f"the padding of {masked} did not count")
+        yield Outcome(MASK, spec.padding.mask, evidence, f"padded positions of {masked} were not compared")
     elif spec.padding.skip:  # That stage answers for the mask.
         return
     elif spec.padding.mask and not compared:
         yield Outcome(MASK, None, evidence)
     else:
-        yield Outcome(MASK, note="it fitted no output that was compared, or had negative values")
+        yield Outcome(MASK, note="no compared output has the mask's axes, or the mask has negative values")
 
 
 def far_outside(
@@ -99,8 +99,8 @@ def far_outside(
             (low, high), least, most = ranges[str(port.name)], float(value.min()), float(value.max())
             if not low - (high - low) / 2 <= least <= most <= high + (high - low) / 2:
                 message = (
-                    f"{port.name} runs from {least:.3g} to {most:.3g}, and static int8 clamps to what it was "
-                    f"calibrated on, {low:.3g} to {high:.3g}; Runner.stats counts such calls"
+                    f"{port.name} ranges from {least:.3g} to {most:.3g}, but static int8 clamps it to the "
+                    f"calibrated range, {low:.3g} to {high:.3g}; Runner.stats counts such calls"
                 )
                 hint = "calibrate on inputs like this one too, or use dynamic activations"
                 return warning("out-of-range", message, ("quantization", "activations"), hint=hint)
@@ -123,5 +123,5 @@ def fault_of(evaluation: Evaluation) -> Diagnostic:
         return error("tolerance-exceeded", message, _PATH, hint=evaluation.hint)
     if evaluation.is_excused:
         return warning("wrong-result", message, ("backend",), hint=evaluation.hint)
-    hint = "; ".join(filter(None, (evaluation.hint, "a tolerance above that error accepts it")))
+    hint = "; ".join(filter(None, (evaluation.hint, "to accept this error, set a tolerance above it")))
     return error("wrong-result", message, ("backend",), hint=hint)

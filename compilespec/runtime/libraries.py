@@ -20,7 +20,9 @@ _LIBRARY_PLACES = re.compile(
     r"(Exception from|Check '.*' failed at) src/\S+:\d+:|/onnxruntime_src/\S+ [^(]*\(.*?\) "
 )
 _MAX_REASON_LENGTH = 400
-NEEDS_ONNXRUNTIME = "this takes onnxruntime, which calibrates, and is an ONNX model's reference and fallback"
+NEEDS_ONNXRUNTIME = (
+    "this needs onnxruntime, for calibration, padding.skip, or an ONNX model's reference and fallback"
+)
 
 # torch's tracers keep their state in globals, so only one thread may be inside them.
 tracing_lock = threading.RLock()

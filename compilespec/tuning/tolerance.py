@@ -34,6 +34,7 @@ def with_built_in_tolerance(
         return spec, {}
     bound = _TWO_DIGITS_UP.create_decimal(f"{max(worst * _MARGIN, rounding_error('float32')):.6g}")
     why = (
-        f"tuned with the metric {name_of(function)}, to {tolerance:g}; its batches met this by {spec.metric}"
+        f"tuned with the metric {name_of(function)}, to {tolerance:g}; a launch checks {spec.metric} "
+        f"instead, whose worst value on these batches was {worst:.2g}"
     )
     return dataclasses.replace(spec, tolerance=float(bound)), {("tolerance",): [why]}

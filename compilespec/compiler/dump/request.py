@@ -132,7 +132,7 @@ def read_inputs(request: Request) -> tuple[list[Batch], list[Diagnostic]]:
         message = "this has no effect: a file with redrawn weights cannot be compared with its source"
         return [], [warning("no-effect", message, file="--inputs")]
     if request.extension == ".onnx" and not is_installed("onnxruntime"):
-        message = "checking an ONNX file takes onnxruntime"
+        message = "checking an ONNX file needs onnxruntime"
         return [], [error("missing-package", message, hint="pip install onnxruntime", file="--inputs")]
     try:
         return list(read_batches(request.batches)), []

@@ -150,7 +150,7 @@ def lacking_packages(name: str, backend: Backend, model_format: Format) -> list[
         hint = f"pip install 'compilespec[onnx]' {own_name(backend)}".strip()
     elif lacks_only_ours and not own_name(backend):
         hint = "pip install 'compilespec[torch]'"
-    message = f"{name} cannot run here, for lack of {', '.join(missing)}"
+    message = f"{name} cannot run here without {', '.join(missing)}"
     return [error("backend-unavailable", message, ("backend",), hint=hint)]
 
 

@@ -88,4 +88,4 @@ def explain_visible_devices(wanted: int, visible: int) -> str | None:
         return f"{numbering}: write cuda:{entries.index(str(wanted))} for GPU {wanted}"
     if wanted >= len(entries):
         return f"{numbering}: the last is cuda:{len(entries) - 1}"
-    return f"{numbering}; the list is cut at its first absent GPU, and the backend's build must have CUDA"
+    return f"{numbering}; CUDA stops at the first absent GPU, and the backend must be built with CUDA"

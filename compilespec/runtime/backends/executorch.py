@@ -82,7 +82,7 @@ class Adapter:
             method = _load(file)
             return lambda inputs: method.execute(list(map(_laid_out, inputs)))
 
-        shared = "the process has one pool, which cannot change while a model is loaded"
+        shared = "the process has one thread pool, which cannot change while a model is loaded"
         return Compiled(
             run=load(),
             after_fork=forks.reopener(file, load),
@@ -136,11 +136,11 @@ def _refuse_what_goes_wrong(module: Any) -> Any:
         first, result = tensors[0], node.meta.get("val")
         has_axis = any(each.name in ("dim", "dimension") for each in node.target._schema.arguments)
         if op in _WRONG:
-            raise NotImplementedError(f"its {op} may be wrong, or end the process")
+            raise NotImplementedError(f"its {op} may be wrong, or crash the process")
         if op in _WRONG_ON_INTEGERS and "int" in str(first.dtype) and "int" in str(result.dtype):
             raise NotImplementedError(f"its {op} is not exact on integers")
         if op not in _TAKE_EMPTY_TENSORS and any(str(size) == "0" for each in tensors for size in each.shape):
-            raise NotImplementedError("it cannot be trusted with an empty tensor")
+            raise NotImplementedError("it may mishandle an empty tensor")
         if has_axis and not first.shape and op != "unsqueeze_copy":
             raise NotImplementedError(f"its {op} may abort on a scalar")
     return PassResult(module, False)

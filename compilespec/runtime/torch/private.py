@@ -22,9 +22,7 @@ def _as_tried() -> Iterator[None]:
         yield
     except (ImportError, AttributeError) as gone:
         message = f"torch {torch.__version__} lacks something that compilespec uses: {gone}"
-        hint = (
-            f"take a newer compilespec, or a torch that was tried: pip install 'torch>={_OLDEST},<={_NEWEST}'"
-        )
+        hint = f"upgrade compilespec, or install a tested torch: pip install 'torch>={_OLDEST},<={_NEWEST}'"
         raise SpecError(error("missing-package", message, hint=hint)) from None
 
 

@@ -74,7 +74,7 @@ class Float16Repair(Repair):
 
     def _search(self, tolerance: float) -> None:
         for sample in (each for each in self.split.searched if each not in self._measured):
-            log.info("Measuring ranges on %s", sample.name)
+            log.info("Collecting activation statistics on %s", sample.name)
             self._statistics.add(sample.values, self._trials.precision(sample).compute)
             self._measured.add(sample)
         statistics = self._statistics.by_operator

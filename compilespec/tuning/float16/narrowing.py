@@ -25,6 +25,10 @@ def selectors_of(places: Sequence[Place]) -> list[Selector]:
     return [place.selector for place in places]
 
 
+def _count(places: Sequence[Place]) -> str:
+    return count_of(sum(len(place.operators) for place in places), "operator")
+
+
 def prune(places: Sequence[Place], passes: Callable[[list[Place]], bool]) -> list[Place]:
     """Drops what `passes` can do without, the earliest first, until no single place can go."""
     kept = list(places)
@@ -66,10 +70,10 @@ class Narrowing:
         places = sorted((each for each in places if each not in self._required), key=self._cost, reverse=True)
         suspects = [place for place in places if self._is_suspect(place)]
         if suspects:
-            log.info("Trying %s that the ranges point to", count_of(len(suspects), "place"))
+            log.info("Trying float32 for %s, suspected from activation statistics", _count(suspects))
         stages = [suspects]
         if self._error(suspects, tolerance) > tolerance:
-            log.info("Searching among %s for what the ranges do not explain", count_of(len(places), "place"))
+            log.info("The error is still too large, so searching all %s", _count(places))
             stages += [[place for place in places if place in suspects or not place.weights], places]
         passing = next((stage for stage in stages if self._error(stage, tolerance) <= tolerance), None)
         if passing is None:
@@ -87,7 +91,7 @@ class Narrowing:
         return self._pruned(best, self._error(best) * _SLACK)
 
     def _pruned(self, places: list[Place], aim: float) -> list[Place]:
-        log.info("Dropping what is not needed, from %s", count_of(len(places), "place"))
+        log.info("Finding which of %s must stay in float32", _count(places))
         kept = prune(places, lambda rest: self._has_trials_left and self._error(rest, aim) <= aim)
         if not self._has_trials_left:
             message = f"the search stopped after {MOST_TRIALS} trials, so some entries may not be needed"

@@ -48,7 +48,12 @@ class Float16Trials:
     def compare(self, added: Sequence[Selector], sample: Sample) -> Comparison:
         if (key := (frozenset(added), sample)) not in self._compared:
             lowered = self._lowered(self.precision(sample, added))
-            log.info("Trial %d: %s kept, on %s", self.count, count_of(len(added), "place"), sample.name)
+            log.info(
+                "Trial %d: %s added to keep_fp32, on %s",
+                self.count,
+                count_of(len(added), "selector"),
+                sample.name,
+            )
             try:
                 found = lowered.run(calls.lowered(self._jobs[sample].input_set, sample.values))
             except Exception as exception:  # such as an op with no 16-bit kernel, or an index made from a NaN

@@ -38,7 +38,7 @@ class Int8Trials:
         if job not in self._latest or self._latest[job][0] != kept:
             self._latest.pop(job, None)  # first, as each has its own weights
             self._count += 1
-            log.info("Trial %d: %s kept", self._count, count_of(len(kept), "operator"))
+            log.info("Trial %d: %s kept in float32", self._count, count_of(len(kept), "operator"))
             cut = QuantizedCut(self._build.unquantized(job), job.spec, Cache(False, False), kept)
             self._latest[job] = kept, list(map(cut.compile, job.devices))
         return self._latest[job][1]

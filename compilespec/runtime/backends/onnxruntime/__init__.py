@@ -39,9 +39,9 @@ from compilespec.runtime.steps import WEIGHTS_FILE
 _INPUT, _LEVEL = "input:", "graph_optimization_level"
 _NUMBER_TYPES = {"tensor(float)": "float32", "tensor(int64)": "int64"}
 _NOTES = {
-    "session.set_denormal_as_zero": "the process's first session decides it for the calling thread, "
+    "session.set_denormal_as_zero": "only the process's first session sets it on the calling thread, "
     "where it changes NumPy's results too",
-    "optimized_model_filepath": "each group and input set writes it anew",
+    "optimized_model_filepath": "each group and input set overwrites this file",
 }
 
 
@@ -82,7 +82,7 @@ class Adapter:
         of_options = {f"backend_options.{name}": why for name, why in found.items() if why}
         if demand.activations in ("dynamic", "static") and providers.has_tensorrt(demand.options):
             return of_options | {
-                "quantization.activations": "TensorRT takes no activations with a zero point"
+                "quantization.activations": "TensorRT needs symmetric activation quantisation"
             }
         return of_options
 
@@ -93,7 +93,7 @@ class Adapter:
     def compile(self, group: Group, target: Target) -> Compiled:
         file, opened_for, session = _open(group, target)
         if any(port.type == "tensor(bfloat16)" for port in (*session.get_inputs(), *session.get_outputs())):
-            raise TypeError("it neither takes nor gives bfloat16 arrays")
+            raise TypeError("it does not support bfloat16 inputs or outputs")
         require_profile(session)
         taken = providers.placement(session) if has_choice(target) else None
         working = {name for name in session.get_providers() if taken is None or taken[name]}
@@ -112,7 +112,7 @@ class Adapter:
             idle |= {"providers": faults} if faults else {}
         precision = None
         if is_on(providers.chosen(target).get(CUDA, {}).get("use_tf32")):
-            notes["precision"] = "use_tf32 rounds float32 products to TF32"
+            notes["precision"] = "use_tf32 runs float32 MatMuls and convolutions in TF32"
         elif is_plain:
             precision, notes["precision"] = read_precision(group, target)
         return Compiled(
@@ -151,7 +151,7 @@ def _reopener(file: Path, target: Target) -> Callable[[], Callable[[Sequence[Any
 
     def reopen() -> Callable[[Sequence[Any]], Any]:
         if "providers" in target.options:
-            raise RuntimeError("an execution provider may need threads or a device of the parent's")
+            raise RuntimeError("an execution provider may depend on the parent process's threads or device")
         return _runner(open_session(file, target), target)
 
     options = target.options

@@ -70,7 +70,7 @@ class Replay:
     def _call(self, arrays: Mapping[str, Any]) -> list[Any]:
         shapes = tuple((each.shape, _may_be_sizes(each) and each.tobytes()) for each in arrays.values())
         if self._keeps_one and self._recordings and shapes not in self._recordings:
-            raise ValueError("its one CUDA graph was recorded for other sizes")
+            raise ValueError("its CUDA graph was captured for other sizes")
         if shapes in self._recordings:
             number, binding, inputs = self._recordings[shapes]
             for name, array in arrays.items():

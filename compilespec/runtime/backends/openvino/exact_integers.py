@@ -34,7 +34,7 @@ def input_index(port: Any) -> int:
     for name in port.names:
         if name.startswith("input:"):
             return int(name.partition(":")[2])
-    raise ValueError("it has renamed an input, which could then not be given")
+    raise ValueError("it renamed an input, so calls could not pass that input")
 
 
 def integer_steps(model: Any) -> list[Step]:

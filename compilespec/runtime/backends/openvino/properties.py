@@ -21,7 +21,7 @@ _LOG_LEVELS = {"NO": "LOG_NONE", "ERR": "LOG_ERROR"} | {
 _CACHED = {"not": {}, "description": "compiled models are cached in COMPILESPEC_CACHE_DIR"}
 
 _DESCRIBED: dict[str, tuple[dict[str, Any], str]] = {
-    "PERFORMANCE_HINT": ({"enum": ["LATENCY", "THROUGHPUT"]}, "What streams and threads are chosen for."),
+    "PERFORMANCE_HINT": ({"enum": ["LATENCY", "THROUGHPUT"]}, "Whether to tune for latency or throughput."),
     "PERFORMANCE_HINT_NUM_REQUESTS": (_COUNT, "The most calls at once that it should plan for."),
     "EXECUTION_MODE_HINT": (
         {"enum": ["PERFORMANCE", "ACCURACY"]},
@@ -32,13 +32,13 @@ _DESCRIBED: dict[str, tuple[dict[str, Any], str]] = {
     "COMPILATION_NUM_THREADS": (_COUNT, "Threads for compiling, on a GPU or an NPU."),
     "ENABLE_CPU_PINNING": (_FLAG, "Keep each thread on one core."),
     RESERVATION: (_FLAG, "Keep the process's other models off those cores."),
-    "ENABLE_HYPER_THREADING": (_FLAG, "Use both threads of a core."),
+    "ENABLE_HYPER_THREADING": (_FLAG, "Use hyper-threading."),
     "SCHEDULING_CORE_TYPE": (
         {"enum": ["ANY_CORE", "PCORE_ONLY", "ECORE_ONLY"]},
         "Which cores of a hybrid CPU.",
     ),
-    DENORMALS: (_FLAG, "Take the tiniest floats as zero."),
-    ROUNDS_ACTIVATIONS: (_SIZE, "Round activations that meet int8 weights, so many to a scale."),
+    DENORMALS: (_FLAG, "Flush denormals to zero."),
+    ROUNDS_ACTIVATIONS: (_SIZE, "The group size for dynamic quantisation of activations."),
     "ACTIVATIONS_SCALE_FACTOR": (_NUMBER, "Scale activations down against float16 overflow, on a GPU."),
     "MODEL_DISTRIBUTION_POLICY": (
         {"enum": ["TENSOR_PARALLEL", "PIPELINE_PARALLEL"]},
