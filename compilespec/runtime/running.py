@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from compilespec.accuracy.arrays import numeric
 from compilespec.accuracy.batches import Batch, gathering_faults, naming, read_batches
 from compilespec.accuracy.samples import GIVEN, MADE_UP
 from compilespec.core.diagnostics import SpecError
@@ -46,5 +45,5 @@ def run(
             raise SpecError(
                 replace(each, hint=hint) if is_blamed else each for each in refusal.diagnostics
             ) from None
-        receive(name, numeric(dict(zip(job.input_set.model.output_names, outputs, strict=True))))
+        receive(name, dict(zip(job.input_set.model.output_names, outputs, strict=True)))
     return verifier.report()

@@ -232,3 +232,15 @@ def test_a_cold_compile_shows_its_stages_on_a_terminal(write, tmp_path):
         assert b"Wrote" in process.stdout.read()
     os.close(screen)
     assert b"Loading model.pt2" in shown and b"Exporting to ONNX" in shown
+
+
+def test_run_says_that_a_zip_map_is_a_list_of_dicts_in_python(cli, write, tmp_path):
+    onnx = pytest.importorskip("onnx")
+    text = """<ir_version: 9, opset_import: ["": 18, "ai.onnx.ml": 3]>
+        net (float[3, 2] x) => (seq(map(int64, float)) scores) {
+        p = Softmax(x) scores = ai.onnx.ml.ZipMap<classlabels_int64s=[4, 7]>(p) }"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
+    np.savez(tmp_path / "x.npz", np.ones((3, 2), np.float32))
+    arguments = "--model", tmp_path / "m.onnx", "--inputs", tmp_path / "x.npz"
+    result = cli("run", write("backend: onnxruntime"), *arguments)
+    assert "scores: float64[3, 2] (in Python, a list of dicts)" in result.stdout

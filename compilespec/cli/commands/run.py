@@ -34,7 +34,7 @@ def command(
 
     SPEC may be a build. The report lists the settings that you gave, and any that is not in force.
     """
-    from compilespec.accuracy.arrays import write_arrays
+    from compilespec.accuracy.arrays import numeric, write_arrays
     from compilespec.accuracy.batches import read_batches
     from compilespec.api.running import open_build
     from compilespec.core.settings import located
@@ -49,9 +49,10 @@ def command(
     lines: list[str] = []
     saved: list[dict[str, Any]] = []
 
-    def receive(name: str, arrays: dict[str, Any]) -> None:
+    def receive(name: str, results: dict[str, Any]) -> None:
+        arrays = numeric(results)
         lines.append(f"ran on {name}")
-        lines.extend(f"{key}: {array.dtype}{list(array.shape)}" for key, array in arrays.items())
+        lines.extend(_describe(key, array, results[key]) for key, array in arrays.items())
         saved.extend([arrays] if outputs else [])
 
     # A file that cannot be read is found before the compile.
@@ -62,3 +63,12 @@ def command(
     for output, arrays in zip(outputs, saved, strict=False):
         write_arrays(output, arrays)
     print_report(report, spec, output_format, all_rows, lines)
+
+
+def _describe(name: str, array: Any, result: Any) -> str:
+    """Describes an output as it is saved. Python gets an ONNX sequence or map as it is, so that is said."""
+    line = f"{name}: {array.dtype}{list(array.shape)}"
+    if not isinstance(result, list | dict):
+        return line
+    has_dicts = any(isinstance(each, dict) for each in result)
+    return f"{line} (in Python, a {type(result).__name__}{' of dicts' * has_dicts})"
