@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Literal
 
@@ -44,6 +44,7 @@ class Reason:
     ]
     message: str
     path: tuple[str | int, ...] = ()  # of the setting that caused it
+    is_declined: bool = False  # by the backend's `supports`, which is by design, so nobody is warned
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,11 @@ class Plan:
         return {node.name: node for node in self.graph.operators}
 
 
-Refusal = Callable[[Graph, Node], str | None]
+def unsupported(message: str, *, is_declined: bool = False) -> Reason:
+    return Reason("unsupported", message, ("backend",), is_declined)
+
+
+Refusal = Callable[[Graph, Node], Reason | None]
 _SHARED_MEMORY = Reason("shared-memory", "shares memory with an in-place write that no one group can hold")
 _NO_TENSOR = Reason("no-tensor", "passes a sequence, a map or text, which cannot enter or leave a group")
 _NO_TENSOR_WORK = Reason("no-tensor-work", "size arithmetic or an assertion, with no group to join")
@@ -187,12 +192,11 @@ def _exclusions(graph: Graph, fusion: Fusion, refusal: Refusal) -> Iterator[tupl
         if entries := matching(node):
             return blocked_by(entries[0])
         if why := refusal(holder, node):
-            return Reason("unsupported", why, ("backend",))
+            return why
         for subgraph in node.subgraphs:
             for inner in subgraph.operators:
                 if found := find_blocker(subgraph, inner):
-                    message = f"its subgraph holds {inner.op}, {found.message}"
-                    return Reason(found.code, message, found.path)
+                    return replace(found, message=f"its subgraph holds {inner.op}, {found.message}")
         return None
 
     for index, node in enumerate(graph.operators):

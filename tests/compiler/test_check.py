@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import compilespec
+from compilespec.compiler.check import Checked
 from compilespec.graphs.lowering import LOWER
 from compilespec.model.plan import make_plan
 from compilespec.spec.rules import fusion
@@ -122,3 +123,14 @@ def test_a_backend_that_returns_a_bare_array_is_named(recorder, monkeypatch):
     monkeypatch.setattr(recorder.Recorder, "compile", forgetful)
     with pytest.raises(compilespec.SpecError, match=r"recorder failed.*sequence of outputs"):
         compilespec.launch(compilespec.CompileSpec(backend="recorder"), ROOT / "examples/model.pt2")
+
+
+def test_a_refusal_is_warned_of_even_in_the_words_of_one_by_design():
+    checked = Checked(
+        compilespec.CompileSpec(backend="mine"), "plan", supports=lambda node: node.name != "gelu"
+    )
+    checked.add_model(EXAMPLE)
+    assert checked.faults == []
+    [job] = checked.jobs
+    checked.leave_out(job, {"gelu_1": job.plan.left_out["gelu"].message})
+    assert [each.code for each in checked.faults] == ["left-to-torch"]

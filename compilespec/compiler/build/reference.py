@@ -13,7 +13,7 @@ from compilespec.compiler.cut import Cut, JobFiles
 from compilespec.core.diagnostics import SpecError
 from compilespec.graphs.known_issues import issues_of
 from compilespec.model.graph import Graph, Node
-from compilespec.model.plan import make_plan
+from compilespec.model.plan import Reason, make_plan, unsupported
 from compilespec.model.shapes.guards import fixed_ranks
 from compilespec.runtime.backends import find_backend, lacking_packages
 from compilespec.runtime.backends.compiling import on_each
@@ -47,7 +47,9 @@ def unrewritten_cut(source: CachedBuild, job: PlannedJob, samples: Sequence[Samp
                 found = evaluator_of(job).evaluate(samples, on_each([exported.compile("cpu")]))
                 if found.batches and found.worst <= rounding_error("float32"):
                     return exported
-    return _Unrewritten(files, make_plan(model, Fusion(), lambda graph, node: "it is the reference's"))
+    return _Unrewritten(
+        files, make_plan(model, Fusion(), lambda graph, node: unsupported("it is the reference's"))
+    )
 
 
 def _can_export(job: PlannedJob) -> bool:
@@ -56,6 +58,6 @@ def _can_export(job: PlannedJob) -> bool:
     return is_guarded and not lacking_packages("onnxruntime", find_backend("onnxruntime"), "torch")
 
 
-def _known_issue(graph: Graph, operator: Node) -> str | None:
+def _known_issue(graph: Graph, operator: Node) -> Reason | None:
     issues = issues_of("onnxruntime", graph, operator)
-    return next((each.fault for each in issues if each.remedy == "torch"), None)
+    return next((unsupported(each.fault) for each in issues if each.remedy == "torch"), None)

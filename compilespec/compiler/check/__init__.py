@@ -20,14 +20,7 @@ from compilespec.compiler.check.outcomes import (
     why_unread,
 )
 from compilespec.compiler.check.sharing import SharedModel
-from compilespec.compiler.check.traces import (
-    DECLINED,
-    PlannedJob,
-    Trace,
-    fallback_warnings,
-    joined,
-    traces_of,
-)
+from compilespec.compiler.check.traces import PlannedJob, Trace, fallback_warnings, joined, traces_of
 from compilespec.core.diagnostics import Diagnostic, SpecError, error, has_errors
 from compilespec.core.keypath import KeyPath
 from compilespec.core.load.building import run_rules
@@ -39,7 +32,7 @@ from compilespec.graphs.known_issues.table import BOTH
 from compilespec.graphs.lowering import foresee
 from compilespec.model.checks import check_model
 from compilespec.model.graph import Format, Graph, Model, Node
-from compilespec.model.plan import Plan, make_plan
+from compilespec.model.plan import Plan, Reason, make_plan, unsupported
 from compilespec.model.shapes.guards import fixed_ranks
 from compilespec.model.shapes.input_sets import InputSet, input_sets_of, unreachable
 from compilespec.runtime.backends import (
@@ -64,6 +57,8 @@ from compilespec.spec.rules.purposes import Purpose, findings
 from compilespec.spec.scopes import written
 
 __all__ = ["Checked", "SharedModel", "check"]
+
+_DECLINED = unsupported("not supported by the backend", is_declined=True)
 
 
 def check(spec: CompileSpec, model: Any, purpose: Purpose, host: Format | None = None) -> "Checked":
@@ -247,22 +242,23 @@ class Checked:
         )
 
     def plan_without(self, model: Model, refused: Mapping[str, str]) -> Plan:
-        def refusal(graph: Graph, node: Node) -> str | None:
-            return (refused.get(node.name) if graph is model.graph else None) or self._refusal(graph, node)
+        def refusal(graph: Graph, node: Node) -> Reason | None:
+            why = refused.get(node.name) if graph is model.graph else None
+            return unsupported(why) if why else self._refusal(graph, node)
 
         return make_plan(model, PLAN.of(self.spec).fusion, refusal)
 
-    def _refusal(self, graph: Graph, operator: Node) -> str | None:
+    def _refusal(self, graph: Graph, operator: Node) -> Reason | None:
         name = own_name(self.backend)
         if not self._asks_backend:
             return None
         if issue := next((each for each in issues_of(name, graph, operator) if each.remedy == "torch"), None):
-            return f"{name if name in issue.where else EXPORTER} {issue.fault}"
+            return unsupported(f"{name if name in issue.where else EXPORTER} {issue.fault}")
         if self._supports:
-            return None if self._supports(operator) else DECLINED
+            return None if self._supports(operator) else _DECLINED
         question = f"{self.spec.backend} cannot tell whether it supports {operator.target}"
         with failing_as("backend-unavailable", question, ("backend",)):
-            return None if optional(self.backend, "supports")(operator) else DECLINED
+            return None if optional(self.backend, "supports")(operator) else _DECLINED
 
     def _make_jobs(self, traces: Mapping[KeyPath, Trace]) -> None:
         spec, (main, plan, _) = self.spec, traces[()]

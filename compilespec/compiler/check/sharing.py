@@ -7,7 +7,7 @@ from typing import Any
 from compilespec.core.diagnostics import SpecError
 from compilespec.graphs import Program, open_program
 from compilespec.model.graph import Graph, Node
-from compilespec.model.plan import Plan, Refusal, make_plan
+from compilespec.model.plan import Plan, Reason, Refusal, make_plan
 from compilespec.spec.sections import Fusion
 
 
@@ -19,7 +19,7 @@ class SharedModel:
 
     def __init__(self, model: Any) -> None:
         self.given = model
-        self._refused: dict[str, dict[int, str | None]] = defaultdict(dict)
+        self._refused: dict[str, dict[int, Reason | None]] = defaultdict(dict)
         self._plans: dict[tuple[str, Fusion], Plan] = {}
 
     @property
@@ -38,7 +38,7 @@ class SharedModel:
     def plan(self, backend: str, fusion: Fusion, refusal: Refusal) -> Plan:
         answers = self._refused[backend]
 
-        def remembered(graph: Graph, node: Node) -> str | None:
+        def remembered(graph: Graph, node: Node) -> Reason | None:
             if id(node) not in answers:
                 answers[id(node)] = refusal(graph, node)
             return answers[id(node)]

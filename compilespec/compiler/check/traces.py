@@ -16,8 +16,6 @@ from compilespec.spec.compile_spec import CompileSpec
 from compilespec.spec.scopes import input_set_places
 from compilespec.spec.sections import Input
 
-DECLINED = "not supported by the backend"
-
 
 @dataclass(eq=False, kw_only=True)
 class PlannedJob(Job):
@@ -86,7 +84,7 @@ def fallback_warnings(plan: Plan, model: Model) -> Iterator[Diagnostic]:
     """Warns of operators that fall back, but not of those that a backend declines by design."""
     by_reason: dict[str, list[str]] = {}
     for name, why in plan.left_out.items():
-        if why.code == "unsupported" and not why.message.endswith(DECLINED):
+        if why.code == "unsupported" and not why.is_declined:
             by_reason.setdefault(why.message, []).append(name)
     for message, names in by_reason.items():
         nodes = plan.operators_in(names)
