@@ -1,6 +1,9 @@
 """Finds the backends of other packages. A spec needs them too, as one may have a class for its options."""
 
 import contextlib
+import functools
+import os
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -20,10 +23,25 @@ registered: dict[str, PlugIn] = {}  # by `register_backend`, in this process
 
 def plug_ins() -> dict[str, PlugIn]:
     """Finds the installed and registered backends, by their names as a loaded spec spells them."""
+    return _installed(tuple(map(_stamp_of, sys.path))) | registered
+
+
+def _stamp_of(folder: str) -> tuple[object, ...]:
+    """Gives what changes when a package is installed in the folder, or removed from it."""
+    try:
+        status = os.stat(folder or os.curdir)  # noqa: PTH116
+    except (OSError, TypeError, ValueError):
+        return ()
+    return folder, status.st_ino, status.st_mtime_ns
+
+
+@functools.lru_cache(maxsize=1)
+def _installed(stamps: object) -> dict[str, PlugIn]:
+    """Reads the metadata of every package, which takes far longer than loading a spec."""
     from importlib.metadata import entry_points
 
     installed = entry_points(group=ENTRY_POINT_GROUP)
-    return {canonical_backend(each.name): PlugIn(each.value, each.load) for each in installed} | registered
+    return {canonical_backend(each.name): PlugIn(each.value, each.load) for each in installed}
 
 
 def options_class(backend: object) -> type | None:
