@@ -35,7 +35,7 @@ from compilespec.model.plan import Plan
 from compilespec.model.readers.opening import format_of
 from compilespec.model.wording import list_some
 from compilespec.runtime import calls
-from compilespec.runtime.backends import own_name
+from compilespec.runtime.backends import is_installed, own_name
 from compilespec.runtime.backends.compiling import COMPILE, CompiledJob
 from compilespec.runtime.backends.protocol import Backend
 from compilespec.runtime.cache import Cache, make_key
@@ -133,10 +133,13 @@ class CachedBuild:
         compile_cut: Callable[[Cut, Sequence[str]], list[CompiledJob]] | None = None,
     ) -> list[CompiledJob]:
         """Compiles a job, with a fallback for refused or wrong operators. `compile_cut` makes each try."""
+        # Checks that were skipped for lack of a reference must run once it is installed.
+        has_reference = job.input_set.model.format != "onnx" or is_installed("onnxruntime")
         while True:
             cut = self.cut(job)
             final = self._rewritten(cut)
-            key = make_key(final.key, cut.files.backend_key, job.devices, _COMPILED_BY.key(job.spec))
+            compared = [final.key, cut.files.backend_key, job.devices, has_reference]
+            key = make_key(*compared, _COMPILED_BY.key(job.spec))
             refused = known_refusals(cut) or (self.cache.has(key) and self._verdict(job, key)["wrong"])
             if not refused:
                 try:
@@ -151,7 +154,7 @@ class CachedBuild:
             self.checked.leave_out(job, self._refused[job])
         if verdict["beyond repair"] and not job.spec.tolerance and not self.is_measured:
             raise unfaithful(job.spec.backend, verdict["beyond repair"])
-        self._keys[job] = [final.key, final.files.backend_key, job.devices, _CHECKED_BY.key(job.spec)]
+        self._keys[job] = [*compared, _CHECKED_BY.key(job.spec)]
         job.loses_nan = inputs_that_lose_nan(own_name(self.backend), job.input_set.model, job.plan.left_out)
         job.notes = [
             self.cache.use,

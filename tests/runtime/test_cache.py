@@ -247,3 +247,12 @@ input("ready\\n")
         assert [graphs_after_another_launch(factor) for factor in (2, 3)] == [2, 2]
         server.kill()
     assert graphs_after_another_launch(4) == 1
+
+
+def test_a_check_that_lacked_its_reference_runs_once_that_is_installed(write_onnx, monkeypatch):
+    pytest.importorskip("openvino")
+    model = write_onnx("net (float[2] x) => (float[2] y) { y = Relu(x) }")
+    with monkeypatch.context() as patched:
+        patched.setitem(sys.modules, "onnxruntime", None)
+        assert "not compared" in launch(model, "openvino").report["tolerance"].note
+    assert "from the reference" in launch(model, "openvino").report["tolerance"].note
