@@ -70,7 +70,12 @@ def is_intact(entry: Path) -> bool:
 
 def sharing(write: Callable[[Path], object]) -> Callable[[Path], object]:
     """Lets an entry share equal files with other such entries. Not all may: onnx reads no hard link."""
-    return lambda path: (write(path), path.with_name(_SHARES).touch())
+
+    def marked(path: Path) -> None:
+        write(path)
+        path.with_name(_SHARES).touch()
+
+    return marked
 
 
 def _link_twins(draft: Path, checksums: Mapping[str, str]) -> None:
