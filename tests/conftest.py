@@ -37,7 +37,8 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "sweep: slow, so left out unless -m is given; scripts/sweep runs these"
     )
-    config.option.markexpr = config.option.markexpr or "not sweep"
+    config.addinivalue_line("markers", "slow: left out unless -m is given; .ci/run runs these too")
+    config.option.markexpr = config.option.markexpr or "not sweep and not slow"
 
 
 def pytest_collection_finish():

@@ -83,6 +83,7 @@ for options in ({"NUM_STREAMS": 2}, {"CPU_DENORMALS_OPTIMIZATION": True}):
     assert outcomes(script) == ["works", "works", "refuses", "refuses", "refuses"]
 
 
+@pytest.mark.slow
 def test_torch_gets_a_new_pool_and_a_fork_during_a_compile_says_so(outcomes):
     script = """
 import torch

@@ -29,6 +29,7 @@ def test_each_variant_is_a_row_and_the_plot_is_drawn(tmp_path, cli, write):
 
 
 @pytest.mark.usefixtures("paced", "forked_candidates")
+@pytest.mark.slow
 def test_a_crash_or_a_hang_is_one_row(tmp_path, hanging):  # noqa: F811
     model, files = with_outlier(tmp_path)
     vary = {"backend_options": [{"pause": 0.1}, {"crash": True}, hanging, {"pause": 0.01}]}

@@ -59,6 +59,7 @@ def test_a_fast_candidate_is_tuned_and_written_with_its_reasons(given, cli):
     assert cli("run", given[-1], "--inputs", given[2], "--strict").exit_code == 0
 
 
+@pytest.mark.slow
 def test_a_substitution_cannot_win_and_on_a_tie_the_simpler_spec_does(tmp_path):
     model, files = with_outlier(tmp_path)
     options = [{}, {"pause": 0.0595}, {"pause": 0.001, "computes_in": "bfloat16"}]
@@ -147,6 +148,7 @@ def dask_cluster(**options):
     )
 
 
+@pytest.mark.slow
 def test_trials_go_to_a_dask_cluster(given, cli):
     with dask_cluster(n_workers=1, processes=False) as cluster:
         result = cli("search", *given, *vary_flags("{pause: 0.01}"), "--dask", cluster.scheduler_address)
@@ -185,6 +187,7 @@ def test_what_cannot_be_searched_is_refused(tmp_path, more, code):
     assert brief(refusal(compilespec.search, spec("paced"), model, files, **more))[0][0] == code
 
 
+@pytest.mark.slow
 def test_it_proposes_a_mask_and_with_one_it_skips_only_where_that_is_safe(tmp_path):
     batches, only = [batch("1111", "1100"), batch("11111", "11000", "10000")], IN_FLOAT
     with pytest.warns(compilespec.SpecWarning, match="mask looks like a mask"):

@@ -14,8 +14,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from compilespec.runtime import forks
-from compilespec.runtime.backends.protocol import Compiled, Demand, Group, Target, quietly
+from compilespec.runtime.backends.protocol import Compiled, Demand, Group, Target, quietly, reopener
 
 _PLACEMENT = "placement.json"
 _DELEGATE, _PORTABLE = "XNNPACK", "the portable kernels"
@@ -85,7 +84,7 @@ class Adapter:
         shared = "the process has one thread pool, which cannot change while a model is loaded"
         return Compiled(
             run=load(),
-            after_fork=forks.reopener(file, load),
+            after_fork=reopener(file, load),
             device="cpu",
             precision="float32" if target.precision == "float32" else None,
             options={"threads": threads},

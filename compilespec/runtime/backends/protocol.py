@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from compilespec.runtime.forks import reopener as reopener
+
 # A backend traces inside `quietly()`: torch's tracers, and the filters of warnings, are the whole process's.
 from compilespec.runtime.libraries import quietly as quietly
 

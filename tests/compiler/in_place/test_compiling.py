@@ -373,6 +373,7 @@ torch.testing.assert_close(compiled(given := torch.rand(3, 8) + int(sys.argv[1])
 """
 
 
+@pytest.mark.slow
 def test_a_second_process_exports_and_compiles_nothing(write):
     script = SCRIPT.format(tests=str(ROOT / "tests"), spec=str(write("backend: onnxruntime")))
     first, second = (

@@ -25,6 +25,7 @@ def generate_alike(models, *inputs, **options):
     return torch.equal(*found)
 
 
+@pytest.mark.slow
 def test_generate_greedy_sampled_and_with_beams():
     torch.manual_seed(0)
     config = transformers.GPT2Config(
@@ -47,6 +48,7 @@ def test_generate_greedy_sampled_and_with_beams():
     assert compilespec.report_of(models[0])["graphs"].status == "confirmed"
 
 
+@pytest.mark.slow
 def test_an_encoder_that_generate_calls_by_itself():
     torch.manual_seed(0)
     sizes = {

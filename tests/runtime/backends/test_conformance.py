@@ -177,6 +177,7 @@ def test_a_function_that_goes_through_aot_autograd_conforms():
     assert check_backend("mine") == []
 
 
+@pytest.mark.slow
 def test_a_registered_backend_reaches_the_processes_of_bench(forked_candidates):
     register_backend("mine", importlib.import_module("support.faulty").Faulty)
     [measured] = compilespec.bench(spec("mine"), MODEL, rounds=5)
