@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator
 
 DOCS = Path(__file__).parent.parent / "docs"
 OURS, PEER = "#1f6feb", "#8a8a8a"
@@ -43,6 +43,7 @@ def draw(axes, methods):
     axes.set(xscale="log", xlabel="mean error (lower is better)")
     axes.margins(x=0.2, y=0.15)
     axes.set_ylim(bottom=1)
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axes.tick_params(axis="x", which="minor", labelbottom=False)
     axes.spines[["top", "right"]].set_visible(False)
@@ -50,13 +51,13 @@ def draw(axes, methods):
 
 def main():
     models = measured()
-    figure = Figure(figsize=(11, 3.8), layout="constrained")
+    figure = Figure(figsize=(11, 4.1), layout="constrained")
     panels = figure.subplots(1, len(models), sharey=True)
     for axes, (model, methods) in zip(panels, models.items(), strict=True):
         draw(axes, methods)
         axes.set_title(model)
     panels[0].set(ylabel="times as fast as float32", ylim=(1, 5))
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(DOCS / "speed-and-error.png", dpi=110)
 
 

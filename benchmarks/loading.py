@@ -92,6 +92,7 @@ class Verify:
 @dataclass
 class Padding:
     mask: str | None = None
+    skip: bool = False
 
 @dataclass
 class Glow:
@@ -105,6 +106,7 @@ class GlowOverrides:
 class Profile:
     name: str | None = None
     input_sets: list[list[Input]] = field(default_factory=list)
+    axes: dict[str, Any] | None = None
     precision: PrecisionOverrides | None = None
     quantization: QuantizationOverrides | None = None
     devices: list[str] | None = None
@@ -128,6 +130,7 @@ class Spec:
     precision: Precision | None = None
     quantization: Quantization | None = None
     fusion: Fusion | None = None
+    axes: dict[str, Any] | None = None
     profiles: list[Profile] = field(default_factory=list)
     glow: Glow | None = None
 """
