@@ -7,7 +7,7 @@ import hashlib
 import json
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -15,13 +15,8 @@ from typing import Any, Literal, NoReturn
 
 from compilespec.core.diagnostics import SpecError, error
 from compilespec.runtime import forks
-from compilespec.runtime.backends.openvino.exact_integers import (
-    ExactIntegers,
-    Step,
-    input_index,
-    integer_steps,
-)
-from compilespec.runtime.backends.openvino.guards import add_flags, makes_integers, messages_of
+from compilespec.runtime.backends.openvino.exact_integers import integer_steps
+from compilespec.runtime.backends.openvino.guards import add_flags, makes_integers
 from compilespec.runtime.backends.openvino.mending import fuses_int8_layers, mend
 from compilespec.runtime.backends.openvino.properties import (
     CATALOGUE,
@@ -35,6 +30,7 @@ from compilespec.runtime.backends.openvino.properties import (
     in_force,
     is_automatic,
 )
+from compilespec.runtime.backends.openvino.request import Request, require_32_bits
 from compilespec.runtime.backends.protocol import Compiled, Demand, Group, NativeOptions, Target
 from compilespec.runtime.libraries import import_openvino
 from compilespec.runtime.steps import WEIGHTS_FILE
@@ -47,7 +43,6 @@ _BRANCHES = (2026, 3)  # Before it, an If gives stale values when a call takes t
 _BLOB_VERSION = 4  # Raise it when what is compiled of a graph changes, as builds hold their blobs.
 _INTEL = "vendor=0x8086"
 _KINDS_OF_LAYER = {"FullyConnected": "product", "MatMul": "product", "Convolution": "convolution"}
-_NARROWED = {"int64": "int32", "float64": "float32"}
 # Layers that may compute something else, or never end, once they are imported. The last two hold subgraphs.
 _CHANGED_BY_A_BLOB = {"RoPE", "If", "TensorIterator"}
 
@@ -187,7 +182,7 @@ class Adapter:
 
         readable = model.get_property("SUPPORTED_PROPERTIES")
         return Compiled(
-            run=_Request(model, facts["integers"]),
+            run=Request(model, facts["integers"]),
             device=_device_name("".join(model.get_property("EXECUTION_DEVICES"))),
             precision=_read_precision(model),
             options={
@@ -229,7 +224,7 @@ def _compile_or_import(group: Group, device: str, config: Mapping[str, str]) -> 
             raise NotImplementedError("before OpenVINO 2026.3, a branch may give stale values")
         for constant in (each for each in model.get_ops() if each.get_type_name() == "Constant"):
             if constant.get_element_type().bitwidth == 64 and not _means_no_limit(constant):
-                _require_32_bits(constant.get_friendly_name(), constant.data)
+                require_32_bits(constant.get_friendly_name(), constant.data)
         mend(model)
         add_flags(model)
         compiled = core.compile_model(model, device, {**config, **more})
@@ -286,58 +281,6 @@ def _means_no_limit(constant: Any) -> bool:
     if all("Slice" in each.get_node().get_type_name() and each.get_index() for each in users):
         return True
     return bool(values.size == 1 and abs(values.item()) >= limits.max)
-
-
-def _require_32_bits(name: str, values: Any) -> None:
-    """Refuses a number beyond 32 bits, which OpenVINO would take and silently truncate."""
-    import numpy as np
-
-    if values.dtype.name not in _NARROWED:
-        return
-    limits = (np.finfo if values.dtype.kind == "f" else np.iinfo)(_NARROWED[values.dtype.name])
-    finite = values[np.isfinite(values)] if values.dtype.kind == "f" else values
-    if finite.size and (finite.min() < limits.min or finite.max() > limits.max):
-        raise ValueError(f"{name} holds a number beyond {limits.dtype}, which OpenVINO computes in")
-
-
-class _Request:
-    def __init__(self, model: Any, integers: Sequence[Step]) -> None:
-        self._require_exact = ExactIntegers(integers)
-        self._request = model.create_infer_request()
-        self._inputs = [
-            (position, input_index(port), len(port.get_partial_shape()))
-            for position, port in enumerate(model.inputs)
-        ]
-        self._messages = messages_of(model.outputs)
-        # The group's own come first. `mend` and `add_flags` may have added others.
-        names = {name for port in model.outputs for name in port.get_names() if name.startswith("output:")}
-        ports = model.outputs[: len(names)]
-        self._is_bfloat16 = [port.get_element_type().get_type_name() == "bf16" for port in ports]
-
-    def __call__(self, values: Sequence[Any]) -> list[Any]:
-        import numpy as np
-
-        from compilespec.model.magnitudes import numpy_dtype
-
-        feed = {}
-        for position, index, rank in self._inputs:
-            value = values[index]
-            if not isinstance(value, np.ndarray):
-                value = np.array(value, ndmin=rank)
-            if value.itemsize == 8 and index not in self._require_exact.inputs:
-                _require_32_bits("an input", value)
-            if value.dtype.char in "qQ":  # ONNX Runtime's own spelling of a 64-bit integer
-                value = value.view(value.dtype.name)
-            # OpenVINO passes bfloat16 as float16 with the same bits.
-            feed[position] = value.view(np.float16) if value.dtype.kind == "V" else value
-        self._require_exact(values)
-        self._request.infer(feed, share_inputs=True, share_outputs=True)
-        tensors = self._request.output_tensors
-        if self._messages and (flags := tensors[-1].data).any():
-            raise ValueError(self._messages[flags.argmax()])
-        outputs = [tensor.data.copy() for tensor in tensors[: len(self._is_bfloat16)]]
-        pairs = zip(outputs, self._is_bfloat16, strict=True)
-        return [array.view(numpy_dtype("bfloat16")) if is_bfloat16 else array for array, is_bfloat16 in pairs]
 
 
 def _read_precision(model: Any) -> str:
