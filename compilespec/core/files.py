@@ -7,6 +7,7 @@ import shutil
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from compilespec.core.diagnostics import SpecError, error
 
@@ -86,13 +87,25 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
+class Stamp(NamedTuple):
+    inode: int
+    size: int
+    modified: int
+    changed: int  # Unlike the other time, no program can set it. A new link or mode changes it too.
+
+
+def stamp(file: Path | int) -> Stamp:
+    status = os.stat(file)  # noqa: PTH116 (it takes a descriptor too)
+    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
 def stamp_of(path: Path) -> tuple[int, ...] | None:
-    """Gives a value that changes when the file is written to, replaced or removed."""
+    """Gives a value that changes when the file is written to, replaced or removed, but not with its mode."""
     try:
-        status = path.stat()
+        found = stamp(path)
     except OSError:
         return None
-    return status.st_ino, status.st_size, status.st_mtime_ns
+    return found.inode, found.size, found.modified
 
 
 def write_atomic(path: StrPath, data: bytes) -> None:

@@ -152,12 +152,8 @@ class Dispatcher:
         """Runs a call on the copy that has been idle longest, and applies its writes. Gives the outputs."""
         interface, idle = self.copies(job)[0].interface, self._idle[job]
         with self._writing if self._state or interface.writes else contextlib.nullcontext():
-            given = (
-                dict(zip(interface.inputs, values, strict=True))
-                if interface.writes or interface.merged
-                else {}
-            )
-            if given:
+            given = dict(zip(interface.inputs, values, strict=True))
+            if interface.writes or interface.merged:
                 for name in interface.writes:
                     calls.require_writable(name, given.get(name))
                 self._say_once(interface.aliasing_faults(given), self._strict)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from compilespec.core.diagnostics import Diagnostic
 from compilespec.core.keypath import KeyPath, parse_path, value_at
 from compilespec.core.report import plain
+from compilespec.runtime.records import Record
 
 if TYPE_CHECKING:
     from compilespec.spec.compile_spec import CompileSpec
@@ -42,15 +43,6 @@ def stored_spec(spec: CompileSpec) -> StoredSpec:
         for index, profile in enumerate(spec.profiles)
     ]
     return StoredSpec(plain(spec), profiles, plain(at_defaults(spec)), settings_of(spec))
-
-
-class Record(dict[str, Any]):
-    """A section or a map, which is read by attribute or by key."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(name)
-        return self[name]
 
 
 def _frozen(data: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Reads JSON data into dataclasses, by their annotations. pydantic would take a third of a server's start."""
+"""Reads JSON data as objects, without pydantic, which would take a third of a server's start."""
 
 import dataclasses
 import functools
@@ -10,6 +10,15 @@ from compilespec.core.keypath import KeyPath, format_path
 
 _Record = TypeVar("_Record")
 _hints = functools.cache(typing.get_type_hints)
+
+
+class Record(dict[str, Any]):
+    """A dict that can also be read by attribute."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
 
 
 class MisfitError(ValueError):

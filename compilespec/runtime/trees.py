@@ -8,15 +8,11 @@ from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any, Literal
 
 from compilespec.model.graph import name_outputs
+from compilespec.runtime.records import Record
 
 
-class Fields(dict[str, Any]):
+class Fields(Record):
     """Stands in for a result class that this process has not imported. Read it by key, name or position."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(name)
-        return self[name]
 
     def __missing__(self, key: object) -> Any:
         if isinstance(key, int | slice):

@@ -123,9 +123,8 @@ class Verifier:
 
     def close(self) -> tuple[Report, Stats]:
         """Waits for the calls in progress, and frees all. Gives the last report and figures."""
-        if (
-            self._process != os.getpid()
-        ):  # A fork frees nothing that it inherited, which others may still use.
+        # A fork frees nothing that it inherited, which others may still use.
+        if self._process != os.getpid():
             return self.report(), self.stats()
         self.is_closed = True
         forks.wait_for(self)

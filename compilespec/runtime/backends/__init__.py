@@ -17,7 +17,7 @@ from compilespec.core.suggest import did_you_mean
 from compilespec.model.graph import Format
 from compilespec.runtime.backends.protocol import REQUIRED_MEMBERS, Backend, optional
 from compilespec.runtime.libraries import failing_as
-from compilespec.runtime.plain_spec import Record
+from compilespec.runtime.records import Record
 from compilespec.spec.backend_names import BUILT_IN_BACKENDS, GLOW_BACKENDS, canonical_backend
 from compilespec.spec.plug_ins import PlugIn, class_of_options, plug_ins, registered, typed_options
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from compilespec import __version__
 from compilespec.accuracy.arrays import read_arrays
 from compilespec.core.diagnostics import SpecError, error, quoted
-from compilespec.core.files import StrPath, has_checksum, stamp_of
+from compilespec.core.files import Stamp, StrPath, has_checksum, stamp, stamp_of
 from compilespec.runtime.builds.manifest import (
     FORMAT,
     SPEC,
@@ -25,7 +25,7 @@ from compilespec.runtime.builds.manifest import (
     migrated,
 )
 from compilespec.runtime.cache import Cache, make_key
-from compilespec.runtime.cache.stamps import Stamp, settled_stamps, stamp
+from compilespec.runtime.cache.stamps import settled_stamps
 from compilespec.runtime.plain_spec import plain_spec
 from compilespec.runtime.records import MisfitError, read_record
 from compilespec.runtime.tensors import as_type
@@ -69,14 +69,23 @@ class Folder:
 
     def spec(self) -> CompileSpec:
         """Gives the build's own. Only another release's is read from its YAML, which may need migrating."""
-        stored, file = self.manifest.spec, self.file(SPEC)
-        name = os.path.join(self.name, SPEC)  # noqa: PTH118 (as the user spelt it)
-        if stored is not None and self.manifest.tools.get("compilespec") == __version__:
-            return plain_spec(stored, str(self.root), name, file.read_text("utf-8"))
+        stored = self.manifest.spec
+        if stored is None or self.manifest.tools.get("compilespec") != __version__:
+            return self.loaded_spec
+        return plain_spec(stored, str(self.root), self._spec_name, self.file(SPEC).read_text("utf-8"))
+
+    @property
+    def _spec_name(self) -> str:
+        return os.path.join(self.name, SPEC)  # noqa: PTH118 (as the user spelt it)
+
+    @functools.cached_property
+    def loaded_spec(self) -> CompileSpec:
+        """The build's own spec, as it is read from its YAML."""
         from compilespec.core.load.layers import read_settings
         from compilespec.spec.compile_spec import CompileSpec
 
-        spec, faults = read_settings(CompileSpec, name, defer_rules=True)
+        self.file(SPEC)
+        spec, faults = read_settings(CompileSpec, self._spec_name, defer_rules=True)
         if spec is None:
             raise SpecError(faults)
         return spec

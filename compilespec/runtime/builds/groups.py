@@ -60,11 +60,9 @@ class StoredGroup:
         if not self._is_served:
             return None
         key = self._key(compiled_name(self._name, self._host, self._target, name))
+        why = "no cache can be written"
         try:
-            file, why = (
-                self._cache.shared_file(key, name, sharing(self._from_this_build(write))),
-                "no cache can be written",
-            )
+            file = self._cache.shared_file(key, name, sharing(self._from_this_build(write)))
         except SpecError:
             raise
         except Exception as failure:  # It is never remembered, as a disk may only be full for now.
@@ -97,7 +95,7 @@ class StoredGroup:
 
     def _to_map(self, name: str) -> Path:
         """Gives a file with those that it may refer to beside it: the weights, or a backend's other files."""
-        folder, (home, own) = self._folder, (PurePosixPath(name).parent, PurePosixPath(name).name)
+        folder, home = self._folder, PurePosixPath(name).parent
         if is_graph := str(home) == PARTS:  # They all share one copy of the weights.
             together = [each for each in folder.manifest.files if _is_graph_or_weights(each)]
         else:
@@ -106,12 +104,11 @@ class StoredGroup:
 
         def copy(path: Path) -> None:
             for each in together:
-                (target := path.parent / os.path.relpath(each, home)).parent.mkdir(
-                    parents=True, exist_ok=True
-                )
+                target = path.parent / os.path.relpath(each, home)
+                target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(folder.file(each), target)
 
-        parts = self._key(str(home)), own, self._from_this_build(copy)
+        parts = self._key(str(home)), PurePosixPath(name).name, self._from_this_build(copy)
         if self._is_served and not self._is_compiling and (copied := self._cache.shared_file(*parts)):
             return copied
         if any(folder.file(each).is_symlink() for each in needed):  # OpenVINO follows no link to its weights.

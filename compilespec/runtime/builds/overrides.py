@@ -12,7 +12,6 @@ from compilespec.core.effective import diff
 from compilespec.core.files import sha256_of
 from compilespec.core.keypath import KeyPath, parse_path
 from compilespec.core.load.building import run_rules
-from compilespec.core.load.layers import read_settings
 from compilespec.core.report import Outcome, show, untold
 from compilespec.model.outputs import output_faults
 from compilespec.runtime.backends import find_backend
@@ -32,10 +31,7 @@ _REBUILD = "build it again, from the model"
 
 class OverrideCheck(HostCheck):
     def _of_spec(self) -> list[Diagnostic]:
-        spec = self._spec
-        built, faults = read_settings(CompileSpec, self._folder.file(SPEC), defer_rules=True)
-        if built is None:
-            raise SpecError(faults)
+        spec, built = self._spec, self._folder.loaded_spec
         changes = {} if spec == built else {parse_path(each.path): each for each in diff(built, spec)}
         # The spec that it was built from names these files, where its own has none.
         calibrations = [path for path in changes if path[-2:] == _CALIBRATION]

@@ -96,22 +96,25 @@ def _link_twins(draft: Path, checksums: Mapping[str, str]) -> None:
                 link.replace(draft / name)
 
 
+def _seal(draft: Path, name: str, checksums: Mapping[str, str]) -> None:
+    """Makes the files read-only, and stamps them, so that the next launch need not read them."""
+    files = _files(draft)
+    for path in files if CAN_LOCK else ():  # Windows cannot delete a read-only file.
+        path.chmod(path.stat().st_mode & ~0o222)
+    if (draft / _SHARES).exists():
+        _link_twins(draft, checksums)
+    if sum(each.stat().st_size for each in files) >= WORTH_REMEMBERING:
+        time.sleep(2 * TICK)  # Only a stamp that is older than the clock's tick can be trusted.
+    (draft / _STAMPS).write_bytes(_receipt(draft, name) or b"")
+
+
 def publish(entry: Path, name: str, write: Callable[[Path], object], is_mapped: bool = False) -> None:
     """Writes an entry. If it `is_mapped` by servers, its files are read-only."""
     with scratch_folder(entry.parent, _DRAFT) as draft:
         write(draft / name)
         (draft / _CHECKSUMS).write_text(json.dumps(checksums := _checksums(draft, entry.name)))
         if is_mapped:
-            for path in _files(draft) if CAN_LOCK else ():  # Windows cannot delete a read-only file.
-                path.chmod(path.stat().st_mode & ~0o222)
-            if (draft / _SHARES).exists():
-                _link_twins(draft, checksums)
-            time.sleep(
-                2 * TICK if sum(each.stat().st_size for each in _files(draft)) >= WORTH_REMEMBERING else 0
-            )
-            (draft / _STAMPS).write_bytes(
-                _receipt(draft, entry.name) or b""
-            )  # so the next launch reads none of it
+            _seal(draft, entry.name, checksums)
         if os.path.lexists(entry) and not is_intact(entry):
             remove(entry)
         try:

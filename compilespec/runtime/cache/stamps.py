@@ -1,26 +1,14 @@
 """Tells from a file's metadata that it has not been written to, which spares reading it again."""
 
-import os
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+
+from compilespec.core.files import Stamp, stamp
 
 # Two writes within one tick of the file system's clock get the same time. FAT's tick is two seconds.
 TICK, _COARSE_TICK = 0.02, 2.0
 WORTH_REMEMBERING = 2**20  # bytes; a checksum of fewer takes no longer than looking it up
-
-
-class Stamp(NamedTuple):
-    inode: int
-    size: int
-    modified: int
-    changed: int  # Unlike the other time, no program can set it. A new link or mode changes it too.
-
-
-def stamp(file: Path | int) -> Stamp:
-    status = os.stat(file)  # noqa: PTH116 (it takes a descriptor too)
-    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def settled_stamps(files: Iterable[Path]) -> list[Stamp] | None:

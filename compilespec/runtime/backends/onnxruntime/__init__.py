@@ -99,9 +99,8 @@ class Adapter:
         working = {name for name in session.get_providers() if taken is None or taken[name]}
         is_plain = working <= {CPU, CUDA}  # Another provider compiles its nodes, and tells nothing of them.
         options, idle = read_options(session, target), idle_options(target)
-        if (
-            _LEVEL in options and opened_for.options[_LEVEL] != target.options[_LEVEL]
-        ):  # It was applied in saving.
+        # A prepacked graph is opened with optimisation off, as the level was applied when it was saved.
+        if _LEVEL in options and opened_for.options[_LEVEL] != target.options[_LEVEL]:
             options[_LEVEL] = target.options[_LEVEL]
         notes = {
             name: note for name, note in _NOTES.items() if target.options.get(name) not in (None, 0, "0")
